@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.18)
+project(saguaro LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# The compiler may not fuse or reorder float operations: that would break batch invariance.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/pool.cpp csrc/program.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One kernel source, compiled for each instruction set. csrc/dispatch.h picks one at run time.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE SAGUARO_SIMD_HEADER="${isa}.h" SAGUARO_TABLE=kernels_${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512cd -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION saguaro/ops)

@@ -1,0 +1,26 @@
+// The kernels for one instruction set. The build compiles this file once for each, and names the
+// primitives (SAGUARO_SIMD_HEADER) and the resulting table (SAGUARO_TABLE).
+#include "kernels.h"
+
+#include <algorithm>
+#include <initializer_list>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace saguaro {
+// Unnamed, so that the linker cannot hand one instruction set's function to another.
+namespace {
+// clang-format off
+#include "simd/floats.h"
+#include "kernels/rows.h"
+#include "kernels/product.h"
+#include "kernels/attention.h"
+#include "kernels/draw.h"
+// clang-format on
+}  // namespace
+
+extern const Kernels SAGUARO_TABLE;
+const Kernels SAGUARO_TABLE = {product, add, norm, gate, rotate_and_store, attend, cutoff, normalizer, draw};
+
+}  // namespace saguaro

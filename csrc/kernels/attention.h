@@ -1,0 +1,216 @@
+// Paged attention, in which rows that share a page table read it once.
+//
+// A score is one lane's sum over the head's dimensions. Scores are laid out by position, the
+// softmax reduces them in a fixed shape, and values are added in order of position. None of this
+// depends on which slots hold the keys or on the other rows.
+#pragma once
+
+template <typename T>
+INLINE T* keys_of(const Cache& cache, int slot, int kv_head) {
+  const size_t group = size_t(slot / kLanes) * cache.kv_heads + kv_head;
+  return reinterpret_cast<T*>(cache.data) + group * 2 * kLanes * cache.padded_dim;
+}
+
+template <typename T>
+INLINE T* values_of(const Cache& cache, int slot, int kv_head) {
+  return keys_of<T>(cache, slot, kv_head) + (kLanes + slot % kLanes) * cache.padded_dim;
+}
+
+template <typename T>
+void store_head(const Cache& cache, int slot, int kv_head, const float* key, const float* value) {
+  T* keys = keys_of<T>(cache, slot, kv_head) + slot % kLanes;
+  T* values = values_of<T>(cache, slot, kv_head);
+  for (int d = 0; d < cache.head_dim; d += kLanes) {
+    T rounded[kLanes];
+    store(rounded, load_some(key + d, cache.head_dim - d));
+    for (int i = 0; i < kLanes; ++i) keys[(d + i) * kLanes] = rounded[i];
+    store(values + d, load_some(value + d, cache.head_dim - d));
+  }
+}
+
+void rotate_and_store(const Cache& cache, const HeadNorm& norms, int heads, const float* cos_sin,
+                      int slot, float* qkv) {
+  const int dim = cache.head_dim, half = dim / 2;
+  for (int head = 0; head < heads + cache.kv_heads; ++head) {
+    float* x = qkv + head * dim;
+    if (norms.query) norm(x, head < heads ? norms.query : norms.key, norms.eps, x, dim);
+    for (int i = 0; i < half; ++i) {
+      const float a = x[i], b = x[half + i], cos = cos_sin[i], sin = cos_sin[half + i];
+      x[i] = a * cos - b * sin;
+      x[half + i] = b * cos + a * sin;
+    }
+    if (head < heads) continue;
+    const auto store_as = cache.half ? store_head<Half> : store_head<float>;
+    store_as(cache, slot, head - heads, x, x + cache.kv_heads * dim);
+  }
+}
+
+// Consecutive positions in consecutive slots of one group of kLanes.
+struct Run {
+  int position, slot, count;
+  int later_slot;  // one that will be read soon
+};
+
+template <typename Visit>
+INLINE void each_shared_run(const Batch& batch, const Row& row, int from, int to, Visit visit) {
+  const int32_t* pages = batch.pages + row.pages_at;
+  const int size = batch.page_size;
+  for (int position = from; position < to;) {
+    const int within = position % size, slot = pages[position / size] * size + within;
+    const int count = smaller(to - position, smaller(size - within, kLanes - slot % kLanes));
+    const int later = smaller(position + 2 * kLanes, to - 1);
+    visit(Run{position, slot, count, pages[later / size] * size + later % size});
+    position += count;
+  }
+}
+
+template <typename Visit>
+INLINE void each_private_run(const Batch& batch, const Row& row, Visit visit) {
+  const int32_t* slots = batch.slots + row.private_at;
+  for (int i = 0, total = row.position + 1 - row.shared; i < total;) {
+    int count = 1;
+    while (i + count < total && slots[i + count] == slots[i] + count && slots[i + count] % kLanes) ++count;
+    visit(Run{row.shared + i, slots[i], count, slots[i]});
+    i += count;
+  }
+}
+
+// The queries of one KV head. Each has a row in `queries`, `scores` and `mixed`.
+template <typename T>
+struct Attention {
+  // A score has two accumulators, for even and odd dimensions, to halve its chain of additions.
+  static constexpr int kScoreQueries = kAccumulators >= 16 ? 8 : kAccumulators / 2;
+  static constexpr int kMixVectors = kAccumulators >= 16 ? 4 : 2;
+  static constexpr int kMixQueries = kAccumulators / kMixVectors;
+
+  const Cache& cache;
+  int kv_head;
+  Rows queries, scores, mixed;
+
+  template <int Q>
+  void score_tile(int query, Run run) const {
+    const T* keys = keys_of<T>(cache, run.slot, kv_head);
+    const T* later = keys_of<T>(cache, run.later_slot, kv_head);
+    Floats sums[Q][2] = {};
+    for (int d = 0; d < cache.head_dim; d += 2) {
+      UNROLL for (int odd = 0; odd < 2; ++odd) {
+        if (!odd || sizeof(T) == 4) __builtin_prefetch(later + (d + odd) * kLanes);
+        const Floats key = load(keys + (d + odd) * kLanes);
+        UNROLL for (int q = 0; q < Q; ++q) {
+          sums[q][odd] = fma(key, splat(queries[query + q][d + odd]), sums[q][odd]);
+        }
+      }
+    }
+    UNROLL for (int q = 0; q < Q; ++q) {
+      float* to = scores[query + q] + run.position;
+      float lanes[2 * kLanes] = {};
+      store(run.count == kLanes ? to : lanes, sums[q][0] + sums[q][1]);
+      // Lanes past the run land on later positions, which are written afterwards or never read.
+      if (run.count < kLanes) store(to, load(lanes + run.slot % kLanes));
+    }
+  }
+
+  void score(int first, int count, Run run) const {
+    for (int q = first; q < first + count; q += kScoreQueries) {
+      with_constant<kScoreQueries>(first + count - q, [&]<int Q>() { score_tile<Q>(q, run); });
+    }
+  }
+
+  template <int Q, int V>
+  void mix_tile(int query, int d, Run run) const {
+    const int dim = cache.padded_dim;
+    const T* values = values_of<T>(cache, run.slot, kv_head) + d;
+    const T* later = values_of<T>(cache, run.later_slot / kLanes * kLanes, kv_head) + d;
+    Floats sums[Q][V];
+    UNROLL for (int q = 0; q < Q; ++q) {
+      UNROLL for (int v = 0; v < V; ++v) sums[q][v] = load(mixed[query + q] + d + v * kLanes);
+    }
+    for (int i = 0; i < run.count; ++i, values += dim, later += dim) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        if (v % 2 == 0 || sizeof(T) == 4) __builtin_prefetch(later + v * kLanes);
+        const Floats value = load(values + v * kLanes);
+        UNROLL for (int q = 0; q < Q; ++q) {
+          sums[q][v] = fma(value, splat(scores[query + q][run.position + i]), sums[q][v]);
+        }
+      }
+    }
+    UNROLL for (int q = 0; q < Q; ++q) {
+      UNROLL for (int v = 0; v < V; ++v) store(mixed[query + q] + d + v * kLanes, sums[q][v]);
+    }
+  }
+
+  void mix(int first, int count, Run run) const {
+    for (int q = first; q < first + count; q += kMixQueries) {
+      with_constant<kMixQueries>(first + count - q, [&]<int Q>() {
+        int d = 0;
+        for (; d + kMixVectors * kLanes <= cache.padded_dim; d += kMixVectors * kLanes) {
+          mix_tile<Q, kMixVectors>(q, d, run);
+        }
+        for (; d < cache.padded_dim; d += kLanes) mix_tile<Q, 1>(q, d, run);
+      });
+    }
+  }
+};
+
+// Replaces scores by unnormalised weights, and returns their sum.
+float soften(float* scores, int count) {
+  store(scores + count, splat(-kInfinity));
+  const Floats peak = splat(largest_of(scores, (count + kLanes - 1) / kLanes * kLanes));
+  Floats total = {};
+  for (int i = 0; i < count; i += kLanes) {
+    // Weights under e^-60 change no sum, and their products could be slow subnormals.
+    const Floats x = load(scores + i) - peak;
+    const Floats weights = exp(x);
+    const Floats kept = weights - where_at_least(splat(-60), x, weights);
+    store(scores + i, kept);
+    total = total + kept;
+  }
+  return sum(total);
+}
+
+template <typename T>
+void attend_as(const Cache& cache, const Batch& batch, int heads, int kv_head, Rows qkv, Rows out) {
+  const Row* rows = batch.rows + qkv.first;
+  const int group = heads / cache.kv_heads, count = qkv.count * group, dim = cache.head_dim;
+  int common = rows[0].shared, widest = 0, longest = 0;
+  for (int r = 0; r < qkv.count; ++r) {
+    common = smaller(common, rows[r].shared);
+    widest = larger(widest, rows[r].shared);
+    longest = larger(longest, rows[r].position + 1);
+  }
+  // Room for one vector past the end, in an odd number of cache lines so that rows share no set.
+  const size_t span = ((longest / kLanes + 2) | 1) * kLanes, padded = cache.padded_dim;
+  static thread_local Scratch scratch;
+  float* memory = scratch.reserve(count * (2 * padded + span + 1));
+  const Attention<T> head{cache, kv_head, {memory, padded, 0, count},
+                          {memory + 2 * count * padded, span, 0, count},
+                          {memory + count * padded, padded, 0, count}};
+  float* totals = memory + count * (2 * padded + span);
+
+  const float scale = 1 / __builtin_sqrtf(dim);
+  const auto at = [&](Rows array, int q) { return array[q / group] + (kv_head * group + q % group) * dim; };
+  for (int q = 0; q < count; ++q) {
+    const float* query = at(qkv, q);
+    for (int d = 0; d < dim; ++d) head.queries[q][d] = query[d] * scale;
+    __builtin_memset(head.mixed[q], 0, padded * sizeof(float));
+  }
+  each_shared_run(batch, rows[0], 0, widest, [&](Run run) { head.score(0, count, run); });
+  for (int r = 0; r < qkv.count; ++r) {
+    each_private_run(batch, rows[r], [&](Run run) { head.score(r * group, group, run); });
+  }
+  for (int q = 0; q < count; ++q) totals[q] = soften(head.scores[q], rows[q / group].position + 1);
+  each_shared_run(batch, rows[0], 0, common, [&](Run run) { head.mix(0, count, run); });
+  for (int r = 0; r < qkv.count; ++r) {
+    const auto mix = [&](Run run) { head.mix(r * group, group, run); };
+    each_shared_run(batch, rows[r], common, rows[r].shared, mix);
+    each_private_run(batch, rows[r], mix);
+  }
+  for (int q = 0; q < count; ++q) {
+    float* to = at(out, q);
+    for (int d = 0; d < dim; ++d) to[d] = head.mixed[q][d] / totals[q];
+  }
+}
+
+void attend(const Cache& cache, const Batch& batch, int heads, int kv_head, Rows qkv, Rows out) {
+  (cache.half ? attend_as<Half> : attend_as<float>)(cache, batch, heads, kv_head, qkv, out);
+}

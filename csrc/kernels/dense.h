@@ -1,0 +1,77 @@
+// Products with float32, float16 or bfloat16 weights. Weights are exact and inputs stay float32.
+//
+// A lane owns one output channel and sums its inputs in ascending order into one accumulator.
+#pragma once
+
+// Far enough ahead to cover the latency of memory, near enough to stay in the first cache.
+constexpr int kPrefetchBytes = 1536;
+constexpr int kCacheLineBytes = 64;
+
+template <Storage S>
+struct Dense {
+  // More rows than this would leave AVX-512 one panel, and one broadcast for each multiply.
+  static constexpr int kTileRows = kAccumulators < 12 ? kAccumulators : 12;
+  static constexpr int kPairBytes = 2 * kLanes * (S == Storage::kFloat32 ? 4 : 2);
+
+  // A panel's weights for the first or the second input of a pair.
+  static INLINE Floats weights(const uint8_t* pair, int second) {
+    if constexpr (S == Storage::kBFloat16) return second ? high_bfloat16(pair) : low_bfloat16(pair);
+    if constexpr (S == Storage::kFloat16) return load(reinterpret_cast<const Half*>(pair) + second * kLanes);
+    return load(reinterpret_cast<const float*>(pair) + second * kLanes);
+  }
+
+  static size_t row_bytes(const Matrix& matrix) { return matrix.padded_inputs * sizeof(float); }
+
+  // Interleaves the rows as [input / kLanes][row][kLanes], which makes them one forward stream.
+  static void prepare(const Matrix& matrix, Rows tile, uint8_t* prepared) {
+    float* to = reinterpret_cast<float*>(prepared);
+    for (int input = 0; input < matrix.padded_inputs; input += kLanes) {
+      for (int row = 0; row < tile.count; ++row, to += kLanes) {
+        store(to, load_some(tile[row] + input, matrix.inputs - input));
+      }
+    }
+  }
+
+  template <int R, int P>
+  static void tile(const Matrix& matrix, const float* x, int panel, int step, Rows out) {
+    Floats sums[R][P] = {};
+    const uint8_t* pair = matrix.data + panel * matrix.panel_bytes;
+    const size_t apart = step * matrix.panel_bytes;
+    for (int input = 0; input < matrix.padded_inputs; input += kLanes, x += (R - 1) * kLanes) {
+      _Pragma("GCC unroll 1") for (int i = 0; i < kLanes / 2; ++i, pair += kPairBytes) {
+        UNROLL for (int p = 0; p < P; ++p) {
+          UNROLL for (int line = 0; line < kPairBytes; line += kCacheLineBytes) {
+            __builtin_prefetch(pair + p * apart + line + kPrefetchBytes);
+          }
+        }
+        UNROLL for (int second = 0; second < 2; ++second, ++x) {
+          Floats w[P];
+          UNROLL for (int p = 0; p < P; ++p) w[p] = weights(pair + p * apart, second);
+          UNROLL for (int r = 0; r < R; ++r) {
+            const Floats value = splat(x[r * kLanes]);
+            UNROLL for (int p = 0; p < P; ++p) sums[r][p] = fma(w[p], value, sums[r][p]);
+          }
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int p = 0; p < P; ++p) store_panel(matrix, panel + p * step, sums[r][p], out[r]);
+    }
+  }
+
+  static void multiply(const Matrix& matrix, const uint8_t* prepared, int panel, int step, Rows out) {
+    with_constant<kTileRows>(out.count, [&]<int R>() {
+      constexpr int P = R * kStripPanels <= kAccumulators ? kStripPanels : 1;
+      for (int p = 0; p < kStripPanels; p += P) {
+        tile<R, P>(matrix, reinterpret_cast<const float*>(prepared), panel + p * step, step, out);
+      }
+    });
+  }
+
+  static void read_channel(const Matrix& matrix, int channel, float* out) {
+    const uint8_t* panel = matrix.data + channel / kLanes * matrix.panel_bytes;
+    for (int input = 0; input < matrix.inputs; ++input) {
+      out[input] = lane_of(weights(panel + input / 2 * kPairBytes, input % 2), channel % kLanes);
+    }
+  }
+};

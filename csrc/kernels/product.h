@@ -1,0 +1,33 @@
+// Picks the product for a matrix's storage, and holds what all products share.
+#pragma once
+
+INLINE void store_panel(const Matrix& matrix, int panel, Floats sums, float* row) {
+  if (matrix.bias) sums = sums + load(matrix.bias + panel * kLanes);
+  store_some(row + panel * kLanes, sums, matrix.outputs - panel * kLanes);
+}
+
+#include "dense.h"
+#include "quantized.h"
+
+template <typename Format>
+constexpr Product kProduct = {Format::kTileRows, Format::row_bytes, Format::prepare,
+                              Format::multiply, Format::read_channel};
+
+template <int Bits>
+Product quantized_product(const Matrix& matrix) {
+  if (matrix.block == 16) {
+    return matrix.has_offset ? kProduct<Quantized<Bits, 16, true>> : kProduct<Quantized<Bits, 16, false>>;
+  }
+  return matrix.has_offset ? kProduct<Quantized<Bits, 32, true>> : kProduct<Quantized<Bits, 32, false>>;
+}
+
+Product product(const Matrix& matrix) {
+  switch (matrix.storage) {
+    case Storage::kFloat32: return kProduct<Dense<Storage::kFloat32>>;
+    case Storage::kFloat16: return kProduct<Dense<Storage::kFloat16>>;
+    case Storage::kBFloat16: return kProduct<Dense<Storage::kBFloat16>>;
+    case Storage::kInt8: return quantized_product<8>(matrix);
+    case Storage::kInt4: return quantized_product<4>(matrix);
+  }
+  __builtin_unreachable();
+}

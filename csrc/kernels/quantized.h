@@ -1,0 +1,112 @@
+// Products with int8 or int4 weights. Each input row is rounded to int8 in blocks, on its own.
+//
+// A block's products are summed exactly in integers; blocks then join one float accumulator in
+// ascending order. The accumulators live in the first cache, so a block is unpacked once for
+// every row of a tile.
+#pragma once
+
+template <int Bits, int Block, bool HasOffset>
+struct Quantized {
+  // Enough rows to hide the unpacking, few enough that their inputs stay in the second cache.
+  static constexpr int kTileRows = 32;
+  static constexpr int kZeroPoint = 1 << (Bits - 1);
+  static constexpr int kHeaderBytes = (HasOffset ? 2 : 1) * kLanes * sizeof(Half);
+  static constexpr int kBlockBytes = kHeaderBytes + kLanes * Block * Bits / 8;
+  // Panels whose unpacked codes fit in the registers together.
+  static constexpr int kPanels = kParts == 1 ? kStripPanels : 1;
+
+  struct Inputs {
+    int8_t values[Block];
+    float scale;
+    float total;         // the sum of the rounded inputs, which a weight offset multiplies
+    int32_t correction;  // minus the zero point times the sum of the values
+  };
+
+  static size_t row_bytes(const Matrix& matrix) {
+    return matrix.padded_inputs / Block * sizeof(Inputs);
+  }
+
+  static INLINE void round_block(const float* from, int count, Inputs& to) {
+    Floats x[Block / kLanes], peak = {}, total = {};
+    UNROLL for (int i = 0; i < Block / kLanes; ++i) {
+      x[i] = load_some(from + i * kLanes, count - i * kLanes);
+      peak = max(peak, abs(x[i]));
+    }
+    const float scale = largest(peak) / 127;
+    // Below this the reciprocal overflows, and the block counts as zero.
+    const Floats inverse = splat(scale > 0x1p-126f ? 1 / scale : 0);
+    UNROLL for (int i = 0; i < Block / kLanes; ++i) {
+      const Floats rounded = round(x[i] * inverse);
+      store_bytes(to.values + i * kLanes, rounded);
+      total = total + rounded;
+    }
+    const float whole = sum(total);
+    const bool finite = whole == whole;  // a NaN input must reach the outputs
+    to.scale = finite ? scale : whole;
+    to.total = scale * whole;
+    to.correction = finite ? -kZeroPoint * int32_t(whole) : 0;
+  }
+
+  // Writes [block][row].
+  static void prepare(const Matrix& matrix, Rows tile, uint8_t* prepared) {
+    Inputs* to = reinterpret_cast<Inputs*>(prepared);
+    for (int input = 0; input < matrix.padded_inputs; input += Block) {
+      for (int row = 0; row < tile.count; ++row) {
+        round_block(tile[row] + input, matrix.inputs - input, *to++);
+      }
+    }
+  }
+
+  static void tile(const Matrix& matrix, const Inputs* x, int panel, int step, Rows out) {
+    Floats sums[kTileRows][kPanels];
+    for (int r = 0; r < out.count; ++r) {
+      UNROLL for (int p = 0; p < kPanels; ++p) sums[r][p] = Floats{};
+    }
+    const uint8_t* block = matrix.data + panel * matrix.panel_bytes;
+    const size_t apart = step * matrix.panel_bytes;
+    for (int input = 0; input < matrix.padded_inputs; input += Block, block += kBlockBytes) {
+      Codes<Bits, Block> codes[kPanels];
+      Floats scales[kPanels], offsets[kPanels];
+      UNROLL for (int p = 0; p < kPanels; ++p) {
+        const uint8_t* at = block + p * apart;
+        UNROLL for (int line = 0; line < kBlockBytes; line += kCacheLineBytes) {
+          __builtin_prefetch(at + line + kPrefetchBytes);
+        }
+        scales[p] = load(reinterpret_cast<const Half*>(at));
+        if constexpr (HasOffset) offsets[p] = load(reinterpret_cast<const Half*>(at) + kLanes);
+        codes[p].load(at + kHeaderBytes);
+      }
+      for (int r = 0; r < out.count; ++r, ++x) {
+        UNROLL for (int p = 0; p < kPanels; ++p) {
+          Floats products;
+          codes[p].dot(x->values, x->correction, products.part);
+          Floats total = fma(products, scales[p] * splat(x->scale), sums[r][p]);
+          if constexpr (HasOffset) total = fma(offsets[p], splat(x->total), total);
+          sums[r][p] = total;
+        }
+      }
+    }
+    for (int r = 0; r < out.count; ++r) {
+      UNROLL for (int p = 0; p < kPanels; ++p) store_panel(matrix, panel + p * step, sums[r][p], out[r]);
+    }
+  }
+
+  static void multiply(const Matrix& matrix, const uint8_t* prepared, int panel, int step, Rows out) {
+    for (int p = 0; p < kStripPanels; p += kPanels) {
+      tile(matrix, reinterpret_cast<const Inputs*>(prepared), panel + p * step, step, out);
+    }
+  }
+
+  static void read_channel(const Matrix& matrix, int channel, float* out) {
+    const uint8_t* block = matrix.data + channel / kLanes * matrix.panel_bytes;
+    const int lane = channel % kLanes;
+    for (int input = 0; input < matrix.inputs; input += Block, block += kBlockBytes) {
+      const Half* header = reinterpret_cast<const Half*>(block);
+      const float scale = lane_of(load(header), lane);
+      const float offset = HasOffset ? lane_of(load(header + kLanes), lane) : 0;
+      for (int i = 0; i < smaller(Block, matrix.inputs - input); ++i) {
+        out[input + i] = scale * (code_at<Bits>(block + kHeaderBytes, lane, i) - kZeroPoint) + offset;
+      }
+    }
+  }
+};

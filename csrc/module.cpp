@@ -1,0 +1,171 @@
+// The Python binding. ops/cpu.py is its only caller; it checks indices and keeps arrays alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <stdexcept>
+#include <tuple>
+
+#include "dispatch.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace saguaro {
+namespace {
+
+template <typename T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float, 1>;
+using Indices = Array<const int32_t, 1>;
+using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;  // rows may be strided
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// An instruction set and the threads that run it.
+struct Machine {
+  const Kernels* kernels = nullptr;
+  std::shared_ptr<Pool> pool;
+
+  Machine(const std::string& isa, int threads, std::vector<int> cores) {
+    for (const auto& [name, table] : supported_kernels()) {
+      if (name == isa) kernels = table;
+    }
+    if (!kernels) throw std::invalid_argument("this CPU does not run " + isa);
+    pool = std::make_shared<Pool>(threads, std::move(cores));
+  }
+
+  template <typename Body>
+  void each_row(const Logits& logits, size_t rules, Body body) {
+    if (logits.stride(1) != 1 || logits.shape(0) != rules) throw std::invalid_argument("bad logits");
+    const Pool::Turn turn = pool->take_turn();
+    pool->for_each(rules, [&](int row) { body(row, logits.data() + row * logits.stride(0)); });
+  }
+
+  std::vector<float> cutoffs(const Logits& logits,
+                             const std::vector<std::tuple<double, int, double, double>>& filters) {
+    std::vector<float> floors(filters.size());
+    each_row(logits, filters.size(), [&](int row, const float* x) {
+      const auto [temperature, top_k, top_p, min_p] = filters[row];
+      floors[row] = kernels->cutoff(x, logits.shape(1), {temperature, top_p, min_p, top_k});
+    });
+    return floors;
+  }
+
+  std::vector<double> normalizers(const Logits& logits, const std::vector<std::tuple<double, float>>& rules) {
+    std::vector<double> found(rules.size());
+    each_row(logits, rules.size(), [&](int row, const float* x) {
+      const auto [temperature, floor] = rules[row];
+      found[row] = kernels->normalizer(x, logits.shape(1), temperature, floor);
+    });
+    return found;
+  }
+
+  void draw(const Logits& logits, const std::vector<std::tuple<double, float, uint64_t>>& rules,
+            const Array<int64_t, 2>& tokens, const Array<float, 2>& scores) {
+    const int count = tokens.shape(1);
+    each_row(logits, rules.size(), [&](int row, const float* x) {
+      const auto [temperature, floor, key] = rules[row];
+      kernels->draw(x, logits.shape(1), {temperature, floor, key}, count, tokens.data() + row * count,
+                    scores.data() + row * count);
+    });
+  }
+};
+
+const float* data_or_null(const std::optional<Vector>& vector) { return vector ? vector->data() : nullptr; }
+
+void bind_data(nb::module_& module) {
+  nb::enum_<Storage>(module, "Storage")
+      .value("float32", Storage::kFloat32)
+      .value("float16", Storage::kFloat16)
+      .value("bfloat16", Storage::kBFloat16)
+      .value("int8", Storage::kInt8)
+      .value("int4", Storage::kInt4);
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, const Array<const uint8_t, 2>& panels, const std::optional<Vector>& bias,
+              Storage storage, int block, bool has_offset, int outputs, int inputs) {
+             const int padded = (inputs + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
+             new (self) Matrix{panels.data(), data_or_null(bias), storage, block, has_offset, outputs,
+                               inputs, int(panels.shape(0)), padded, panels.shape(1)};
+           },
+           "panels"_a, "bias"_a.none(), "storage"_a, "block"_a, "has_offset"_a, "outputs"_a, "inputs"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs);
+  nb::class_<Cache>(module, "Cache")
+      .def("__init__",
+           [](Cache* self, const Array<uint8_t, 1>& data, bool half, int kv_heads, int dim, int padded) {
+             new (self) Cache{data.data(), half, kv_heads, dim, padded};
+           },
+           nb::keep_alive<1, 2>())
+      .def_ro("kv_heads", &Cache::kv_heads)
+      .def_ro("head_dim", &Cache::head_dim);
+  nb::class_<Value>(module, "Value", nb::is_weak_referenceable())
+      .def(nb::init<int, int, bool>())
+      .def_ro("width", &Value::width)
+      .def_ro("outputs_only", &Value::outputs_only);
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def("__init__", [](Program* self, const Machine& on) { new (self) Program(*on.kernels, on.pool); })
+      .def("embed", &Program::embed, nb::keep_alive<1, 2>())
+      .def("rotary",
+           [](Program& self, const Vector& frequencies, float scale, Value out) {
+             self.rotary(frequencies.data(), scale, out);
+           },
+           nb::keep_alive<1, 2>())
+      .def("add", &Program::add)
+      .def("norm",
+           [](Program& self, Value x, const Vector& weight, float eps, Value out) {
+             self.norm(x, weight.data(), eps, out);
+           },
+           nb::keep_alive<1, 3>())
+      .def("linear", &Program::linear, nb::keep_alive<1, 3>())
+      .def("gate", &Program::gate)
+      .def("attention",
+           [](Program& self, Value qkv, Value cos_sin, const Cache& cache, const std::optional<Vector>& query,
+              const std::optional<Vector>& key, float eps, Value out) {
+             self.attention(qkv, cos_sin, cache, {data_or_null(query), data_or_null(key), eps}, out);
+           },
+           "qkv"_a, "cos_sin"_a, "cache"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "out"_a,
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+      .def("outputs", &Program::outputs)
+      .def("run",
+           [](Program& self, const Array<const int32_t, 2>& rows, const Indices& pages, const Indices& slots,
+              int page_size, const Indices& outputs, Value result, const Array<float, 2>& destination) {
+             const Batch batch{reinterpret_cast<const Row*>(rows.data()), pages.data(), slots.data(), page_size};
+             self.run(batch, rows.shape(0), outputs.data(), outputs.size(), result, destination.data());
+           },
+           Unlocked());
+}
+
+}  // namespace
+}  // namespace saguaro
+
+NB_MODULE(_native, module) {
+  using namespace saguaro;
+  // An engine that is still open when the interpreter exits is no leak.
+  nb::set_leak_warnings(false);
+  module.attr("LANES") = kLanes;
+  module.attr("STRIP_PANELS") = kStripPanels;
+  module.attr("INPUT_ALIGNMENT") = kInputAlignment;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& entry : supported_kernels()) names.push_back(entry.first);
+    return names;
+  });
+  nb::class_<Machine>(module, "Machine")
+      .def(nb::init<const std::string&, int, std::vector<int>>())
+      .def("cutoffs", &Machine::cutoffs, Unlocked())
+      .def("normalizers", &Machine::normalizers, Unlocked())
+      .def("draw", &Machine::draw, Unlocked());
+  bind_data(module);
+  bind_program(module);
+}

@@ -1,0 +1,5 @@
+"""`python -m saguaro` is the saguaro command."""
+
+from saguaro.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Interleaved timing of the modes and of other servers."""

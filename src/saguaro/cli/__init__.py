@@ -1,0 +1,1 @@
+"""The saguaro command: one thin file for each subcommand."""

@@ -1,0 +1,57 @@
+"""An engine's settings: the keywords of `LLM`, which are also the command's flags."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from saguaro.errors import OptionError
+from saguaro.options import Options, flag, one_of, option, whole
+from saguaro.request import MAX_LOOKAHEAD
+
+
+def _source(value: Any) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError("a hub id or a path")
+    return name
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(value)):
+        raise ValueError("cpu, cuda, cuda:N or mps")
+    return str(value)
+
+
+_precision = one_of("none", "int8")
+
+
+@dataclass(frozen=True)
+class Settings(Options):
+    model: str = option("", _source, "The target: a hub id or a folder.")
+    draft: str | None = option(None, _source, "The draft: a small model with the same tokenizer.")
+    mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
+    quantization: str | None = option(None, _precision, "The target's weights: none (the default) or int8.")
+    draft_quantization: str | None = option(None, _precision, "The draft's weights; int8 by default.")
+    threads: int | None = option(None, whole(1, 1024), "The target's CPU threads.")
+    draft_threads: int | None = option(None, whole(1, 1024), "The speculator's CPU threads, in ssd.")
+    lookahead: int | None = option(None, whole(1, MAX_LOOKAHEAD), "Tokens drafted a round (K).")
+    cache_budget: int | None = option(None, whole(1, 256), "Outcomes drafted ahead a round (B).")
+    coupling: str = option("gumbel", one_of("gumbel"), "How drafted tokens are verified.")
+    fan_out: str = option("geometric", one_of("geometric"), "Which outcomes to draft ahead for.")
+    backup: str = option("draft", one_of("draft"), "What drafts after a cache miss.")
+    device: str | None = option(None, _device, "The target's device: cpu, cuda, cuda:N or mps.")
+    draft_device: str | None = option(None, _device, "The draft's device.")
+    dtype: str = option(
+        "auto", one_of("auto", "float32", "float16", "bfloat16"), "The weights' type; auto keeps the file's."
+    )
+    backend: str = option("auto", one_of("auto", "torch"), "torch runs the plain definition of each op.")
+    max_model_len: int | None = option(None, whole(2), "Most tokens in a prompt and its output.")
+    kv_cache_tokens: int | None = option(None, whole(2), "Tokens that the KV cache holds in all.")
+    max_num_seqs: int | None = option(None, whole(1, 4096), "Most sequences decoded together.")
+    enable_prefix_caching: bool = option(True, flag, "Reuse the KV of prompts that start alike.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draft is None and self.mode in ("sd", "ssd"):
+            raise OptionError(f"mode {self.mode!r} needs a draft: name a small model of the same family")

@@ -1,0 +1,25 @@
+"""The errors that a user can meet."""
+
+
+class SaguaroError(Exception):
+    """The base of them all. The message names the cause."""
+
+
+class OptionError(SaguaroError, ValueError, TypeError):
+    """An option is unknown, of the wrong type or out of range."""
+
+
+class PromptError(SaguaroError, ValueError):
+    """A prompt, a conversation or a file of them cannot be used."""
+
+
+class ModelError(SaguaroError):
+    """A checkpoint is missing, damaged or unsupported, or does not suit its partner."""
+
+
+class CapacityError(SaguaroError):
+    """The job does not fit this machine."""
+
+
+class SpeculatorError(SaguaroError):
+    """The speculator could not be started or reached."""

@@ -1,0 +1,1 @@
+"""Where keys and values live: pages, page tables and batches. Integers only."""

@@ -1,0 +1,1 @@
+"""From settings to objects: placement, assembly and child processes."""

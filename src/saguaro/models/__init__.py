@@ -1,0 +1,1 @@
+"""Architectures, checkpoints and the one decoder. Nothing here knows of speculation."""

@@ -1,0 +1,53 @@
+"""The one decoder, written over the back end's ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from saguaro.models.architecture import Architecture
+from saguaro.ops.backend import Cache, CacheShape, HeadNorm, Matrix, Ops, T, Vector
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Vector
+    qkv: Matrix
+    head_norm: HeadNorm | None
+    attention_out: Matrix
+    mlp_norm: Vector
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Weights only. The KV cache is an argument, so several engines can share one decoder."""
+
+    architecture: Architecture
+    kv_dtype: torch.dtype
+    embedding: Matrix
+    frequencies: Vector
+    layers: tuple[Layer, ...]
+    final_norm: Vector
+    head: Matrix
+
+    def cache_shape(self, slots: int) -> CacheShape:
+        shape = self.architecture
+        return CacheShape(shape.layers, slots, shape.kv_heads, shape.head_dim, self.kv_dtype)
+
+    def forward(self, ops: Ops[T], cache: Cache, all_reduce: Callable[[T], T] = lambda x: x) -> T:
+        """The logits of the rows that want them. `all_reduce` sums over ranks that hold a slice each."""
+        eps = self.architecture.eps
+        x = ops.embed(self.embedding)
+        cos_sin = ops.rotary(self.frequencies, self.architecture.rope.scale)
+        for index, layer in enumerate(self.layers):
+            qkv = ops.linear(ops.norm(x, layer.attention_norm, eps), layer.qkv)
+            mixed = ops.attention(qkv, cos_sin, cache, index, layer.head_norm)
+            if layer is self.layers[-1]:
+                # The other rows have written their last keys and values, and are done.
+                x, mixed = ops.outputs(x), ops.outputs(mixed)
+            x = ops.add(x, all_reduce(ops.linear(mixed, layer.attention_out)))
+            hidden = ops.gate(ops.linear(ops.norm(x, layer.mlp_norm, eps), layer.gate_up))
+            x = ops.add(x, all_reduce(ops.linear(hidden, layer.down)))
+        return ops.linear(ops.norm(x, self.final_norm, eps), self.head)

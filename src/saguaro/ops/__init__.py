@@ -1,0 +1,1 @@
+"""All arithmetic, behind one Backend."""

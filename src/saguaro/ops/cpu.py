@@ -1,0 +1,125 @@
+"""The native CPU back end. A model's pass is recorded once, then replayed in one call for each batch."""
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from saguaro.errors import OptionError
+from saguaro.kv.batch import Batch
+from saguaro.ops import _native
+from saguaro.ops._native import Matrix, Value
+from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Ranking
+from saguaro.ops.cpu_layout import Arena, CpuCache, pack_blocks, pack_dense, pad_outputs
+from saguaro.ops.quantize import Blocks
+
+Floats = NDArray[np.float32]
+
+
+class Recorder:
+    """Ops that append to a program. A buffer is reused once the model's code lets go of its value."""
+
+    def __init__(self, program: _native.Program) -> None:
+        self._program = program
+        self._unused: list[int] = []
+        self._fresh = itertools.count()
+
+    def _record(self, op: Callable[..., None], *arguments: object, width: int, outputs_only: bool) -> Value:
+        buffer = self._unused.pop() if self._unused else next(self._fresh)
+        out = Value(buffer, width, outputs_only)
+        weakref.finalize(out, self._unused.append, buffer)
+        op(*arguments, out)
+        return out
+
+    def embed(self, table: Matrix) -> Value:
+        return self._record(self._program.embed, table, width=table.inputs, outputs_only=False)
+
+    def rotary(self, frequencies: Floats, scale: float) -> Value:
+        width = 2 * len(frequencies)
+        return self._record(self._program.rotary, frequencies, scale, width=width, outputs_only=False)
+
+    def add(self, a: Value, b: Value) -> Value:
+        assert (a.width, a.outputs_only) == (b.width, b.outputs_only)
+        return self._record(self._program.add, a, b, width=a.width, outputs_only=a.outputs_only)
+
+    def norm(self, x: Value, weight: Floats, eps: float) -> Value:
+        assert x.width == len(weight)
+        return self._record(self._program.norm, x, weight, eps, width=x.width, outputs_only=x.outputs_only)
+
+    def linear(self, x: Value, matrix: Matrix) -> Value:
+        assert x.width == matrix.inputs
+        return self._record(self._program.linear, x, matrix, width=matrix.outputs, outputs_only=x.outputs_only)
+
+    def gate(self, gate_up: Value) -> Value:
+        width = gate_up.width // 2
+        return self._record(self._program.gate, gate_up, width=width, outputs_only=gate_up.outputs_only)
+
+    def attention(self, qkv: Value, cos_sin: Value, cache: CpuCache, layer: int, norm: HeadNorm | None) -> Value:
+        kv = cache.layers[layer]
+        width = qkv.width - 2 * kv.kv_heads * kv.head_dim
+        norms = norm or (None, None, 0.0)
+        return self._record(self._program.attention, qkv, cos_sin, kv, *norms, width=width, outputs_only=False)
+
+    def outputs(self, x: Value) -> Value:
+        return self._record(self._program.outputs, x, width=x.width, outputs_only=True)
+
+
+class CpuBackend:
+    """Batch-invariant: a row's logits are the same bits in any batch and on any number of threads."""
+
+    def __init__(self, threads: int = 1, cores: Sequence[int] = (), isa: str | None = None) -> None:
+        supported = _native.instruction_sets()
+        self.isa = isa or os.environ.get("SAGUARO_CPU_ISA") or supported[0]
+        if self.isa not in supported:
+            raise OptionError(f"SAGUARO_CPU_ISA is {self.isa!r}, but this CPU runs {', '.join(supported)}")
+        self._machine = _native.Machine(self.isa, threads, list(cores))
+        self._arena = Arena()
+
+    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
+        if isinstance(weight, Blocks):
+            panels, storage = pack_blocks(weight, self._arena), f"int{weight.bits}"
+            block, has_offset = weight.codes.shape[2], weight.offsets is not None
+        else:
+            panels, storage = pack_dense(weight, self._arena), str(weight.dtype).removeprefix("torch.")
+            block, has_offset = 0, False
+        biases = None if bias is None else self.vector(pad_outputs(bias))
+        outputs, inputs = weight.shape
+        return Matrix(panels, biases, _native.Storage[storage], block, has_offset, outputs, inputs)
+
+    def vector(self, values: Tensor) -> Floats:
+        return values.float().numpy().copy()
+
+    def cache(self, shape: CacheShape) -> CpuCache:
+        return CpuCache(shape)
+
+    def copy_slots(self, cache: CpuCache, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        cache.copy(sources, destinations)
+
+    def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
+        program = _native.Program(self._machine)
+        result: Value = forward(Recorder(program))
+
+        def run(batch: Batch) -> Tensor:
+            rows = batch.outputs if result.outputs_only else batch.rows
+            logits = np.empty((len(rows), result.width), np.float32)
+            program.run(batch.rows, batch.pages, batch.slots, batch.page_size, batch.outputs, result, logits)
+            return torch.from_numpy(logits)
+
+        return run
+
+    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
+        return self._machine.cutoffs(logits.numpy(), filters)
+
+    def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
+        return self._machine.normalizers(logits.numpy(), rules)
+
+    def draw(self, logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+        shape = (len(rules), count)
+        ranking = Ranking(np.empty(shape, np.int64), np.empty(shape, np.float32))
+        self._machine.draw(logits.numpy(), rules, *ranking)
+        return ranking

@@ -1,0 +1,118 @@
+"""How the CPU kernels want weights and the KV cache to lie in memory.
+
+A matrix is cut into panels of LANES output channels. A panel is one forward stream over the inputs,
+in which each vector lane belongs to one channel:
+
+- float32, float16: [input][lane].
+- bfloat16: [input pair][lane][2], so that a shift and a mask each make a float32 vector.
+- int8: for each block, [lane] float16 scales, [lane] float16 offsets if any, then the codes plus
+  128 as [input / 4][lane][4].
+- int4: the same with codes plus 8, and two groups of four inputs in the low and the high nibbles.
+"""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from saguaro.errors import CapacityError
+from saguaro.ops import _native
+from saguaro.ops.backend import CacheShape
+from saguaro.ops.quantize import Blocks
+
+LANES = _native.LANES
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def _map(size_bytes: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise CapacityError(f"not enough memory for another {size_bytes / 1e9:.2f} GB: {error}") from None
+
+
+class Arena:
+    """Hands out zeroed memory from long stretches of huge pages, which small matrices then share."""
+
+    _STRETCH_BYTES = 128 << 20
+
+    def __init__(self) -> None:
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take(self, *shape: int) -> NDArray[np.uint8]:
+        size = math.prod(shape)
+        if size > len(self._rest):
+            memory = _map(max(size, self._STRETCH_BYTES) + _HUGE_PAGE_BYTES)
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has them to ask for
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            whole = np.frombuffer(memory, np.uint8)
+            self._rest = whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :]
+        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return taken.reshape(shape)
+
+
+def pad_outputs(x: Tensor) -> Tensor:
+    return _pad(x, 0, LANES * _native.STRIP_PANELS)
+
+
+def _pad(x: Tensor, dim: int, multiple: int) -> Tensor:
+    extra = -x.shape[dim] % multiple
+    return torch.nn.functional.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, extra)) if extra else x
+
+
+def pack_dense(weight: Tensor, arena: Arena) -> NDArray[np.uint8]:
+    weight = _pad(pad_outputs(weight), 1, _native.INPUT_ALIGNMENT).contiguous()
+    words = weight.view(torch.int16 if weight.dtype == torch.float16 else torch.int32)
+    source = words.unflatten(0, (-1, LANES)).transpose(1, 2)
+    panels = arena.take(len(source), source[0].numel() * words.itemsize)
+    torch.from_numpy(panels).view(words.dtype).view(source.shape).copy_(source)
+    return panels
+
+
+def pack_blocks(weight: Blocks, arena: Arena) -> NDArray[np.uint8]:
+    block = weight.codes.shape[2]
+
+    def by_panel(x: Tensor) -> Tensor:  # [panel, lane, block, ...]
+        return _pad(pad_outputs(x), 1, _native.INPUT_ALIGNMENT // block).unflatten(0, (-1, LANES))
+
+    codes = by_panel(weight.codes).view(torch.uint8) + 2 ** (weight.bits - 1)
+    words = codes.view(torch.int32)
+    if weight.bits == 4:
+        words = words[..., 0::2] | words[..., 1::2] << 4
+    headers = [by_panel(x) for x in (weight.scales, weight.offsets) if x is not None]
+    count, _, blocks, groups = words.shape
+    header_bytes = 2 * LANES * len(headers)
+    panels = arena.take(count, blocks, header_bytes + 4 * LANES * groups)
+    target = torch.from_numpy(panels)
+    target[..., :header_bytes].view(torch.float16).copy_(torch.cat(headers, 1).transpose(1, 2))
+    target[..., header_bytes:].view(torch.int32).unflatten(2, (groups, LANES)).copy_(words.permute(0, 2, 3, 1))
+    return panels.reshape(count, -1)
+
+
+class CpuCache:
+    """The layout of `Cache` in csrc/kernels.h. A page takes up memory only once it is written."""
+
+    def __init__(self, shape: CacheShape) -> None:
+        half = shape.dtype != torch.float32
+        dtype = np.dtype(np.float16 if half else np.float32)
+        dim = shape.head_dim + -shape.head_dim % LANES
+        size = (shape.layers, -(-shape.slots // LANES), shape.kv_heads, 2, LANES * dim)
+        memory = np.frombuffer(_map(math.prod(size) * dtype.itemsize), dtype).reshape(size)
+        self._keys = memory[..., 0, :].reshape(*size[:3], dim, LANES)
+        self._values = memory[..., 1, :].reshape(*size[:3], LANES, dim)
+        self.layers = [
+            _native.Cache(layer.reshape(-1).view(np.uint8), half, shape.kv_heads, shape.head_dim, dim)
+            for layer in memory
+        ]
+
+    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        for source, destination in zip(sources, destinations, strict=True):
+            (group, lane), (to_group, to_lane) = divmod(source, LANES), divmod(destination, LANES)
+            # Through a copy: numpy would otherwise buffer all that lies between the two.
+            self._keys[:, to_group, :, :, to_lane] = self._keys[:, group, :, :, lane].copy()
+            self._values[:, to_group, :, to_lane] = self._values[:, group, :, lane].copy()

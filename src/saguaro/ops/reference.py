@@ -1,0 +1,155 @@
+"""Every op in plain torch, on any device: the definition, and the oracle of the fast back ends."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from saguaro.kv.batch import PAGES_AT, POSITION, SLOT, TOKEN, Batch
+from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Ranking
+from saguaro.ops.noise import gumbel
+from saguaro.ops.quantize import Blocks
+
+
+@dataclass(frozen=True)
+class PlainMatrix:
+    weight: Tensor
+    bias: Tensor | None
+
+
+class TorchOps:
+    """Activations are float32. Off the CPU, a product runs in its weight's type."""
+
+    def __init__(self, batch: Batch, device: torch.device) -> None:
+        self._batch = batch
+        self._device = device
+        self._rows = torch.from_numpy(batch.rows).to(device).long()
+
+    def embed(self, table: PlainMatrix) -> Tensor:
+        return table.weight[self._rows[:, TOKEN]].float()
+
+    def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
+        angles = self._rows[:, POSITION, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1) * scale
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
+        weight = matrix.weight.float() if x.is_cpu else matrix.weight
+        product = functional.linear(x.to(weight.dtype), weight).float()
+        return product if matrix.bias is None else product + matrix.bias
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return functional.silu(gate) * up
+
+    def attention(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, layer: int, norm: HeadNorm | None) -> Tensor:
+        """Rotates, writes the new keys and values, and attends to what the cache then holds."""
+        keys, values = cache[layer]  # [slots, kv_heads, head_dim]
+        _, kv_heads, head_dim = keys.shape
+        heads = qkv.unflatten(-1, (-1, head_dim))
+        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        if norm is not None:
+            q, k = self.norm(q, norm.query, norm.eps), self.norm(k, norm.key, norm.eps)
+        q, k = _rotate(q, cos_sin), _rotate(k, cos_sin)
+        limit = torch.finfo(keys.dtype).max
+        keys[self._rows[:, SLOT]] = k.clamp(-limit, limit).to(keys.dtype)
+        values[self._rows[:, SLOT]] = v.clamp(-limit, limit).to(keys.dtype)
+        mixed = torch.empty_like(q)
+        for rows, slots, visible in self._groups:
+            operands = (x.float().transpose(0, 1) for x in (q[rows], keys[slots], values[slots]))
+            mixed[rows] = _attend(*operands, visible=visible).transpose(0, 1)
+        return mixed.flatten(1)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return x[torch.from_numpy(self._batch.outputs).to(self._device)]
+
+    @cached_property
+    def _groups(self) -> list[tuple[Tensor, ...]]:
+        """For each page table: its rows, the slots that any of them sees, and which sees which."""
+        groups = []
+        tables = self._batch.rows[:, PAGES_AT]
+        for table in np.unique(tables):
+            rows = np.flatnonzero(tables == table)
+            seen = [self._batch.visible_slots(row) for row in rows]
+            slots = np.unique(np.concatenate(seen))
+            visible = np.stack([np.isin(slots, own) for own in seen])
+            groups.append(tuple(torch.from_numpy(x).to(self._device) for x in (rows, slots, visible)))
+        return groups
+
+
+def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+
+class TorchBackend:
+    def __init__(self, device: str = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> PlainMatrix:
+        dense = weight.dequantize() if isinstance(weight, Blocks) else weight
+        return PlainMatrix(dense.to(self.device, copy=True), None if bias is None else self.vector(bias))
+
+    def vector(self, values: Tensor) -> Tensor:
+        return values.to(self.device, torch.float32, copy=True)
+
+    def cache(self, shape: CacheShape) -> Tensor:
+        size = (shape.layers, 2, shape.slots, shape.kv_heads, shape.head_dim)
+        return torch.empty(size, dtype=shape.dtype, device=self.device)
+
+    def copy_slots(self, cache: Tensor, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        cache[:, :, list(destinations)] = cache[:, :, list(sources)]
+
+    def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
+        return lambda batch: forward(TorchOps(batch, self.device))
+
+    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
+        return [_cutoff(row, rule) for row, rule in zip(_exact(logits), filters, strict=True)]
+
+    def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
+        return [
+            temperature * float(torch.logsumexp(row[row >= floor] / temperature, 0))
+            for row, (temperature, floor) in zip(_exact(logits), rules, strict=True)
+        ]
+
+    def draw(self, logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+        scores = _exact(logits)
+        for row, rule in zip(scores, rules, strict=True):
+            row[row < rule.floor] = -math.inf
+            if rule.temperature > 0:
+                row += rule.temperature * gumbel(rule.key, len(row))
+        scores = functional.pad(scores, (0, max(0, count - scores.shape[1])), value=-math.inf)
+        best, tokens = (x[:, :count] for x in scores.sort(descending=True, stable=True))
+        return Ranking(tokens.masked_fill(best == -math.inf, -1).numpy(), best.float().numpy())
+
+
+def _exact(logits: Tensor) -> Tensor:
+    """A float64 copy on the host, in which NaN is a token that cannot be drawn."""
+    return logits.cpu().double().nan_to_num(-math.inf, math.inf, -math.inf)
+
+
+def _cutoff(logits: Tensor, rule: Filter) -> float:
+    kept = logits.sort(descending=True).values
+    if rule.min_p > 0:
+        kept = kept[kept >= (kept[0] + rule.temperature * math.log(rule.min_p)).float()]
+    if 0 < rule.top_k < len(kept):
+        kept = kept[kept >= kept[rule.top_k - 1]]
+    if rule.top_p < 1:
+        short = int((torch.softmax(kept / rule.temperature, 0).cumsum(0) < rule.top_p).sum())
+        kept = kept[: short + 1]
+    return float(kept[-1])

@@ -1,0 +1,87 @@
+"""Checked keyword options: a field declares its help text and its legal values once."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from saguaro.errors import OptionError
+
+# Returns the value in its plain form, or raises ValueError with what it must be.
+Check = Callable[[Any], Any]
+
+
+def option(default: Any, check: Check, help: str) -> Any:
+    """A dataclass field. None is legal wherever it is the default."""
+    return dataclasses.field(default=default, metadata={"check": check, "help": help})
+
+
+class Options:
+    """The base of frozen dataclasses whose fields come from `option`."""
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        known = [field.name for field in _fields(cls)]
+        for name in keywords:
+            if name not in known:
+                raise OptionError(f"unknown option {name!r}{suggestion(name, known)}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in _fields(type(self)):
+            value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            try:
+                object.__setattr__(self, field.name, field.metadata["check"](value))
+            except ValueError as error:
+                raise OptionError(f"{field.name} must be {error}, not {value!r:.80}") from None
+
+
+def _fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(cls)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def whole(low: int, high: int = 2**31 - 1) -> Check:
+    def check(value: Any) -> int:
+        if not (is_whole(value) and low <= value <= high):
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(value)
+
+    return check
+
+
+def real(low: float, high: float, *, above: bool = False) -> Check:
+    def check(value: Any) -> float:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and low <= value <= high) or (above and value == low) or math.isinf(value):
+            start = f"above {low:g}" if above else f"of at least {low:g}"
+            raise ValueError(f"a number {start}" + (f" and at most {high:g}" if high < math.inf else ""))
+        return float(value)
+
+    return check
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false")
+    return value
+
+
+def one_of(*choices: str) -> Check:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return value
+
+    return check

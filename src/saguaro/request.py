@@ -1,0 +1,68 @@
+"""What a caller asks for."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from saguaro.errors import OptionError
+from saguaro.options import Options, flag, is_whole, option, real, whole
+
+MAX_LOOKAHEAD = 32
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    strings = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError("a non-empty string or a list of them")
+    return strings
+
+
+def _token_ids(value: Any) -> tuple[int, ...]:
+    ids = tuple(value) if isinstance(value, Iterable) else None
+    if ids is None or not all(is_whole(token) and token >= 0 for token in ids):
+        raise ValueError("a list of token ids")
+    return tuple(map(int, ids))
+
+
+def _biases(value: Any) -> dict[int, float]:
+    try:
+        # JSON's keys are strings.
+        ids = _token_ids(int(key) if isinstance(key, str) else key for key in value)
+        return dict(zip(ids, map(real(-100, 100), value.values()), strict=True))
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("a mapping from token ids to numbers from -100 to 100") from None
+
+
+def _seed(value: Any) -> int | None:
+    seed: int = whole(-(2**63), 2**64 - 1)(value)
+    return None if seed == -1 else seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Options):
+    """How to choose tokens and when to stop. The names are vLLM's, and hold in every mode."""
+
+    max_tokens: int | None = option(None, whole(1), "Most tokens to generate; by default, the room left.")
+    temperature: float = option(1.0, real(0, 2), "0 is greedy.")
+    seed: int | None = option(None, _seed, "The same seed gives the same text; by default a random one.")
+    stop: str | Sequence[str] | None = option(None, _stop_strings, "End before this text.")
+    top_k: int = option(0, whole(-1), "Keep the k likeliest tokens; 0 keeps all.")
+    top_p: float = option(1.0, real(0, 1, above=True), "Keep the likeliest tokens that reach this mass.")
+    min_p: float = option(0.0, real(0, 1), "Drop tokens below this share of the top probability.")
+    presence_penalty: float = option(0.0, real(-2, 2), "Subtracted from tokens already generated.")
+    frequency_penalty: float = option(0.0, real(-2, 2), "Subtracted for each time a token was generated.")
+    repetition_penalty: float = option(1.0, real(0.01, 100), "Scales down tokens in the prompt or output.")
+    logit_bias: Mapping[int, float] | None = option(None, _biases, "Added to the logits of these token ids.")
+    stop_token_ids: Sequence[int] | None = option(None, _token_ids, "End at this token id.")
+    min_tokens: int = option(0, whole(0), "Do not stop before this many tokens.")
+    ignore_eos: bool = option(False, flag, "Go on past the end-of-sequence token.")
+    logprobs: int | None = option(None, whole(0, 20), "Report each token's log-probability, and the top N.")
+    n: int = option(1, whole(1, 1024), "Samples for each prompt.")
+    include_stop_str_in_output: bool = option(False, flag, "Keep the stop string in the text.")
+    skip_special_tokens: bool = option(True, flag, "Leave special tokens out of the text.")
+    lookahead: int | None = option(None, whole(0, MAX_LOOKAHEAD), "This request's K; 0 is no speculation.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise OptionError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")

@@ -1,0 +1,1 @@
+"""One model ready to run."""

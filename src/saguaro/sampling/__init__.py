@@ -1,0 +1,1 @@
+"""All that decides the output distribution."""

@@ -1,0 +1,1 @@
+"""Which outcomes to draft ahead for."""
