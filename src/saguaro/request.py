@@ -52,7 +52,7 @@ class SamplingParams(Options):
     presence_penalty: float = option(0.0, real(-2, 2), "Subtracted from tokens already generated.")
     frequency_penalty: float = option(0.0, real(-2, 2), "Subtracted for each time a token was generated.")
     repetition_penalty: float = option(1.0, real(0.01, 100), "Scales down tokens in the prompt or output.")
-    logit_bias: Mapping[int, float] | None = option(None, _biases, "Added to the logits of these token ids.")
+    logit_bias: Mapping[int, float] | None = option(None, _biases, "Added to a token's logit; as a flag, ID=BIAS.")
     stop_token_ids: Sequence[int] | None = option(None, _token_ids, "End at this token id.")
     min_tokens: int = option(0, whole(0), "Do not stop before this many tokens.")
     ignore_eos: bool = option(False, flag, "Go on past the end-of-sequence token.")

@@ -1,7 +1,8 @@
 """A checkpoint in the safetensors format: its settings, and its tensors one at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from saguaro.errors import ModelError
+from saguaro.errors import ModelError, OptionError
 from saguaro.models.architecture import EMBEDDING, HEAD, read_architecture
 from saguaro.models.files import ModelFiles, read_json
+from saguaro.request import SamplingParams
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -49,6 +51,15 @@ class Checkpoint:
             if ids is not None:
                 return frozenset(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
         return frozenset()
+
+    @property
+    def sampling_defaults(self) -> SamplingParams:
+        """What the generation config recommends, as far as it is legal here."""
+        params = SamplingParams()
+        for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+            with suppress(KeyError, OptionError):
+                params = replace(params, **{name: self.generation_config[name]})
+        return params
 
     def fetch(self) -> None:
         """Downloads the weights if need be, and checks that every tensor is there."""

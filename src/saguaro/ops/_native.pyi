@@ -25,7 +25,16 @@ class Storage(enum.Enum):
 class Matrix:
     outputs: int
     inputs: int
-    def __init__(self, panels: NDArray[np.uint8], bias: _Floats | None, storage: Storage, block: int, has_offset: bool, outputs: int, inputs: int) -> None: ...
+    def __init__(
+        self,
+        panels: NDArray[np.uint8],
+        bias: _Floats | None,
+        storage: Storage,
+        block: int,
+        has_offset: bool,
+        outputs: int,
+        inputs: int,
+    ) -> None: ...
 
 class Cache:
     kv_heads: int
@@ -41,7 +50,14 @@ class Machine:
     def __init__(self, isa: str, threads: int, cores: list[int], /) -> None: ...
     def cutoffs(self, logits: _Floats, filters: Sequence[tuple[float, int, float, float]], /) -> list[float]: ...
     def normalizers(self, logits: _Floats, rules: Sequence[tuple[float, float]], /) -> list[float]: ...
-    def draw(self, logits: _Floats, rules: Sequence[tuple[float, float, int]], tokens: NDArray[np.int64], scores: _Floats, /) -> None: ...
+    def draw(
+        self,
+        logits: _Floats,
+        rules: Sequence[tuple[float, float, int]],
+        tokens: NDArray[np.int64],
+        scores: _Floats,
+        /,
+    ) -> None: ...
 
 class Program:
     def __init__(self, machine: Machine, /) -> None: ...
@@ -51,6 +67,25 @@ class Program:
     def norm(self, x: Value, weight: _Floats, eps: float, out: Value, /) -> None: ...
     def linear(self, x: Value, matrix: Matrix, out: Value, /) -> None: ...
     def gate(self, gate_up: Value, out: Value, /) -> None: ...
-    def attention(self, qkv: Value, cos_sin: Value, cache: Cache, query_norm: _Floats | None, key_norm: _Floats | None, eps: float, out: Value) -> None: ...
+    def attention(
+        self,
+        qkv: Value,
+        cos_sin: Value,
+        cache: Cache,
+        query_norm: _Floats | None,
+        key_norm: _Floats | None,
+        eps: float,
+        out: Value,
+    ) -> None: ...
     def outputs(self, x: Value, out: Value, /) -> None: ...
-    def run(self, rows: _Indices, pages: _Indices, slots: _Indices, page_size: int, outputs: _Indices, result: Value, destination: _Floats, /) -> None: ...
+    def run(
+        self,
+        rows: _Indices,
+        pages: _Indices,
+        slots: _Indices,
+        page_size: int,
+        outputs: _Indices,
+        result: Value,
+        destination: _Floats,
+        /,
+    ) -> None: ...

@@ -78,7 +78,7 @@ def pack_blocks(weight: Blocks, arena: Arena) -> NDArray[np.uint8]:
     block = weight.codes.shape[2]
 
     def by_panel(x: Tensor) -> Tensor:  # [panel, lane, block, ...]
-        return _pad(pad_outputs(x), 1, _native.INPUT_ALIGNMENT // block).unflatten(0, (-1, LANES))
+        return torch.unflatten(_pad(pad_outputs(x), 1, _native.INPUT_ALIGNMENT // block), 0, (-1, LANES))
 
     codes = by_panel(weight.codes).view(torch.uint8) + 2 ** (weight.bits - 1)
     words = codes.view(torch.int32)

@@ -66,8 +66,8 @@ class TorchOps:
         values[self._rows[:, SLOT]] = v.clamp(-limit, limit).to(keys.dtype)
         mixed = torch.empty_like(q)
         for rows, slots, visible in self._groups:
-            operands = (x.float().transpose(0, 1) for x in (q[rows], keys[slots], values[slots]))
-            mixed[rows] = _attend(*operands, visible=visible).transpose(0, 1)
+            a, b, c = (x.float().transpose(0, 1) for x in (q[rows], keys[slots], values[slots]))
+            mixed[rows] = functional.scaled_dot_product_attention(a, b, c, visible, enable_gqa=True).transpose(0, 1)
         return mixed.flatten(1)
 
     def outputs(self, x: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class TorchOps:
         tables = self._batch.rows[:, PAGES_AT]
         for table in np.unique(tables):
             rows = np.flatnonzero(tables == table)
-            seen = [self._batch.visible_slots(row) for row in rows]
+            seen = [self._batch.visible_slots(row) for row in rows.tolist()]
             slots = np.unique(np.concatenate(seen))
             visible = np.stack([np.isin(slots, own) for own in seen])
             groups.append(tuple(torch.from_numpy(x).to(self._device) for x in (rows, slots, visible)))
@@ -91,10 +91,6 @@ def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, -1)
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    return functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
 
 
 class TorchBackend:

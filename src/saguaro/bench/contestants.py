@@ -1,0 +1,115 @@
+"""The things that are timed: our engine under some settings, or any OpenAI-compatible server."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import httpx
+
+from saguaro.engine.intake import Chat, Prompt
+from saguaro.errors import SaguaroError
+from saguaro.launch.assembly import Assembly
+from saguaro.request import SamplingParams
+from saguaro.results import Stats, ratio
+
+
+@dataclass(frozen=True)
+class Run:
+    """Some prompts, sent at once."""
+
+    texts: list[str]
+    stats: list[Stats]
+    wall_s: float
+
+    @property
+    def decode_speed(self) -> float:
+        """Tokens a second, from the first token of any prompt to the last of all."""
+        start_s = min(stats.ttft_s for stats in self.stats)
+        end_s = max(stats.ttft_s + stats.decode_s for stats in self.stats)
+        return ratio(sum(stats.decoded_tokens for stats in self.stats), end_s - start_s)
+
+
+class Contestant(Protocol):
+    name: str
+    hardware: str
+
+    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run: ...
+
+
+class Local:
+    def __init__(self, name: str, parts: Assembly) -> None:
+        self.name = name
+        self.hardware = parts.description
+        self.parts = parts
+
+    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run:
+        start = time.perf_counter()
+        requests = self.parts.intake.requests(prompts, [params] * len(prompts))
+        list(self.parts.driver.finished(requests))
+        wall_s = time.perf_counter() - start
+        results = [request.result() for request in requests]
+        return Run([result.outputs[0].text for result in results], [result.stats for result in results], wall_s)
+
+
+class Peer:
+    """Timed from outside, by when its streamed chunks arrive."""
+
+    def __init__(self, name: str, url: str, client: httpx.Client) -> None:
+        self.name = name
+        self.hardware = "its own"
+        self._client = client
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+        self._strict = False  # it refuses fields that are not OpenAI's
+        try:
+            self._model = client.get(f"{self._url}/models", timeout=10).raise_for_status().json()["data"][0]["id"]
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise SaguaroError(
+                f"the peer at {url} does not list its models as an OpenAI server does: {error}"
+            ) from None
+
+    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run:
+        start = time.perf_counter()
+        try:
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                replies = list(pool.map(lambda prompt: self._complete(prompt, params), prompts))
+        except (httpx.HTTPError, ValueError) as error:
+            raise SaguaroError(f"the peer {self.name} failed: {error}") from None
+        return Run([text for text, _ in replies], [stats for _, stats in replies], time.perf_counter() - start)
+
+    def _complete(self, prompt: Prompt, params: SamplingParams) -> tuple[str, Stats]:
+        start = time.perf_counter()
+        pieces, times, counted = [], [], None
+        for chunk in self._chunks(prompt, params):
+            if "error" in chunk:
+                raise ValueError(chunk["error"])
+            counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
+            for choice in chunk.get("choices") or []:
+                delta = choice.get("delta") or {}
+                if piece := choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
+                    pieces.append(piece)
+                    times.append(time.perf_counter() - start)
+        if not times:
+            raise ValueError("it streamed no text")
+        stats = Stats(decoded_tokens=(counted or len(times)) - 1, ttft_s=times[0], decode_s=times[-1] - times[0])
+        return "".join(pieces), stats
+
+    def _chunks(self, prompt: Prompt, params: SamplingParams) -> Iterator[dict[str, Any]]:
+        body: dict[str, Any] = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
+        body |= {name: getattr(params, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
+        body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
+        # The same work as ours: the full length, no default filters, and no reuse of the prompt.
+        extras = {"ignore_eos": True, "top_k": params.top_k, "min_p": params.min_p, "cache_prompt": False}
+        url = f"{self._url}/{'chat/' if isinstance(prompt, Chat) else ''}completions"
+        strict = self._strict
+        with self._client.stream("POST", url, json=body if strict else body | extras) as response:
+            if response.is_success:
+                events = (line[5:].strip() for line in response.iter_lines() if line.startswith("data:"))
+                yield from (json.loads(event) for event in events if event != "[DONE]")
+                return
+            if strict or response.status_code not in (400, 422):
+                raise ValueError(f"status {response.status_code}: {response.read().decode(errors='replace'):.300}")
+        self._strict = True
+        yield from self._chunks(prompt, params)

@@ -1,0 +1,77 @@
+"""Runs the contestants in turn on each prompt, so that a drifting machine treats them alike."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import httpx
+
+from saguaro.bench.contestants import Contestant, Local, Peer, Run
+from saguaro.config import Settings
+from saguaro.engine.intake import Prompt
+from saguaro.launch import placement
+from saguaro.launch.assembly import Shelf, assemble
+from saguaro.launch.hardware import Hardware
+from saguaro.progress import progress
+from saguaro.request import SamplingParams
+
+EQUAL = "Equal hardware: every mode may use all the cores"
+PAPER = "The paper's comparison: the target has the same cores in every mode, and ssd's draft gets more"
+
+
+@dataclass(frozen=True)
+class Lineup:
+    tables: dict[str, list[Contestant]]  # by title; the first of each is its baseline
+    first: Local
+
+    @property
+    def contestants(self) -> list[Contestant]:
+        return list(dict.fromkeys(one for table in self.tables.values() for one in table))
+
+
+def line_up(
+    settings: Settings,
+    modes: Sequence[str],
+    variants: dict[str, dict[str, Any]],
+    peers: dict[str, str],
+    stack: ExitStack,
+) -> Lineup:
+    """Starts each distinct engine once. They share the target's weights."""
+    client = stack.enter_context(httpx.Client(timeout=3600))
+    others: list[Contestant] = [Peer(name, url, client) for name, url in peers.items()]
+    settings = replace(settings, enable_prefix_caching=False)
+    on = placement.devices(settings)
+    target, draft = placement.side_by_side(settings, Hardware.detect(), on)
+    both = target.threads + draft.threads if settings.threads else None
+    shelf = Shelf()
+    started: dict[Settings, Local] = {}
+
+    def local(name: str, **changes: Any) -> Local:
+        own = replace(settings, **changes)
+        if own not in started:
+            started[own] = Local(name, stack.enter_context(assemble(own, shelf)))
+        return started[own]
+
+    equal = [local(m, mode=m, threads=settings.threads if m == "ssd" or "ssd" not in modes else both) for m in modes]
+    tables = {EQUAL: [*equal, *(local(name, **changes) for name, changes in variants.items()), *others]}
+    if "ssd" in modes and len(modes) > 1:
+        same = {"threads": target.threads} if on[0] == "cpu" else {}
+        fixed = [mode for mode in modes if mode != "auto"]
+        tables[PAPER] = [local(m, mode=m, **({} if m == "ssd" else same)) for m in fixed]
+    return Lineup(tables, equal[0])
+
+
+def race(
+    contestants: Sequence[Contestant], groups: Sequence[Sequence[Prompt]], params: SamplingParams
+) -> dict[Contestant, list[Run]]:
+    runs: dict[Contestant, list[Run]] = {contestant: [] for contestant in contestants}
+    with progress("Timing", len(groups) * len(contestants)) as advance:
+        for contestant in contestants:
+            contestant.run(["Warm up."], replace(params, max_tokens=4, min_tokens=4))
+        for index, group in enumerate(groups):
+            turn = index % len(contestants)
+            for contestant in (*contestants[turn:], *contestants[:turn]):
+                runs[contestant].append(contestant.run(group, params))
+                advance(1)
+    return runs

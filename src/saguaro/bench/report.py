@@ -1,0 +1,72 @@
+"""Turns runs into figures: medians, and ratios of medians with a paired bootstrap interval."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from saguaro.bench.contestants import Contestant, Peer, Run
+from saguaro.results import Stats, ratio
+
+_RESAMPLES = 2000
+
+
+def ratio_of_medians(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float, float]:
+    """The ratio, and the ends of its 95% interval. The two lists are paired by position."""
+    picks = np.random.default_rng(0).integers(len(ours), size=(_RESAMPLES, len(ours)))
+    above, below = (np.median(np.array(side)[picks], 1) for side in (ours, theirs))
+    low, high = np.percentile(above / np.maximum(below, 1e-12), [2.5, 97.5])
+    return ratio(median(ours), median(theirs)), float(low), float(high)
+
+
+def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) -> list[dict[str, Any]]:
+    """A row for each contestant, compared with the first and with the fastest peer."""
+    speeds = {one: [run.decode_speed for run in runs[one]] for one in table}
+    peers = [one for one in table if isinstance(one, Peer)]
+    rivals = [table[0], *sorted(peers, key=lambda peer: median(speeds[peer]))[-1:]]
+    rows = []
+    for one in table:
+        total = sum((stats for run in runs[one] for stats in run.stats), Stats())
+        pairs = zip(runs[one], runs[table[0]], strict=True)
+        rows.append(
+            {
+                "name": one.name,
+                "hardware": one.hardware,
+                "tokens_per_second": median(speeds[one]),
+                "against": {rival.name: ratio_of_medians(speeds[one], speeds[rival]) for rival in rivals},
+                "tokens_per_round": total.tokens_per_round if total.rounds else None,
+                "hit_rate": total.hit_rate if total.cache_hits + total.cache_misses else None,
+                "draft_wait_ms": 1000 * total.draft_wait_s / total.rounds if total.drafted_tokens else None,
+                "ttft_s": median(stats.ttft_s for run in runs[one] for stats in run.stats),
+                "same_text": float(np.mean([a == b for x, y in pairs for a, b in zip(x.texts, y.texts, strict=True)])),
+                "speeds": speeds[one],
+                "wall_s": [run.wall_s for run in runs[one]],
+            }
+        )
+    return rows
+
+
+def as_table(rows: list[dict[str, Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    figures = {
+        "tokens_per_round": ("tokens\na round", ".2f"),
+        "hit_rate": ("hit\nrate", ".2f"),
+        "draft_wait_ms": ("wait ms\na round", ".1f"),
+        "ttft_s": ("first\ntoken s", ".2f"),
+        "same_text": ("same\ntext", ".0%"),
+    }
+    ratios = [f"against {name}\n(95% interval)" for name in rows[0]["against"]]
+    for heading in ("", "runs on", "tokens/s", *ratios, *(heading for heading, _ in figures.values())):
+        table.add_column(heading, justify="left" if heading in ("", "runs on") else "right")
+    for row in rows:
+        table.add_row(
+            row["name"],
+            row["hardware"],
+            f"{row['tokens_per_second']:.2f}",
+            *("{:.2f} ({:.2f}-{:.2f})".format(*interval) for interval in row["against"].values()),
+            *("" if row[key] is None else format(row[key], form) for key, (_, form) in figures.items()),
+        )
+    return table

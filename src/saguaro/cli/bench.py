@@ -1,0 +1,99 @@
+"""saguaro bench"""
+
+import itertools
+import json
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from saguaro.cli import output
+from saguaro.cli.flags import SETTINGS, Model, with_flags
+from saguaro.config import Settings
+from saguaro.errors import OptionError
+from saguaro.request import SamplingParams
+from saguaro.text.prompt_file import Prompt, read_prompts
+
+_OWN_PROMPTS = Path(__file__).parents[1] / "bench" / "prompts.jsonl"
+_FORMAT_VERSION = 1
+
+
+@with_flags(
+    settings=[name for name in SETTINGS if name not in ("mode", "enable_prefix_caching")],
+    sampling=["temperature", "seed", "top_k", "top_p", "min_p"],
+)
+def bench(
+    model: Model,
+    settings: dict[str, Any],
+    sampling: dict[str, Any],
+    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens to generate for each prompt.")] = 64,
+    prompts: Annotated[list[Path] | None, typer.Option(help="Files of prompts, taken from in turn.")] = None,
+    num_prompts: Annotated[int | None, typer.Option(min=1, help="Use only this many prompts.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, help="Prompts sent at once.")] = 1,
+    modes: Annotated[str | None, typer.Option(help="Modes to time; by default ar,sd,ssd.")] = None,
+    variant: Annotated[list[str] | None, typer.Option(help="Also time these settings: mode=sd,lookahead=5.")] = None,
+    peer: Annotated[list[str] | None, typer.Option(help="Also time an OpenAI-compatible server: [NAME=]URL.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Time the modes, interleaved on the same prompts. Greedy unless a temperature is given."""
+    checked = Settings(model, **settings)
+    params = SamplingParams(**{"temperature": 0, "seed": 0, **sampling}, max_tokens=max_tokens, min_tokens=max_tokens)
+    chosen = (modes or ("ar,sd,ssd" if checked.draft else "ar")).replace(" ", "").split(",")
+    variants = {text: _changes(text) for text in variant or []}
+    for changes in (*({"mode": mode} for mode in chosen), *variants.values()):
+        Settings(model, **settings | changes)
+    texts = _texts(prompts or [_OWN_PROMPTS])[:num_prompts]
+
+    from rich.console import Console
+
+    from saguaro.bench import race, report
+    from saguaro.launch.hardware import cpu_name
+
+    with ExitStack() as stack:
+        lineup = race.line_up(checked, chosen, variants, dict(map(_named, peer or [])), stack)
+        turns = [lineup.first.parts.intake.as_user_turn(text) for text in texts]
+        lineup.first.parts.intake.requests(turns, [params] * len(turns))
+        groups = [turns[start : start + concurrency] for start in range(0, len(turns), concurrency)]
+        runs = race.race(lineup.contestants, groups, params)
+    tables = {title: report.summarize(table, runs) for title, table in lineup.tables.items()}
+    method = f"{len(texts)} prompts, {concurrency} at a time, {max_tokens} tokens each, T = {params.temperature:g}"
+    if as_json:
+        document = {
+            "version": _FORMAT_VERSION,
+            "model": model,
+            "method": method,
+            "cpu": cpu_name(),
+            "tables": tables,
+        }
+        output.show(json.dumps(document) + "\n")
+        return
+    output.show(f"{model} on {cpu_name()}\n{method}; decoding only, medians\n\n")
+    console = Console(markup=False, width=None if Console().is_terminal else 160)
+    for title, rows in tables.items():
+        console.print(title, report.as_table(rows), highlight=False)
+
+
+def _texts(files: list[Path]) -> list[Prompt]:
+    mixed = itertools.chain.from_iterable(itertools.zip_longest(*map(read_prompts, files)))
+    return [prompt for prompt in mixed if prompt is not None]
+
+
+def _changes(text: str) -> dict[str, Any]:
+    if not re.fullmatch(r"[\w-]+=[^,]+(,[\w-]+=[^,]+)*", text):
+        raise OptionError(f"--variant takes NAME=VALUE pairs with commas between, not {text!r}")
+    pairs = (pair.split("=", 1) for pair in text.split(","))
+    return {name.replace("-", "_"): _value(value) for name, value in pairs}
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _named(peer: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([^=/]+)=(.+)", peer)
+    return (match[1], match[2]) if match else (peer, peer)

@@ -1,0 +1,32 @@
+"""How the commands show results. Text goes to standard output, and all else to standard error."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import typer
+
+from saguaro.errors import ModelError
+from saguaro.results import RequestOutput, Stats
+
+
+def show(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+def as_json(result: RequestOutput) -> dict[str, Any]:
+    return dataclasses.asdict(result) | {"stats": result.stats.as_dict()}
+
+
+def report(stats: Stats) -> None:
+    parts = [f"{stats.tokens_per_second:.1f} tokens/s", f"{stats.tokens_per_round:.2f} tokens a round"]
+    if stats.cache_hits + stats.cache_misses:
+        parts.append(f"hit rate {stats.hit_rate:.2f}")
+    typer.echo(f"[{', '.join(parts)}, first token after {stats.ttft_s:.2f} s]", err=True)
+
+
+def check(result: RequestOutput) -> None:
+    for output in result.outputs:
+        if output.finish_reason == "error":
+            raise ModelError(str(output.stop_reason))

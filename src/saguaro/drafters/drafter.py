@@ -1,0 +1,77 @@
+"""What a drafter works on, and its interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from saguaro.sampling.coupling import Guess
+from saguaro.sampling.state import SamplerState
+
+
+@dataclass(eq=False, slots=True)
+class Context:
+    """The speculator's copy of a sequence: its verified tokens, then the proposal that is out."""
+
+    line: list[int]
+    state: SamplerState  # after the verified tokens
+
+    @property
+    def verified(self) -> int:
+        return self.state.position
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """One way on: the line up to `fork`, then `tail`.
+
+    The tail starts with tokens that are assumed to be verified, and ends with those drafted.
+    """
+
+    context: Context
+    fork: int
+    tail: list[int]
+    state: SamplerState  # after the tail
+    fan_outs: Sequence[int] = ()  # the bonus tokens that will be cached at each drafted position
+    guesses: list[Guess] = field(default_factory=list)  # one for each drafted token
+    ended: bool = False  # the drafter has no more to offer
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.context.line[: self.fork] + self.tail
+
+    @property
+    def origin(self) -> int:
+        return self.state.position - len(self.guesses)
+
+    @property
+    def fan_out(self) -> int:
+        return self.fan_outs[len(self.guesses)] if len(self.guesses) < len(self.fan_outs) else 0
+
+    def append(self, guess: Guess) -> None:
+        self.tail.append(guess.token)
+        self.guesses.append(guess)
+        self.state = self.state.after(guess.token)
+
+
+class Drafter:
+    """Guesses tokens. Only `guess` is required; the rest is for drafters that keep state."""
+
+    def guess(self, branches: Sequence[Branch]) -> Sequence[Guess | None]:
+        """The next token of each branch, or None to end it. All come in one call, as one batch."""
+        raise NotImplementedError
+
+    def open(self, context: Context) -> None:
+        """A sequence begins."""
+
+    def close(self, context: Context) -> None:
+        """A sequence ends, with all its branches."""
+
+    def adopt(self, branch: Branch) -> None:
+        """The context's line has just become this branch. Its other branches are over."""
+
+    def backlog(self, context: Context) -> int:
+        """How many verified tokens it has yet to read."""
+        return 0
+
+    def catch_up(self, context: Context, tokens: int) -> bool:
+        """Reads that many of the backlog, or returns False if there is no room for them."""
+        return True

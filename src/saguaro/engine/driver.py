@@ -1,0 +1,78 @@
+"""Runs the engine on behalf of callers who wait for text. Whichever thread is waiting takes the next round."""
+
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+
+from saguaro.engine.intake import Request
+from saguaro.engine.loop import Engine
+from saguaro.errors import SaguaroError
+
+
+class Driver:
+    def __init__(self, engine: Engine) -> None:
+        self._engine: Engine | None = engine
+        self._lock = threading.Lock()
+        self._abandoned: list[Request] = []
+
+    def finished(self, requests: list[Request]) -> Generator[Request, None, None]:
+        """Runs the requests together, and yields each as soon as it is done."""
+        pending = list(requests)
+        with self._running(requests):
+            while pending:
+                with self._turn() as engine:
+                    if not any(request.is_finished for request in pending):
+                        engine.step()
+                    done = [request for request in pending if request.is_finished]
+                for request in done:
+                    pending.remove(request)
+                    yield request
+
+    def pieces(self, request: Request) -> Generator[str, None, None]:
+        """Runs a request of one sample, and yields its text as it settles."""
+        transcript, shown, done = request.sequences[0].transcript, 0, False
+        with self._running([request]):
+            while not done:
+                with self._turn() as engine:
+                    if shown == transcript.settled and not request.is_finished:
+                        engine.step()
+                    piece, done = transcript.text[shown : transcript.settled], request.is_finished
+                shown += len(piece)
+                if piece:
+                    yield piece
+
+    def close(self) -> None:
+        with self._lock:
+            engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.speculator.shutdown()
+
+    @contextmanager
+    def _running(self, requests: list[Request]) -> Iterator[None]:
+        try:
+            with self._turn() as engine:
+                for request in requests:
+                    for sequence in request.sequences:
+                        engine.add(sequence)
+            yield
+        finally:
+            self._abandoned.extend(request for request in requests if not request.is_finished)
+            # The garbage collector may end a stream in the middle of a round. The next turn aborts it then.
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._abort_abandoned()
+                finally:
+                    self._lock.release()
+
+    @contextmanager
+    def _turn(self) -> Iterator[Engine]:
+        with self._lock:
+            if self._engine is None:
+                raise SaguaroError("this LLM is closed")
+            self._abort_abandoned()
+            yield self._engine
+
+    def _abort_abandoned(self) -> None:
+        while self._abandoned and self._engine is not None:
+            for sequence in self._abandoned.pop().sequences:
+                self._engine.abort(sequence)

@@ -1,0 +1,86 @@
+"""The decoding loop. It is the same in every mode: plain decoding is a round with empty proposals."""
+
+import time
+
+from saguaro.engine.scheduler import Schedule, Scheduler
+from saguaro.engine.sequence import Sequence
+from saguaro.engine.verifier import Verdict, Verifier, Work
+from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.speculator import Speculator
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, verifier: Verifier, speculator: Speculator) -> None:
+        self.scheduler = scheduler
+        self.speculator = speculator
+        self._verifier = verifier
+        self._speculating: set[Sequence] = set()  # those that the speculator holds
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.waiting.append(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        if sequence.finish_reason is None:
+            sequence.finish("abort")
+            self._retire(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Runs one round, and returns the sequences that took part."""
+        plan = self.scheduler.schedule()
+        self._brief_speculator(plan)
+        asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
+        asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s]) for s in asked]
+        start = time.perf_counter()
+        proposals = dict(zip(asked, self.speculator.propose(asks), strict=True))
+        waited_s = time.perf_counter() - start
+
+        works = [Work(s, len(s.tokens), proposals.get(s, Proposal())) for s in plan.rooms]
+        works += [Work(s, s.computed + size, Proposal()) for s, size in plan.chunks.items()]
+        for work, verdict in zip(works, self._verifier.verify(works) if works else [], strict=True):
+            self._commit(work, verdict, waited_s if work.sequence in proposals else 0.0)
+        return [work.sequence for work in works]
+
+    def _brief_speculator(self, plan: Schedule) -> None:
+        for sequence in plan.preempted:
+            self._forget(sequence)
+        for sequence in plan.admitted:
+            if sequence.lookahead:
+                rules = sequence.state.rules
+                self.speculator.open(Open(sequence.number, sequence.prompt, sequence.output, rules, sequence.lookahead))
+                self._speculating.add(sequence)
+
+    def _commit(self, work: Work, verdict: Verdict, waited_s: float) -> None:
+        sequence, proposal = work.sequence, work.proposal
+        is_round = len(sequence.tokens) > len(sequence.prompt)
+        sequence.reported = len(sequence.tokens)
+        kept = sequence.commit(verdict.tokens, verdict.scored) if verdict.tokens else 0
+        # Rolling back is only this: rows past the last kept token are written again later.
+        sequence.computed = work.end + max(0, kept - 1)
+        sequence.table.publish(sequence.tokens, sequence.computed)
+        sequence.table.shrink(len(sequence.tokens))
+        if is_round and kept:
+            stats = sequence.stats
+            stats.rounds += 1
+            stats.decoded_tokens += kept
+            # What lies past the end of the sequence counts as neither drafted nor accepted.
+            accepted = len(verdict.tokens) - 1
+            stats.drafted_tokens += len(proposal.tokens) if kept > accepted else kept
+            stats.accepted_tokens += min(accepted, kept)
+            stats.cache_hits += proposal.hit is True
+            stats.cache_misses += proposal.hit is False
+            stats.draft_wait_s += waited_s
+        if sequence.finish_reason:
+            self._retire(sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self._forget(sequence)
+
+    def _forget(self, sequence: Sequence) -> None:
+        if sequence in self._speculating:
+            self._speculating.remove(sequence)
+            self.speculator.close(sequence.number)

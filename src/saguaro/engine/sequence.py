@@ -1,0 +1,108 @@
+"""One sample of one request. It holds verified tokens only, and gains them in `commit` alone."""
+
+import time
+from collections.abc import Sequence as Many
+from functools import partial
+
+from saguaro.kv.table import PageTable
+from saguaro.request import SamplingParams
+from saguaro.results import CompletionOutput, Logprob, Stats
+from saguaro.sampling.logprobs import Scored
+from saguaro.sampling.state import Rules, SamplerState
+from saguaro.text.tokenizer import Tokenizer
+from saguaro.text.transcript import Transcript
+
+
+class Sequence:
+    def __init__(
+        self,
+        number: int,
+        prompt: list[int],
+        params: SamplingParams,
+        rules: Rules,
+        max_length: int,
+        lookahead: int,
+        table: PageTable,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self.number = number  # unique in its engine
+        self.prompt = prompt
+        self.params = params
+        self.max_length = max_length
+        self.lookahead = lookahead
+        self.tokens = list(prompt)
+        self.state = SamplerState.start(rules, prompt)
+        self._tokenizer = tokenizer
+        decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        self.transcript = Transcript(decode, prompt, params.stop or (), params.include_stop_str_in_output)
+        self.logprobs: list[dict[int, Logprob]] = []
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+
+        self.table = table
+        self.computed = 0  # leading tokens whose KV the table holds
+        self.cached = 0  # of the prompt, at its first admission
+        self.reported = 0  # leading tokens that the speculator knows
+        self.stats = Stats()
+        self._arrived_at = time.perf_counter()
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[len(self.prompt) :]
+
+    @property
+    def is_decoding(self) -> bool:
+        """Its next pass verifies a proposal, rather than reading tokens that came with it."""
+        return self.reported < len(self.tokens)
+
+    def commit(self, tokens: Many[int], scored: Many[Scored] = ()) -> int:
+        """Appends tokens up to the first that ends the sequence, and returns how many it kept."""
+        before = len(self.tokens)
+        for index, token in enumerate(tokens):
+            if self.finish_reason:
+                break
+            if token < 0:
+                self.finish("error", "no token could be drawn: the logits are NaN, or every token is banned")
+                break
+            self.tokens.append(token)
+            self.state = self.state.after(token)
+            if scored:
+                self.logprobs.append(self._described(scored[index]))
+            self._check_end(token)
+        elapsed_s = time.perf_counter() - self._arrived_at
+        if before == len(self.prompt):
+            self.stats.ttft_s = elapsed_s
+        else:
+            self.stats.decode_s = elapsed_s - self.stats.ttft_s
+        return len(self.tokens) - before
+
+    def finish(self, reason: str, cause: str | int | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, cause
+        self.transcript.close()
+
+    def result(self, index: int) -> CompletionOutput:
+        wanted = self.params.logprobs is not None
+        own = (entry[token].logprob for entry, token in zip(self.logprobs, self.output, strict=False))
+        return CompletionOutput(
+            index=index,
+            text=self.transcript.text,
+            token_ids=self.output,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            logprobs=self.logprobs if wanted else None,
+            cumulative_logprob=sum(own) if wanted else None,
+        )
+
+    def _check_end(self, token: int) -> None:
+        rules = self.state.rules
+        if token in rules.end_ids:
+            if self.params.include_stop_str_in_output:
+                self.transcript.push(token, may_stop=False)
+            self.finish("stop", token if token in (self.params.stop_token_ids or ()) else None)
+        elif stop := self.transcript.push(token, may_stop=len(self.tokens) > rules.first_end):
+            self.finish("stop", stop)
+        elif len(self.tokens) >= self.max_length:
+            self.finish("length")
+
+    def _described(self, scored: Scored) -> dict[int, Logprob]:
+        return {token: Logprob(*entry, self._tokenizer.decode([token])) for token, entry in scored.items()}

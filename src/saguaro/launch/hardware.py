@@ -1,0 +1,92 @@
+"""What this process may use of the machine. Each Linux source has a fallback for other systems."""
+
+import math
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Core:
+    cpus: tuple[int, ...]  # its hardware threads
+    efficient: bool = False  # one of the slow cores of a hybrid processor
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: tuple[Core, ...]
+    quota: float = math.inf  # how many cores' worth of time a container allows
+    can_pin: bool = True
+
+    @staticmethod
+    def detect(root: Path = Path("/")) -> "Hardware":
+        if not hasattr(os, "sched_getaffinity"):
+            count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+            return Hardware(tuple(Core((cpu,)) for cpu in range(count)), can_pin=False)
+        return Hardware(_cores(root, os.sched_getaffinity(0)), _quota(root))
+
+    @property
+    def usable(self) -> int:
+        """The threads worth running: a core's second thread shares the multipliers of its first."""
+        return max(1, int(min(len(self.cores), self.quota)))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Reads the kernel's form, such as 0-3,8."""
+    bounds = [[int(end) for end in part.split("-")] for part in text.split(",") if part]
+    return {cpu for ends in bounds for cpu in range(ends[0], ends[-1] + 1)}
+
+
+def _cores(root: Path, allowed: set[int]) -> tuple[Core, ...]:
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in allowed}
+    # Intel lists its small cores; Arm rates every core.
+    atoms = _cpu_list(_read(root / "sys/devices/cpu_atom/cpus"))
+    capacity = {cpu: int(_read(folder / "cpu_capacity") or 1) for cpu, folder in folders.items()}
+    cores = {
+        Core(
+            tuple(sorted(_cpu_list(_read(folder / "topology/thread_siblings_list")) & allowed | {cpu})),
+            cpu in atoms or capacity[cpu] < 0.7 * max(capacity.values()),
+        )
+        for cpu, folder in folders.items()
+    }
+    return tuple(sorted(cores, key=lambda core: (core.efficient, core.cpus)))
+
+
+def _cgroups(root: Path) -> list[Path]:
+    """This process's control group and those above it; a limit on any of them holds."""
+    top = root / "sys/fs/cgroup"
+    lines = _read(root / "proc/self/cgroup").splitlines()
+    own = Path(next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), ""))
+    return [top / part for part in (own, *own.parents)]
+
+
+def _quota(root: Path) -> float:
+    old = root / "sys/fs/cgroup/cpu"
+    limits = [_read(group / "cpu.max").split() for group in _cgroups(root)]
+    limits.append([_read(old / "cpu.cfs_quota_us"), _read(old / "cpu.cfs_period_us")])
+    return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    limits = [_read(group / "memory.max") for group in _cgroups(root)]
+    limits.append(_read(root / "sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    used = psutil.Process().memory_info().rss
+    return int(min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit.isdigit())]))
+
+
+def cpu_name(root: Path = Path("/")) -> str:
+    fields = dict(line.partition(":")[::2] for line in _read(root / "proc/cpuinfo").replace("\t", "").splitlines())
+    name = fields.get("model name", "").strip() or platform.processor() or platform.machine()
+    if "cpu family" in fields and "model" in fields:
+        name += f" (family {fields['cpu family'].strip()}, model {fields['model'].strip()})"
+    return name

@@ -1,0 +1,30 @@
+"""The target's raw log-probabilities, for callers that ask for them."""
+
+import math
+
+import torch
+
+from saguaro.ops.backend import Backend, Draw
+
+# OpenAI's stand-in for minus infinity, which JSON cannot hold.
+FLOOR = -9999.0
+
+# For each token of interest: its log-probability, and its rank from 1.
+Scored = dict[int, tuple[float, int]]
+
+
+def score(backend: Backend, logits: torch.Tensor, tokens: list[int], top: int) -> list[Scored]:
+    """For each row, its own token and then the `top` likeliest."""
+    totals = backend.normalizers(logits, [(1.0, -math.inf)] * len(tokens))
+    ranking = backend.draw(logits, [Draw(0.0, -math.inf, 0)] * len(tokens), max(top, 1))
+    rows = []
+    for row, (token, total) in enumerate(zip(tokens, totals, strict=True)):
+        best = enumerate(zip(ranking.tokens[row].tolist(), ranking.scores[row].tolist(), strict=True), 1)
+        known = {other: (logit, rank) for rank, (other, logit) in best if other >= 0}
+        own = known.get(token) or (
+            float(logits[row, token]),
+            1 + int((logits[row] > logits[row, token]).sum()),
+        )
+        listed = {token: own, **known} if top else {token: own}
+        rows.append({other: (max(FLOOR, logit - total), rank) for other, (logit, rank) in listed.items()})
+    return rows

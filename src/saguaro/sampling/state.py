@@ -1,0 +1,117 @@
+"""All that the choice of one token depends on, apart from the logits."""
+
+import enum
+import math
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+import torch
+
+from saguaro.ops.backend import Backend, Draw, Filter
+from saguaro.ops.noise import derive
+
+
+class Stream(enum.IntEnum):
+    """Independent sources of randomness at one position."""
+
+    TARGET = 0
+    DRAFT = 1
+    ACCEPTANCE = 2
+
+
+class Rules(msgspec.Struct, frozen=True):
+    """What holds for a whole sequence. The speculator gets a copy, so that it guesses by the same rules."""
+
+    key: int = 0  # from the seed and the sample's index
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    end_ids: tuple[int, ...] = ()
+    first_end: int = 0  # end_ids are banned before this position
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def filters(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+class SamplerState:
+    """The state before the token at `position`. It never changes, so every branch can hold its own."""
+
+    __slots__ = ("_counts", "position", "rules")
+
+    def __init__(self, rules: Rules, position: int, counts: dict[int, int] | None) -> None:
+        self.rules = rules
+        self.position = position
+        self._counts = counts  # times generated, 0 for prompt tokens; None without penalties
+
+    @staticmethod
+    def start(rules: Rules, prompt: Sequence[int]) -> "SamplerState":
+        return SamplerState(rules, len(prompt), dict.fromkeys(prompt, 0) if rules.penalizes else None)
+
+    def after(self, token: int) -> "SamplerState":
+        counts = None if self._counts is None else {**self._counts, token: self._counts.get(token, 0) + 1}
+        return SamplerState(self.rules, self.position + 1, counts)
+
+    def along(self, tokens: Iterable[int]) -> list["SamplerState"]:
+        """This state, and the one after each token."""
+        states = [self]
+        for token in tokens:
+            states.append(states[-1].after(token))
+        return states
+
+    def key(self, stream: Stream) -> int:
+        return derive(self.rules.key, len(Stream) * self.position + stream)
+
+    def adjust(self, logits: torch.Tensor, row: int) -> None:
+        """Applies bias, then penalties, then bans to one row, in place."""
+        rules = self.rules
+        if rules.logit_bias:
+            tokens, bias = _sparse(rules.logit_bias, logits)
+            logits[row, tokens] += bias
+        if self._counts:
+            tokens, counts = _sparse(self._counts, logits)
+            seen = logits[row, tokens]
+            seen = torch.where(seen > 0, seen / rules.repetition_penalty, seen * rules.repetition_penalty)
+            logits[row, tokens] = seen - rules.frequency_penalty * counts - rules.presence_penalty * counts.sign()
+        if self.position < rules.first_end:
+            logits[row, [token for token in rules.end_ids if token < logits.shape[1]]] = -math.inf
+
+
+def _sparse(values: dict[int, float] | dict[int, int], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens = np.fromiter(values, np.int64, len(values))
+    amounts = np.fromiter(values.values(), np.float32, len(values))
+    known = tokens < logits.shape[1]  # a draft may lack the target's padding
+    return torch.from_numpy(tokens[known]).to(logits.device), torch.from_numpy(amounts[known]).to(logits.device)
+
+
+def prepare(backend: Backend, logits: torch.Tensor, states: Sequence[SamplerState]) -> list[Draw]:
+    """Adjusts the logits in place, and returns the draw that samples each row as the target does."""
+    for row, state in enumerate(states):
+        state.adjust(logits, row)
+    floors = [-math.inf] * len(states)
+    filtered = [row for row, state in enumerate(states) if state.rules.filters]
+    if filtered:
+        rules = [states[row].rules for row in filtered]
+        filters = [Filter(rule.temperature, rule.top_k, rule.top_p, rule.min_p) for rule in rules]
+        for row, floor in zip(filtered, backend.cutoffs(rows_of(logits, filtered), filters), strict=True):
+            floors[row] = floor
+    return [
+        Draw(state.rules.temperature, floor, state.key(Stream.TARGET) if state.rules.temperature else 0)
+        for state, floor in zip(states, floors, strict=True)
+    ]
+
+
+def rows_of(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """The given rows; a view where they are consecutive."""
+    start = rows[0]
+    return logits[start : start + len(rows)] if rows == list(range(start, start + len(rows))) else logits[rows]

@@ -1,0 +1,90 @@
+"""Typed messages over a link that may stall or break."""
+
+import contextlib
+import selectors
+import socket
+import struct
+import time
+from typing import Any, Protocol
+
+import msgspec
+
+_LENGTH = struct.Struct("<I")
+
+
+class ChannelClosed(Exception):
+    """The other side is gone."""
+
+
+class Channel(Protocol):
+    def send(self, message: Any) -> None:
+        """Never blocks: what the other side has no room for goes out during later calls."""
+
+    def receive(self, timeout_s: float | None) -> Any:
+        """The next message, or None once the time is up."""
+
+    def close(self) -> None: ...
+
+
+class SocketChannel:
+    """Length-prefixed MessagePack on a stream socket, read and written by the calling thread alone."""
+
+    def __init__(self, link: socket.socket, incoming: Any) -> None:
+        link.setblocking(False)
+        self._link = link
+        self.expect(incoming)
+        self._unread = bytearray()
+        self._unsent = bytearray()
+        # Unlike select, poll takes any descriptor, and unlike epoll it needs none of its own.
+        self._selector = selectors.PollSelector()
+        self._selector.register(link, selectors.EVENT_READ)
+
+    def expect(self, incoming: Any) -> None:
+        """Sets the type of the messages to come."""
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+
+    def send(self, message: Any) -> None:
+        body = msgspec.msgpack.encode(message)
+        self._unsent += _LENGTH.pack(len(body)) + body
+        self._flush()
+
+    def receive(self, timeout_s: float | None) -> Any:
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        while (body := self._take()) is None:
+            self._flush()
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
+            self._selector.modify(self._link, events)
+            if not self._selector.select(None if deadline is None else deadline - time.monotonic()):
+                return None
+            self._read()
+        return self._decoder.decode(body)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _take(self) -> bytearray | None:
+        if len(self._unread) < _LENGTH.size:
+            return None
+        end = _LENGTH.size + _LENGTH.unpack_from(self._unread)[0]
+        if len(self._unread) < end:
+            return None
+        body = self._unread[_LENGTH.size : end]
+        del self._unread[:end]
+        return body
+
+    def _read(self) -> None:
+        try:
+            data = self._link.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            raise ChannelClosed("the connection was closed")
+        self._unread += data
+
+    def _flush(self) -> None:
+        # A broken link shows at the next read, after the other side's last words.
+        with contextlib.suppress(OSError):
+            while self._unsent:
+                del self._unsent[: self._link.send(self._unsent)]

@@ -1,0 +1,31 @@
+"""Speculative decoding: the draft and the target take turns on the same hardware."""
+
+from collections.abc import Sequence
+
+from saguaro.drafters.drafter import Drafter
+from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.workbench import Workbench
+
+
+class InlineSpeculator:
+    def __init__(self, drafter: Drafter, prefill_tokens: int) -> None:
+        self._bench = Workbench(drafter)
+        self._prefill_tokens = prefill_tokens  # a round; as many as the target's, so that it keeps pace
+
+    def open(self, message: Open) -> None:
+        self._bench.open(message)
+
+    def close(self, sequence: int) -> None:
+        self._bench.close(sequence)
+
+    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+        bench = self._bench
+        # A sequence that is decoding has at most its last token unread, and its first step takes that.
+        bench.catch_up(self._prefill_tokens, leave=1)
+        branches = [bench.branch_for(ask) for ask in asks]
+        rooms = {b: ask.room for b, ask in zip(branches, asks, strict=True) if bench.is_ready(b.context)}
+        bench.finish(bench.primary, rooms)
+        return [bench.send(branch, ask) for branch, ask in zip(branches, asks, strict=True)]
+
+    def shutdown(self) -> None:
+        pass

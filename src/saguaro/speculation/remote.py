@@ -1,0 +1,132 @@
+"""A speculator at the other end of a channel. Whenever it fails, decoding goes on without it."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from saguaro.errors import SpeculatorError
+from saguaro.speculation.channel import Channel, ChannelClosed
+from saguaro.speculation.messages import Ask, Close, Failed, Open, Proposal, Propose, Ready, Reply
+from saguaro.speculation.workbench import CHUNK
+
+logger = logging.getLogger(__name__)
+
+# A reply may take this many times the longest that it should: the step in progress, then a full draft.
+PATIENCE = 4
+# No deadline is shorter, since a busy system can put a process aside for about this long.
+MIN_DEADLINE_S = 0.5
+# Each failure doubles the pause before a restart, and this many good rounds reset it.
+FIRST_PAUSE_S, LONGEST_PAUSE_S, HEALTHY_ROUNDS = 0.1, 60.0, 20
+# A restart may take this long, or several times the first start if that is more.
+MIN_START_S = 60.0
+
+
+class RemoteSpeculator:
+    def __init__(self, connect: Callable[[], Channel], clock: Callable[[], float] = time.monotonic) -> None:
+        self._connect = connect
+        self._clock = clock
+        self._sequences: dict[int, Open] = {}  # kept up to date, to brief a new speculator
+        self._round = 0
+        self._step_s = 0.0
+        self._pause_s = 0.0
+        self._good_rounds = 0
+        self._start_s = 0.0
+        self._since = clock()  # the last start or failure
+        self._channel: Channel | None = connect()
+        self.is_ready = False
+
+    def wait_until_ready(self) -> None:
+        """For the first start, whose failure is the caller's to know."""
+        try:
+            self._greet(None)
+        except ChannelClosed as error:
+            self.shutdown()
+            raise SpeculatorError(f"the speculator could not start: {error}") from None
+        self._start_s = self._clock() - self._since
+
+    def open(self, message: Open) -> None:
+        self._sequences[message.sequence] = msgspec.structs.replace(message, output=list(message.output))
+        self._tell(message)
+
+    def close(self, sequence: int) -> None:
+        del self._sequences[sequence]
+        self._tell(Close(sequence))
+
+    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+        proposals = [Proposal() for _ in asks]
+        self.maintain()
+        if self.is_ready and asks:
+            try:
+                proposals = self._exchange(list(asks))
+            except ChannelClosed as error:
+                self._give_up(str(error))
+        for ask in asks:
+            self._sequences[ask.sequence].output += ask.verified
+        return proposals
+
+    def maintain(self) -> None:
+        """Notices a failure and moves a restart along, without waiting for anything."""
+        waited_s = self._clock() - self._since
+        try:
+            if self._channel is None:
+                if waited_s >= self._pause_s:
+                    self._since = self._clock()
+                    self._channel = self._connect()
+            elif self.is_ready:
+                self._receive(0)
+            elif self._greet(0):
+                logger.info("The speculator is back.")
+            elif waited_s > max(MIN_START_S, PATIENCE * self._start_s):
+                raise ChannelClosed(f"it was not ready after {waited_s:.0f} s")
+        except (ChannelClosed, OSError) as error:
+            self._give_up(str(error))
+
+    def shutdown(self) -> None:
+        self.is_ready = False
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
+
+    def _greet(self, timeout_s: float | None) -> bool:
+        message = self._receive(timeout_s)
+        if isinstance(message, Ready):
+            self.is_ready, self._step_s = True, message.step_s
+            for sequence in self._sequences.values():
+                self._tell(sequence)
+        return self.is_ready
+
+    def _exchange(self, asks: list[Ask]) -> list[Proposal]:
+        self._round += 1
+        self._tell(Propose(self._round, asks))
+        # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
+        unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
+        steps = 2 + max(ask.room for ask in asks) + unread
+        allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s)
+        deadline = self._clock() + allowed_s
+        while (reply := self._receive(max(0.0, deadline - self._clock()))) is not None:
+            if isinstance(reply, Reply) and reply.round == self._round:  # any other is stale
+                self._step_s = max(reply.step_s, 0.99 * self._step_s)
+                self._good_rounds += 1
+                return reply.proposals
+        raise ChannelClosed(f"it gave no reply within {allowed_s:.1f} s")
+
+    def _tell(self, message: Open | Close | Propose) -> None:
+        if self.is_ready and self._channel is not None:
+            self._channel.send(message)
+
+    def _receive(self, timeout_s: float | None) -> Reply | Ready | None:
+        assert self._channel is not None
+        message: Reply | Ready | Failed | None = self._channel.receive(timeout_s)
+        if isinstance(message, Failed):
+            raise ChannelClosed(message.reason)
+        return message
+
+    def _give_up(self, reason: str) -> None:
+        logger.warning("The speculator failed (%s). Decoding goes on without it while it restarts.", reason)
+        self.shutdown()
+        doubled = 0.0 if self._good_rounds >= HEALTHY_ROUNDS else 2 * self._pause_s
+        self._pause_s = min(LONGEST_PAUSE_S, max(FIRST_PAUSE_S, doubled))
+        self._good_rounds = 0
+        self._since = self._clock()

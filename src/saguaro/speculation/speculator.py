@@ -1,0 +1,33 @@
+"""The engine's view of speculation. Which implementation it is given is what the mode means."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from saguaro.speculation.messages import Ask, Open, Proposal
+
+
+class Speculator(Protocol):
+    def open(self, message: Open) -> None: ...
+
+    def close(self, sequence: int) -> None: ...
+
+    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+        """One proposal for each ask. Called before every target pass, even with no asks."""
+
+    def shutdown(self) -> None: ...
+
+
+class NoSpeculator:
+    """Plain decoding."""
+
+    def open(self, message: Open) -> None:
+        pass
+
+    def close(self, sequence: int) -> None:
+        pass
+
+    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+        return [Proposal() for _ in asks]
+
+    def shutdown(self) -> None:
+        pass

@@ -1,0 +1,88 @@
+"""The sequences that a speculator holds, and the steps from an outcome to a proposal."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from saguaro.drafters.drafter import Branch, Context, Drafter
+from saguaro.sampling.state import SamplerState
+from saguaro.speculation.messages import Ask, Open, Proposal
+
+# A sequence this far behind reads its backlog within its next draft step. One further behind gets
+# empty proposals until it has caught up, so that it delays nobody.
+CHUNK = 32
+
+
+class Workbench:
+    def __init__(self, primary: Drafter, others: Iterable[Drafter] = ()) -> None:
+        self.primary = primary
+        self._drafters = list(dict.fromkeys([primary, *others]))
+        self.contexts: dict[int, Context] = {}
+        self.lookaheads: dict[Context, int] = {}
+        self.step_times_s: deque[float] = deque(maxlen=64)
+
+    def open(self, message: Open) -> None:
+        state = SamplerState.start(message.rules, message.prompt)
+        for token in message.output:
+            state = state.after(token)
+        context = self.contexts[message.sequence] = Context(message.prompt + message.output, state)
+        self.lookaheads[context] = message.lookahead
+        for drafter in self._drafters:
+            drafter.open(context)
+
+    def close(self, sequence: int) -> Context:
+        context = self.contexts.pop(sequence)
+        del self.lookaheads[context]
+        for drafter in self._drafters:
+            drafter.close(context)
+        return context
+
+    def is_ready(self, context: Context) -> bool:
+        return self.primary.backlog(context) <= CHUNK
+
+    def catch_up(self, tokens: int, leave: int = 0) -> bool:
+        """Reads up to `tokens` for sequences more than `leave` behind, oldest first. Says whether it read any."""
+        left = tokens
+        for context in self.contexts.values():
+            backlog = self.primary.backlog(context)
+            start = time.perf_counter()
+            if left and backlog > leave and self.primary.catch_up(context, min(left, backlog)):
+                self.step_times_s.append(time.perf_counter() - start)
+                left -= min(left, backlog)
+        return left < tokens
+
+    def branch_for(self, ask: Ask) -> Branch:
+        """The branch of an outcome, with nothing drafted yet."""
+        context = self.contexts[ask.sequence]
+        accepted = 0
+        for sent, kept in zip(context.line[context.verified :], ask.verified, strict=False):
+            if sent != kept:
+                break
+            accepted += 1
+        state = context.state.along(ask.verified)[-1]
+        return Branch(context, context.verified + accepted, ask.verified[accepted:], state)
+
+    def step(self, drafter: Drafter, branches: Sequence[Branch]) -> None:
+        """Drafts one more token for all the branches, in one batch."""
+        start = time.perf_counter()
+        for branch, guess in zip(branches, drafter.guess(branches), strict=True):
+            if guess is None:
+                branch.ended = True
+            else:
+                branch.append(guess)
+        self.step_times_s.append(time.perf_counter() - start)
+
+    def finish(self, drafter: Drafter, rooms: dict[Branch, int]) -> None:
+        """Drafts until every branch has ended or filled its room."""
+        while short := [b for b, room in rooms.items() if not b.ended and len(b.guesses) < room]:
+            self.step(drafter, short)
+
+    def send(self, branch: Branch, ask: Ask, hit: bool | None = None) -> Proposal:
+        """Makes the branch the sequence's line, and returns as much of it as there is room for."""
+        context = branch.context
+        context.state = context.state.along(ask.verified)[-1]
+        context.line[branch.fork :] = branch.tail
+        for drafter in self._drafters:
+            drafter.adopt(branch)
+        sent = branch.guesses[: ask.room]
+        return Proposal([guess.token for guess in sent], [guess.q for guess in sent], hit)
