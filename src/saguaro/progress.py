@@ -23,7 +23,7 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
 
     def advance(amount: int) -> None:
         nonlocal done
-        if 4 * (done + amount) // total > 4 * done // total:
+        if min(4, 4 * (done + amount) // total) > 4 * done // total:
             logger.info("%s: %d%%", description, 100 * (done + amount) // total)
         done += amount
 

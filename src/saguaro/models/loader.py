@@ -49,15 +49,15 @@ def load_decoder(
     shape = checkpoint.architecture
 
     def vector(name: str) -> Vector:
-        return backend.vector(checkpoint.tensor(name))
+        return backend.vector(stacked([name]))
 
     def stacked(tensors: list[str]) -> torch.Tensor:
         parts = [checkpoint.tensor(name) for name in tensors]
+        advance(sum(part.numel() for part in parts))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def matrix(tensors: list[str], bias: torch.Tensor | None = None) -> Matrix:
         weight = stacked(tensors)
-        advance(weight.numel())
         if precision.quantization == "none":
             return backend.matrix(weight.to(precision.weight_dtype(weight.dtype)), bias)
         return backend.matrix(quantize(weight, _BITS[precision.quantization]), bias)

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96
+	$(BIN)/saguaro bench $(TARGET) --draft $(DRAFT) --num-prompts 3 --max-tokens 32
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+install: .venv/built
+
+.venv/ready: requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv/built: .venv/ready pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@

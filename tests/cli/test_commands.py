@@ -1,0 +1,98 @@
+import io
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from saguaro import SamplingParams
+from saguaro.cli.main import main
+
+SEEDED = ["--seed", "3", "--max-tokens", "12"]
+
+
+@pytest.fixture
+def saguaro(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit code, output and errors."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["saguaro", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(logging.getLogger("saguaro"), "handlers", [])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def answer(llm, *turns):
+    messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+    return llm.chat(messages, SamplingParams(seed=3, max_tokens=12))[0].outputs[0].text
+
+
+def test_generate_streams_the_answer_and_reports_apart(saguaro, target, draft, plain):
+    code, out, err = saguaro("generate", target, "héllo", "--draft", draft, "--mode", "ssd", *SEEDED)
+    assert (code, out) == (0, answer(plain, "héllo") + "\n")
+    assert all(word in err for word in ("tokens/s", "tokens a round", "hit rate", "100%"))
+
+
+def test_generate_reads_standard_input(saguaro, target, plain):
+    assert saguaro("generate", target, *SEEDED, stdin=b"\xef\xbb\xbfa\r\nb\r\n")[1] == answer(plain, "a\nb") + "\n"
+
+
+def test_generate_a_file_as_json(saguaro, target, plain, tmp_path):
+    (tmp_path / "p.txt").write_text("one\n\ntwo\n")
+    _, out, _ = saguaro("generate", target, "--prompts", tmp_path / "p.txt", "--json", "--logprobs", 1, *SEEDED)
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert [line["outputs"][0]["text"] for line in lines] == [answer(plain, "one"), answer(plain, "two")]
+    assert lines[1]["seed"] == 3
+    assert lines[1]["stats"]["tokens_per_second"] > 0
+
+
+def test_raw_text_and_list_flags(saguaro, target):
+    flags = ["--raw", "--logit-bias", "259=100", "--stop", "zz", "--stop", "hethe"]
+    assert saguaro("generate", target, "x", *flags)[1] == "t\n"
+
+
+def test_chat_keeps_and_clears_its_history(saguaro, target, plain):
+    first = answer(plain, "a")
+    _, out, _ = saguaro("chat", target, *SEEDED, stdin=b"a\n\nb\n" + b"x" * 2000 + b"\n/clear\na\n")
+    assert out == f"{first}\n{answer(plain, 'a', first, 'b')}\n{first}\n"
+
+
+def test_bench_gives_both_comparisons(saguaro, target, draft):
+    flags = ["--draft", draft, "--max-tokens", 8, "--num-prompts", 2, "--threads", 1, "--draft-threads", 1]
+    equal, paper = json.loads(saguaro("bench", target, *flags, "--json")[1])["tables"].values()
+    assert [row["hardware"] for row in equal] == ["2 cores", "2 cores", "1 core + 1 core for the draft"]
+    assert [row["hardware"] for row in paper] == ["1 core", "1 core", "1 core + 1 core for the draft"]
+    assert all(row["same_text"] == 1 and len(row["speeds"]) == 2 for row in equal + paper)
+    assert "against ar" in saguaro("bench", target, *flags, "--modes", "ar", "--variant", "mode=sd,lookahead=2")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "the prompt is empty"),
+        (["x" * 2000], "too long"),
+        (["x", "--top-p", "7"], "top_p must be"),
+        (["x", "--temprature", "1"], "--temperature"),
+        (["x", "--logit-bias", "3"], "ID=BIAS"),
+        (["--prompts", "/no/such/file"], "cannot read /no/such/file"),
+    ],
+)
+def test_bad_input_gets_one_message(saguaro, target, arguments, message):
+    code, out, err = saguaro("generate", target, *arguments)
+    assert code != 0
+    assert out == ""
+    assert err.count("Error:") == 1
+    assert message in err
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "saguaro", "--help"], capture_output=True, text=True
+    )
+    assert "generate" in done.stdout
+    assert not any(f" {name}\n" in done.stderr for name in ("torch", "transformers", "numpy"))

@@ -1,0 +1,47 @@
+import pytest
+import transformers
+from hypothesis import HealthCheck, settings
+
+from saguaro import LLM
+from tests import tiny
+
+settings.register_profile(
+    "quick", max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """The tiny target, as transformers runs it."""
+    return tiny.random_model()
+
+
+@pytest.fixture(scope="session")
+def target(oracle, tmp_path_factory):
+    return tiny.save(oracle, tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft(oracle, tmp_path_factory):
+    return tiny.save(tiny.perturbed(oracle), tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(scope="session")
+def plain(target):
+    with LLM(target, enable_prefix_caching=False) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session", params=["sd", "ssd"])
+def speculative(request, target, draft):
+    with LLM(target, draft, mode=request.param, lookahead=3) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session", params=["sd", "ssd"])
+def self_drafted(request, target):
+    """The target as its own draft, which forces long runs."""
+    with LLM(target, target, mode=request.param, draft_quantization="none", lookahead=5) as llm:
+        yield llm

@@ -1,0 +1,117 @@
+"""The speculator's process: where it starts from, how it is replaced, and that it never stays behind."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from saguaro import LLM, SamplingParams
+from tests import tiny
+
+LONG = SamplingParams(max_tokens=120, seed=1, ignore_eos=True)
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def script(target, then):
+    return f"from saguaro import *\nllm = LLM({target!r}, {target!r}, mode='ssd')\n{then}\n"
+
+
+COUNT_HITS = "print('hits', llm.generate('a', SamplingParams(max_tokens=30, ignore_eos=True))[0].stats.cache_hits > 0)"
+
+
+def test_a_script_needs_no_main_guard_and_no_close(target, tmp_path):
+    (tmp_path / "job.py").write_text(script(target, COUNT_HITS))
+    done = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "hits True\n", "")
+
+
+def test_a_notebook(target):
+    manager, client = start_new_kernel()
+    shown = []
+    try:
+        client.execute_interactive(script(target, COUNT_HITS), output_hook=shown.append, timeout=120)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert "hits True" in "".join(message["content"].get("text", "") for message in shown)
+
+
+@pytest.mark.parametrize("when", ["loading", "ready", "paused"])
+def test_the_child_does_not_outlive_a_killed_parent(target, when):
+    code = script(target, "print(flush=True); import time; time.sleep(300)")
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        try:
+            if when != "loading":
+                parent.stdout.readline()
+            children = psutil.Process(parent.pid).children
+            [child] = wait_for(lambda: [one for one in children() if not is_gone(one) and "-P" in one.cmdline()])
+            if when == "paused":
+                child.suspend()
+                wait_for(lambda: child.status() == psutil.STATUS_STOPPED)
+        finally:
+            parent.kill()
+    wait_for(lambda: is_gone(child), 20)
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_decoding_goes_on_and_speculation_comes_back(target, plain, blow, caplog):
+    with LLM(target, target, mode="ssd", draft_quantization="none", lookahead=3) as llm:
+        child = tiny.child_of(llm)
+        stream = llm.stream("a", LONG)
+        text = next(stream)
+        os.kill(child.pid, blow)
+        with caplog.at_level(logging.WARNING):
+            text += "".join(stream)
+        assert text == plain.generate("a", LONG)[0].outputs[0].text
+        assert "Decoding goes on without it" in caplog.text
+        assert child.poll() is not None
+        wait_for(lambda: llm.generate("a", LONG)[0].stats.tokens_per_round > 3.9)
+        replacement = tiny.child_of(llm)
+    assert replacement.poll() is not None
+
+
+def test_the_child_survives_the_thread_that_started_it_and_ends_with_the_llm(target):
+    made = []
+    thread = threading.Thread(target=lambda: made.append(LLM(target, target, mode="ssd")))
+    thread.start()
+    thread.join()
+    assert made[0].generate("a", LONG)[0].stats.cache_hits > 0
+    child = tiny.child_of(made.pop())
+    assert child.poll() is not None
+
+
+def test_a_system_without_linux_calls(target, plain, monkeypatch):
+    for name in ("os.sched_getaffinity", "os.sched_setaffinity", "mmap.MADV_HUGEPAGE"):
+        monkeypatch.delattr(name, raising=False)
+    with LLM(target, target, mode="ssd") as llm:
+        assert tiny.ids(llm.generate("a", LONG)) == tiny.ids(plain.generate("a", LONG))
+
+
+@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2 or sys.platform != "linux", reason="needs two cores to pin")
+def test_the_child_has_cores_of_its_own_and_the_caller_keeps_its_affinity(target):
+    before = os.sched_getaffinity(0)
+    with LLM(target, target, mode="ssd") as llm:
+        llm.generate("a", LONG)
+        assert os.sched_getaffinity(tiny.child_of(llm).pid) < before
+    assert os.sched_getaffinity(0) == before

@@ -1,0 +1,67 @@
+"""The sampling ops' contract, over every back end."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from saguaro.ops import _native, noise
+from saguaro.ops.backend import Draw, Filter
+from saguaro.ops.cpu import CpuBackend
+from saguaro.ops.reference import TorchBackend
+
+
+@pytest.fixture(scope="module", params=[*_native.instruction_sets(), "torch"])
+def backend(request):
+    return TorchBackend() if request.param == "torch" else CpuBackend(2, isa=request.param)
+
+
+def random_logits(seed, vocab):
+    return 3 * torch.randn(1, vocab, generator=torch.Generator().manual_seed(seed))
+
+
+@given(key=st.integers(0, 2**64 - 1), vocab=st.integers(5, 700), temperature=st.sampled_from([0, 0.01, 0.7, 2]))
+def test_ranking_follows_the_scalar_definition_of_the_noise(backend, key, vocab, temperature):
+    logits = random_logits(vocab, vocab)
+    gumbels = [-math.log(-math.log1p(-noise.uniform(noise.derive(key, token)))) for token in range(vocab)]
+    scores = logits[0].double().numpy() + temperature * np.array(gumbels)
+    ranking = backend.draw(logits, [Draw(temperature, -math.inf, key)], 5)
+    assert ranking.tokens[0].tolist() == np.argsort(-scores)[:5].tolist()
+    np.testing.assert_allclose(ranking.scores[0], np.sort(scores)[:-6:-1], rtol=1e-6)
+
+
+@given(
+    seed=st.integers(0, 999),
+    temperature=st.sampled_from([0.3, 1.0, 1.7]),
+    top_k=st.sampled_from([0, 1, 7, 5000]),
+    top_p=st.sampled_from([1.0, 0.95, 0.5, 0.01]),
+    min_p=st.sampled_from([0.0, 0.05, 1.0]),
+)
+def test_filters_keep_what_transformers_keeps(backend, seed, temperature, top_k, top_p, min_p):
+    logits = random_logits(seed, 333)
+    expected = logits.double() / temperature
+    for warper in (MinPLogitsWarper(min_p), TopKLogitsWarper(top_k or 333), TopPLogitsWarper(top_p)):
+        expected = warper(None, expected)
+    [floor] = backend.cutoffs(logits, [Filter(temperature, top_k, top_p, min_p)])
+    assert torch.equal(logits >= floor, expected.isfinite())
+    [total] = backend.normalizers(logits, [(temperature, floor)])
+    assert total / temperature == pytest.approx(float(expected.logsumexp(1)), abs=1e-5)
+
+
+def test_ties_floors_and_empty_rows(backend):
+    logits = torch.tensor([[1, 5, 5, 2], [math.nan] * 4, [-math.inf] * 4])
+    assert backend.draw(logits, [Draw(0, 2, 0)] * 3, 5).tokens.tolist() == [[1, 2, 3, -1, -1], [-1] * 5, [-1] * 5]
+    floors = backend.cutoffs(logits, [Filter(1, 2, 0.5, 0.1)] * 3)
+    assert backend.draw(logits, [Draw(1, floor, 7) for floor in floors], 1).tokens[1:].tolist() == [[-1], [-1]]
+
+
+def test_upper_tail_is_right_for_a_large_vocabulary():
+    vocab, draws = 150_000, [Draw(1, -math.inf, noise.derive(5, i)) for i in range(600)]
+    ranking = CpuBackend().draw(torch.zeros(1, vocab).expand(600, vocab), draws, 1)
+    assert stats.kstest(ranking.scores[:, 0] - math.log(vocab), "gumbel_r").pvalue > 0.01
+    assert stats.kstest(ranking.tokens[:, 0] / vocab, "uniform").pvalue > 0.01

@@ -1,0 +1,67 @@
+"""A row's logits are the same bits however the row is batched, chunked, paged or threaded."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from saguaro.kv.batch import Span
+from saguaro.ops import _native
+from saguaro.ops.cpu import CpuBackend
+from saguaro.ops.reference import TorchBackend
+from tests import tiny
+
+PRECISIONS = [{}, {"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantization": "int8"}]
+TOKENS = random.Random(0).choices(range(tiny.VOCAB), k=90)
+
+
+@pytest.fixture(scope="module", params=[("llama", 12), ("qwen3", 80)])
+def folder(request, tmp_path_factory):
+    family, head_dim = request.param
+    return tiny.save(tiny.random_model(family, head_dim=head_dim), tmp_path_factory.mktemp(family))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_chunks_neighbours_pages_and_threads(folder, isa, precision):
+    expected = tiny.all_logits(tiny.runner_for(folder, CpuBackend(1, isa=isa), **precision), TOKENS)
+    rng = random.Random(1)
+    for threads, page_size in [(1, 16), (2, 4), (3, 32), (5, 7)]:
+        runner = tiny.runner_for(folder, CpuBackend(threads, isa=isa), 100, page_size, **precision)
+        pages = rng.sample(range(100), 100)
+        cuts = sorted({0, 1, 2, len(TOKENS), *rng.sample(range(len(TOKENS)), 6)})
+        for start, end in itertools.pairwise(cuts):
+            other = Span(rng.choices(range(200), k=rng.randint(1, 20)), 0, pages[50:], 1)
+            logits = runner.forward([other, Span(TOKENS[start:end], start, pages[:50], end - start)])
+            assert torch.equal(logits[1:], expected[start:end])
+
+
+@pytest.mark.parametrize("isa", [*_native.instruction_sets(), "torch"])
+def test_a_branch_equals_the_same_tokens_in_a_line(folder, isa):
+    backend, tolerance = (TorchBackend(), 1e-4) if isa == "torch" else (CpuBackend(2, isa=isa), 0)
+    runner, alone = tiny.runner_for(folder, backend), tiny.runner_for(folder, backend)
+    pages, rng = [3, 0, 2], random.Random(2)
+    runner.forward([Span(TOKENS[:36], 0, pages, 0)])
+    free = [*rng.sample(range(64, 120), 20), *range(125, 145)]  # scattered, then running across a page
+    branches = [(fork, [], []) for fork in (30, 32, 32, 33, 36)]
+    for count in (2, 1, 1, 3):
+        spans = []
+        for fork, tail, slots in branches:
+            tail += rng.choices(range(200), k=count)
+            slots += [free.pop() for _ in range(count)]
+            spans.append(Span(tail[-count:], fork + len(tail) - count, pages, 1, slots))
+        for row, (fork, tail, _) in zip(runner.forward(spans), branches, strict=True):
+            expected = tiny.all_logits(alone, TOKENS[:fork] + tail)[-1]
+            torch.testing.assert_close(row, expected, atol=tolerance, rtol=0)
+
+    fork, tail, slots = branches[0]
+    runner.copy_slots(slots, [pages[p // 16] * 16 + p % 16 for p in range(fork, fork + len(tail))])
+    [kept] = runner.forward([Span([5], fork + len(tail), pages, 1)])
+    torch.testing.assert_close(kept, tiny.all_logits(alone, [*TOKENS[:fork], *tail, 5])[-1], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_half_precision_cache_matches_the_definition(folder, isa):
+    native, plain = (tiny.runner_for(folder, b, dtype="bfloat16") for b in (CpuBackend(isa=isa), TorchBackend()))
+    torch.testing.assert_close(tiny.all_logits(native, TOKENS), tiny.all_logits(plain, TOKENS), atol=5e-3, rtol=0)

@@ -1,0 +1,84 @@
+"""Each native product against plain torch, on every instruction set that this CPU runs."""
+
+import itertools
+
+import pytest
+import torch
+
+from saguaro.kv.batch import Batch, Span
+from saguaro.ops import _native
+from saguaro.ops.cpu import CpuBackend
+from saguaro.ops.quantize import Blocks, quantize
+from saguaro.ops.reference import TorchBackend
+
+pytestmark = pytest.mark.parametrize("isa", _native.instruction_sets())
+
+
+def on_rows(backend, table, forward):
+    """Runs `forward` on the rows of `table`, which an embedding brings in."""
+    matrix = backend.matrix(table)
+    run = backend.compile(lambda ops: forward(ops, ops.embed(matrix)))
+    rows = len(table.codes if isinstance(table, Blocks) else table)
+    return run(Batch.of([Span(list(range(rows)), 0, list(range(rows)), rows)], 16))
+
+
+def product(backend, x, weight, bias=None):
+    matrix = backend.matrix(weight, bias)
+    return on_rows(backend, x, lambda ops, rows: ops.linear(rows, matrix))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_dense_products_at_every_tile_size(isa, dtype):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(77, 50).to(dtype), torch.randn(77)
+    for rows in [*range(1, 15), 25, 70]:
+        x = torch.randn(rows, 50)
+        expected = product(TorchBackend(), x, weight, bias)
+        torch.testing.assert_close(product(CpuBackend(2, isa=isa), x, weight, bias), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("bits", "block", "offset"), list(itertools.product([4, 8], [16, 32], [False, True])))
+def test_integer_products_are_exact_at_the_extremes(isa, bits, block, offset):
+    torch.manual_seed(0)
+    low, high = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    codes = torch.randint(low, high + 1, (37, 96 // block, block), dtype=torch.int8)
+    codes[0], codes[1] = low, high
+    scales = 2.0 ** torch.randint(-1, 1, codes.shape[:2]).half()
+    weight = Blocks(codes, scales, torch.randint(-3, 4, codes.shape[:2]).half() if offset else None, bits, 96)
+    # Whole numbers with 127 in every block, which rounding to int8 leaves alone.
+    x = torch.randint(-127, 128, (35, 96)).float()
+    x[:, ::16], x[0], x[1] = 127, 127, -127
+    for rows in (1, 2, 3, 7, 35):
+        assert torch.equal(product(CpuBackend(2, isa=isa), x[:rows], weight), x[:rows] @ weight.dequantize().T)
+    assert torch.equal(on_rows(CpuBackend(isa=isa), weight, lambda ops, rows: rows), weight.dequantize())
+
+
+def test_quantised_product_is_near_the_exact_one(isa):
+    torch.manual_seed(0)
+    x, weight = torch.randn(5, 100), torch.randn(40, 100)
+    x[3], weight[7] = 0, 0
+    error = product(CpuBackend(isa=isa), x, quantize(weight, 8)) - x @ weight.T
+    assert error.norm() < 0.012 * (x @ weight.T).norm()
+
+
+def test_nan_input_reaches_its_own_row_alone(isa):
+    x = torch.ones(3, 64)
+    x[1, 40] = torch.nan
+    out = product(CpuBackend(isa=isa), x, quantize(torch.ones(16, 64), 8))
+    assert out.isnan().all(1).tolist() == [False, True, False]
+
+
+def test_every_float16_is_widened_exactly(isa):
+    table = torch.arange(-(2**15), 2**15).short().view(torch.float16).reshape(64, -1)
+    widened = on_rows(CpuBackend(isa=isa), table, lambda ops, rows: rows)
+    torch.testing.assert_close(widened, table.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_gate_and_norm_over_a_wide_range(isa):
+    x = torch.stack([torch.linspace(-200, 200, 74), torch.linspace(-3, 3, 74), torch.zeros(74)])
+
+    def both(backend):
+        weight = backend.vector(torch.linspace(1, 2, 37))
+        return on_rows(backend, x, lambda ops, rows: ops.norm(ops.gate(rows), weight, 1e-5))
+
+    torch.testing.assert_close(both(CpuBackend(isa=isa)), both(TorchBackend()), atol=1e-6, rtol=1e-5)

@@ -1,0 +1,43 @@
+"""The real SmolLM2 pair. The first run downloads 3.7 GB."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro.models.checkpoint import Checkpoint
+from tests import tiny
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+
+
+def test_the_small_model_matches_transformers():
+    with LLM(DRAFT) as llm:
+        [result] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=40))
+    prompt, output = result.prompt_token_ids, result.outputs[0].token_ids
+    oracle = AutoModelForCausalLM.from_pretrained(Checkpoint(DRAFT).folder, dtype=torch.float32).requires_grad_(False)
+    expected = oracle(torch.tensor([prompt + output])).logits[0]
+    assert expected[len(prompt) - 1 : -1].argmax(-1).tolist() == output
+    # The default keeps keys and values in float16.
+    for dtype, tolerance in (("float32", 1e-3), ("auto", 0.1)):
+        actual = tiny.all_logits(tiny.runner_for(DRAFT, dtype=dtype), prompt + output)
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def test_the_modes_agree_on_the_real_pair():
+    params = [SamplingParams(temperature=temperature, seed=1, max_tokens=20) for temperature in (0, 0.9)]
+    outputs = []
+    for mode in ("ar", "sd", "ssd"):
+        with LLM(TARGET, DRAFT, mode=mode) as llm:
+            results = llm.chat([QUESTION] * 2, params)
+        outputs.append(tiny.ids(results))
+        assert (results[0].stats.accepted_tokens > 5) == (mode != "ar")
+    assert outputs[0] == outputs[1] == outputs[2]
+    assert outputs[0][0] != outputs[0][1]
+
+
+def test_an_unknown_hub_id():
+    with pytest.raises(SaguaroError, match="HuggingFaceTB/no-such-model"):
+        LLM("HuggingFaceTB/no-such-model")

@@ -1,0 +1,54 @@
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from saguaro.text.tokenizer import Tokenizer
+from saguaro.text.transcript import Transcript
+from tests import tiny
+
+BYTES = Tokenizer(tiny.byte_tokenizer())
+
+
+def stream(transcript, tokens):
+    """What a reader would have been shown after each token, and at the end."""
+    shown = []
+    for token in tokens:
+        stop = transcript.push(token)
+        shown.append(transcript.text[: transcript.settled])
+        if stop:
+            break
+    transcript.close()
+    assert all(transcript.text.startswith(text) for text in shown)
+    return shown
+
+
+def test_characters_split_over_tokens_wait_until_whole():
+    tokens = BYTES.encode("🌵🙂 안녕하세요", special_tokens=False)
+    for end in range(len(tokens) + 1):
+        transcript = Transcript(BYTES.decode, [1])
+        assert not any("\ufffd" in text for text in stream(transcript, tokens[:end]))
+        assert transcript.text == BYTES.decode(tokens[:end])
+
+
+@given(st.lists(st.integers(0, tiny.VOCAB + 5), max_size=60), st.booleans())
+def test_any_tokens_give_one_whole_decode(tokens, skip):
+    transcript = Transcript(lambda ids: BYTES.decode(ids, skip), [tiny.BOS])
+    stream(transcript, tokens)
+    assert transcript.text == BYTES.decode(tokens, skip)
+
+
+@given(st.text("abé", max_size=30), st.lists(st.text("abé", min_size=1, max_size=4), min_size=1, max_size=3))
+def test_text_ends_before_the_first_stop_to_complete(text, stops):
+    transcript = Transcript(BYTES.decode, [1], stops)
+    stream(transcript, BYTES.encode(text, special_tokens=False))
+    matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    assert transcript.text == text[: min(matches, default=(0, len(text)))[1]]
+
+
+def test_a_decoder_that_strips_the_first_space_loses_none():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "▁": 2, "<x>": 3}, "<x>"))
+    core.decoder = tokenizers.decoders.Metaspace()
+    core.add_special_tokens(["<x>"])
+    transcript = Transcript(core.decode, [0])
+    stream(transcript, [1, 3, 3, 0, 2, 1])
+    assert transcript.text == " b a  b"

@@ -1,0 +1,99 @@
+"""Tiny random checkpoints, written by transformers, and engines on them."""
+
+import copy
+
+import tokenizers
+import torch
+import transformers
+
+from saguaro.kv.batch import Span
+from saguaro.kv.pages import PagePool
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.loader import Precision, load_decoder
+from saguaro.ops.cpu import CpuBackend
+from saguaro.runtime.runner import Runner
+
+BOS, EOS = 256, 257
+VOCAB = 264
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'tool' and not m.tool_call_id %}"
+    "{{ raise_exception('a tool result needs its call') }}{% endif %}[{{ m.role }}]{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def byte_tokenizer(swap=None):
+    """A token for each byte, two special tokens, and a few merges."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = [("t", "h"), ("th", "e"), ("a", "n"), ("i", "n"), ("e", "r"), ("o", "n")]
+    names = [*alphabet, "<s>", "</s>", *(a + b for a, b in merges)]
+    if swap:
+        names[swap[0]], names[swap[1]] = names[swap[1]], names[swap[0]]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(names)}, merges))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def random_model(family="llama", seed=0, **changes):
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 48,
+        "intermediate_size": 72,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.25,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def perturbed(model, amount=0.03):
+    """A draft that often agrees with `model`."""
+    other = copy.deepcopy(model)
+    torch.manual_seed(99)
+    for parameter in other.parameters():
+        parameter += amount * torch.randn_like(parameter)
+    return other
+
+
+def save(model, folder, tokenizer=None, **options):
+    model.save_pretrained(folder, **options)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def runner_for(folder, backend=None, pages=64, page_size=16, **precision):
+    backend = backend or CpuBackend()
+    decoder = load_decoder(Checkpoint(str(folder)), backend, Precision(**precision))
+    return Runner(decoder, backend, PagePool(pages, page_size))
+
+
+def all_logits(runner, tokens):
+    return runner.forward([Span(list(tokens), 0, list(range(runner.pool.pages)), len(tokens))])
+
+
+def ids(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+def engine_of(llm):
+    return llm._parts.engine
+
+
+def child_of(llm):
+    return engine_of(llm).speculator._channel.process
