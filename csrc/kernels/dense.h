@@ -3,10 +3,6 @@
 // A lane owns one output channel and sums its inputs in ascending order into one accumulator.
 #pragma once
 
-// Far enough ahead to cover the latency of memory, near enough to stay in the first cache.
-constexpr int kPrefetchBytes = 1536;
-constexpr int kCacheLineBytes = 64;
-
 template <Storage S>
 struct Dense {
   // More rows than this would leave AVX-512 one panel, and one broadcast for each multiply.
@@ -39,11 +35,7 @@ struct Dense {
     const size_t apart = step * matrix.panel_bytes;
     for (int input = 0; input < matrix.padded_inputs; input += kLanes, x += (R - 1) * kLanes) {
       _Pragma("GCC unroll 1") for (int i = 0; i < kLanes / 2; ++i, pair += kPairBytes) {
-        UNROLL for (int p = 0; p < P; ++p) {
-          UNROLL for (int line = 0; line < kPairBytes; line += kCacheLineBytes) {
-            __builtin_prefetch(pair + p * apart + line + kPrefetchBytes);
-          }
-        }
+        UNROLL for (int p = 0; p < P; ++p) prefetch_after<kPairBytes>(pair + p * apart);
         UNROLL for (int second = 0; second < 2; ++second, ++x) {
           Floats w[P];
           UNROLL for (int p = 0; p < P; ++p) w[p] = weights(pair + p * apart, second);

@@ -1,6 +1,19 @@
 // Picks the product for a matrix's storage, and holds what all products share.
 #pragma once
 
+// Far enough ahead to cover the latency of memory while several rows are multiplied.
+constexpr int kPrefetchBytes = 3072;
+constexpr int kCacheLineBytes = 64;
+
+// Into the second cache only. Bursts of requests for the first fill its miss buffers, which cost
+// the int8 product a quarter of its bandwidth on Zen 4.
+template <int Bytes>
+INLINE void prefetch_after(const uint8_t* weights) {
+  UNROLL for (int line = 0; line < Bytes; line += kCacheLineBytes) {
+    __builtin_prefetch(weights + kPrefetchBytes + line, 0, 2);
+  }
+}
+
 INLINE void store_panel(const Matrix& matrix, int panel, Floats sums, float* row) {
   if (matrix.bias) sums = sums + load(matrix.bias + panel * kLanes);
   store_some(row + panel * kLanes, sums, matrix.outputs - panel * kLanes);

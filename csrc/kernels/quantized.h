@@ -69,9 +69,7 @@ struct Quantized {
       Floats scales[kPanels], offsets[kPanels];
       UNROLL for (int p = 0; p < kPanels; ++p) {
         const uint8_t* at = block + p * apart;
-        UNROLL for (int line = 0; line < kBlockBytes; line += kCacheLineBytes) {
-          __builtin_prefetch(at + line + kPrefetchBytes);
-        }
+        prefetch_after<kBlockBytes>(at);
         scales[p] = load(reinterpret_cast<const Half*>(at));
         if constexpr (HasOffset) offsets[p] = load(reinterpret_cast<const Half*>(at) + kLanes);
         codes[p].load(at + kHeaderBytes);
