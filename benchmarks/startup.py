@@ -1,0 +1,71 @@
+"""The time from launch to the first token of a short prompt, and the peak memory of all processes.
+
+python -m benchmarks.startup -- MODEL --draft DRAFT --mode ssd
+"""
+
+import argparse
+import shlex
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from statistics import median
+
+import psutil
+
+from benchmarks.tune_llama_cpp import start
+from saguaro import SamplingParams
+from saguaro.engine.intake import Chat
+
+PROMPT = "Why is the sky blue?"
+
+
+def ours(arguments: list[str], tokens: int) -> tuple[float, int]:
+    """Seconds to the first text, and the sum of each process's own peak of resident memory. Linux only."""
+    command = [sys.executable, "-m", "saguaro", "generate", *arguments, PROMPT, "--max-tokens", str(tokens)]
+    began, peaks = time.perf_counter(), {}
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run,
+        ThreadPoolExecutor() as pool,
+    ):
+        first = pool.submit(lambda: run.stdout.read(1) and time.perf_counter() - began)
+        while run.poll() is None:
+            with suppress(psutil.Error, OSError, StopIteration):
+                for pid in (run.pid, *(child.pid for child in psutil.Process(run.pid).children())):
+                    with open(f"/proc/{pid}/status") as status:
+                        peaks[pid] = 1024 * int(next(line for line in status if "VmHWM" in line).split()[1])
+            time.sleep(0.2)
+    if run.returncode:
+        raise SystemExit(f"this failed: {shlex.join(command)}")
+    return first.result(), sum(peaks.values())
+
+
+def theirs(command: str) -> float:
+    began = time.perf_counter()
+    with ExitStack() as stack:
+        peer = start(shlex.split(command), "llama.cpp", stack)
+        ready_s = time.perf_counter() - began
+        chat = Chat([{"role": "user", "content": PROMPT}])
+        return ready_s + peer.run([chat], SamplingParams(max_tokens=2)).stats[0].ttft_s
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--llama-cpp", help="a llama-server command to time in turn with ours")
+    parser.add_argument("--tokens", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("arguments", nargs="+", help="of saguaro generate")
+    options = parser.parse_args()
+    runs = [
+        (*ours(options.arguments, options.tokens), theirs(options.llama_cpp) if options.llama_cpp else 0)
+        for _ in range(options.repeats)
+    ]
+    first_s, peaks, their_s = zip(*runs, strict=True)
+    print(f"first token after {median(first_s):.2f} s; peak memory {max(peaks) / 1e9:.2f} GB")
+    if options.llama_cpp:
+        print(f"llama.cpp: first token after {median(their_s):.2f} s")
+
+
+if __name__ == "__main__":
+    main()
