@@ -43,5 +43,5 @@ def speculative(request, target, draft):
 @pytest.fixture(scope="session", params=["sd", "ssd"])
 def self_drafted(request, target):
     """The target as its own draft, which forces long runs."""
-    with LLM(target, target, mode=request.param, draft_quantization="none", lookahead=5) as llm:
+    with LLM(target, target, mode=request.param, draft_quantization="none", lookahead=5, backup="draft") as llm:
         yield llm

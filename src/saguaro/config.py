@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from saguaro.errors import OptionError
-from saguaro.options import Options, flag, one_of, option, whole
+from saguaro.options import Options, flag, one_of, option, real, whole
 from saguaro.request import MAX_LOOKAHEAD
 
 
@@ -29,7 +29,7 @@ _precision = one_of("none", "int8")
 @dataclass(frozen=True)
 class Settings(Options):
     model: str = option("", _source, "The target: a hub id or a folder.")
-    draft: str | None = option(None, _source, "The draft: a small model with the same tokenizer.")
+    draft: str | None = option(None, _source, "A small model with the same tokenizer, ngram, or module:Class.")
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
     quantization: str | None = option(None, _precision, "The target's weights: none (the default) or int8.")
     draft_quantization: str | None = option(None, _precision, "The draft's weights; int8 by default.")
@@ -37,9 +37,19 @@ class Settings(Options):
     draft_threads: int | None = option(None, whole(1, 1024), "The speculator's CPU threads, in ssd.")
     lookahead: int | None = option(None, whole(1, MAX_LOOKAHEAD), "Tokens drafted a round (K).")
     cache_budget: int | None = option(None, whole(1, 256), "Outcomes drafted ahead a round (B).")
-    coupling: str = option("gumbel", one_of("gumbel"), "How drafted tokens are verified.")
-    fan_out: str = option("geometric", one_of("geometric"), "Which outcomes to draft ahead for.")
-    backup: str = option("draft", one_of("draft"), "What drafts after a cache miss.")
+    coupling: str = option("gumbel", one_of("gumbel", "rejection"), "gumbel (shared noise) or rejection.")
+    saguaro_c: float = option(1.0, real(0, 1), "Under rejection, C of Saguaro sampling; 1 is off.")
+    fan_out: str = option(
+        "probability",
+        one_of("probability", "geometric", "uniform", or_class=True),
+        "The planner: probability, geometric, uniform or module:Class.",
+    )
+    backup: str = option(
+        "auto",
+        one_of("auto", "draft", "ngram", "random", "none", or_class=True),
+        "What drafts after a miss: auto, draft, ngram, random, none or module:Class.",
+    )
+    interrupt_drafting: bool = option(True, flag, "Stop drafting ahead as soon as the outcome arrives.")
     device: str | None = option(None, _device, "The target's device: cpu, cuda, cuda:N or mps.")
     draft_device: str | None = option(None, _device, "The draft's device.")
     dtype: str = option(
@@ -50,8 +60,11 @@ class Settings(Options):
     kv_cache_tokens: int | None = option(None, whole(2), "Tokens that the KV cache holds in all.")
     max_num_seqs: int | None = option(None, whole(1, 4096), "Most sequences decoded together.")
     enable_prefix_caching: bool = option(True, flag, "Reuse the KV of prompts that start alike.")
+    trace: str | None = option(None, _source, "Write a timeline to this file, for Perfetto.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.draft is None and self.mode in ("sd", "ssd"):
-            raise OptionError(f"mode {self.mode!r} needs a draft: name a small model of the same family")
+            raise OptionError(f"mode {self.mode!r} needs a draft: name a small model of the same family, or ngram")
+        if self.saguaro_c != 1 and self.coupling != "rejection":
+            raise OptionError("saguaro_c applies only under the coupling 'rejection'")

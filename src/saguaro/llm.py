@@ -92,7 +92,7 @@ class LLM:
         """Ends every child process and lets go of the weights."""
         assembly, self._assembly = self._assembly, None
         if assembly is not None:
-            assembly.driver.close()
+            assembly.close()
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,8 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -78,10 +80,14 @@ def flag(value: Any) -> bool:
     return value
 
 
-def one_of(*choices: str) -> Check:
+def names_class(name: str) -> bool:
+    return bool(re.fullmatch(r"[^\W\d][\w.]*:[^\W\d]\w*", name)) and not os.path.exists(name)
+
+
+def one_of(*choices: str, or_class: bool = False) -> Check:
     def check(value: Any) -> str:
-        if not isinstance(value, str) or value not in choices:
-            raise ValueError("one of " + ", ".join(choices))
+        if not isinstance(value, str) or not (value in choices or (or_class and names_class(value))):
+            raise ValueError("one of " + ", ".join(choices) + ", or module:Class" * or_class)
         return value
 
     return check

@@ -96,3 +96,26 @@ def test_help_imports_nothing_heavy():
     )
     assert "generate" in done.stdout
     assert not any(f" {name}\n" in done.stderr for name in ("torch", "transformers", "numpy"))
+
+
+def test_the_paper_preset_logs_rounds_that_plan_reads(saguaro, target, draft, tmp_path):
+    log = tmp_path / "rounds.jsonl"
+    flags = ["--preset", "paper", "--round-log", log, "--max-tokens", 30, "--num-prompts", 2, "--temperature", 1]
+    assert saguaro("bench", target, "--draft", draft, *flags)[0] == 0
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    assert {(line["version"], line["engine"]["mode"]) for line in lines} == {(1, "ar"), (1, "sd"), (1, "ssd")}
+    report = json.loads(saguaro("plan", "--run", log, "--batch", 1, "--json")[1])
+    assert (report["rates"]["lookahead"], report["rates"]["budget"]) == (5, 18)
+    assert [row["mode"] for row in report["best"]] == ["ar", "sd", "ssd"]
+    assert all(row["predicted"] > 0 < row["measured"] for row in report["recorded"])
+
+    log.write_text(json.dumps(lines[0] | {"version": 99}))
+    assert "version 99" in saguaro("plan", "--run", log)[2]
+
+
+def test_the_example_planner_runs_in_the_child_and_in_bench(saguaro, target, draft):
+    variant = "mode=ssd,fan_out=examples.margin_planner:MarginPlanner"
+    flags = ["--draft", draft, "--modes", "ar", "--variant", variant, "--num-prompts", 2, "--lookahead", 3, "--json"]
+    [[_, row]] = json.loads(saguaro("bench", target, *flags)[1])["tables"].values()
+    assert row["same_text"] == 1
+    assert row["hit_rate"] > 0.3

@@ -76,7 +76,7 @@ def test_the_child_does_not_outlive_a_killed_parent(target, when):
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_decoding_goes_on_and_speculation_comes_back(target, plain, blow, caplog):
-    with LLM(target, target, mode="ssd", draft_quantization="none", lookahead=3) as llm:
+    with LLM(target, target, mode="ssd", draft_quantization="none", lookahead=3, backup="draft") as llm:
         child = tiny.child_of(llm)
         stream = llm.stream("a", LONG)
         text = next(stream)

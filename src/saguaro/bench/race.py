@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TextIO
 
 import httpx
 
 from saguaro.bench.contestants import Contestant, Local, Peer, Run
+from saguaro.bench.round_log import RoundLog, Source
 from saguaro.config import Settings
 from saguaro.engine.intake import Prompt
 from saguaro.launch import placement
@@ -63,12 +64,19 @@ def line_up(
 
 
 def race(
-    contestants: Sequence[Contestant], groups: Sequence[Sequence[Prompt]], params: SamplingParams
+    contestants: Sequence[Contestant],
+    groups: Sequence[Sequence[Prompt]],
+    params: SamplingParams,
+    round_log: TextIO | None = None,
 ) -> dict[Contestant, list[Run]]:
     runs: dict[Contestant, list[Run]] = {contestant: [] for contestant in contestants}
     with progress("Timing", len(groups) * len(contestants)) as advance:
         for contestant in contestants:
             contestant.run(["Warm up."], replace(params, max_tokens=4, min_tokens=4))
+            if round_log is not None and isinstance(contestant, Local):
+                parts = contestant.parts
+                source = Source(contestant.name, parts.mode, str(parts.place), parts.intake.lookahead, parts.budget)
+                parts.engine.observers.append(RoundLog(round_log, source))
         for index, group in enumerate(groups):
             turn = index % len(contestants)
             for contestant in (*contestants[turn:], *contestants[:turn]):

@@ -18,10 +18,20 @@ from saguaro.text.prompt_file import Prompt, read_prompts
 
 _OWN_PROMPTS = Path(__file__).parents[1] / "bench" / "prompts.jsonl"
 _FORMAT_VERSION = 1
+_PAPER = {
+    "coupling": "rejection",
+    "saguaro_c": 0.5,
+    "fan_out": "geometric",
+    "backup": "auto",
+    "lookahead": 5,
+    "cache_budget": 18,
+    "interrupt_drafting": False,
+    "draft_quantization": "none",
+}
 
 
 @with_flags(
-    settings=[name for name in SETTINGS if name not in ("mode", "enable_prefix_caching")],
+    settings=[name for name in SETTINGS if name not in ("mode", "enable_prefix_caching", "trace")],
     sampling=["temperature", "seed", "top_k", "top_p", "min_p"],
 )
 def bench(
@@ -35,9 +45,15 @@ def bench(
     modes: Annotated[str | None, typer.Option(help="Modes to time; by default ar,sd,ssd.")] = None,
     variant: Annotated[list[str] | None, typer.Option(help="Also time these settings: mode=sd,lookahead=5.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help="Also time an OpenAI-compatible server: [NAME=]URL.")] = None,
+    preset: Annotated[str | None, typer.Option(help="paper: the paper's recipe, without our additions.")] = None,
+    round_log: Annotated[Path | None, typer.Option(help="Write every round to this file, as JSON Lines.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Time the modes, interleaved on the same prompts. Greedy unless a temperature is given."""
+    if preset not in (None, "paper"):
+        raise OptionError(f"the only preset is paper, not {preset!r}")
+    if preset:
+        settings, round_log = _PAPER | settings, round_log or Path("rounds.jsonl")
     checked = Settings(model, **settings)
     params = SamplingParams(**{"temperature": 0, "seed": 0, **sampling}, max_tokens=max_tokens, min_tokens=max_tokens)
     chosen = (modes or ("ar,sd,ssd" if checked.draft else "ar")).replace(" ", "").split(",")
@@ -49,6 +65,7 @@ def bench(
     from rich.console import Console
 
     from saguaro.bench import race, report
+    from saguaro.launch.assembly import create
     from saguaro.launch.hardware import cpu_name
 
     with ExitStack() as stack:
@@ -56,7 +73,9 @@ def bench(
         turns = [lineup.first.parts.intake.as_user_turn(text) for text in texts]
         lineup.first.parts.intake.requests(turns, [params] * len(turns))
         groups = [turns[start : start + concurrency] for start in range(0, len(turns), concurrency)]
-        runs = race.race(lineup.contestants, groups, params)
+        runs = race.race(
+            lineup.contestants, groups, params, stack.enter_context(create(round_log)) if round_log else None
+        )
     tables = {title: report.summarize(table, runs) for title, table in lineup.tables.items()}
     method = f"{len(texts)} prompts, {concurrency} at a time, {max_tokens} tokens each, T = {params.temperature:g}"
     if as_json:

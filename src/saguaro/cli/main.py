@@ -9,6 +9,7 @@ import typer
 from saguaro.cli.bench import bench
 from saguaro.cli.chat import chat
 from saguaro.cli.generate import generate
+from saguaro.cli.plan import plan
 from saguaro.errors import SaguaroError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, bench, plan):
     app.command()(command)
 
 

@@ -30,3 +30,12 @@ def check(result: RequestOutput) -> None:
     for output in result.outputs:
         if output.finish_reason == "error":
             raise ModelError(str(output.stop_reason))
+
+
+def table(rows: list[dict[str, Any]]) -> None:
+    """Rows with the same keys, aligned under those. A zero is left blank."""
+    if rows:
+        cells = [[f"{x:.1f}" if isinstance(x, float) else str(x or "") for x in row.values()] for row in rows]
+        lines = [list(rows[0]), *cells]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        show("\n" + "".join("  ".join(map(str.rjust, line, widths)) + "\n" for line in lines))

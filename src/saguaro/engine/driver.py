@@ -42,10 +42,9 @@ class Driver:
                     yield piece
 
     def close(self) -> None:
+        """Waits for the round in progress, and allows no more."""
         with self._lock:
-            engine, self._engine = self._engine, None
-        if engine is not None:
-            engine.speculator.shutdown()
+            self._engine = None
 
     @contextmanager
     def _running(self, requests: list[Request]) -> Iterator[None]:

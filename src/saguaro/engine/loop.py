@@ -2,18 +2,22 @@
 
 import time
 
+from saguaro.engine.record import Observer, Round, SequenceRound
 from saguaro.engine.scheduler import Schedule, Scheduler
 from saguaro.engine.sequence import Sequence
 from saguaro.engine.verifier import Verdict, Verifier, Work
-from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.messages import Ask, Open, Pace, Proposal
 from saguaro.speculation.speculator import Speculator
+from saguaro.theory.estimates import RunningMean
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, verifier: Verifier, speculator: Speculator) -> None:
         self.scheduler = scheduler
         self.speculator = speculator
+        self.observers: list[Observer] = []
         self._verifier = verifier
+        self._verify_s = RunningMean(0.0, weight=0, memory=8)
         self._speculating: set[Sequence] = set()  # those that the speculator holds
 
     @property
@@ -30,18 +34,29 @@ class Engine:
 
     def step(self) -> list[Sequence]:
         """Runs one round, and returns the sequences that took part."""
+        start_s = time.perf_counter()
         plan = self.scheduler.schedule()
         self._brief_speculator(plan)
         asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
         asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s]) for s in asked]
-        start = time.perf_counter()
-        proposals = dict(zip(asked, self.speculator.propose(asks), strict=True))
-        waited_s = time.perf_counter() - start
+        asked_s = time.perf_counter()
+        proposals = dict(zip(asked, self.speculator.propose(asks, Pace(self._verify_s.value)), strict=True))
+        proposed_s = time.perf_counter()
 
         works = [Work(s, len(s.tokens), proposals.get(s, Proposal())) for s in plan.rooms]
         works += [Work(s, s.computed + size, Proposal()) for s, size in plan.chunks.items()]
-        for work, verdict in zip(works, self._verifier.verify(works) if works else [], strict=True):
-            self._commit(work, verdict, waited_s if work.sequence in proposals else 0.0)
+        verdicts = self._verifier.verify(works) if works else []
+        verified_s = time.perf_counter()
+        for work, verdict in zip(works, verdicts, strict=True):
+            self._commit(work, verdict, proposed_s - asked_s if work.sequence in proposals else 0.0)
+
+        if not plan.chunks:
+            self._verify_s.add(verified_s - proposed_s)
+        outcomes = list(map(_outcome, works[: len(plan.rooms)], verdicts))
+        times = (start_s, asked_s, proposed_s, verified_s, time.perf_counter())
+        round = Round(*times, sum(plan.chunks.values()), outcomes, self.speculator.take_steps())
+        for observer in self.observers:
+            observer.observe(round)
         return [work.sequence for work in works]
 
     def _brief_speculator(self, plan: Schedule) -> None:
@@ -84,3 +99,9 @@ class Engine:
         if sequence in self._speculating:
             self._speculating.remove(sequence)
             self.speculator.close(sequence.number)
+
+
+def _outcome(work: Work, verdict: Verdict) -> SequenceRound:
+    proposal = work.proposal
+    accepted = len(verdict.tokens) - 1
+    return SequenceRound(work.sequence.number, len(proposal.tokens), accepted, proposal.hit, proposal.from_backup)

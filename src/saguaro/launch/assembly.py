@@ -1,10 +1,11 @@
 """From settings to a running engine. This is the only place that knows what the modes mean."""
 
 import logging
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import Self, TextIO
 
 import torch
 
@@ -13,17 +14,18 @@ from saguaro.engine.driver import Driver
 from saguaro.engine.intake import Intake
 from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
+from saguaro.engine.trace import Trace
 from saguaro.engine.verifier import Verifier
-from saguaro.launch import placement
+from saguaro.errors import OptionError
+from saguaro.launch import drafting, placement
 from saguaro.launch.capacity import Capacity, Footprint, fit, make_pool
 from saguaro.launch.child import ChildChannel
-from saguaro.launch.drafting import DraftSetup, make_coupling, make_drafter
+from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.hardware import Hardware, available_memory_bytes
 from saguaro.launch.placement import Place
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
 from saguaro.models.loader import Precision, load_decoder
-from saguaro.ops.backend import Backend
 from saguaro.progress import progress
 from saguaro.runtime.runner import Runner
 from saguaro.speculation.inline import InlineSpeculator
@@ -45,13 +47,20 @@ class Assembly:
     intake: Intake
     driver: Driver
     mode: str
-    description: str  # the hardware that it uses
+    place: Place  # the target's
+    description: str  # all the hardware that it uses
+    budget: int
+    owned: ExitStack
+
+    def close(self) -> None:
+        self.driver.close()
+        self.owned.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.driver.close()
+        self.close()
 
 
 @dataclass
@@ -62,6 +71,7 @@ class Shelf:
 
 
 def assemble(settings: Settings, shelf: Shelf | None = None) -> Assembly:
+    drafting.check_plugins(settings)
     hardware, on = Hardware.detect(), placement.devices(settings)
     mode = _mode(settings, hardware, on)
     arrange = placement.side_by_side if mode == "ssd" else placement.taking_turns
@@ -69,7 +79,8 @@ def assemble(settings: Settings, shelf: Shelf | None = None) -> Assembly:
     shelf = shelf or Shelf()
 
     target = Checkpoint(settings.model)
-    draft = Checkpoint(settings.draft) if settings.draft and mode != "ar" else None
+    source = settings.draft if mode != "ar" else None
+    draft = Checkpoint(source) if source and drafting.is_model(source) else None
     precision = Precision(settings.dtype, settings.quantization or "none")
     draft_precision = Precision(settings.dtype, settings.draft_quantization or "int8")
     key = (target.folder, precision, place.device, settings.backend)
@@ -78,41 +89,45 @@ def assemble(settings: Settings, shelf: Shelf | None = None) -> Assembly:
     capacity = fit(settings, target.architecture.max_positions, footprints, {d: _free_bytes(d) for d in on})
     tokenizer = _tokenizer(target, draft)
     target.fetch()
+    if draft:
+        draft.fetch()
+        source = str(draft.folder)
 
-    with ExitStack() as on_failure:
+    with ExitStack() as stack:
+        traces = [Trace(stack.enter_context(create(settings.trace)))] if settings.trace else []
         speculator: Speculator = NoSpeculator()
-        lookahead = (settings.lookahead or DEFAULT_LOOKAHEAD) if draft else 0
-        if draft:
-            draft.fetch()
-            vocab, budget = target.architecture.vocab, settings.cache_budget or DEFAULT_BUDGET
-            setup = DraftSetup(
-                settings, str(draft.folder), draft_precision, draft_place, capacity, vocab, lookahead, budget
-            )
-            speculator = _speculator(mode, setup)
-            on_failure.callback(speculator.shutdown)
+        lookahead = (settings.lookahead or DEFAULT_LOOKAHEAD) if source else 0
+        budget = (settings.cache_budget or DEFAULT_BUDGET) if mode == "ssd" else 0
+        if source:
+            vocab = target.architecture.vocab
+            setup = DraftSetup(settings, source, draft_precision, draft_place, capacity, vocab, lookahead, budget)
+            speculator = make_speculator(mode, setup)
+            stack.callback(speculator.shutdown)
         # A child process loads the draft meanwhile.
         backend = placement.make_backend(place, settings.backend)
         if key not in shelf.decoders:
-            shelf.decoders[key] = _load(target, backend, precision)
+            with progress(f"Loading {target.name}", target.architecture.parameters) as advance:
+                shelf.decoders[key] = load_decoder(target, backend, precision, advance)
         runner = Runner(shelf.decoders[key], backend, make_pool(capacity.kv_tokens, capacity.idle_tokens))
         if isinstance(speculator, RemoteSpeculator):
             speculator.wait_until_ready()
-        on_failure.pop_all()
+        engine = Engine(_scheduler(runner, capacity), Verifier(runner, drafting.make_coupling(settings)), speculator)
+        engine.observers += [stack.enter_context(closing(trace)) for trace in traces]
+        owned = stack.pop_all()
 
     eos_ids = target.eos_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set())
-    intake = Intake(
-        tokenizer,
-        runner.pool,
-        runner.vocab,
-        eos_ids,
-        capacity.max_length,
-        lookahead,
-        target.sampling_defaults,
-    )
-    engine = Engine(_scheduler(runner, capacity), Verifier(runner, make_coupling(settings)), speculator)
+    defaults = target.sampling_defaults
+    intake = Intake(tokenizer, runner.pool, runner.vocab, eos_ids, capacity.max_length, lookahead, defaults)
     description = f"{place} + {draft_place} for the draft" if mode == "ssd" else str(place)
     logger.info("Mode %s on %s.", mode, description)
-    return Assembly(engine, intake, Driver(engine), mode, description)
+    return Assembly(engine, intake, Driver(engine), mode, place, description, budget, owned)
+
+
+def create(path: str | os.PathLike[str]) -> TextIO:
+    try:
+        return open(path, "w", encoding="utf-8")
+    except OSError as error:
+        raise OptionError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _mode(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> str:
@@ -121,12 +136,15 @@ def _mode(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> str:
     if settings.draft is None:
         return "ar"
     # A few cores all add memory bandwidth, so the target should have them all.
-    return "ssd" if on[0] != on[1] or (on[0] == "cpu" and hardware.usable >= 8) else "sd"
+    spare = on[0] != on[1] or (on[0] == "cpu" and hardware.usable >= 8)
+    return "ssd" if spare and settings.draft != "ngram" else "sd"
 
 
-def _speculator(mode: str, setup: DraftSetup) -> Speculator:
+def make_speculator(mode: str, setup: DraftSetup) -> Speculator:
+    if mode == "ar":
+        return NoSpeculator()
     if mode == "sd":
-        return InlineSpeculator(make_drafter(setup), MAX_ROWS)
+        return InlineSpeculator(drafting.make_drafter(setup), setup.vocab, MAX_ROWS)
     return RemoteSpeculator(partial(_start_child, setup))
 
 
@@ -154,8 +172,3 @@ def _footprint(checkpoint: Checkpoint, precision: Precision, place: Place, loade
 
 def _free_bytes(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else available_memory_bytes()
-
-
-def _load(checkpoint: Checkpoint, backend: Backend, precision: Precision) -> Decoder:
-    with progress(f"Loading {checkpoint.name}", checkpoint.architecture.parameters) as advance:
-        return load_decoder(checkpoint, backend, precision, advance)

@@ -35,11 +35,18 @@ def quantize(weight: torch.Tensor, bits: int) -> Blocks:
     blocks = -(-inputs // BLOCK)
     codes = torch.empty(outputs, blocks, BLOCK, dtype=torch.int8)
     scales = torch.empty(outputs, blocks, dtype=torch.float16)
-    largest = 2 ** (bits - 1) - 1
     step = max(1, _CHUNK // inputs)
     for start in range(0, outputs, step):
         rows = slice(start, start + step)
         x = torch.nn.functional.pad(weight[rows].float(), (0, -inputs % BLOCK)).view(-1, blocks, BLOCK)
-        scales[rows] = x.abs().amax(-1) / largest
-        codes[rows] = (x / scales[rows, :, None]).nan_to_num_(0).round_().clamp_(-largest, largest)
+        codes[rows], scales[rows] = _round(x, 2 ** (bits - 1))
     return Blocks(codes, scales, None, bits, inputs)
+
+
+def _round(x: torch.Tensor, reach: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes from -reach to reach - 1. The weight farthest from zero takes the longer side, whatever its sign."""
+    low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
+    scales = torch.where(high > -low, high, low) / -reach
+    codes = (x / scales).nan_to_num_(0).round_().clamp_(-reach, reach - 1)
+    # For these codes, the scale with the least squared error.
+    return codes, torch.linalg.vecdot(x, codes) / torch.linalg.vecdot(codes, codes).clamp_(min=1)

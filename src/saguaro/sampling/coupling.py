@@ -71,3 +71,11 @@ class Coupling(Protocol):
 
         Each has exactly the target's distribution. A drafted token is accepted if it comes back.
         """
+
+
+def ranked_guess(token: int, candidates: list[int], scores: list[float]) -> Guess | None:
+    """A guess from one row of a Ranking, without its empty places."""
+    if token < 0:
+        return None
+    count = candidates.index(-1) if candidates[-1] < 0 else len(candidates)
+    return Guess(token, candidates[:count], scores[:count])

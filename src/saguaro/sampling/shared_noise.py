@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from saguaro.ops.backend import Backend
-from saguaro.sampling.coupling import Drafted, Guess, Site
+from saguaro.sampling.coupling import Drafted, Guess, Site, ranked_guess
 from saguaro.sampling.state import SamplerState, prepare
 
 
@@ -35,11 +35,3 @@ class SharedNoise:
     ) -> list[int]:
         tokens: list[int] = backend.draw(logits, prepare(backend, logits, states), 1).tokens[:, 0].tolist()
         return tokens
-
-
-def ranked_guess(token: int, candidates: list[int], scores: list[float]) -> Guess | None:
-    """A guess from one row of a Ranking, without its empty places."""
-    if token < 0:
-        return None
-    count = candidates.index(-1) if candidates[-1] < 0 else len(candidates)
-    return Guess(token, candidates[:count], scores[:count])

@@ -5,12 +5,15 @@ proposal for each. `propose` then looks the real outcome up, and falls back on t
 here knows of threads or processes: the caller interrupts simply by not calling `work` again.
 """
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from saguaro.drafters.drafter import Branch, Context, Drafter
+from saguaro.errors import SpeculatorError
 from saguaro.sampling.coupling import Guess
-from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.backup import Backup
+from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
 from saguaro.speculation.planners.planner import Outcome, Planner, Speculation
 from saguaro.speculation.workbench import CHUNK, Workbench
 
@@ -19,73 +22,76 @@ from saguaro.speculation.workbench import CHUNK, Workbench
 class _Round:
     """A sequence's proposal while it is being verified."""
 
-    sent: list[int]
+    proposal: Proposal
     guesses: list[Guess]  # the primary's, at as many positions as it has seen
-    from_backup: bool = False
-    speculation: Speculation | None = None  # both are set by planning
-    cache: dict[Outcome, Branch] | None = None
+    speculation: Speculation | None = None  # set by planning, which also fills the cache
+    cache: dict[Outcome, Branch] = field(default_factory=dict)
 
 
 class AheadSpeculator:
-    def __init__(self, drafter: Drafter, planner: Planner, backup: Drafter, budget: int) -> None:
-        self.bench = Workbench(drafter, [backup])
+    def __init__(
+        self, drafter: Drafter, vocab: int, planner: Planner, backup: Backup, budget: int, interruptible: bool = True
+    ) -> None:
+        self.bench = Workbench(drafter, vocab, backup.drafters)
         self._planner = planner
         self._backup = backup
         self._budget = budget
+        self._interruptible = interruptible
         self._rounds: dict[Context, _Round] = {}
 
     def open(self, message: Open) -> None:
-        self.bench.open(message)
         # The target's first token is the outcome of an empty proposal, and is guessed like any other.
-        self._rounds[self.bench.contexts[message.sequence]] = _Round([], [])
+        self._rounds[self.bench.open(message)] = _Round(Proposal(), [])
 
     def close(self, sequence: int) -> None:
         del self._rounds[self.bench.close(sequence)]
 
+    def take_steps(self) -> list[DraftStep]:
+        return self.bench.take_steps()
+
     def shutdown(self) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         bench = self.bench
+        while not self._interruptible and self._draft_ahead():
+            pass
         found = [self._look_up(ask) for ask in asks]
-        drafters = [bench.primary if hit else self._backup for _, hit in found]
-        rooms: dict[Drafter, dict[Branch, int]] = {}
+        backup = self._backup.choose(len(asks), pace.verify_s)
+        drafters = [bench.primary if hit else backup for _, hit in found]
+        rooms: dict[Drafter, dict[Branch, int]] = {bench.primary: {}, backup: {}}
         for ask, (branch, _), drafter in zip(asks, found, drafters, strict=True):
             if drafter is not bench.primary or bench.is_ready(branch.context):
-                rooms.setdefault(drafter, {})[branch] = ask.room
+                rooms[drafter][branch] = ask.room
+        from_scratch = any(room and not branch.guesses for branch, room in rooms[bench.primary].items())
+        start = time.perf_counter()
         for drafter, its_rooms in rooms.items():
             bench.finish(drafter, its_rooms)
+        if from_scratch:
+            self._backup.observe_draft(time.perf_counter() - start)
+
         proposals = []
         for ask, (branch, hit), drafter in zip(asks, found, drafters, strict=True):
-            proposals.append(bench.send(branch, ask, hit))
-            primary = drafter is bench.primary
-            self._rounds[branch.context] = _Round(proposals[-1].tokens, branch.guesses * primary, not primary)
+            from_backup = drafter is not bench.primary
+            proposals.append(bench.send(branch, ask, hit, from_backup))
+            self._rounds[branch.context] = _Round(proposals[-1], [] if from_backup else branch.guesses)
         return proposals
 
     def plan(self) -> bool:
         """Fills the cache with empty branches, for each proposal that has none. Says whether there were any."""
-        rounds = {c: r for c, r in self._rounds.items() if r.cache is None and self.bench.is_ready(c)}
+        rounds = {c: r for c, r in self._rounds.items() if r.speculation is None and self.bench.is_ready(c)}
         # The primary has not yet seen the position after a proposal, nor any of a backup's.
         probes = {
             context: [
                 Branch(context, state.position, [], state)
-                for state in context.state.along(round.sent)[len(round.guesses) :]
+                for state in context.state.along(round.proposal.tokens)[len(round.guesses) :]
             ]
             for context, round in rounds.items()
         }
         if batch := [probe for family in probes.values() for probe in family]:
-            self.bench.step(self.bench.primary, batch)
+            self.bench.step(self.bench.primary, batch, "plan")
         for context, round in rounds.items():
-            seen = round.guesses + [probe.guesses[0] if probe.guesses else Guess(-1) for probe in probes[context]]
-            sampled = context.state.rules.temperature > 0
-            round.speculation = Speculation(round.sent, seen[: len(round.sent) + 1], round.from_backup, sampled)
-            outcomes = self._planner.plan(round.speculation, self._budget)
-            states = context.state.along(round.sent)
-            fan_outs = self._fan_outs(context)
-            round.cache = {
-                Outcome(k, bonus): Branch(context, context.verified + k, [bonus], states[k].after(bonus), fan_outs)
-                for k, bonus in outcomes
-            }
+            self._fill(context, round, [_scores_of(probe) for probe in probes[context]])
         return bool(rounds)
 
     def catch_up(self) -> bool:
@@ -94,32 +100,50 @@ class AheadSpeculator:
 
     def work(self) -> bool:
         """Does one step of whatever is most useful, and says whether there was any."""
-        if self.plan():
-            return True
+        return self.plan() or self._draft_ahead() or self.catch_up()
+
+    def _fill(self, context: Context, round: _Round, probed: list[Guess]) -> None:
+        sent = round.proposal.tokens
+        guesses = (round.guesses + probed)[: len(sent) + 1]
+        round.speculation = Speculation(sent, guesses, round.proposal.from_backup, context.state.rules.temperature > 0)
+        states, fan_outs = context.state.along(sent), self._fan_outs(context)
+        for k, bonus in list(self._planner.plan(round.speculation, self._budget))[: self._budget]:
+            if not (0 <= k <= len(sent) and 0 <= bonus < self.bench.vocab):
+                raise SpeculatorError(f"{type(self._planner).__name__} planned the impossible outcome {k, bonus}")
+            branch = Branch(context, context.verified + k, [bonus], states[k].after(bonus), fan_outs)
+            round.cache[Outcome(k, bonus)] = branch
+
+    def _draft_ahead(self) -> bool:
         unfinished = [
             branch
             for context, round in self._rounds.items()
-            for branch in (round.cache or {}).values()
+            for branch in round.cache.values()
             if not branch.ended and len(branch.guesses) < self.bench.lookaheads[context]
         ]
-        if not unfinished:
-            return self.catch_up()
-        self.bench.step(self.bench.primary, unfinished)
-        return True
+        if unfinished:
+            self.bench.step(self.bench.primary, unfinished, "ahead")
+        return bool(unfinished)
 
     def _look_up(self, ask: Ask) -> tuple[Branch, bool | None]:
         """The outcome's branch, and whether the cache had it."""
         round = self._rounds[self.bench.contexts[ask.sequence]]
         outcome = Outcome(len(ask.verified) - 1, ask.verified[-1])
         hit = None
-        if round.cache is not None and round.speculation is not None:
+        if round.speculation is not None:
+            hit = outcome in round.cache
             self._planner.observe(round.speculation, outcome)
-            if outcome in round.cache:
-                return round.cache[outcome], True
-            hit = False
+            if round.proposal.tokens or round.proposal.from_backup:
+                self._backup.observe_round(round.proposal.from_backup, len(ask.verified), hit)
+        if hit:
+            return round.cache[outcome], True
         branch = self.bench.branch_for(ask)
         branch.fan_outs = self._fan_outs(branch.context)
         return branch, hit
 
     def _fan_outs(self, context: Context) -> Sequence[int]:
         return self._planner.fan_outs(self.bench.lookaheads[context], self._budget)
+
+
+def _scores_of(probe: Branch) -> Guess:
+    """Without the token, whose randomness a later proposal may use: a plan must not depend on that."""
+    return Guess(-1, probe.guesses[0].candidates, probe.guesses[0].scores) if probe.guesses else Guess(-1)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from saguaro.drafters.drafter import Drafter
-from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
 from saguaro.speculation.workbench import Workbench
 
 
 class InlineSpeculator:
-    def __init__(self, drafter: Drafter, prefill_tokens: int) -> None:
-        self._bench = Workbench(drafter)
+    def __init__(self, drafter: Drafter, vocab: int, prefill_tokens: int) -> None:
+        self._bench = Workbench(drafter, vocab)
         self._prefill_tokens = prefill_tokens  # a round; as many as the target's, so that it keeps pace
 
     def open(self, message: Open) -> None:
@@ -18,7 +18,7 @@ class InlineSpeculator:
     def close(self, sequence: int) -> None:
         self._bench.close(sequence)
 
-    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         bench = self._bench
         # A sequence that is decoding has at most its last token unread, and its first step takes that.
         bench.catch_up(self._prefill_tokens, leave=1)
@@ -26,6 +26,9 @@ class InlineSpeculator:
         rooms = {b: ask.room for b, ask in zip(branches, asks, strict=True) if bench.is_ready(b.context)}
         bench.finish(bench.primary, rooms)
         return [bench.send(branch, ask) for branch, ask in zip(branches, asks, strict=True)]
+
+    def take_steps(self) -> list[DraftStep]:
+        return self._bench.take_steps()
 
     def shutdown(self) -> None:
         pass

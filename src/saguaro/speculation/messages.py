@@ -28,9 +28,16 @@ class Ask(msgspec.Struct, array_like=True):
     room: int  # the most tokens that the verifier can take this round
 
 
+class Pace(msgspec.Struct, frozen=True):
+    """What the engine has measured of the verifier."""
+
+    verify_s: float = 0.0  # a pass like the next; 0 until known
+
+
 class Propose(msgspec.Struct, tag=True):
     round: int
     asks: list[Ask]
+    pace: Pace
 
 
 class Proposal(msgspec.Struct, array_like=True, frozen=True):
@@ -39,16 +46,24 @@ class Proposal(msgspec.Struct, array_like=True, frozen=True):
     tokens: list[int] = []
     q: list[Sparse | None] = []  # for each token; None where it was certain
     hit: bool | None = None  # None where nothing had been drafted ahead
+    from_backup: bool = False
+
+
+class DraftStep(msgspec.Struct):
+    kind: str  # prefill, plan, ahead, draft (while the verifier waits) or backup
+    rows: int
+    start_s: float  # by time.perf_counter
+    end_s: float
 
 
 class Reply(msgspec.Struct, tag=True):
     round: int
     proposals: list[Proposal]  # one for each ask
-    step_s: float  # the longest that the speculator has lately been busy with one draft step
+    steps: list[DraftStep]  # since the last reply
 
 
 class Ready(msgspec.Struct, tag=True):
-    step_s: float
+    steps: list[DraftStep]  # of a rehearsal: the first measure for deadlines
 
 
 class Failed(msgspec.Struct, tag=True):

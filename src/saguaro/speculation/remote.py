@@ -8,7 +8,7 @@ import msgspec
 
 from saguaro.errors import SpeculatorError
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Ask, Close, Failed, Open, Proposal, Propose, Ready, Reply
+from saguaro.speculation.messages import Ask, Close, DraftStep, Failed, Open, Pace, Proposal, Propose, Ready, Reply
 from saguaro.speculation.workbench import CHUNK
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,8 @@ class RemoteSpeculator:
         self._clock = clock
         self._sequences: dict[int, Open] = {}  # kept up to date, to brief a new speculator
         self._round = 0
-        self._step_s = 0.0
+        self._steps: list[DraftStep] = []
+        self._step_s = 0.0  # the longest of the recent steps
         self._pause_s = 0.0
         self._good_rounds = 0
         self._start_s = 0.0
@@ -54,12 +55,12 @@ class RemoteSpeculator:
         del self._sequences[sequence]
         self._tell(Close(sequence))
 
-    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         proposals = [Proposal() for _ in asks]
         self.maintain()
         if self.is_ready and asks:
             try:
-                proposals = self._exchange(list(asks))
+                proposals = self._exchange(list(asks), pace)
             except ChannelClosed as error:
                 self._give_up(str(error))
         for ask in asks:
@@ -83,6 +84,10 @@ class RemoteSpeculator:
         except (ChannelClosed, OSError) as error:
             self._give_up(str(error))
 
+    def take_steps(self) -> list[DraftStep]:
+        steps, self._steps = self._steps, []
+        return steps
+
     def shutdown(self) -> None:
         self.is_ready = False
         channel, self._channel = self._channel, None
@@ -92,14 +97,15 @@ class RemoteSpeculator:
     def _greet(self, timeout_s: float | None) -> bool:
         message = self._receive(timeout_s)
         if isinstance(message, Ready):
-            self.is_ready, self._step_s = True, message.step_s
+            self.is_ready = True
+            self._measure(message.steps)
             for sequence in self._sequences.values():
                 self._tell(sequence)
         return self.is_ready
 
-    def _exchange(self, asks: list[Ask]) -> list[Proposal]:
+    def _exchange(self, asks: list[Ask], pace: Pace) -> list[Proposal]:
         self._round += 1
-        self._tell(Propose(self._round, asks))
+        self._tell(Propose(self._round, asks, pace))
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
         unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
         steps = 2 + max(ask.room for ask in asks) + unread
@@ -107,10 +113,14 @@ class RemoteSpeculator:
         deadline = self._clock() + allowed_s
         while (reply := self._receive(max(0.0, deadline - self._clock()))) is not None:
             if isinstance(reply, Reply) and reply.round == self._round:  # any other is stale
-                self._step_s = max(reply.step_s, 0.99 * self._step_s)
+                self._measure(reply.steps)
+                self._steps = reply.steps
                 self._good_rounds += 1
                 return reply.proposals
         raise ChannelClosed(f"it gave no reply within {allowed_s:.1f} s")
+
+    def _measure(self, steps: list[DraftStep]) -> None:
+        self._step_s = max([0.99 * self._step_s, *(step.end_s - step.start_s for step in steps)])
 
     def _tell(self, message: Open | Close | Propose) -> None:
         if self.is_ready and self._channel is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
 
 
 class Speculator(Protocol):
@@ -11,8 +11,11 @@ class Speculator(Protocol):
 
     def close(self, sequence: int) -> None: ...
 
-    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         """One proposal for each ask. Called before every target pass, even with no asks."""
+
+    def take_steps(self) -> list[DraftStep]:
+        """What it has done since the last call."""
 
     def shutdown(self) -> None: ...
 
@@ -26,8 +29,11 @@ class NoSpeculator:
     def close(self, sequence: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask]) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         return [Proposal() for _ in asks]
+
+    def take_steps(self) -> list[DraftStep]:
+        return []
 
     def shutdown(self) -> None:
         pass

@@ -1,12 +1,12 @@
 """The sequences that a speculator holds, and the steps from an outcome to a proposal."""
 
 import time
-from collections import deque
 from collections.abc import Iterable, Sequence
 
 from saguaro.drafters.drafter import Branch, Context, Drafter
+from saguaro.errors import SpeculatorError
 from saguaro.sampling.state import SamplerState
-from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.messages import Ask, DraftStep, Open, Proposal
 
 # A sequence this far behind reads its backlog within its next draft step. One further behind gets
 # empty proposals until it has caught up, so that it delays nobody.
@@ -14,14 +14,19 @@ CHUNK = 32
 
 
 class Workbench:
-    def __init__(self, primary: Drafter, others: Iterable[Drafter] = ()) -> None:
+    def __init__(self, primary: Drafter, vocab: int, others: Iterable[Drafter] = ()) -> None:
         self.primary = primary
+        self.vocab = vocab
         self._drafters = list(dict.fromkeys([primary, *others]))
         self.contexts: dict[int, Context] = {}
         self.lookaheads: dict[Context, int] = {}
-        self.step_times_s: deque[float] = deque(maxlen=64)
+        self._steps: list[DraftStep] = []
 
-    def open(self, message: Open) -> None:
+    def take_steps(self) -> list[DraftStep]:
+        steps, self._steps = self._steps, []
+        return steps
+
+    def open(self, message: Open) -> Context:
         state = SamplerState.start(message.rules, message.prompt)
         for token in message.output:
             state = state.after(token)
@@ -29,6 +34,7 @@ class Workbench:
         self.lookaheads[context] = message.lookahead
         for drafter in self._drafters:
             drafter.open(context)
+        return context
 
     def close(self, sequence: int) -> Context:
         context = self.contexts.pop(sequence)
@@ -47,7 +53,7 @@ class Workbench:
             backlog = self.primary.backlog(context)
             start = time.perf_counter()
             if left and backlog > leave and self.primary.catch_up(context, min(left, backlog)):
-                self.step_times_s.append(time.perf_counter() - start)
+                self._steps.append(DraftStep("prefill", min(left, backlog), start, time.perf_counter()))
                 left -= min(left, backlog)
         return left < tokens
 
@@ -62,22 +68,24 @@ class Workbench:
         state = context.state.along(ask.verified)[-1]
         return Branch(context, context.verified + accepted, ask.verified[accepted:], state)
 
-    def step(self, drafter: Drafter, branches: Sequence[Branch]) -> None:
+    def step(self, drafter: Drafter, branches: Sequence[Branch], kind: str) -> None:
         """Drafts one more token for all the branches, in one batch."""
         start = time.perf_counter()
         for branch, guess in zip(branches, drafter.guess(branches), strict=True):
             if guess is None:
                 branch.ended = True
-            else:
+            elif 0 <= guess.token < self.vocab:
                 branch.append(guess)
-        self.step_times_s.append(time.perf_counter() - start)
+            else:
+                raise SpeculatorError(f"{type(drafter).__name__} guessed {guess.token}, which is no token id")
+        self._steps.append(DraftStep(kind, len(branches), start, time.perf_counter()))
 
     def finish(self, drafter: Drafter, rooms: dict[Branch, int]) -> None:
         """Drafts until every branch has ended or filled its room."""
         while short := [b for b, room in rooms.items() if not b.ended and len(b.guesses) < room]:
-            self.step(drafter, short)
+            self.step(drafter, short, "draft" if drafter is self.primary else "backup")
 
-    def send(self, branch: Branch, ask: Ask, hit: bool | None = None) -> Proposal:
+    def send(self, branch: Branch, ask: Ask, hit: bool | None = None, from_backup: bool = False) -> Proposal:
         """Makes the branch the sequence's line, and returns as much of it as there is room for."""
         context = branch.context
         context.state = context.state.along(ask.verified)[-1]
@@ -85,4 +93,4 @@ class Workbench:
         for drafter in self._drafters:
             drafter.adopt(branch)
         sent = branch.guesses[: ask.room]
-        return Proposal([guess.token for guess in sent], [guess.q for guess in sent], hit)
+        return Proposal([guess.token for guess in sent], [guess.q for guess in sent], hit, from_backup)

@@ -3,7 +3,7 @@
 from saguaro.sampling.state import Rules
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, Open, Propose, Ready, Reply, ToSpeculator
+from saguaro.speculation.messages import Close, DraftStep, Open, Propose, Ready, Reply, ToSpeculator
 from saguaro.speculation.workbench import CHUNK
 
 
@@ -30,18 +30,18 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
         case Close():
             speculator.close(message.sequence)
         case Propose():
-            proposals = speculator.propose(message.asks)
-            channel.send(Reply(message.round, proposals, max(speculator.bench.step_times_s, default=0.0)))
+            proposals = speculator.propose(message.asks, message.pace)
+            channel.send(Reply(message.round, proposals, speculator.take_steps()))
             # Every round gets these two steps, however soon the outcome comes: hits then do not
             # depend on timing, and a new prompt is read even beside a busy batch.
             speculator.plan()
             speculator.catch_up()
 
 
-def _rehearse(speculator: AheadSpeculator) -> float:
-    """Drafts ahead for a made-up prompt, and returns the longest step: the first measure for deadlines."""
+def _rehearse(speculator: AheadSpeculator) -> list[DraftStep]:
+    """Drafts ahead for a made-up prompt, which also warms the draft up."""
     speculator.open(Open(-1, [0] * (CHUNK - 1), [], Rules(), lookahead=1))
     while speculator.work():
         pass
     speculator.close(-1)
-    return max(speculator.bench.step_times_s, default=0.0)
+    return speculator.take_steps()

@@ -33,15 +33,22 @@ def decode_text(data: bytes, source: str) -> str:
     return re.sub(r"(?m)^\ufeff", "", re.sub(r"\r\n?", "\n", text))
 
 
-def read_prompts(path: Path) -> list[Prompt]:
+def read_text(path: Path) -> str:
     try:
-        return parse_prompts(path.read_bytes(), str(path))
+        return decode_text(path.read_bytes(), str(path))
     except OSError as error:
         raise PromptError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_prompts(path: Path) -> list[Prompt]:
+    return _prompts_in(read_text(path), str(path))
+
+
 def parse_prompts(data: bytes, source: str) -> list[Prompt]:
-    text = decode_text(data, source)
+    return _prompts_in(decode_text(data, source), source)
+
+
+def _prompts_in(text: str, source: str) -> list[Prompt]:
     if source.lower().endswith((".jsonl", ".ndjson", ".json")) or re.match(r'\s*(\[\s*)?\{\s*"', text):
         prompts = _json_prompts(text, source)
     else:

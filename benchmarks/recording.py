@@ -1,0 +1,95 @@
+"""The target's text on some prompts, with the draft's scores along it. Recorded once, and then replayed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from saguaro.config import Settings
+from saguaro.engine.driver import Driver
+from saguaro.engine.intake import Intake
+from saguaro.engine.loop import Engine
+from saguaro.engine.scheduler import Scheduler
+from saguaro.engine.verifier import Verifier
+from saguaro.kv.batch import Span
+from saguaro.launch import placement
+from saguaro.launch.assembly import MAX_ROWS
+from saguaro.launch.capacity import make_pool
+from saguaro.launch.hardware import Hardware
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.loader import Precision, load_decoder
+from saguaro.request import SamplingParams
+from saguaro.runtime.runner import Runner
+from saguaro.sampling.coupling import Coupling
+from saguaro.sampling.shared_noise import SharedNoise
+from saguaro.sampling.state import Rules
+from saguaro.speculation.speculator import NoSpeculator, Speculator
+from saguaro.text.prompt_file import Prompt
+from saguaro.text.tokenizer import Tokenizer
+
+POOL_TOKENS = 32768
+
+
+class Text(msgspec.Struct):
+    prompt: list[int]
+    output: list[int]
+    rules: Rules
+
+
+class Scored(msgspec.Struct):
+    """A greedy text, with the draft's top tokens and their logits before each output token."""
+
+    text: Text
+    tokens: list[list[int]]
+    logits: list[list[float]]
+
+
+def read_scored(path: Path) -> list[Scored]:
+    return msgspec.json.decode(path.read_bytes(), type=list[Scored])
+
+
+@dataclass
+class Pair:
+    """Both models, loaded once. Their prefix caches last from run to run, so each prompt is read once."""
+
+    target: Runner
+    draft: Runner
+    intake: Intake
+
+    @staticmethod
+    def load(target: str, draft: str, lookahead: int) -> "Pair":
+        place, _ = placement.taking_turns(Settings(target), Hardware.detect(), ("cpu", "cpu"))
+        backend, checkpoint = placement.make_backend(place, "auto"), Checkpoint(target)
+        big, small = (
+            Runner(load_decoder(source, backend, precision), backend, make_pool(POOL_TOKENS, POOL_TOKENS // 2))
+            for source, precision in ((checkpoint, Precision()), (Checkpoint(draft), Precision(quantization="int8")))
+        )
+        tokenizer = Tokenizer.load(checkpoint.folder)
+        return Pair(big, small, Intake(tokenizer, big.pool, big.vocab, checkpoint.eos_ids, 2048, lookahead))
+
+    def generate(
+        self,
+        prompts: list[Prompt],
+        tokens: int,
+        temperature: float,
+        speculator: Speculator | None = None,
+        coupling: Coupling | None = None,
+    ) -> list[Text]:
+        scheduler = Scheduler(self.target.pool, len(prompts), MAX_ROWS)
+        engine = Engine(scheduler, Verifier(self.target, coupling or SharedNoise()), speculator or NoSpeculator())
+        params = [
+            SamplingParams(temperature=temperature, seed=seed, max_tokens=tokens, min_tokens=tokens)
+            for seed in range(len(prompts))
+        ]
+        requests = self.intake.requests([self.intake.as_user_turn(prompt) for prompt in prompts], params)
+        list(Driver(engine).finished(requests))
+        return [Text(one.prompt, one.output, one.state.rules) for request in requests for one in request.sequences]
+
+    def score(self, text: Text, count: int) -> Scored:
+        tokens, pool = text.prompt + text.output[:-1], self.draft.pool
+        pages = [pool.allocate() for _ in range(pool.pages_for(len(tokens)))]
+        logits = self.draft.forward([Span(tokens, 0, pages, len(text.output))])
+        pool.release(pages)
+        logits[:, list(text.rules.end_ids)] = -1e9  # as min_tokens does
+        top = logits.topk(count)
+        return Scored(text, top.indices.tolist(), top.values.tolist())

@@ -1,0 +1,25 @@
+"""Loads a user's class that an option names as module:Class."""
+
+import importlib
+import os
+import sys
+from typing import TypeVar
+
+from saguaro.errors import OptionError
+
+T = TypeVar("T")
+
+
+def load(name: str, base: type[T]) -> type[T]:
+    module, _, attribute = name.partition(":")
+    if module == "__main__":
+        raise OptionError(f"{name} cannot reach the speculator's process; move the class to a module of its own")
+    if os.getcwd() not in sys.path:  # a command does not look there by itself
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except Exception as error:  # importing runs the user's code
+        raise OptionError(f"cannot load {name}: {type(error).__name__}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise OptionError(f"{name} must be a subclass of saguaro.extend.{base.__name__}")
+    return found

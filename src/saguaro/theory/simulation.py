@@ -1,0 +1,67 @@
+"""A discrete-event simulation of verifier and speculator, which checks the formulas. It uses none of them."""
+
+import heapq
+import random
+from collections.abc import Callable
+
+from saguaro.theory.forecast import Costs, Recipe, RoundKind
+
+
+class Simulation:
+    """Under ssd. Sequences never end, and each token is accepted by a coin of its own."""
+
+    def __init__(self, recipe: Recipe, costs: Costs, hit: RoundKind, miss: RoundKind, seed: int = 0) -> None:
+        self._recipe, self._costs = recipe, costs
+        self._kinds = {True: hit, False: miss}
+        self._random = random.Random(seed)
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._scheduled = self._rounds = self._tokens = 0
+        self._now_s = 0.0
+        self._hits = [True] * recipe.batch
+        self._depth = 0  # tokens that the cached branches have
+        self._verifying = self._drafting = False
+
+    def tokens_per_second(self, rounds: int) -> float:
+        self._send()
+        while self._rounds < rounds:
+            self._now_s, _, event = heapq.heappop(self._events)
+            event()
+        return self._tokens / self._now_s
+
+    def _after(self, delay_s: float, event: Callable[[], None]) -> None:
+        self._scheduled += 1
+        heapq.heappush(self._events, (self._now_s + delay_s, self._scheduled, event))
+
+    def _send(self) -> None:
+        """The proposals go out, and both sides start."""
+        self._verifying = self._drafting = True
+        self._depth = -1  # the first step only scores the last position
+        self._after(self._costs.verify_s(sum(self._kinds[hit].length + 1 for hit in self._hits)), self._verified)
+        self._after(self._costs.draft_s(self._recipe.batch), self._stepped)
+
+    def _stepped(self) -> None:
+        self._depth += 1
+        self._drafting = self._verifying and self._depth < self._recipe.lookahead
+        if self._drafting:
+            self._after(self._costs.draft_s(self._recipe.batch * self._recipe.budget), self._stepped)
+        elif not self._verifying:
+            self._finish()
+
+    def _verified(self) -> None:
+        self._verifying = False
+        self._rounds += 1
+        for index, kind in enumerate([self._kinds[hit] for hit in self._hits]):
+            accepted = 0
+            while accepted < kind.length and self._random.random() < kind.acceptance:
+                accepted += 1
+            self._tokens += accepted + 1
+            self._hits[index] = self._random.random() < kind.hit_rate
+        if not self._drafting:
+            self._finish()
+
+    def _finish(self) -> None:
+        """The verifier waits while the draft model completes whatever falls to it."""
+        lookahead, slow = self._recipe.lookahead, self._recipe.backup == "draft"
+        lacking = [lookahead - self._depth if hit else lookahead * slow for hit in self._hits]
+        steps = [sum(count > step for count in lacking) for step in range(max(lacking))]
+        self._after(sum(map(self._costs.draft_s, steps)) + self._costs.overhead_s, self._send)

@@ -1,0 +1,75 @@
+"""Requests come and go in pools that are too small, while the speculator fails and repeats itself."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from saguaro import SamplingParams
+from saguaro.launch.drafting import PLANNERS
+from tests.rig import Rig, solo
+
+ROWS = 32
+
+
+class Traffic(RuleBasedStateMachine):
+    rig = None
+
+    @initialize(
+        planner=st.sampled_from(list(PLANNERS)),
+        backup=st.sampled_from(["auto", "draft", "ngram", "random", "none"]),
+        draft_pages=st.sampled_from([3, 20, 200]),
+    )
+    def start(self, planner, backup, draft_pages):
+        self.rig = Rig(planner=planner, backup=backup, pages=20, draft_pages=draft_pages, rows=ROWS, lookahead=6)
+        self.requests = []
+
+    @rule(
+        shared=st.sampled_from([0, 9, 40]),
+        own=st.lists(st.integers(0, 5), min_size=1, max_size=6),
+        params=st.builds(
+            SamplingParams,
+            max_tokens=st.integers(1, 30),
+            seed=st.integers(0, 3),
+            temperature=st.sampled_from([0, 1]),
+            frequency_penalty=st.sampled_from([0, 0.2]),
+            lookahead=st.sampled_from([None, 0, 2]),
+            n=st.integers(1, 3),
+        ),
+    )
+    def admit(self, shared, own, params):
+        self.requests.append(self.rig.add([1] * shared + own, params))
+
+    @rule(rounds=st.integers(1, 8))
+    def run(self, rounds):
+        for _ in range(rounds):
+            self.rig.engine.step()
+
+    @rule(index=st.integers(0, 50))
+    def abort(self, index):
+        if self.requests:
+            self.rig.engine.abort(self.requests[index % len(self.requests)].sequences[0])
+
+    @rule(fault=st.sampled_from(["dead", "paused"]))
+    def break_the_speculator(self, fault):
+        setattr(self.rig.link, fault, True)
+
+    @invariant()
+    def speculative_rows_count_against_the_budget(self):
+        assert max(self.rig.target.passes, default=0) <= ROWS
+
+    def teardown(self):
+        if self.rig is None:
+            return
+        for _ in range(5000):
+            if self.rig.engine.is_busy:
+                self.rig.engine.step()
+        self.rig.assert_all_free()
+        for request in self.requests:
+            first = request.sequences[0]
+            expected = solo(first.prompt, first.params)
+            assert first.output == (expected[: len(first.output)] if first.finish_reason == "abort" else expected)
+            assert request.is_finished
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=120, stateful_step_count=30)

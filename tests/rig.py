@@ -1,0 +1,160 @@
+"""The real engine over stand-in models, with the speculator stepped by hand at random."""
+
+import random
+import zlib
+from collections import deque
+from functools import cache
+
+import msgspec
+import numpy as np
+import torch
+
+from saguaro.drafters.model import ModelDrafter
+from saguaro.engine.driver import Driver
+from saguaro.engine.intake import Intake
+from saguaro.engine.loop import Engine
+from saguaro.engine.scheduler import Scheduler
+from saguaro.engine.verifier import Verifier
+from saguaro.kv.batch import SLOT, TOKEN, Batch
+from saguaro.kv.pages import PagePool
+from saguaro.launch.drafting import PLANNERS, make_backup
+from saguaro.ops.cpu import CpuBackend
+from saguaro.sampling.shared_noise import SharedNoise
+from saguaro.speculation import worker
+from saguaro.speculation.ahead import AheadSpeculator
+from saguaro.speculation.channel import ChannelClosed
+from saguaro.speculation.messages import FromSpeculator, Ready, ToSpeculator
+from saguaro.speculation.remote import RemoteSpeculator
+from saguaro.text.tokenizer import Tokenizer
+from tests import tiny
+
+TOKENIZER = Tokenizer(tiny.byte_tokenizer())
+
+
+@cache
+def logits_after(history, vocab, blur=0.0):
+    """A model in which every token of the history matters. A draft is the target, blurred."""
+    rng = np.random.default_rng(zlib.crc32(bytes(history)))
+    return (1.2 * rng.normal(size=vocab) + blur * rng.normal(size=vocab)).astype(np.float32)
+
+
+class TableRunner:
+    """Keeps each token in its KV slot and reads the history back, so any mistake with pages changes the logits."""
+
+    max_positions = 10_000
+
+    def __init__(self, pool, vocab, blur=0.0):
+        self.pool, self.vocab, self.blur = pool, vocab, blur
+        self.backend = CpuBackend()
+        self.slots = np.full(pool.pages * pool.page_size, 255, np.uint8)
+        self.passes = []
+
+    def forward(self, spans):
+        batch = Batch.of(spans, self.pool.page_size)
+        self.passes.append(len(batch.rows))
+        self.slots[batch.rows[:, SLOT]] = batch.rows[:, TOKEN]
+        rows = [
+            logits_after(self.slots[batch.visible_slots(r)].tobytes(), self.vocab, self.blur) for r in batch.outputs
+        ]
+        return torch.from_numpy(np.array(rows, np.float32).reshape(-1, self.vocab))
+
+    def copy_slots(self, sources, destinations):
+        self.slots[destinations] = self.slots[sources]
+
+
+class Loopback:
+    """A channel whose far end is the real worker. It gets a random number of steps before each message."""
+
+    def __init__(self, speculator, rng):
+        self.speculator, self.rng = speculator, rng
+        self.inbox = deque([Ready([])])
+        self.replies = []
+        self.paused = self.dead = False
+
+    def send(self, message):
+        if not (self.paused or self.dead):
+            for _ in range(self.rng.randrange(5)):
+                self.speculator.work()
+            worker.handle(self.speculator, _Far(self), _carried(message, ToSpeculator))
+
+    def receive(self, timeout_s):
+        if self.dead:
+            raise ChannelClosed("killed")
+        return self.inbox.popleft() if self.inbox else None
+
+    def close(self):
+        self.dead = True
+
+
+class _Far:
+    def __init__(self, near):
+        self.near = near
+
+    def send(self, message):
+        if self.near.replies and self.near.rng.random() < 0.3:  # a stale reply comes first
+            self.near.inbox.append(self.near.rng.choice(self.near.replies))
+        self.near.replies = [*self.near.replies[-3:], message]
+        self.near.inbox.append(_carried(message, FromSpeculator))
+
+
+def _carried(message, kind):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=kind)
+
+
+class Rig:
+    def __init__(
+        self,
+        vocab=6,
+        blur=0.7,
+        coupling=None,
+        planner="probability",
+        backup="draft",
+        lookahead=3,
+        budget=4,
+        pages=4000,
+        draft_pages=4000,
+        rows=256,
+        sequences=64,
+        drafter=ModelDrafter,
+    ):
+        coupling, rng = coupling or SharedNoise(), random.Random(0)
+        self.target = TableRunner(PagePool(pages, 4, idle_limit=8), vocab)
+        self.now_s = 0.0
+
+        def connect():
+            self.draft = TableRunner(PagePool(draft_pages, 4, idle_limit=8), vocab, blur)
+            primary = drafter(self.draft, coupling, vocab, vocab)
+            ahead = AheadSpeculator(primary, vocab, PLANNERS[planner](), make_backup(backup, primary, vocab), budget)
+            self.link = Loopback(ahead, rng)
+            return self.link
+
+        speculator = RemoteSpeculator(connect, lambda: self.now_s)
+        speculator.wait_until_ready()
+        self.engine = Engine(Scheduler(self.target.pool, sequences, rows), Verifier(self.target, coupling), speculator)
+        self.intake = Intake(TOKENIZER, self.target.pool, vocab, frozenset(), min(pages * 4, 4000), lookahead)
+        self.rounds = []
+        self.engine.observers.append(self)
+
+    def observe(self, round):
+        self.rounds.append(round)
+        self.now_s += 0.05
+
+    def add(self, prompt, params):
+        request = self.intake.request(prompt, params)
+        for sequence in request.sequences:
+            self.engine.add(sequence)
+        return request
+
+    def generate(self, prompts, params):
+        requests = self.intake.requests(prompts, params if isinstance(params, list) else [params] * len(prompts))
+        list(Driver(self.engine).finished(requests))
+        return [request.result() for request in requests]
+
+    def assert_all_free(self):
+        for pool in (self.target.pool, *([] if self.link.dead or self.link.paused else [self.draft.pool])):
+            assert pool.free_pages == pool.pages
+
+
+def solo(prompt, params, vocab=6):
+    """The text that the seed stands for, with no draft, batch or cache."""
+    return tiny.ids(Rig(vocab, lookahead=0, pages=1000, draft_pages=1).generate([prompt], params))[0]

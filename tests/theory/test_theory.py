@@ -1,0 +1,86 @@
+import itertools
+import math
+import subprocess
+import sys
+
+import pytest
+
+from saguaro.theory.estimates import Curve
+from saguaro.theory.fallback import critical_batch_size
+from saguaro.theory.fan_out import geometric_fan_out, geometric_shares, length_probabilities
+from saguaro.theory.forecast import BACKUPS, Costs, Rates, Recipe, RoundKind, round_kinds, tokens_per_second
+from saguaro.theory.simulation import Simulation
+from saguaro.theory.speedup import long_run_hit_rate, sd_speedup, ssd_speedup
+
+GPU = Costs(Curve({1: 1.0}), Curve({1: 0.15}))
+CPU = Costs(Curve({1: 0.13, 4: 0.17, 8: 0.29}), Curve({1: 0.006, 8: 0.016}), 0.001)
+RATES = Rates(0.75, 0.88, 5, 18)
+
+
+@pytest.mark.parametrize(("acceptance", "power"), list(itertools.product([0.2, 0.6, 0.9], [0.3, 0.5, 1.5])))
+@pytest.mark.parametrize(("lookahead", "budget"), [(1, 7), (2, 3), (3, 8), (3, 14)])
+def test_geometric_fan_out_is_the_brute_force_optimum(lookahead, budget, acceptance, power):
+    def misses(counts):
+        return sum(p * f**-power for p, f in zip(length_probabilities(acceptance, lookahead), counts, strict=True))
+
+    splits = [c for c in itertools.product(range(1, budget + 1), repeat=lookahead + 1) if sum(c) == budget]
+    assert misses(geometric_fan_out(budget, lookahead, acceptance, power)) == pytest.approx(min(map(misses, splits)))
+    assert misses(geometric_shares(budget, lookahead, acceptance, power)) <= min(map(misses, splits)) + 1e-12
+
+
+def test_whole_numbers_approach_the_theorem():
+    first = geometric_shares(2000, 3, 0.7, 0.5)[0]
+    theorem = [first * 0.7 ** (k / 1.5) for k in range(3)] + [first * 0.7 ** (3 / 1.5) * 0.3 ** (-1 / 1.5)]
+    assert geometric_fan_out(2000, 3, 0.7, 0.5) == pytest.approx(theorem, abs=1)
+
+
+@pytest.mark.parametrize("batch", [1, 4, 16])
+@pytest.mark.parametrize("backup", ["draft", "ngram"])
+def test_theorem_7_agrees_with_the_simulation(backup, batch):
+    hit = RoundKind(5, 0.75, 0.9)
+    miss, backup_time = (hit, 0.75) if backup == "draft" else (RoundKind(5, 0.2, 0.6), 0)
+    hits = long_run_hit_rate(hit.hit_rate, miss.hit_rate)
+    simulated = Simulation(Recipe("ssd", batch, 5, 18, backup), GPU, hit, miss).tokens_per_second(20_000 // batch)
+    assert simulated / batch == pytest.approx(
+        ssd_speedup(hits, hit.tokens, miss.tokens, 0.75, backup_time, batch), 0.03
+    )
+
+
+@pytest.mark.parametrize("costs", [GPU, CPU, Costs(Curve({1: 1.0}), Curve({1: 0.4}))])
+@pytest.mark.parametrize(("batch", "backup"), list(itertools.product([1, 4], BACKUPS)))
+def test_the_forecast_agrees_with_the_simulation(costs, batch, backup):
+    recipe = Recipe("ssd", batch, 4, 16, backup)
+    simulated = Simulation(recipe, costs, *round_kinds(recipe, RATES)).tokens_per_second(20_000 // batch)
+    assert simulated == pytest.approx(tokens_per_second(recipe, costs, RATES), rel=0.03)
+
+
+def test_the_forecast_reduces_to_the_papers_formulas():
+    tokens = RoundKind(5, 0.75, 0).tokens
+    assert tokens_per_second(Recipe("sd", 1, 5), GPU, RATES) == pytest.approx(sd_speedup(tokens, 0.75))
+    ours = tokens_per_second(Recipe("ssd", 3, 5, 18, "draft"), GPU, RATES)
+    assert ours == pytest.approx(3 * ssd_speedup(0.88, tokens, tokens, 0.75, 0.75, batch=3))
+
+
+@pytest.mark.parametrize(("step", "backup_hits"), [(0.15, 0.85), (0.05, 0.8), (0.08, 0.35)])
+def test_the_critical_batch_size_agrees_with_the_simulation(step, backup_hits):
+    hit, miss, costs = RoundKind(5, 0.8, 0.85), RoundKind(5, 0.0, backup_hits), Costs(Curve({1: 1}), Curve({1: step}))
+
+    def speed(batch, backup, kind):
+        return Simulation(Recipe("ssd", batch, 5, 18, backup), costs, hit, kind).tokens_per_second(40_000 // batch)
+
+    crossing = next(batch for batch in range(1, 30) if speed(batch, "ngram", miss) > speed(batch, "draft", hit))
+    hits = long_run_hit_rate(0.85, backup_hits)
+    critical = critical_batch_size(0.85, 5 * step, hit.tokens, hits * hit.tokens + (1 - hits) * miss.tokens)
+    assert abs(crossing - math.ceil(critical)) <= 1
+
+
+def test_a_quick_draft_is_always_the_better_backup():
+    assert critical_batch_size(0.85, 0.05, 3.5, 3.1) == math.inf
+
+
+def test_plan_runs_without_torch():
+    flags = ["plan", "--verify-ms", "18", "--draft-ms", "2.7", "--acceptance", "0.75", "--batch", "1"]
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "saguaro", *flags], capture_output=True, text=True)
+    assert " torch\n" not in done.stderr
+    speeds = [float(line.split()[-1]) for line in done.stdout.splitlines()[-3:]]
+    assert speeds[0] == 55.6 < speeds[1] < speeds[2]
