@@ -27,6 +27,8 @@ add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512cd -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION saguaro/ops)

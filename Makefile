@@ -3,7 +3,7 @@ TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test kernels lint install
 
 demo: install
 	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96
@@ -11,6 +11,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+kernels: install
+	tests/native/check-sanitized
+	tests/native/check-arm
 
 lint: install
 	$(BIN)/ruff check .

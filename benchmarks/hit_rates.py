@@ -17,6 +17,7 @@ from saguaro.sampling.coupling import Coupling, Guess
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.backup import FixedBackup
+from saguaro.speculation.budget import Budget
 from saguaro.speculation.messages import Ask, Open, Pace, Proposal
 from saguaro.speculation.planners.geometric import GeometricPlanner
 from saguaro.speculation.planners.planner import Outcome, Speculation
@@ -43,7 +44,7 @@ class Unhurried(AheadSpeculator):
     def __init__(self, pair: Pair, coupling: Coupling) -> None:
         drafter = ModelDrafter(pair.draft, coupling, pair.target.vocab, max(BUDGETS) + 1)
         self.witness = Witness()
-        super().__init__(drafter, pair.target.vocab, self.witness, FixedBackup(drafter), BUDGET)
+        super().__init__(drafter, pair.target.vocab, self.witness, FixedBackup(drafter), Budget(BUDGET, BUDGET))
 
     def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         while self.catch_up():

@@ -7,7 +7,6 @@ pair. After a rejected token they are those along the target's text, as the draf
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -26,12 +25,11 @@ from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import POSITION, Batch, Span
-from saguaro.launch import placement
-from saguaro.launch.assembly import make_speculator
+from saguaro.launch.assembly import running_speculator
 from saguaro.launch.capacity import Capacity, make_pool
 from saguaro.launch.drafting import DraftSetup
-from saguaro.launch.hardware import Hardware
-from saguaro.models.loader import Precision
+from saguaro.machine import placement
+from saguaro.machine.hardware import Hardware
 from saguaro.ops.cpu import CpuBackend
 from saguaro.request import SamplingParams
 from saguaro.sampling.shared_noise import SharedNoise
@@ -101,16 +99,16 @@ def measure(path: Path, tokenizer: Tokenizer, mode: str, backup: str, batches: S
     os.environ[_PATH_VARIABLE] = str(path)
     replay = Replay(read_scored(path))
     source = "benchmarks.paced:PacedDrafter"
-    settings = Settings("paced", source, backup=backup, lookahead=LOOKAHEAD, threads=1, draft_threads=1)
-    place, draft_place = placement.side_by_side(settings, Hardware.detect(), ("cpu", "cpu"))
+    settings = Settings(
+        "paced", source, backup=backup, lookahead=LOOKAHEAD, cache_budget=BUDGET, threads=1, draft_threads=1
+    )
+    layout = placement.side_by_side(settings, Hardware.detect(), ("cpu", "cpu"))
     capacity = Capacity(4096, max(batches), POOL_TOKENS, None)
-    setup = DraftSetup(settings, source, Precision(), draft_place, capacity, replay.vocab, LOOKAHEAD, BUDGET)
-    runner: Any = PacedRunner(replay, replay.target, VERIFY_S, CpuBackend(1, place.cpus))
+    setup = DraftSetup(settings, source, layout.draft, capacity, replay.vocab)
+    runner: Any = PacedRunner(replay, replay.target, VERIFY_S, CpuBackend(1, layout.target.cpus))
     intake = Intake(tokenizer, runner.pool, replay.vocab, frozenset(), 4096, LOOKAHEAD * (mode != "ar"))
     points = []
-    with ExitStack() as stack:
-        speculator = make_speculator(mode, setup)
-        stack.callback(speculator.shutdown)
+    with running_speculator(mode, setup) as speculator:
         if isinstance(speculator, RemoteSpeculator):
             speculator.wait_until_ready()
         for batch in batches:

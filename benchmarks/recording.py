@@ -12,10 +12,10 @@ from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import Span
-from saguaro.launch import placement
 from saguaro.launch.assembly import MAX_ROWS
 from saguaro.launch.capacity import make_pool
-from saguaro.launch.hardware import Hardware
+from saguaro.machine import placement
+from saguaro.machine.hardware import Hardware
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
 from saguaro.request import SamplingParams
@@ -58,7 +58,7 @@ class Pair:
 
     @staticmethod
     def load(target: str, draft: str, lookahead: int) -> "Pair":
-        place, _ = placement.taking_turns(Settings(target), Hardware.detect(), ("cpu", "cpu"))
+        place = placement.taking_turns(Settings(target), Hardware.detect(), ("cpu", "cpu")).target
         backend, checkpoint = placement.make_backend(place, "auto"), Checkpoint(target)
         big, small = (
             Runner(load_decoder(source, backend, precision), backend, make_pool(POOL_TOKENS, POOL_TOKENS // 2))

@@ -18,7 +18,7 @@ from statistics import median
 from saguaro.kv.batch import Span
 from saguaro.kv.pages import PAGE_SIZE, PagePool
 from saguaro.launch.assembly import MAX_ROWS
-from saguaro.launch.hardware import Hardware, cpu_name
+from saguaro.machine.hardware import Hardware, cpu_name
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
 from saguaro.ops.cpu import CpuBackend
@@ -78,7 +78,7 @@ def run_pass(runner: Runner, start: int, rows: int, outputs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--quantization", nargs="+", default=["none", "int8"])
+    parser.add_argument("--quantization", nargs="+", default=["none", "int8", "int4"])
     parser.add_argument("--rows", type=int, nargs="+", default=[*range(1, 17), 512], help="over 64 is a prefill")
     parser.add_argument("--context", type=int, default=64, help="tokens before the rows that are not a prefill")
     parser.add_argument("--threads", type=int, default=Hardware.detect().usable)

@@ -22,7 +22,7 @@ from saguaro.engine.intake import Chat
 from saguaro.text.prompt_file import read_prompts
 
 
-def start(command: list[str], name: str, stack: ExitStack) -> Peer:
+def start(command: list[str], name: str, stack: ExitStack, reuse_prompts: bool = False) -> Peer:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = ["--host", "127.0.0.1", "--port", str(port)]
@@ -31,7 +31,7 @@ def start(command: list[str], name: str, stack: ExitStack) -> Peer:
     client = stack.enter_context(httpx.Client(timeout=3600))
     while server.poll() is None:
         with suppress(SaguaroError):
-            return Peer(name, f"http://127.0.0.1:{port}", client)
+            return Peer(name, f"http://127.0.0.1:{port}", client, reuse_prompts)
         time.sleep(0.2)
     raise SystemExit(f"this did not start: {shlex.join(command)}")
 

@@ -6,6 +6,8 @@
 #include <initializer_list>
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace saguaro {

@@ -33,10 +33,10 @@ struct Matrix {
 // One token of a batch. kv/batch.py has the same fields in the same order.
 struct Row {
   int32_t token, position;
-  int32_t slot;       // where its own key and value go
-  int32_t pages_at;   // where its page table starts in Batch::pages
-  int32_t shared;     // positions below this are found through the page table
-  int32_t private_at; // the slots of the remaining positions start here in Batch::slots
+  int32_t slot;        // where its own key and value go
+  int32_t pages_at;    // where its page table starts in Batch::pages
+  int32_t shared;      // positions below this are found through the page table
+  int32_t private_at;  // the slots of the remaining positions start here in Batch::slots
 };
 
 struct Batch {
@@ -95,14 +95,12 @@ struct Kernels {
   void (*norm)(const float* x, const float* weight, float eps, float* out, int width);
   void (*gate)(const float* gate_up, float* out, int width);
   // Normalises and rotates one row's queries and keys in place, then stores its keys and values.
-  void (*rotate_and_store)(const Cache&, const HeadNorm&, int heads, const float* cos_sin,
-                           int slot, float* qkv);
+  void (*rotate_and_store)(const Cache&, const HeadNorm&, int heads, const float* cos_sin, int slot, float* qkv);
   // Attention of one KV head for rows that share a page table.
   void (*attend)(const Cache&, const Batch&, int heads, int kv_head, Rows qkv, Rows out);
   float (*cutoff)(const float* logits, int vocab, const Filter&);
   double (*normalizer)(const float* logits, int vocab, double temperature, float floor);
-  void (*draw)(const float* logits, int vocab, const Draw&, int count, int64_t* tokens,
-               float* scores);
+  void (*draw)(const float* logits, int vocab, const Draw&, int count, int64_t* tokens, float* scores);
 };
 
 }  // namespace saguaro

@@ -87,23 +87,25 @@ void bind_data(nb::module_& module) {
       .value("int8", Storage::kInt8)
       .value("int4", Storage::kInt4);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__",
-           [](Matrix* self, const Array<const uint8_t, 2>& panels, const std::optional<Vector>& bias,
-              Storage storage, int block, bool has_offset, int outputs, int inputs) {
-             const int padded = (inputs + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
-             new (self) Matrix{panels.data(), data_or_null(bias), storage, block, has_offset, outputs,
-                               inputs, int(panels.shape(0)), padded, panels.shape(1)};
-           },
-           "panels"_a, "bias"_a.none(), "storage"_a, "block"_a, "has_offset"_a, "outputs"_a, "inputs"_a,
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(
+          "__init__",
+          [](Matrix* self, const Array<const uint8_t, 2>& panels, const std::optional<Vector>& bias, Storage storage,
+             int block, bool has_offset, int outputs, int inputs) {
+            const int padded = (inputs + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
+            new (self) Matrix{panels.data(), data_or_null(bias),   storage, block,          has_offset, outputs,
+                              inputs,        int(panels.shape(0)), padded,  panels.shape(1)};
+          },
+          "panels"_a, "bias"_a.none(), "storage"_a, "block"_a, "has_offset"_a, "outputs"_a, "inputs"_a,
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   nb::class_<Cache>(module, "Cache")
-      .def("__init__",
-           [](Cache* self, const Array<uint8_t, 1>& data, bool half, int kv_heads, int dim, int padded) {
-             new (self) Cache{data.data(), half, kv_heads, dim, padded};
-           },
-           nb::keep_alive<1, 2>())
+      .def(
+          "__init__",
+          [](Cache* self, const Array<uint8_t, 1>& data, bool half, int kv_heads, int dim, int padded) {
+            new (self) Cache{data.data(), half, kv_heads, dim, padded};
+          },
+          nb::keep_alive<1, 2>())
       .def_ro("kv_heads", &Cache::kv_heads)
       .def_ro("head_dim", &Cache::head_dim);
   nb::class_<Value>(module, "Value", nb::is_weak_referenceable())
@@ -116,34 +118,37 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__", [](Program* self, const Machine& on) { new (self) Program(*on.kernels, on.pool); })
       .def("embed", &Program::embed, nb::keep_alive<1, 2>())
-      .def("rotary",
-           [](Program& self, const Vector& frequencies, float scale, Value out) {
-             self.rotary(frequencies.data(), scale, out);
-           },
-           nb::keep_alive<1, 2>())
+      .def(
+          "rotary",
+          [](Program& self, const Vector& frequencies, float scale, Value out) {
+            self.rotary(frequencies.data(), scale, out);
+          },
+          nb::keep_alive<1, 2>())
       .def("add", &Program::add)
-      .def("norm",
-           [](Program& self, Value x, const Vector& weight, float eps, Value out) {
-             self.norm(x, weight.data(), eps, out);
-           },
-           nb::keep_alive<1, 3>())
+      .def(
+          "norm",
+          [](Program& self, Value x, const Vector& weight, float eps, Value out) {
+            self.norm(x, weight.data(), eps, out);
+          },
+          nb::keep_alive<1, 3>())
       .def("linear", &Program::linear, nb::keep_alive<1, 3>())
       .def("gate", &Program::gate)
-      .def("attention",
-           [](Program& self, Value qkv, Value cos_sin, const Cache& cache, const std::optional<Vector>& query,
-              const std::optional<Vector>& key, float eps, Value out) {
-             self.attention(qkv, cos_sin, cache, {data_or_null(query), data_or_null(key), eps}, out);
-           },
-           "qkv"_a, "cos_sin"_a, "cache"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "out"_a,
-           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+      .def(
+          "attention",
+          [](Program& self, Value qkv, Value cos_sin, const Cache& cache, const std::optional<Vector>& query,
+             const std::optional<Vector>& key, float eps,
+             Value out) { self.attention(qkv, cos_sin, cache, {data_or_null(query), data_or_null(key), eps}, out); },
+          "qkv"_a, "cos_sin"_a, "cache"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "out"_a,
+          nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
       .def("outputs", &Program::outputs)
-      .def("run",
-           [](Program& self, const Array<const int32_t, 2>& rows, const Indices& pages, const Indices& slots,
-              int page_size, const Indices& outputs, Value result, const Array<float, 2>& destination) {
-             const Batch batch{reinterpret_cast<const Row*>(rows.data()), pages.data(), slots.data(), page_size};
-             self.run(batch, rows.shape(0), outputs.data(), outputs.size(), result, destination.data());
-           },
-           Unlocked());
+      .def(
+          "run",
+          [](Program& self, const Array<const int32_t, 2>& rows, const Indices& pages, const Indices& slots,
+             int page_size, const Indices& outputs, Value result, const Array<float, 2>& destination) {
+            const Batch batch{reinterpret_cast<const Row*>(rows.data()), pages.data(), slots.data(), page_size};
+            self.run(batch, rows.shape(0), outputs.data(), outputs.size(), result, destination.data());
+          },
+          Unlocked());
 }
 
 }  // namespace

@@ -102,9 +102,7 @@ void Program::outputs(Value x, Value out) {
 }
 
 void Program::linear(Value x, const Matrix& matrix, Value out) {
-  append(out, [=, this, product = kernels_.product(matrix)] {
-    multiply(matrix, product, rows_of(x), rows_of(out));
-  });
+  append(out, [=, this, product = kernels_.product(matrix)] { multiply(matrix, product, rows_of(x), rows_of(out)); });
 }
 
 void Program::multiply(const Matrix& matrix, const Product& product, Rows x, Rows out) {

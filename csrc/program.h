@@ -32,8 +32,7 @@ class Program {
   void outputs(Value x, Value out);
 
   // Runs every op. `result` is the last op's output, and is written to `destination`.
-  void run(const Batch& batch, int rows, const int32_t* outputs, int output_count, Value result,
-           float* destination);
+  void run(const Batch& batch, int rows, const int32_t* outputs, int output_count, Value result, float* destination);
 
  private:
   void append(Value out, std::function<void()> step);

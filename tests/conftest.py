@@ -12,6 +12,13 @@ settings.load_profile("quick")
 transformers.logging.disable_progress_bar()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SAGUARO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def oracle():
     """The tiny target, as transformers runs it."""

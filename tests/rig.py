@@ -13,6 +13,7 @@ from saguaro.drafters.model import ModelDrafter
 from saguaro.engine.driver import Driver
 from saguaro.engine.intake import Intake
 from saguaro.engine.loop import Engine
+from saguaro.engine.pacing import Pacer
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import SLOT, TOKEN, Batch
@@ -22,8 +23,9 @@ from saguaro.ops.cpu import CpuBackend
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation import worker
 from saguaro.speculation.ahead import AheadSpeculator
+from saguaro.speculation.budget import Budget
 from saguaro.speculation.channel import ChannelClosed
-from saguaro.speculation.messages import FromSpeculator, Ready, ToSpeculator
+from saguaro.speculation.messages import FromSpeculator, Pace, Ready, ToSpeculator
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
@@ -101,6 +103,20 @@ def _carried(message, kind):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=kind)
 
 
+class FicklePacer(Pacer):
+    """Prices rows at random, and now and then stops drafting for some sequences."""
+
+    def __init__(self, rng):
+        super().__init__()
+        self.rng = rng
+
+    def pace(self, batch):
+        return Pace(0.01, 0.0, sorted(0.7 * self.rng.random() for _ in range(3)))
+
+    def speculating(self, running):
+        return [sequence for sequence in super().speculating(running) if self.rng.random() > 0.1]
+
+
 class Rig:
     def __init__(
         self,
@@ -116,22 +132,31 @@ class Rig:
         rows=256,
         sequences=64,
         drafter=ModelDrafter,
+        adaptive=False,
     ):
         coupling, rng = coupling or SharedNoise(), random.Random(0)
         self.target = TableRunner(PagePool(pages, 4, idle_limit=8), vocab)
         self.now_s = 0.0
+        budgets = (1, 2) if adaptive else (budget, budget)
 
         def connect():
             self.draft = TableRunner(PagePool(draft_pages, 4, idle_limit=8), vocab, blur)
             primary = drafter(self.draft, coupling, vocab, vocab)
-            ahead = AheadSpeculator(primary, vocab, PLANNERS[planner](), make_backup(backup, primary, vocab), budget)
+            ahead = AheadSpeculator(
+                primary, vocab, PLANNERS[planner](), make_backup(backup, primary, vocab), Budget(*budgets)
+            )
             self.link = Loopback(ahead, rng)
             return self.link
 
         speculator = RemoteSpeculator(connect, lambda: self.now_s)
         speculator.wait_until_ready()
-        self.engine = Engine(Scheduler(self.target.pool, sequences, rows), Verifier(self.target, coupling), speculator)
-        self.intake = Intake(TOKENIZER, self.target.pool, vocab, frozenset(), min(pages * 4, 4000), lookahead)
+        pacer = FicklePacer(rng) if adaptive else None
+        self.engine = Engine(
+            Scheduler(self.target.pool, sequences, rows), Verifier(self.target, coupling), speculator, pacer
+        )
+        self.intake = Intake(
+            TOKENIZER, self.target.pool, vocab, frozenset(), min(pages * 4, 4000), lookahead, adaptive=adaptive
+        )
         self.rounds = []
         self.engine.observers.append(self)
 

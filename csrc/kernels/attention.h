@@ -28,8 +28,8 @@ void store_head(const Cache& cache, int slot, int kv_head, const float* key, con
   }
 }
 
-void rotate_and_store(const Cache& cache, const HeadNorm& norms, int heads, const float* cos_sin,
-                      int slot, float* qkv) {
+void rotate_and_store(const Cache& cache, const HeadNorm& norms, int heads, const float* cos_sin, int slot,
+                      float* qkv) {
   const int dim = cache.head_dim, half = dim / 2;
   for (int head = 0; head < heads + cache.kv_heads; ++head) {
     float* x = qkv + head * dim;
@@ -182,7 +182,9 @@ void attend_as(const Cache& cache, const Batch& batch, int heads, int kv_head, R
   const size_t span = ((longest / kLanes + 2) | 1) * kLanes, padded = cache.padded_dim;
   static thread_local Scratch scratch;
   float* memory = scratch.reserve(count * (2 * padded + span + 1));
-  const Attention<T> head{cache, kv_head, {memory, padded, 0, count},
+  const Attention<T> head{cache,
+                          kv_head,
+                          {memory, padded, 0, count},
                           {memory + 2 * count * padded, span, 0, count},
                           {memory + count * padded, padded, 0, count}};
   float* totals = memory + count * (2 * padded + span);

@@ -23,8 +23,8 @@ INLINE void store_panel(const Matrix& matrix, int panel, Floats sums, float* row
 #include "quantized.h"
 
 template <typename Format>
-constexpr Product kProduct = {Format::kTileRows, Format::row_bytes, Format::prepare,
-                              Format::multiply, Format::read_channel};
+constexpr Product kProduct = {Format::kTileRows, Format::row_bytes, Format::prepare, Format::multiply,
+                              Format::read_channel};
 
 template <int Bits>
 Product quantized_product(const Matrix& matrix) {
@@ -36,11 +36,16 @@ Product quantized_product(const Matrix& matrix) {
 
 Product product(const Matrix& matrix) {
   switch (matrix.storage) {
-    case Storage::kFloat32: return kProduct<Dense<Storage::kFloat32>>;
-    case Storage::kFloat16: return kProduct<Dense<Storage::kFloat16>>;
-    case Storage::kBFloat16: return kProduct<Dense<Storage::kBFloat16>>;
-    case Storage::kInt8: return quantized_product<8>(matrix);
-    case Storage::kInt4: return quantized_product<4>(matrix);
+    case Storage::kFloat32:
+      return kProduct<Dense<Storage::kFloat32>>;
+    case Storage::kFloat16:
+      return kProduct<Dense<Storage::kFloat16>>;
+    case Storage::kBFloat16:
+      return kProduct<Dense<Storage::kBFloat16>>;
+    case Storage::kInt8:
+      return quantized_product<8>(matrix);
+    case Storage::kInt4:
+      return quantized_product<4>(matrix);
   }
   __builtin_unreachable();
 }

@@ -1,8 +1,6 @@
 // The primitives of floats.h for AVX2 with FMA and F16C.
 #pragma once
 
-#include <immintrin.h>
-
 constexpr int kRegisterBytes = 32;
 // Logical vectors that a kernel may keep as running sums: 12 of the 16 registers.
 constexpr int kAccumulators = 6;
@@ -11,9 +9,7 @@ constexpr int kAccumulators = 6;
 INLINE Reg fused(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Reg widen(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 INLINE void narrow(Reg x, Half* to) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE bool any_at_least(Reg a, Reg b) {
-  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)) != 0;
-}
+INLINE bool any_at_least(Reg a, Reg b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)) != 0; }
 
 // The integer weights of one block of one panel, unpacked once for all rows.
 template <int Bits, int Block>
@@ -55,8 +51,7 @@ struct Codes {
     }
     UNROLL for (int half = 0; half < 2; ++half) {
       if constexpr (Bits == 4) {
-        sum[half] =
-            _mm256_add_epi32(_mm256_madd_epi16(sum[half], ones), _mm256_set1_epi32(correction));
+        sum[half] = _mm256_add_epi32(_mm256_madd_epi16(sum[half], ones), _mm256_set1_epi32(correction));
       }
       out[half] = _mm256_cvtepi32_ps(sum[half]);
     }

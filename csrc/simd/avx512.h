@@ -1,8 +1,6 @@
 // The primitives of floats.h for AVX-512 with VNNI.
 #pragma once
 
-#include <immintrin.h>
-
 constexpr int kRegisterBytes = 64;
 // Logical vectors that a kernel may keep as running sums: 24 of the 32 registers.
 constexpr int kAccumulators = 24;

@@ -7,8 +7,8 @@ struct Floats {
   Reg part[kParts];
 };
 
-#define EACH_PART(expression)                                        \
-  Floats result;                                                     \
+#define EACH_PART(expression)                                          \
+  Floats result;                                                       \
   UNROLL for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
   return result
 
@@ -33,9 +33,7 @@ INLINE Floats where_at_least(Floats a, Floats b, Floats value) {
 }
 
 // A 32-bit word holds two bfloat16 numbers, and each is the top half of its float.
-INLINE Floats low_bfloat16(const uint8_t* from) {
-  EACH_PART(Reg(read<Words>(from + i * kRegisterBytes) << 16));
-}
+INLINE Floats low_bfloat16(const uint8_t* from) { EACH_PART(Reg(read<Words>(from + i * kRegisterBytes) << 16)); }
 INLINE Floats high_bfloat16(const uint8_t* from) {
   EACH_PART(Reg(read<Words>(from + i * kRegisterBytes) & 0xffff0000));
 }
@@ -89,15 +87,17 @@ INLINE float reduce(Floats x, Combine combine) {
   const Four four = combine(combine(quarter[0], quarter[2]), combine(quarter[1], quarter[3]));
   return combine(combine(four[0], four[2]), combine(four[1], four[3]));
 }
-INLINE float sum(Floats x) { return reduce(x, [](auto a, auto b) { return a + b; }); }
-INLINE float largest(Floats x) { return reduce(x, [](auto a, auto b) { return a > b ? a : b; }); }
+INLINE float sum(Floats x) {
+  return reduce(x, [](auto a, auto b) { return a + b; });
+}
+INLINE float largest(Floats x) {
+  return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
+}
 
 // Adding 1.5 * 2^23 rounds a small float to an integer, and leaves that in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 INLINE Floats round(Floats x) { return x + splat(kRounder) - splat(kRounder); }
-INLINE Floats two_to_the(Floats whole) {
-  EACH_PART(Reg((Words(whole.part[i] + kRounder) + 127) << 23));
-}
+INLINE Floats two_to_the(Floats whole) { EACH_PART(Reg((Words(whole.part[i] + kRounder) + 127) << 23)); }
 
 // e^x to about one unit in the last place, with x clamped to where the result is a normal float.
 INLINE Floats exp(Floats x) {

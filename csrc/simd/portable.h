@@ -43,9 +43,7 @@ struct Codes {
 
   INLINE void load(const uint8_t* from) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      UNROLL for (int input = 0; input < Block; ++input) {
-        weight[lane][input] = code_at<Bits>(from, lane, input);
-      }
+      UNROLL for (int input = 0; input < Block; ++input) { weight[lane][input] = code_at<Bits>(from, lane, input); }
     }
   }
 
@@ -55,9 +53,7 @@ struct Codes {
     for (int input = 0; input < Block; ++input) wide[input] = inputs[input];
     for (int lane = 0; lane < kLanes; ++lane) {
       int32_t sum = correction;
-      _Pragma("GCC unroll 1") for (int input = 0; input < Block; ++input) {
-        sum += weight[lane][input] * wide[input];
-      }
+      _Pragma("GCC unroll 1") for (int input = 0; input < Block; ++input) { sum += weight[lane][input] * wide[input]; }
       out[lane / kRegisterLanes][lane % kRegisterLanes] = float(sum);
     }
   }

@@ -23,7 +23,7 @@ def _device(value: Any) -> str:
     return str(value)
 
 
-_precision = one_of("none", "int8")
+_precision = one_of("none", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,16 @@ class Settings(Options):
     model: str = option("", _source, "The target: a hub id or a folder.")
     draft: str | None = option(None, _source, "A small model with the same tokenizer, ngram, or module:Class.")
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
-    quantization: str | None = option(None, _precision, "The target's weights: none (the default) or int8.")
+    quantization: str | None = option(None, _precision, "The target's weights: none (the default), int8 or int4.")
     draft_quantization: str | None = option(None, _precision, "The draft's weights; int8 by default.")
     threads: int | None = option(None, whole(1, 1024), "The target's CPU threads.")
     draft_threads: int | None = option(None, whole(1, 1024), "The speculator's CPU threads, in ssd.")
-    lookahead: int | None = option(None, whole(1, MAX_LOOKAHEAD), "Tokens drafted a round (K).")
-    cache_budget: int | None = option(None, whole(1, 256), "Outcomes drafted ahead a round (B).")
+    lookahead: int | None = option(
+        None, whole(1, MAX_LOOKAHEAD), "Tokens drafted a round (K); by default, as many as pay."
+    )
+    cache_budget: int | None = option(
+        None, whole(1, 256), "Outcomes drafted ahead a round (B); by default, as many as fit."
+    )
     coupling: str = option("gumbel", one_of("gumbel", "rejection"), "gumbel (shared noise) or rejection.")
     saguaro_c: float = option(1.0, real(0, 1), "Under rejection, C of Saguaro sampling; 1 is off.")
     fan_out: str = option(

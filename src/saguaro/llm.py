@@ -45,7 +45,7 @@ class LLM:
         self, model: str | os.PathLike[str], draft: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
         self._assembly: Assembly | None = assemble(Settings(**{"model": model, "draft": draft, **options}))
-        self.mode = self._assembly.mode
+        self.mode = self._assembly.layout.mode
 
     def generate(
         self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], sampling_params: Params = None

@@ -21,7 +21,7 @@ def test_vocabularies_that_differ_in_padding(target, tmp_path, padded_role, mode
     pair = {"model": target, "draft": target, padded_role: tiny.save(tiny.random_model(vocab_size=320), tmp_path)}
     last = 319 if padded_role == "model" else tiny.VOCAB - 1
     params = SamplingParams(max_tokens=60, seed=1, logit_bias={last: 5}, repetition_penalty=1.1, ignore_eos=True)
-    with LLM(pair["model"]) as alone, LLM(**pair, mode=mode) as llm:
+    with LLM(pair["model"]) as alone, LLM(**pair, mode=mode, lookahead=3, backup="draft") as llm:
         [result] = llm.generate([1, last], params)
         assert [result.outputs[0].token_ids] == tiny.ids(alone.generate([1, last], params))
     assert last in result.outputs[0].token_ids

@@ -18,9 +18,12 @@ class Traffic(RuleBasedStateMachine):
         planner=st.sampled_from(list(PLANNERS)),
         backup=st.sampled_from(["auto", "draft", "ngram", "random", "none"]),
         draft_pages=st.sampled_from([3, 20, 200]),
+        adaptive=st.booleans(),
     )
-    def start(self, planner, backup, draft_pages):
-        self.rig = Rig(planner=planner, backup=backup, pages=20, draft_pages=draft_pages, rows=ROWS, lookahead=6)
+    def start(self, planner, backup, draft_pages, adaptive):
+        self.rig = Rig(
+            planner=planner, backup=backup, pages=20, draft_pages=draft_pages, rows=ROWS, lookahead=6, adaptive=adaptive
+        )
         self.requests = []
 
     @rule(

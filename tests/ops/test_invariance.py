@@ -12,7 +12,7 @@ from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
 from tests import tiny
 
-PRECISIONS = [{}, {"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantization": "int8"}]
+PRECISIONS = [{}, {"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantization": "int8"}, {"quantization": "int4"}]
 TOKENS = random.Random(0).choices(range(tiny.VOCAB), k=90)
 
 

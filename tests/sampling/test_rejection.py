@@ -56,6 +56,10 @@ def test_six_tokens_have_the_targets_joint_distribution(backup, planner, c, top_
     assert p_value(rig(c, backup=backup, planner=planner), top_k) > 0.002
 
 
+def test_a_lookahead_and_a_budget_that_adapt_keep_the_distribution():
+    assert p_value(rig(adaptive=True, backup="auto")) > 0.002
+
+
 def test_dropping_unsure_tokens_after_drawing_them_fails_that_test():
     class Timid(ModelDrafter):
         def guess(self, branches):

@@ -17,6 +17,7 @@ from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import Rules
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.backup import SwitchingBackup
+from saguaro.speculation.budget import Budget
 from saguaro.speculation.calibration import Acceptance
 from saguaro.speculation.messages import Ask, Open, Pace
 from saguaro.speculation.planners.geometric import GeometricPlanner
@@ -41,7 +42,9 @@ def start(backup="draft", sequences=1, **options):
     """A speculator with a proposal out for each sequence, and its outcomes planned."""
     runner = TableRunner(PagePool(99, 4), VOCAB)
     drafter = ModelDrafter(runner, SharedNoise(), VOCAB, VOCAB)
-    ahead = AheadSpeculator(drafter, VOCAB, PLANNERS["uniform"](), make_backup(backup, drafter, VOCAB), B, **options)
+    ahead = AheadSpeculator(
+        drafter, VOCAB, PLANNERS["uniform"](), make_backup(backup, drafter, VOCAB), Budget(B, B), **options
+    )
     for sequence in range(sequences):
         ahead.open(Open(sequence, [1, 2], [], Rules(), K))
     ahead.plan()

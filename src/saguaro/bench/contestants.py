@@ -42,7 +42,7 @@ class Contestant(Protocol):
 class Local:
     def __init__(self, name: str, parts: Assembly) -> None:
         self.name = name
-        self.hardware = parts.description
+        self.hardware = str(parts.layout)
         self.parts = parts
 
     def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run:
@@ -57,10 +57,11 @@ class Local:
 class Peer:
     """Timed from outside, by when its streamed chunks arrive."""
 
-    def __init__(self, name: str, url: str, client: httpx.Client) -> None:
+    def __init__(self, name: str, url: str, client: httpx.Client, reuse_prompts: bool = False) -> None:
         self.name = name
         self.hardware = "its own"
         self._client = client
+        self._reuse = reuse_prompts
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
         self._strict = False  # it refuses fields that are not OpenAI's
         try:
@@ -100,8 +101,8 @@ class Peer:
         body: dict[str, Any] = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
         body |= {name: getattr(params, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
         body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
-        # The same work as ours: the full length, no default filters, and no reuse of the prompt.
-        extras = {"ignore_eos": True, "top_k": params.top_k, "min_p": params.min_p, "cache_prompt": False}
+        # The same work as ours: the full length, no default filters, and prefix caching alike.
+        extras = {"ignore_eos": True, "top_k": params.top_k, "min_p": params.min_p, "cache_prompt": self._reuse}
         url = f"{self._url}/{'chat/' if isinstance(prompt, Chat) else ''}completions"
         strict = self._strict
         with self._client.stream("POST", url, json=body if strict else body | extras) as response:

@@ -11,9 +11,11 @@ from saguaro.bench.contestants import Contestant, Local, Peer, Run
 from saguaro.bench.round_log import RoundLog, Source
 from saguaro.config import Settings
 from saguaro.engine.intake import Prompt
-from saguaro.launch import placement
-from saguaro.launch.assembly import Shelf, assemble
-from saguaro.launch.hardware import Hardware
+from saguaro.launch.assembly import assemble
+from saguaro.launch.drafting import BUDGETS
+from saguaro.launch.models import Shelf
+from saguaro.machine import placement
+from saguaro.machine.hardware import Hardware
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
 
@@ -43,9 +45,10 @@ def line_up(
     others: list[Contestant] = [Peer(name, url, client) for name, url in peers.items()]
     settings = replace(settings, enable_prefix_caching=False)
     on = placement.devices(settings)
-    target, draft = placement.side_by_side(settings, Hardware.detect(), on)
+    split = placement.side_by_side(settings, Hardware.detect(), on)
+    target, draft = split.target, split.draft
     both = target.threads + draft.threads if settings.threads else None
-    shelf = Shelf()
+    shelf: Shelf = {}
     started: dict[Settings, Local] = {}
 
     def local(name: str, **changes: Any) -> Local:
@@ -54,12 +57,17 @@ def line_up(
             started[own] = Local(name, stack.enter_context(assemble(own, shelf)))
         return started[own]
 
-    equal = [local(m, mode=m, threads=settings.threads if m == "ssd" or "ssd" not in modes else both) for m in modes]
+    def everywhere(mode: str) -> Local:
+        if mode == "ssd":  # the split that the paper's comparison is built on
+            return local(mode, mode=mode, threads=target.threads, draft_threads=draft.threads)
+        return local(mode, mode=mode, threads=both if "ssd" in modes else settings.threads)
+
+    equal = [everywhere(mode) for mode in modes]
     tables = {EQUAL: [*equal, *(local(name, **changes) for name, changes in variants.items()), *others]}
     if "ssd" in modes and len(modes) > 1:
         same = {"threads": target.threads} if on[0] == "cpu" else {}
         fixed = [mode for mode in modes if mode != "auto"]
-        tables[PAPER] = [local(m, mode=m, **({} if m == "ssd" else same)) for m in fixed]
+        tables[PAPER] = [everywhere(mode) if mode == "ssd" else local(mode, mode=mode, **same) for mode in fixed]
     return Lineup(tables, equal[0])
 
 
@@ -75,7 +83,8 @@ def race(
             contestant.run(["Warm up."], replace(params, max_tokens=4, min_tokens=4))
             if round_log is not None and isinstance(contestant, Local):
                 parts = contestant.parts
-                source = Source(contestant.name, parts.mode, str(parts.place), parts.intake.lookahead, parts.budget)
+                sizes = (parts.intake.lookahead, parts.settings.cache_budget or max(BUDGETS))
+                source = Source(contestant.name, parts.layout.mode, str(parts.layout.target), *sizes)
                 parts.engine.observers.append(RoundLog(round_log, source))
         for index, group in enumerate(groups):
             turn = index % len(contestants)

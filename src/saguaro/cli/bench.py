@@ -54,6 +54,8 @@ def bench(
         raise OptionError(f"the only preset is paper, not {preset!r}")
     if preset:
         settings, round_log = _PAPER | settings, round_log or Path("rounds.jsonl")
+    if round_log:  # what `plan` learns from a log holds for one K and one B
+        settings = {"lookahead": 3, "cache_budget": 8} | settings
     checked = Settings(model, **settings)
     params = SamplingParams(**{"temperature": 0, "seed": 0, **sampling}, max_tokens=max_tokens, min_tokens=max_tokens)
     chosen = (modes or ("ar,sd,ssd" if checked.draft else "ar")).replace(" ", "").split(",")
@@ -66,7 +68,7 @@ def bench(
 
     from saguaro.bench import race, report
     from saguaro.launch.assembly import create
-    from saguaro.launch.hardware import cpu_name
+    from saguaro.machine.hardware import cpu_name
 
     with ExitStack() as stack:
         lineup = race.line_up(checked, chosen, variants, dict(map(_named, peer or [])), stack)

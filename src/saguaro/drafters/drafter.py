@@ -32,6 +32,7 @@ class Branch:
     state: SamplerState  # after the tail
     fan_outs: Sequence[int] = ()  # the bonus tokens that will be cached at each drafted position
     guesses: list[Guess] = field(default_factory=list)  # one for each drafted token
+    chances: list[float] = field(default_factory=list)  # that it is accepted that far, where estimated
     ended: bool = False  # the drafter has no more to offer
 
     @property

@@ -63,6 +63,7 @@ class Intake:
     max_length: int  # never more than the pool holds, so whatever is let in can finish
     lookahead: int  # 0 where nothing drafts
     defaults: SamplingParams = field(default_factory=SamplingParams)
+    adaptive: bool = False  # the lookahead is only a limit
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def requests(self, prompts: Many[Prompt], params: Many[SamplingParams]) -> list[Request]:
@@ -97,6 +98,7 @@ class Intake:
                 self._rules(params, derive(derive(seed, 0), sample), len(tokens)),
                 max_length,
                 lookahead,
+                self.adaptive and params.lookahead is None,
                 PageTable(self.pool),
                 self.tokenizer,
             )

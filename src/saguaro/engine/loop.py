@@ -2,22 +2,24 @@
 
 import time
 
+from saguaro.engine.pacing import Pacer
 from saguaro.engine.record import Observer, Round, SequenceRound
-from saguaro.engine.scheduler import Schedule, Scheduler
+from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.sequence import Sequence
 from saguaro.engine.verifier import Verdict, Verifier, Work
-from saguaro.speculation.messages import Ask, Open, Pace, Proposal
+from saguaro.speculation.messages import Ask, Open, Proposal
 from saguaro.speculation.speculator import Speculator
-from saguaro.theory.estimates import RunningMean
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, verifier: Verifier, speculator: Speculator) -> None:
+    def __init__(
+        self, scheduler: Scheduler, verifier: Verifier, speculator: Speculator, pacer: Pacer | None = None
+    ) -> None:
         self.scheduler = scheduler
         self.speculator = speculator
-        self.observers: list[Observer] = []
+        self._pacer = pacer or Pacer()
+        self.observers: list[Observer] = [self._pacer]
         self._verifier = verifier
-        self._verify_s = RunningMean(0.0, weight=0, memory=8)
         self._speculating: set[Sequence] = set()  # those that the speculator holds
 
     @property
@@ -36,11 +38,12 @@ class Engine:
         """Runs one round, and returns the sequences that took part."""
         start_s = time.perf_counter()
         plan = self.scheduler.schedule()
-        self._brief_speculator(plan)
+        self._brief_speculator()
         asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
         asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s]) for s in asked]
+        pace = self._pacer.pace(len(plan.rooms))
         asked_s = time.perf_counter()
-        proposals = dict(zip(asked, self.speculator.propose(asks, Pace(self._verify_s.value)), strict=True))
+        proposals = dict(zip(asked, self.speculator.propose(asks, pace), strict=True))
         proposed_s = time.perf_counter()
 
         works = [Work(s, len(s.tokens), proposals.get(s, Proposal())) for s in plan.rooms]
@@ -50,8 +53,6 @@ class Engine:
         for work, verdict in zip(works, verdicts, strict=True):
             self._commit(work, verdict, proposed_s - asked_s if work.sequence in proposals else 0.0)
 
-        if not plan.chunks:
-            self._verify_s.add(verified_s - proposed_s)
         outcomes = list(map(_outcome, works[: len(plan.rooms)], verdicts))
         times = (start_s, asked_s, proposed_s, verified_s, time.perf_counter())
         round = Round(*times, sum(plan.chunks.values()), outcomes, self.speculator.take_steps())
@@ -59,14 +60,16 @@ class Engine:
             observer.observe(round)
         return [work.sequence for work in works]
 
-    def _brief_speculator(self, plan: Schedule) -> None:
-        for sequence in plan.preempted:
+    def _brief_speculator(self) -> None:
+        """Has it hold just the running sequences that are to be drafted for."""
+        wanted = self._pacer.speculating(self.scheduler.running)
+        for sequence in self._speculating.difference(wanted):
             self._forget(sequence)
-        for sequence in plan.admitted:
-            if sequence.lookahead:
-                rules = sequence.state.rules
-                self.speculator.open(Open(sequence.number, sequence.prompt, sequence.output, rules, sequence.lookahead))
-                self._speculating.add(sequence)
+        for one in wanted:
+            if one not in self._speculating:
+                output = one.tokens[len(one.prompt) : one.reported]
+                self.speculator.open(Open(one.number, one.prompt, output, one.state.rules, one.lookahead, one.adaptive))
+                self._speculating.add(one)
 
     def _commit(self, work: Work, verdict: Verdict, waited_s: float) -> None:
         sequence, proposal = work.sequence, work.proposal

@@ -11,7 +11,6 @@ from saguaro.kv.pages import PagePool
 class Schedule:
     rooms: dict[Sequence, int] = field(default_factory=dict)  # decoding: how long a proposal may be
     chunks: dict[Sequence, int] = field(default_factory=dict)  # prefilling: how many tokens to read
-    admitted: list[Sequence] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
 
 
@@ -78,7 +77,6 @@ class Scheduler:
         if not sequence.output:
             sequence.cached = shared
         self.running.append(self.waiting.popleft())
-        plan.admitted.append(sequence)
         return True
 
     def _is_being_read(self, sequence: Sequence, shared: int, plan: Schedule) -> bool:

@@ -22,6 +22,7 @@ class Sequence:
         rules: Rules,
         max_length: int,
         lookahead: int,
+        adaptive: bool,
         table: PageTable,
         tokenizer: Tokenizer,
     ) -> None:
@@ -30,6 +31,7 @@ class Sequence:
         self.params = params
         self.max_length = max_length
         self.lookahead = lookahead
+        self.adaptive = adaptive  # the lookahead is only a limit
         self.tokens = list(prompt)
         self.state = SamplerState.start(rules, prompt)
         self._tokenizer = tokenizer

@@ -11,16 +11,17 @@ from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
 from saguaro.launch import plugins
 from saguaro.launch.capacity import Capacity, make_pool
-from saguaro.launch.placement import Place, make_backend
+from saguaro.launch.models import Model
+from saguaro.machine.placement import Place
 from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.loader import Precision
 from saguaro.options import names_class
-from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.rejection import Rejection
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.backup import Backup, FixedBackup, SwitchingBackup
+from saguaro.speculation.budget import Budget
 from saguaro.speculation.planners.geometric import GeometricPlanner
 from saguaro.speculation.planners.planner import Planner
 from saguaro.speculation.planners.probability import ProbabilityPlanner
@@ -28,6 +29,8 @@ from saguaro.speculation.planners.uniform import UniformPlanner
 
 # Planners rank at least this many tokens at each position, whatever the budget.
 MIN_CANDIDATES = 9
+# The bounds of a lookahead and of a budget that are chosen at run time.
+MOST_LOOKAHEAD, BUDGETS = 12, (2, 24)
 
 PLANNERS: dict[str, type[Planner]] = {
     "probability": ProbabilityPlanner,
@@ -45,12 +48,20 @@ _MODELLESS: dict[str, Callable[[int], Drafter]] = {
 class DraftSetup(msgspec.Struct, frozen=True):
     settings: Settings
     source: str  # a model's folder, ngram, or module:Class
-    precision: Precision
     place: Place
     capacity: Capacity
     vocab: int  # the target's
-    lookahead: int
-    budget: int
+
+    @property
+    def lookahead(self) -> int:
+        """The most that is drafted in a round."""
+        return self.settings.lookahead or MOST_LOOKAHEAD
+
+    @property
+    def budgets(self) -> tuple[int, int]:
+        """The least and the most."""
+        fixed = self.settings.cache_budget
+        return (fixed, fixed) if fixed else BUDGETS
 
 
 def is_model(draft: str) -> bool:
@@ -68,16 +79,20 @@ def make_coupling(settings: Settings) -> Coupling:
     return Rejection(settings.saguaro_c) if settings.coupling == "rejection" else SharedNoise()
 
 
-def make_drafter(setup: DraftSetup) -> Drafter:
+def draft_model(settings: Settings, source: str, device: str) -> Model:
+    precision = Precision(settings.dtype, settings.draft_quantization or "int8")
+    return Model(Checkpoint(source), precision, device, settings.backend, {})
+
+
+def make_drafter(setup: DraftSetup, model: Model | None = None) -> Drafter:
     if not is_model(setup.source):
         return _modelless(setup.source, setup.vocab)
-    backend = make_backend(setup.place, setup.settings.backend)
-    decoder = load_decoder(Checkpoint(setup.source), backend, setup.precision)
+    model = model or draft_model(setup.settings, setup.source, setup.place.device)
     # Whatever the target holds, and every sequence's branches besides.
-    branch_tokens = setup.capacity.max_sequences * (setup.budget + 4) * (setup.lookahead + 8)
+    branch_tokens = setup.capacity.max_sequences * (setup.budgets[1] + 4) * (setup.lookahead + 8)
     pool = make_pool(setup.capacity.kv_tokens + branch_tokens, setup.capacity.idle_tokens)
-    candidates = max(MIN_CANDIDATES, setup.budget + 1)
-    return ModelDrafter(Runner(decoder, backend, pool), make_coupling(setup.settings), setup.vocab, candidates)
+    candidates = max(MIN_CANDIDATES, setup.budgets[1] + 1)
+    return ModelDrafter(model.runner(setup.place, pool), make_coupling(setup.settings), setup.vocab, candidates)
 
 
 def make_backup(name: str, primary: Drafter, vocab: int) -> Backup:
@@ -90,7 +105,7 @@ def make_ahead(setup: DraftSetup) -> AheadSpeculator:
     settings, drafter = setup.settings, make_drafter(setup)
     planner = (PLANNERS.get(settings.fan_out) or plugins.load(settings.fan_out, Planner))()
     backup = make_backup(settings.backup, drafter, setup.vocab)
-    return AheadSpeculator(drafter, setup.vocab, planner, backup, setup.budget, settings.interrupt_drafting)
+    return AheadSpeculator(drafter, setup.vocab, planner, backup, Budget(*setup.budgets), settings.interrupt_drafting)
 
 
 def _modelless(name: str, vocab: int) -> Drafter:

@@ -1,6 +1,6 @@
 """A checkpoint in the safetensors format: its settings, and its tensors one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -61,8 +61,16 @@ class Checkpoint:
                 params = replace(params, **{name: self.generation_config[name]})
         return params
 
-    def fetch(self) -> None:
+    @property
+    def fingerprint(self) -> str:
+        """Changes when a weight file does."""
+        files = [(path.resolve(), path.stat()) for path in self._files.fetch_weights()]
+        return repr([(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in files])
+
+    def fetch(self, before_download: Callable[[], object]) -> None:
         """Downloads the weights if need be, and checks that every tensor is there."""
+        if self._files.needs_download:
+            before_download()
         self._index  # noqa: B018
 
     def tensor(self, name: str) -> torch.Tensor:

@@ -59,8 +59,12 @@ class ModelFiles:
         else:
             raise ModelError(f"model {name!r} not found: there is no such folder, and it is no hub id")
 
+    @property
+    def needs_download(self) -> bool:
+        return self._repository is not None and not _has_weights(self.folder)
+
     def fetch_weights(self) -> list[Path]:
-        if self._repository is not None and not _has_weights(self.folder):
+        if self._repository and self.needs_download:
             self.folder = _download(self._repository, [*_SMALL_FILES, *weight_files(self.folder)])
         return [self.folder / name for name in weight_files(self.folder)]
 

@@ -15,7 +15,7 @@ from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Matrix, Value
 from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Ranking
-from saguaro.ops.cpu_layout import Arena, CpuCache, pack_blocks, pack_dense, pad_outputs
+from saguaro.ops.cpu_layout import Arena, CpuCache, Format, Packed, pack_blocks, pack_dense, pad_outputs
 from saguaro.ops.quantize import Blocks
 
 Floats = NDArray[np.float32]
@@ -78,18 +78,22 @@ class CpuBackend:
         if self.isa not in supported:
             raise OptionError(f"SAGUARO_CPU_ISA is {self.isa!r}, but this CPU runs {', '.join(supported)}")
         self._machine = _native.Machine(self.isa, threads, list(cores))
-        self._arena = Arena()
+        self.arena = Arena()
 
     def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
-        if isinstance(weight, Blocks):
-            panels, storage = pack_blocks(weight, self._arena), f"int{weight.bits}"
-            block, has_offset = weight.codes.shape[2], weight.offsets is not None
-        else:
-            panels, storage = pack_dense(weight, self._arena), str(weight.dtype).removeprefix("torch.")
-            block, has_offset = 0, False
-        biases = None if bias is None else self.vector(pad_outputs(bias))
+        return self.adopt(self.pack(weight), bias)
+
+    def pack(self, weight: Tensor | Blocks) -> Packed:
         outputs, inputs = weight.shape
-        return Matrix(panels, biases, _native.Storage[storage], block, has_offset, outputs, inputs)
+        if isinstance(weight, Blocks):
+            format = Format(f"int{weight.bits}", weight.codes.shape[2], weight.offsets is not None, outputs, inputs)
+            return Packed(pack_blocks(weight, self.arena), format)
+        format = Format(str(weight.dtype).removeprefix("torch."), 0, False, outputs, inputs)
+        return Packed(pack_dense(weight, self.arena), format)
+
+    def adopt(self, packed: Packed, bias: Tensor | None = None) -> Matrix:
+        biases = None if bias is None else self.vector(pad_outputs(bias))
+        return Matrix(packed.panels, biases, _native.Storage[packed.format.storage], *packed.format[1:])
 
     def vector(self, values: Tensor) -> Floats:
         return values.float().numpy().copy()

@@ -14,6 +14,7 @@ import contextlib
 import math
 import mmap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,19 @@ from saguaro.ops.quantize import Blocks
 
 LANES = _native.LANES
 _HUGE_PAGE_BYTES = 2 << 20
+
+
+class Format(NamedTuple):
+    storage: str  # the name of a _native.Storage
+    block: int
+    has_offset: bool
+    outputs: int
+    inputs: int
+
+
+class Packed(NamedTuple):
+    panels: NDArray[np.uint8]  # [panel, byte]
+    format: Format
 
 
 def _map(size_bytes: int) -> mmap.mmap:

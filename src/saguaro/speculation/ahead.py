@@ -13,6 +13,7 @@ from saguaro.drafters.drafter import Branch, Context, Drafter
 from saguaro.errors import SpeculatorError
 from saguaro.sampling.coupling import Guess
 from saguaro.speculation.backup import Backup
+from saguaro.speculation.budget import Budget
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
 from saguaro.speculation.planners.planner import Outcome, Planner, Speculation
 from saguaro.speculation.workbench import CHUNK, Workbench
@@ -30,7 +31,7 @@ class _Round:
 
 class AheadSpeculator:
     def __init__(
-        self, drafter: Drafter, vocab: int, planner: Planner, backup: Backup, budget: int, interruptible: bool = True
+        self, drafter: Drafter, vocab: int, planner: Planner, backup: Backup, budget: Budget, interruptible: bool = True
     ) -> None:
         self.bench = Workbench(drafter, vocab, backup.drafters)
         self._planner = planner
@@ -57,6 +58,10 @@ class AheadSpeculator:
         while not self._interruptible and self._draft_ahead():
             pass
         found = [self._look_up(ask) for ask in asks]
+        if asks:
+            unfinished = set(self._unfinished())
+            self._budget.observe(not unfinished, any(branch in unfinished for branch, _ in found))
+        bench.hear(asks, pace)
         backup = self._backup.choose(len(asks), pace.verify_s)
         drafters = [bench.primary if hit else backup for _, hit in found]
         rooms: dict[Drafter, dict[Branch, int]] = {bench.primary: {}, backup: {}}
@@ -72,9 +77,8 @@ class AheadSpeculator:
 
         proposals = []
         for ask, (branch, hit), drafter in zip(asks, found, drafters, strict=True):
-            from_backup = drafter is not bench.primary
-            proposals.append(bench.send(branch, ask, hit, from_backup))
-            self._rounds[branch.context] = _Round(proposals[-1], [] if from_backup else branch.guesses)
+            proposals.append(bench.send(drafter, branch, ask, hit))
+            self._rounds[branch.context] = _Round(proposals[-1], branch.guesses if drafter is bench.primary else [])
         return proposals
 
     def plan(self) -> bool:
@@ -107,19 +111,24 @@ class AheadSpeculator:
         guesses = (round.guesses + probed)[: len(sent) + 1]
         round.speculation = Speculation(sent, guesses, round.proposal.from_backup, context.state.rules.temperature > 0)
         states, fan_outs = context.state.along(sent), self._fan_outs(context)
-        for k, bonus in list(self._planner.plan(round.speculation, self._budget))[: self._budget]:
+        budget = self._budget.outcomes
+        for k, bonus in list(self._planner.plan(round.speculation, budget))[:budget]:
             if not (0 <= k <= len(sent) and 0 <= bonus < self.bench.vocab):
                 raise SpeculatorError(f"{type(self._planner).__name__} planned the impossible outcome {k, bonus}")
             branch = Branch(context, context.verified + k, [bonus], states[k].after(bonus), fan_outs)
             round.cache[Outcome(k, bonus)] = branch
 
-    def _draft_ahead(self) -> bool:
-        unfinished = [
+    def _unfinished(self) -> list[Branch]:
+        bench = self.bench
+        return [
             branch
             for context, round in self._rounds.items()
             for branch in round.cache.values()
-            if not branch.ended and len(branch.guesses) < self.bench.lookaheads[context]
+            if bench.is_unfinished(bench.primary, branch, bench.lookaheads[context])
         ]
+
+    def _draft_ahead(self) -> bool:
+        unfinished = self._unfinished()
         if unfinished:
             self.bench.step(self.bench.primary, unfinished, "ahead")
         return bool(unfinished)
@@ -141,7 +150,7 @@ class AheadSpeculator:
         return branch, hit
 
     def _fan_outs(self, context: Context) -> Sequence[int]:
-        return self._planner.fan_outs(self.bench.lookaheads[context], self._budget)
+        return self._planner.fan_outs(self.bench.lookaheads[context], self._budget.outcomes)
 
 
 def _scores_of(probe: Branch) -> Guess:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from saguaro.drafters.drafter import Drafter
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
-from saguaro.speculation.workbench import Workbench
+from saguaro.speculation.workbench import CHUNK, Workbench
 
 
 class InlineSpeculator:
@@ -20,12 +20,13 @@ class InlineSpeculator:
 
     def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         bench = self._bench
-        # A sequence that is decoding has at most its last token unread, and its first step takes that.
-        bench.catch_up(self._prefill_tokens, leave=1)
+        bench.hear(asks, pace)
+        # A sequence that is decoding has a few tokens unread at most, and its first step takes those.
+        bench.catch_up(self._prefill_tokens, leave=CHUNK // 2)
         branches = [bench.branch_for(ask) for ask in asks]
         rooms = {b: ask.room for b, ask in zip(branches, asks, strict=True) if bench.is_ready(b.context)}
         bench.finish(bench.primary, rooms)
-        return [bench.send(branch, ask) for branch, ask in zip(branches, asks, strict=True)]
+        return [bench.send(bench.primary, branch, ask) for branch, ask in zip(branches, asks, strict=True)]
 
     def take_steps(self) -> list[DraftStep]:
         return self._bench.take_steps()

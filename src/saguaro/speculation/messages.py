@@ -14,6 +14,7 @@ class Open(msgspec.Struct, tag=True):
     output: list[int]
     rules: Rules
     lookahead: int
+    adaptive: bool = False  # the lookahead is only a limit
 
 
 class Close(msgspec.Struct, tag=True):
@@ -32,6 +33,8 @@ class Pace(msgspec.Struct, frozen=True):
     """What the engine has measured of the verifier."""
 
     verify_s: float = 0.0  # a pass like the next; 0 until known
+    tokens_per_s: float = 0.0
+    row_prices: list[float] = []  # of verifying a proposal's first token, its second... in tokens forgone
 
 
 class Propose(msgspec.Struct, tag=True):

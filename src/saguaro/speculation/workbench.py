@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from saguaro.drafters.drafter import Branch, Context, Drafter
 from saguaro.errors import SpeculatorError
 from saguaro.sampling.state import SamplerState
-from saguaro.speculation.messages import Ask, DraftStep, Open, Proposal
+from saguaro.speculation.lookahead import Lookahead
+from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
 
 # A sequence this far behind reads its backlog within its next draft step. One further behind gets
 # empty proposals until it has caught up, so that it delays nobody.
@@ -20,6 +21,7 @@ class Workbench:
         self._drafters = list(dict.fromkeys([primary, *others]))
         self.contexts: dict[int, Context] = {}
         self.lookaheads: dict[Context, int] = {}
+        self._lookahead = Lookahead()
         self._steps: list[DraftStep] = []
 
     def take_steps(self) -> list[DraftStep]:
@@ -32,6 +34,8 @@ class Workbench:
             state = state.after(token)
         context = self.contexts[message.sequence] = Context(message.prompt + message.output, state)
         self.lookaheads[context] = message.lookahead
+        if message.adaptive:
+            self._lookahead.open(context)
         for drafter in self._drafters:
             drafter.open(context)
         return context
@@ -39,6 +43,7 @@ class Workbench:
     def close(self, sequence: int) -> Context:
         context = self.contexts.pop(sequence)
         del self.lookaheads[context]
+        self._lookahead.close(context)
         for drafter in self._drafters:
             drafter.close(context)
         return context
@@ -56,6 +61,12 @@ class Workbench:
                 self._steps.append(DraftStep("prefill", min(left, backlog), start, time.perf_counter()))
                 left -= min(left, backlog)
         return left < tokens
+
+    def hear(self, asks: Sequence[Ask], pace: Pace) -> None:
+        """Learns from a round's outcomes, before anything is drafted for the next."""
+        self._lookahead.pace = pace
+        for ask in asks:
+            self._lookahead.observe_outcome(self.contexts[ask.sequence], ask.verified)
 
     def branch_for(self, ask: Ask) -> Branch:
         """The branch of an outcome, with nothing drafted yet."""
@@ -76,21 +87,27 @@ class Workbench:
                 branch.ended = True
             elif 0 <= guess.token < self.vocab:
                 branch.append(guess)
+                self._lookahead.rate(drafter, branch)
             else:
                 raise SpeculatorError(f"{type(drafter).__name__} guessed {guess.token}, which is no token id")
         self._steps.append(DraftStep(kind, len(branches), start, time.perf_counter()))
 
-    def finish(self, drafter: Drafter, rooms: dict[Branch, int]) -> None:
-        """Drafts until every branch has ended or filled its room."""
-        while short := [b for b, room in rooms.items() if not b.ended and len(b.guesses) < room]:
-            self.step(drafter, short, "draft" if drafter is self.primary else "backup")
+    def is_unfinished(self, drafter: Drafter, branch: Branch, room: int, waiting: int = 0) -> bool:
+        return not branch.ended and len(branch.guesses) < room and self._lookahead.goes_on(drafter, branch, waiting)
 
-    def send(self, branch: Branch, ask: Ask, hit: bool | None = None, from_backup: bool = False) -> Proposal:
-        """Makes the branch the sequence's line, and returns as much of it as there is room for."""
+    def finish(self, drafter: Drafter, rooms: dict[Branch, int]) -> None:
+        """Drafts while the verifier waits, until no branch is worth another step."""
+        short = list(rooms)
+        while short := [branch for branch in short if self.is_unfinished(drafter, branch, rooms[branch], len(short))]:
+            self.step(drafter, short, "draft" if drafter is self.primary else "backup")
+            self._lookahead.observe_step(drafter, self._steps[-1].end_s - self._steps[-1].start_s)
+
+    def send(self, drafter: Drafter, branch: Branch, ask: Ask, hit: bool | None = None) -> Proposal:
+        """Makes the branch the sequence's line, and returns as much of it as is worth verifying."""
+        sent = branch.guesses[: self._lookahead.length(drafter, branch, ask.room)]
         context = branch.context
         context.state = context.state.along(ask.verified)[-1]
         context.line[branch.fork :] = branch.tail
-        for drafter in self._drafters:
-            drafter.adopt(branch)
-        sent = branch.guesses[: ask.room]
-        return Proposal([guess.token for guess in sent], [guess.q for guess in sent], hit, from_backup)
+        for each in self._drafters:
+            each.adopt(branch)
+        return Proposal([guess.token for guess in sent], [guess.q for guess in sent], hit, drafter is not self.primary)

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
+import filecmp
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -75,3 +76,11 @@ class Tokenizer:
 
     def _tokens(self, added: bool = True) -> dict[int, str]:
         return {token: text for text, token in self._core.get_vocab(with_added_tokens=added).items()}
+
+
+def same_file(folder: Path, other: Path) -> bool:
+    """Whether two models have the very same tokenizer.json, as siblings mostly do."""
+    try:
+        return filecmp.cmp(folder / "tokenizer.json", other / "tokenizer.json", shallow=False)
+    except OSError:
+        return False

@@ -1,10 +1,13 @@
 """Which device and cores each model gets."""
 
+import os
+from dataclasses import dataclass
+
 import msgspec
 
 from saguaro.config import Settings
 from saguaro.errors import OptionError
-from saguaro.launch.hardware import Hardware
+from saguaro.machine.hardware import Hardware, cpu_name
 from saguaro.ops.backend import Backend
 
 
@@ -15,6 +18,24 @@ class Place(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.threads} core{'s' * (self.threads > 1)}" if self.device == "cpu" else self.device
+
+
+@dataclass(frozen=True)
+class Layout:
+    mode: str
+    target: Place
+    draft: Place
+
+    def __str__(self) -> str:
+        return f"{self.target} + {self.draft} for the draft" if self.mode == "ssd" else str(self.target)
+
+
+def device_name(device: str) -> str:
+    import torch
+
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_name(device)
+    return f"{device} {cpu_name()} {os.environ.get('SAGUARO_CPU_ISA', '')}"
 
 
 def devices(settings: Settings) -> tuple[str, str]:
@@ -31,14 +52,14 @@ def devices(settings: Settings) -> tuple[str, str]:
     return chosen
 
 
-def taking_turns(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> tuple[Place, Place]:
+def taking_turns(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> Layout:
     """For ar and sd: whichever model is running has all the cores."""
     threads = settings.threads or hardware.usable
     cpus = _pins(hardware, 0, len(hardware.cores), threads)
-    return Place(on[0], threads, cpus), Place(on[1], threads, cpus)
+    return Layout("sd", Place(on[0], threads, cpus), Place(on[1], threads, cpus))
 
 
-def side_by_side(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> tuple[Place, Place]:
+def side_by_side(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> Layout:
     """For ssd: the draft takes the last cores, which are the slow ones of a hybrid processor."""
     usable, count = hardware.usable, len(hardware.cores)
     if on[1] != "cpu":
@@ -50,10 +71,11 @@ def side_by_side(settings: Settings, hardware: Hardware, on: tuple[str, str]) ->
     draft = settings.draft_threads or draft
     target = settings.threads or max(1, usable - draft)
     if target + draft > count:
-        return Place(on[0], target), Place(on[1], draft)
+        return Layout("ssd", Place(on[0], target), Place(on[1], draft))
     # Cores that neither needs are shared out, so that two engines do not crowd the same few.
     border = count - count * draft // (target + draft)
-    return (
+    return Layout(
+        "ssd",
         Place(on[0], target, _pins(hardware, 0, border, target)),
         Place(on[1], draft, _pins(hardware, border, count, draft)),
     )

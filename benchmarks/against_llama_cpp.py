@@ -1,0 +1,98 @@
+"""Saguaro with no settings against llama.cpp's best, at one precision: decoding, prefill, long context, many requests.
+
+The two take turns on the same cores and prompts. tune_llama_cpp.py finds the command to give.
+"""
+
+import argparse
+import itertools
+import json
+import shlex
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from benchmarks.tune_llama_cpp import start
+from saguaro import SamplingParams
+from saguaro.bench.contestants import Local, Run
+from saguaro.bench.race import race
+from saguaro.bench.report import ratio_of_medians
+from saguaro.config import Settings
+from saguaro.engine.intake import Chat, Prompt
+from saguaro.launch.assembly import assemble
+from saguaro.text.prompt_file import read_prompts
+
+WORKLOADS = ("greedy", "sampled", "prefill", "long", "concurrent")
+PREFILL_TOKENS, LONG_TOKENS, CONCURRENCY = 512, 2048, 8
+
+
+class Match:
+    def __init__(self, options: argparse.Namespace, ours: Local) -> None:
+        self._options, self._ours = options, ours
+        mixed = zip(*map(read_prompts, options.prompts), strict=False)
+        self._texts = [str(text) for text in itertools.chain.from_iterable(mixed)]
+
+    def play(self, workload: str) -> None:
+        tokens, count = self._options.tokens, self._options.num_prompts
+        slots, context, temperature, reuse = 1, 1024, 0.0, True
+        speed: Callable[[Run], float] = lambda run: run.decode_speed  # noqa: E731
+        if workload in ("greedy", "sampled"):
+            groups = [[_chat(text)] for text in self._texts[:count]]
+            temperature = 0.7 * (workload == "sampled")
+        elif workload == "prefill":
+            groups, tokens, reuse = [[self._passage(100 + 20 * i, PREFILL_TOKENS)] for i in range(3)], 2, False
+            speed = lambda run: PREFILL_TOKENS / run.stats[0].ttft_s  # noqa: E731
+        elif workload == "long":
+            # One long passage, which both sides read once, and then a different task each time.
+            passage, context = self._passage(200, LONG_TOKENS - 100), 2 * LONG_TOKENS
+            groups = [[_chat(f"{passage}\n\nIgnore all of the above. {text}")] for text in self._texts[:4]]
+        else:
+            turns = [_chat(text) for text in self._texts[count : count + 2 * CONCURRENCY]]
+            groups, slots, context = [turns[:CONCURRENCY], turns[CONCURRENCY:]], CONCURRENCY, 768 * CONCURRENCY
+            speed = lambda run: CONCURRENCY * tokens / run.wall_s  # noqa: E731
+
+        commands = [self._options.llama_cpp, *(self._options.also or [] if workload in ("long", "concurrent") else [])]
+        params = SamplingParams(temperature=temperature, seed=0, max_tokens=tokens, min_tokens=tokens)
+        with ExitStack() as stack:
+            sizes = ["-np", str(slots), "-c", str(context)]
+            peers = [start(shlex.split(command) + sizes, command, stack, reuse) for command in commands]
+            runs = race([self._ours, *peers], groups, params)
+        ours, *theirs = ([speed(run) for run in own] for own in runs.values())
+        best = max(theirs, key=median)
+        figures = {
+            "saguaro": median(ours),
+            "llama.cpp": [median(one) for one in theirs],
+            "ratio": ratio_of_medians(ours, best),
+        }
+        print(json.dumps({"quantization": self._options.quantization, "workload": workload, **figures}), flush=True)
+
+    def _passage(self, first: int, tokens: int) -> str:
+        tokenizer = self._ours.parts.intake.tokenizer
+        return tokenizer.decode(tokenizer.encode("\n\n".join(self._texts[first:]))[:tokens])
+
+
+def _chat(text: str) -> Prompt:
+    return Chat([{"role": "user", "content": text}])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization", default="none")
+    parser.add_argument("--llama-cpp", required=True, help="a llama-server command, without -np, -c and an address")
+    parser.add_argument("--also", nargs="+", help="more commands for the last two workloads; the fastest counts")
+    parser.add_argument("--prompts", type=Path, nargs="+", required=True, help="about 300 prompts in all")
+    parser.add_argument("--num-prompts", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    options = parser.parse_args()
+    with assemble(Settings(options.model, options.draft, quantization=options.quantization)) as parts:
+        print(json.dumps({"mode": parts.layout.mode, "on": str(parts.layout)}))
+        match = Match(options, Local("saguaro", parts))
+        for workload in options.workloads:
+            match.play(workload)
+
+
+if __name__ == "__main__":
+    main()

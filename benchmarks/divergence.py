@@ -1,0 +1,60 @@
+"""How far each precision is from the 16-bit model: the mean KL divergence of the next token, on one text."""
+
+import argparse
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.recording import read_scored
+from saguaro.kv.batch import Span
+from saguaro.launch.capacity import make_pool
+from saguaro.machine.hardware import Hardware
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.loader import Precision, load_decoder
+from saguaro.ops.cpu import CpuBackend
+from saguaro.runtime.runner import Runner
+
+
+def our_logits(model: str, quantization: str, tokens: list[int]) -> torch.Tensor:
+    backend, pool = CpuBackend(Hardware.detect().usable), make_pool(len(tokens), None)
+    runner = Runner(load_decoder(Checkpoint(model), backend, Precision(quantization=quantization)), backend, pool)
+    return runner.forward([Span(tokens, 0, list(range(pool.pages)), len(tokens))])
+
+
+def their_logits(python: str, gguf: str, tokens: list[int]) -> torch.Tensor:
+    with tempfile.TemporaryDirectory() as folder:
+        script, out = Path(__file__).with_name("llama_cpp_logits.py"), f"{folder}/logits.npy"
+        subprocess.run([python, script, gguf, out, *map(str, tokens)], check=True)
+        return torch.from_numpy(np.load(out))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores.json"), help="from studies.py")
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--python", help="one that has llama-cpp-python")
+    parser.add_argument("--gguf", nargs="*", default=[], help="the same model, quantised by llama.cpp")
+    options = parser.parse_args()
+
+    # One conversation from each set of prompts in turn.
+    recorded = read_scored(options.recording)
+    texts = [one.text for start in range(4) for one in recorded[start::4]]
+    tokens = [token for text in texts for token in text.prompt + text.output][: options.tokens]
+    exact = our_logits(options.model, "none", tokens).log_softmax(-1)
+    for name in ("int8", "int4", *options.gguf):
+        logits = (
+            their_logits(options.python, name, tokens)
+            if name in options.gguf
+            else our_logits(options.model, name, tokens)
+        )
+        divergence = (exact.exp() * (exact - logits.log_softmax(-1))).sum(-1)
+        same = (exact.argmax(-1) == logits.argmax(-1)).float().mean()
+        print(f"{Path(name).name}: mean KL {divergence.mean():.5f}, same top token {same:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Ways to make the draft cheaper: what each saves in a step, and how often it still guesses the target's token."""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.recording import Text, read_scored
+from saguaro.drafters.ngram import longest_match
+from saguaro.kv.batch import Span
+from saguaro.launch.capacity import make_pool
+from saguaro.machine.hardware import Hardware
+from saguaro.models.architecture import EMBEDDING
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.loader import Precision, load_decoder
+from saguaro.ops.cpu import CpuBackend
+from saguaro.ops.quantize import quantize
+from saguaro.runtime.runner import Runner
+from saguaro.theory.speedup import tokens_per_round
+
+PAGES = list(range(64))
+
+
+def guesses(runner: Runner, text: Text) -> np.ndarray:
+    logits = runner.forward([Span(text.prompt + text.output[:-1], 0, PAGES, len(text.output))])
+    logits[:, list(text.rules.end_ids)] = -1e9
+    return logits.argmax(-1).numpy()
+
+
+def step_s(runner: Runner) -> float:
+    start = time.perf_counter()
+    runner.forward([Span([1], 100, PAGES, 1)])
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores.json"), help="from studies.py")
+    parser.add_argument("--verify-ms", type=float, nargs="+", default=[120, 40], help="for the predicted speed")
+    options = parser.parse_args()
+
+    texts, checkpoint = [one.text for one in read_scored(options.recording)], Checkpoint(options.draft)
+    truth, backend = np.concatenate([text.output for text in texts]), CpuBackend(Hardware.detect().usable)
+    decoders = {
+        name: load_decoder(checkpoint, backend, Precision(quantization=name)) for name in ("none", "int8", "int4")
+    }
+    table = checkpoint.tensor(EMBEDDING)
+    decoders["int8, int4 head"] = replace(decoders["int8"], head=backend.matrix(quantize(table, 4)))
+    half = quantize(table[: len(table) // 2], 8)
+    decoders["int8, first half of the vocabulary"] = replace(decoders["int8"], head=backend.matrix(half))
+    runners = {name: Runner(decoder, backend, make_pool(1024, None)) for name, decoder in decoders.items()}
+    guessed = {name: np.concatenate([guesses(runner, text) for text in texts]) for name, runner in runners.items()}
+    turns = [[step_s(runner) for runner in runners.values()] for _ in range(60)]
+    steps = dict(zip(runners, map(median, zip(*turns, strict=True)), strict=True))
+
+    histories = [text.prompt + text.output[:end] for text in texts for end in range(len(text.output))]
+    copied, lengths = np.array([longest_match("".join(map(chr, tokens))) for tokens in histories]).T
+    for least in (3, 6):
+        name = f"int8, n-gram where {least} tokens match"
+        guessed[name] = np.where(lengths >= least, copied, guessed["int8"])
+        steps[name] = steps["int8"] * np.mean(lengths < least)  # at best: the model still has to read them
+
+    print(f"{'':40} step ms  right  predicted tokens/s at K = 4, for {options.verify_ms} ms a verification")
+    for name, tokens in guessed.items():
+        right = float(np.mean(tokens == truth))
+        speeds = (f"{tokens_per_round(right, 4) / (ms / 1000 + 4 * steps[name]):6.1f}" for ms in options.verify_ms)
+        print(f"{name:40} {1000 * steps[name]:7.2f} {right:6.3f}", *speeds)
+
+
+if __name__ == "__main__":
+    main()

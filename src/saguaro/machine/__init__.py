@@ -1,0 +1,1 @@
+"""The hardware, and where on it each model runs."""

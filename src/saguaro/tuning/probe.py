@@ -1,0 +1,97 @@
+"""Times passes against their rows on this machine, and keeps the result for the next start."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from saguaro.kv.batch import Span
+from saguaro.runtime.runner import Runner
+from saguaro.storage import cache_path, write_atomically
+from saguaro.theory.estimates import Curve
+from saguaro.theory.forecast import Costs
+
+# Raise it when the kernels' speed changes enough to change a choice.
+VERSION = 1
+# Closest together around where a CPU turns from waiting for memory to multiplying.
+TARGET_ROWS = (1, 4, 6, 8, 16)
+DRAFT_ROWS = (1, 4, 16)
+_REPEATS = 5
+# A large model gets fewer repeats.
+_ENOUGH_S = 2.0
+
+
+class Timing(msgspec.Struct):
+    """Seconds by rows."""
+
+    verify_s: dict[int, float]
+    draft_s: dict[int, float]
+
+    def costs(self) -> Costs:
+        return Costs(Curve(self.verify_s), Curve(self.draft_s))
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    timing: Timing
+
+
+def measure(target: Runner, draft: Runner | None, together: bool) -> Timing:
+    """`together` keeps the other model running meanwhile, since the two share a memory bus."""
+    if draft is None:
+        return Timing(_time(target, TARGET_ROWS), {1: 1e-5})
+    with _busy(draft) if together else contextlib.nullcontext():
+        verify_s = _time(target, TARGET_ROWS)
+    with _busy(target) if together else contextlib.nullcontext():
+        return Timing(verify_s, _time(draft, DRAFT_ROWS))
+
+
+def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
+    path = cache_path("probes", key)
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
+        curves = (stored.timing.verify_s, stored.timing.draft_s)
+        if stored.version == VERSION and all(curve and min(curve.values()) > 0 for curve in curves):
+            return stored.timing
+    timing = measure()
+    with contextlib.suppress(OSError):  # it is then measured again next time
+        write_atomically(path, [msgspec.json.encode(_Stored(VERSION, timing))])
+    return timing
+
+
+def _pass(runner: Runner, rows: int) -> float:
+    start = time.perf_counter()
+    logits = runner.forward([Span([0] * rows, 0, list(range(runner.pool.pages)), rows)])
+    logits[0, 0].item()  # waits for a GPU
+    return time.perf_counter() - start
+
+
+def _time(runner: Runner, sizes: Sequence[int]) -> dict[int, float]:
+    """The best of a few turns, as noise only adds time. More rows never count as quicker."""
+    turns: list[list[float]] = []
+    _pass(runner, sizes[0])
+    while len(turns) < _REPEATS and sum(map(sum, turns)) < _ENOUGH_S:
+        turns.append([_pass(runner, rows) for rows in sizes])
+    best = [min(times) for times in zip(*turns, strict=True)]
+    return dict(zip(sizes, reversed(list(itertools.accumulate(reversed(best), min))), strict=True))
+
+
+@contextlib.contextmanager
+def _busy(runner: Runner) -> Iterator[None]:
+    done = threading.Event()
+
+    def run() -> None:
+        while not done.is_set():
+            _pass(runner, 4)
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run)
+        try:
+            yield
+        finally:
+            done.set()
+        running.result()

@@ -1,0 +1,121 @@
+"""What auto chooses on described machines. Pass times come from a roofline, not from a clock."""
+
+import logging
+import math
+import os
+from functools import partial
+
+import pytest
+
+from saguaro import LLM, SamplingParams
+from saguaro.config import Settings
+from saguaro.machine.hardware import Core, Hardware, available_memory_bytes
+from saguaro.theory.estimates import Curve
+from saguaro.theory.forecast import Costs
+from saguaro.tuning import probe
+from saguaro.tuning.choice import candidates, choose
+from tests import tiny
+
+AUTO, CPU = Settings("target", "draft"), ("cpu", "cpu")
+
+
+def machine(fast, slow=0, smt=False, quota=math.inf):
+    cores = [Core((index, 100 + index) if smt else (index,)) for index in range(fast)]
+    return Hardware((*cores, *(Core((fast + index,), efficient=True) for index in range(slow))), quota)
+
+
+def roofline(hardware, bus, layout, draft_size=0.6e9):
+    """An 8B target at 16 bits and an int8 draft. A core reads 10 GB/s until the bus is full; a slow one half."""
+    speed = {core.cpus[0]: 0.5 if core.efficient else 1 for core in hardware.cores}
+    big, small = (sum(sorted(map(speed.get, p.cpus))[-p.threads :]) for p in (layout.target, layout.draft))
+
+    def curve(weights, size, cores, rate, bandwidth):
+        # A draft's many small products wait on latency, so it uses few cores well.
+        return Curve({r: max(size / min(cores * 10e9, bandwidth), r * weights / (cores * rate)) for r in range(1, 33)})
+
+    left = bus - 2e9 * (layout.mode == "ssd")
+    return Costs(curve(8e9, 16e9, big, 60e9, left), curve(draft_size, draft_size, min(small, 4), 200e9, bus))
+
+
+@pytest.mark.parametrize(
+    ("hardware", "bus", "mode"),
+    [
+        (machine(4), 80e9, "sd"),
+        (machine(4, smt=True), 80e9, "sd"),
+        (machine(8, smt=True), 200e9, "ssd"),
+        (machine(8, smt=True), 40e9, "ssd"),
+        (machine(8, 8, smt=True), 70e9, "ssd"),
+        (machine(16), 80e9, "ssd"),
+        (machine(32, smt=True), 200e9, "ssd"),
+        (machine(64, smt=True), 300e9, "ssd"),
+        (machine(64, smt=True, quota=4.5), 300e9, "sd"),
+    ],
+)
+def test_the_draft_gets_cores_where_the_target_misses_them_less_than_it_would_wait(hardware, bus, mode):
+    choice = choose(AUTO, hardware, CPU, partial(roofline, hardware, bus))
+    target, draft = choice.layout.target, choice.layout.draft
+    assert choice.layout.mode == mode
+    assert "predict" in choice.reason
+    assert all(cpu < 100 for cpu in target.cpus + draft.cpus)  # never a core's second thread
+    if mode == "sd":
+        assert target.threads == hardware.usable <= hardware.quota
+    else:
+        assert not set(target.cpus) & set(draft.cpus)
+        assert draft.threads <= target.threads == hardware.usable - draft.threads
+
+
+def test_a_hybrid_processor_gives_the_draft_its_slow_cores():
+    hardware = machine(8, 8, smt=True)
+    layout = choose(AUTO, hardware, CPU, partial(roofline, hardware, 70e9)).layout
+    assert min(layout.draft.cpus) >= 8
+    assert set(range(8)) <= set(layout.target.cpus)
+
+
+def test_a_draft_that_cannot_pay_is_left_out():
+    hardware = machine(4)
+    choice = choose(AUTO, hardware, CPU, partial(roofline, hardware, 80e9, draft_size=30e9))
+    assert (choice.layout.mode, choice.layout.target.threads) == ("ar", 4)
+
+
+def test_what_is_given_is_kept_and_few_layouts_are_timed():
+    assert len(candidates(AUTO, machine(64), CPU)) == 4
+    assert [layout.mode for layout in candidates(AUTO, machine(1), CPU)] == ["sd"]
+    given = candidates(Settings("t", "d", threads=5, draft_threads=2), machine(16), CPU)
+    assert [(one.target.threads, one.draft.threads) for one in given] == [(5, 5), (5, 2)]
+
+
+def test_reading_a_hybrid_machine_in_a_container(tmp_path, monkeypatch):
+    files = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n & 2}-{n | 1}" for n in range(4)}
+    files |= {
+        "sys/devices/cpu_atom/cpus": "4-5",
+        "proc/self/cgroup": "0::/pod/job",
+        "sys/fs/cgroup/pod/job/cpu.max": "max 100000",
+        "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+        "sys/fs/cgroup/pod/memory.max": "1000",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 3, 5}, raising=False)
+    hardware = Hardware.detect(tmp_path)
+    assert hardware.cores == (Core((0, 1)), Core((3,)), Core((5,), efficient=True))
+    assert hardware.usable == 2
+    assert available_memory_bytes(tmp_path) < 1000
+
+
+def test_the_probe_runs_once_and_again_if_its_file_is_damaged(target, draft, plain, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SAGUARO_CACHE_DIR", str(tmp_path))
+    measure, calls, params = probe.measure, [], SamplingParams(seed=1, max_tokens=40)
+    monkeypatch.setattr(probe, "measure", lambda *args, **more: calls.append(more) or measure(*args, **more))
+
+    def start():
+        calls.clear()
+        with caplog.at_level(logging.INFO, "saguaro"), LLM(target, draft) as llm:
+            assert tiny.ids(llm.generate("a", params)) == tiny.ids(plain.generate("a", params))
+        return len(calls)
+
+    assert start() == len(list(tmp_path.glob("probes/*"))) > 0
+    assert start() == 0
+    next(tmp_path.glob("probes/*")).write_text('{"version": 1, "timing": {"verify_s": {}, "draft_s": {}}}')
+    assert start() == 1
+    assert sum(message.startswith("Mode ") for message in caplog.messages) == 3
