@@ -21,7 +21,7 @@ from saguaro.runtime.runner import Runner
 def our_logits(model: str, quantization: str, tokens: list[int]) -> torch.Tensor:
     backend, pool = CpuBackend(Hardware.detect().usable), make_pool(len(tokens), None)
     runner = Runner(load_decoder(Checkpoint(model), backend, Precision(quantization=quantization)), backend, pool)
-    return runner.forward([Span(tokens, 0, list(range(pool.pages)), len(tokens))])
+    return torch.as_tensor(runner.forward([Span(tokens, 0, list(range(pool.pages)), len(tokens))]))
 
 
 def their_logits(python: str, gguf: str, tokens: list[int]) -> torch.Tensor:

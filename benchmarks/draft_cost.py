@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.recording import Text, read_scored
 from saguaro.drafters.ngram import longest_match
+from saguaro.drafters.shortcut import SURE_MATCH
 from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
@@ -27,7 +28,7 @@ PAGES = list(range(64))
 def guesses(runner: Runner, text: Text) -> np.ndarray:
     logits = runner.forward([Span(text.prompt + text.output[:-1], 0, PAGES, len(text.output))])
     logits[:, list(text.rules.end_ids)] = -1e9
-    return logits.argmax(-1).numpy()
+    return logits.argmax(-1)
 
 
 def step_s(runner: Runner) -> float:
@@ -59,7 +60,7 @@ def main() -> None:
 
     histories = [text.prompt + text.output[:end] for text in texts for end in range(len(text.output))]
     copied, lengths = np.array([longest_match("".join(map(chr, tokens))) for tokens in histories]).T
-    for least in (3, 6):
+    for least in (3, SURE_MATCH):
         name = f"int8, n-gram where {least} tokens match"
         guessed[name] = np.where(lengths >= least, copied, guessed["int8"])
         steps[name] = steps["int8"] * np.mean(lengths < least)  # at best: the model still has to read them

@@ -13,7 +13,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.inside_s = 0.0
-        for owner, name in ((_native.Program, "run"), (_native.Machine, "draw"), (_native.Machine, "cutoffs")):
+        for owner, name in [(_native.Program, "run"), *((_native.Machine, name) for name in ("draw", "copy_slots"))]:
             setattr(owner, name, self._timed(getattr(owner, name)))
 
     def _timed(self, function: Any) -> Any:
@@ -34,7 +34,7 @@ def main() -> None:
     options = parser.parse_args()
     watch, question = Stopwatch(), [{"role": "user", "content": "Explain how a cactus survives in the desert."}]
     for quantization in options.quantization:
-        with LLM(options.model, options.draft, mode="sd", quantization=quantization) as llm:
+        with LLM(options.model, options.draft, quantization=quantization) as llm:
             stream = llm.stream(question, SamplingParams(temperature=0, max_tokens=96, min_tokens=96))
             next(stream)
             watch.inside_s, start = 0.0, time.perf_counter()

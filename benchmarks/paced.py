@@ -13,7 +13,6 @@ from statistics import mean, median
 from typing import Any
 
 import numpy as np
-import torch
 
 from benchmarks.recording import Scored, read_scored
 from saguaro.bench.round_log import Recording
@@ -72,13 +71,13 @@ class PacedRunner:
         self._starts = np.array([len(prompt) - 1 for prompt in replay.prompts])
         self._texts: dict[int, int] = {}  # by first page
 
-    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
+    def forward(self, spans: Sequence[Span]) -> np.ndarray:
         batch = Batch.of(spans, self.pool.page_size)
         done_at = time.perf_counter() + self._pass_s
         self._texts |= {span.pages[0]: span.tokens[0] for span in spans if span.start == 0}
         texts = [self._texts.get(span.pages[0], 0) for span in spans for _ in range(span.outputs)]
         places = batch.rows[batch.outputs, POSITION] - self._starts[texts]
-        logits = torch.from_numpy(self._logits[texts, places.clip(0, self._logits.shape[1] - 1)])
+        logits = self._logits[texts, places.clip(0, self._logits.shape[1] - 1)]
         while time.perf_counter() < done_at:  # as a host thread spins for a GPU
             pass
         return logits

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import torch
 
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
@@ -91,5 +92,5 @@ class Pair:
         logits = self.draft.forward([Span(tokens, 0, pages, len(text.output))])
         pool.release(pages)
         logits[:, list(text.rules.end_ids)] = -1e9  # as min_tokens does
-        top = logits.topk(count)
+        top = torch.as_tensor(logits).topk(count)
         return Scored(text, top.indices.tolist(), top.values.tolist())

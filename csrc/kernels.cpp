@@ -23,6 +23,6 @@ namespace {
 }  // namespace
 
 extern const Kernels SAGUARO_TABLE;
-const Kernels SAGUARO_TABLE = {product, add, norm, gate, rotate_and_store, attend, cutoff, normalizer, draw};
+const Kernels SAGUARO_TABLE = {product, add, norm, gate, rotate_and_store, copy_slot, attend, cutoff, normalizer, draw};
 
 }  // namespace saguaro

@@ -96,6 +96,7 @@ struct Kernels {
   void (*gate)(const float* gate_up, float* out, int width);
   // Normalises and rotates one row's queries and keys in place, then stores its keys and values.
   void (*rotate_and_store)(const Cache&, const HeadNorm&, int heads, const float* cos_sin, int slot, float* qkv);
+  void (*copy_slot)(const Cache&, int from, int to);
   // Attention of one KV head for rows that share a page table.
   void (*attend)(const Cache&, const Batch&, int heads, int kv_head, Rows qkv, Rows out);
   float (*cutoff)(const float* logits, int vocab, const Filter&);

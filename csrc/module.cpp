@@ -47,6 +47,12 @@ struct Machine {
     pool->for_each(rules, [&](int row) { body(row, logits.data() + row * logits.stride(0)); });
   }
 
+  void copy_slots(const std::vector<Cache>& layers, const std::vector<int>& from, const std::vector<int>& to) {
+    for (const Cache& layer : layers) {
+      for (size_t i = 0; i < from.size(); ++i) kernels->copy_slot(layer, from[i], to.at(i));
+    }
+  }
+
   std::vector<float> cutoffs(const Logits& logits,
                              const std::vector<std::tuple<double, int, double, double>>& filters) {
     std::vector<float> floors(filters.size());
@@ -168,6 +174,7 @@ NB_MODULE(_native, module) {
   });
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int, std::vector<int>>())
+      .def("copy_slots", &Machine::copy_slots)
       .def("cutoffs", &Machine::cutoffs, Unlocked())
       .def("normalizers", &Machine::normalizers, Unlocked())
       .def("draw", &Machine::draw, Unlocked());

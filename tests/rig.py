@@ -7,7 +7,6 @@ from functools import cache
 
 import msgspec
 import numpy as np
-import torch
 
 from saguaro.drafters.model import ModelDrafter
 from saguaro.engine.driver import Driver
@@ -58,7 +57,7 @@ class TableRunner:
         rows = [
             logits_after(self.slots[batch.visible_slots(r)].tobytes(), self.vocab, self.blur) for r in batch.outputs
         ]
-        return torch.from_numpy(np.array(rows, np.float32).reshape(-1, self.vocab))
+        return np.array(rows, np.float32).reshape(-1, self.vocab)
 
     def copy_slots(self, sources, destinations):
         self.slots[destinations] = self.slots[sources]

@@ -83,8 +83,12 @@ def runner_for(folder, backend=None, pages=64, page_size=16, **precision):
     return Runner(decoder, backend, PagePool(pages, page_size))
 
 
+def forward(runner, spans):
+    return torch.as_tensor(runner.forward(spans))
+
+
 def all_logits(runner, tokens):
-    return runner.forward([Span(list(tokens), 0, list(range(runner.pool.pages)), len(tokens))])
+    return forward(runner, [Span(list(tokens), 0, list(range(runner.pool.pages)), len(tokens))])
 
 
 def ids(results):

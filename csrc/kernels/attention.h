@@ -45,6 +45,20 @@ void rotate_and_store(const Cache& cache, const HeadNorm& norms, int heads, cons
   }
 }
 
+template <typename T>
+void copy_slot_as(const Cache& cache, int from, int to) {
+  for (int head = 0; head < cache.kv_heads; ++head) {
+    const T* source = keys_of<T>(cache, from, head) + from % kLanes;
+    T* keys = keys_of<T>(cache, to, head) + to % kLanes;
+    for (int d = 0; d < cache.head_dim; ++d) keys[d * kLanes] = source[d * kLanes];
+    __builtin_memmove(values_of<T>(cache, to, head), values_of<T>(cache, from, head), cache.padded_dim * sizeof(T));
+  }
+}
+
+void copy_slot(const Cache& cache, int from, int to) {
+  (cache.half ? copy_slot_as<Half> : copy_slot_as<float>)(cache, from, to);
+}
+
 // Consecutive positions in consecutive slots of one group of kLanes.
 struct Run {
   int position, slot, count;

@@ -33,7 +33,7 @@ def test_chunks_neighbours_pages_and_threads(folder, isa, precision):
         cuts = sorted({0, 1, 2, len(TOKENS), *rng.sample(range(len(TOKENS)), 6)})
         for start, end in itertools.pairwise(cuts):
             other = Span(rng.choices(range(200), k=rng.randint(1, 20)), 0, pages[50:], 1)
-            logits = runner.forward([other, Span(TOKENS[start:end], start, pages[:50], end - start)])
+            logits = tiny.forward(runner, [other, Span(TOKENS[start:end], start, pages[:50], end - start)])
             assert torch.equal(logits[1:], expected[start:end])
 
 
@@ -42,7 +42,7 @@ def test_a_branch_equals_the_same_tokens_in_a_line(folder, isa):
     backend, tolerance = (TorchBackend(), 1e-4) if isa == "torch" else (CpuBackend(2, isa=isa), 0)
     runner, alone = tiny.runner_for(folder, backend), tiny.runner_for(folder, backend)
     pages, rng = [3, 0, 2], random.Random(2)
-    runner.forward([Span(TOKENS[:36], 0, pages, 0)])
+    tiny.forward(runner, [Span(TOKENS[:36], 0, pages, 0)])
     free = [*rng.sample(range(64, 120), 20), *range(125, 145)]  # scattered, then running across a page
     branches = [(fork, [], []) for fork in (30, 32, 32, 33, 36)]
     for count in (2, 1, 1, 3):
@@ -51,13 +51,13 @@ def test_a_branch_equals_the_same_tokens_in_a_line(folder, isa):
             tail += rng.choices(range(200), k=count)
             slots += [free.pop() for _ in range(count)]
             spans.append(Span(tail[-count:], fork + len(tail) - count, pages, 1, slots))
-        for row, (fork, tail, _) in zip(runner.forward(spans), branches, strict=True):
+        for row, (fork, tail, _) in zip(tiny.forward(runner, spans), branches, strict=True):
             expected = tiny.all_logits(alone, TOKENS[:fork] + tail)[-1]
             torch.testing.assert_close(row, expected, atol=tolerance, rtol=0)
 
     fork, tail, slots = branches[0]
     runner.copy_slots(slots, [pages[p // 16] * 16 + p % 16 for p in range(fork, fork + len(tail))])
-    [kept] = runner.forward([Span([5], fork + len(tail), pages, 1)])
+    [kept] = tiny.forward(runner, [Span([5], fork + len(tail), pages, 1)])
     torch.testing.assert_close(kept, tiny.all_logits(alone, [*TOKENS[:fork], *tail, 5])[-1], atol=tolerance, rtol=0)
 
 

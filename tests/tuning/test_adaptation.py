@@ -5,14 +5,19 @@ from types import SimpleNamespace
 import pytest
 
 from saguaro.drafters.drafter import Drafter
+from saguaro.drafters.model import ModelDrafter
+from saguaro.drafters.shortcut import ShortcutDrafter
 from saguaro.engine.pacing import Pacer
 from saguaro.engine.record import Round, SequenceRound
+from saguaro.kv.pages import PagePool
 from saguaro.sampling.coupling import Guess, Sparse
+from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import Rules
 from saguaro.speculation.budget import Budget
 from saguaro.speculation.inline import InlineSpeculator
 from saguaro.speculation.messages import Ask, Open, Pace
 from saguaro.theory.estimates import Curve
+from tests.rig import TableRunner, logits_after
 
 CURVE = Curve({1: 0.1, 4: 0.11, 8: 0.18})
 
@@ -85,3 +90,13 @@ def test_rows_cost_more_once_the_multipliers_are_busy():
     pace = pacer.pace(1)
     assert pace.verify_s == pytest.approx(1.5 * CURVE(3))
     assert pace.row_prices[0] < 0.1 < 0.25 < pace.row_prices[4] < pacer.pace(16).row_prices[0]
+
+
+def test_the_model_rests_while_the_text_repeats():
+    runner = TableRunner(PagePool(99, 4), 8)
+    speculator = InlineSpeculator(ShortcutDrafter(ModelDrafter(runner, SharedNoise(), 8, 8)), 8, 99)
+    speculator.open(Open(0, [1, 2, 3] * 3, [], Rules(), 4))
+    assert speculator.propose([Ask(0, [1], 4)], Pace())[0].tokens == [2, 3, 1, 2]
+    assert runner.passes == []
+    [token] = speculator.propose([Ask(0, [2, 3, 7], 1)], Pace())[0].tokens
+    assert (token, runner.passes) == (logits_after(bytes([1, 2, 3] * 4 + [7]), 8).argmax(), [13])

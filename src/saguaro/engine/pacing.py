@@ -22,6 +22,7 @@ class Pacer:
     def __init__(self, verify_s: Curve | None = None, may_pause: bool = False) -> None:
         """`verify_s` gives the shape of a pass's time against its rows. Its scale follows the measurements."""
         self._curve = verify_s or Curve({1: 1.0})
+        self._marginal: dict[int, list[float]] = {}  # by batch size: the time of each sequence's next row
         self._scale = RunningMean(1.0, weight=0, memory=8)
         self._rows_each = RunningMean(1.0, weight=0, memory=16)
         self._tokens_each = RunningMean(2.0, weight=2, memory=50)
@@ -38,10 +39,12 @@ class Pacer:
 
     def pace(self, batch: int) -> Pace:
         batch = max(1, batch)
-        times = [self._curve(batch * (1 + drafted)) for drafted in range(_PRICED_ROWS + 1)]
+        if batch not in self._marginal:
+            times = [self._curve(batch * (1 + drafted)) for drafted in range(_PRICED_ROWS + 1)]
+            self._marginal[batch] = [(after - before) / batch for before, after in itertools.pairwise(times)]
         # Time is worth at least what plain decoding makes of it.
-        rate = batch * max(1.0, self._tokens_each.value / self._slowdown.value) / times[0]
-        prices = [rate * (after - before) / batch for before, after in itertools.pairwise(times)]
+        rate = batch * max(1.0, self._tokens_each.value / self._slowdown.value) / self._curve(batch)
+        prices = [rate * time for time in self._marginal[batch]]
         return Pace(self._scale.value * self._curve(batch * self._rows_each.value), rate / self._scale.value, prices)
 
     def observe(self, round: Round) -> None:

@@ -37,8 +37,8 @@ class Verifier:
     def verify(self, works: list[Work]) -> list[Verdict]:
         backend = self._runner.backend
         logits = self._runner.forward([_span(work) for work in works])
-        # The coupling overwrites what logprobs are taken from.
-        raw = logits.clone() if any(work.sequence.params.logprobs is not None for work in works) else logits
+        # The coupling overwrites what logprobs are taken from, so they get a copy.
+        raw = logits + 0 if any(work.sequence.params.logprobs is not None for work in works) else logits
         states: list[SamplerState] = []
         drafted: list[Drafted | None] = []
         for work in works:

@@ -31,7 +31,6 @@ from saguaro.machine.placement import Layout
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision
 from saguaro.runtime.runner import Runner
-from saguaro.speculation.inline import InlineSpeculator
 from saguaro.speculation.messages import FromSpeculator
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.speculation.speculator import NoSpeculator, Speculator
@@ -129,7 +128,7 @@ def running_speculator(mode: str, setup: DraftSetup, draft: Model | None = None)
     """`draft` saves loading the weights again, where they are to run in this process."""
     speculator: Speculator = NoSpeculator()
     if mode == "sd":
-        speculator = InlineSpeculator(drafting.make_drafter(setup, draft), setup.vocab, MAX_ROWS)
+        speculator = drafting.make_inline(setup, draft, MAX_ROWS)
     elif mode == "ssd":
         speculator = RemoteSpeculator(partial(_start_child, setup))
     return _shut_down_after(speculator)

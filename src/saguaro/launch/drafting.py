@@ -9,6 +9,7 @@ from saguaro.drafters.blind import RandomDrafter, SilentDrafter
 from saguaro.drafters.drafter import Drafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
+from saguaro.drafters.shortcut import ShortcutDrafter
 from saguaro.launch import plugins
 from saguaro.launch.capacity import Capacity, make_pool
 from saguaro.launch.models import Model
@@ -22,6 +23,7 @@ from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.backup import Backup, FixedBackup, SwitchingBackup
 from saguaro.speculation.budget import Budget
+from saguaro.speculation.inline import InlineSpeculator
 from saguaro.speculation.planners.geometric import GeometricPlanner
 from saguaro.speculation.planners.planner import Planner
 from saguaro.speculation.planners.probability import ProbabilityPlanner
@@ -84,14 +86,13 @@ def draft_model(settings: Settings, source: str, device: str) -> Model:
     return Model(Checkpoint(source), precision, device, settings.backend, {})
 
 
-def make_drafter(setup: DraftSetup, model: Model | None = None) -> Drafter:
+def _drafter(setup: DraftSetup, candidates: int, model: Model | None = None) -> Drafter:
     if not is_model(setup.source):
         return _modelless(setup.source, setup.vocab)
     model = model or draft_model(setup.settings, setup.source, setup.place.device)
     # Whatever the target holds, and every sequence's branches besides.
     branch_tokens = setup.capacity.max_sequences * (setup.budgets[1] + 4) * (setup.lookahead + 8)
     pool = make_pool(setup.capacity.kv_tokens + branch_tokens, setup.capacity.idle_tokens)
-    candidates = max(MIN_CANDIDATES, setup.budgets[1] + 1)
     return ModelDrafter(model.runner(setup.place, pool), make_coupling(setup.settings), setup.vocab, candidates)
 
 
@@ -101,8 +102,16 @@ def make_backup(name: str, primary: Drafter, vocab: int) -> Backup:
     return FixedBackup(primary if name == "draft" else _modelless(name, vocab))
 
 
+def make_inline(setup: DraftSetup, model: Model | None, prefill_tokens: int) -> InlineSpeculator:
+    drafter = _drafter(setup, MIN_CANDIDATES, model)
+    # Whoever names the mode gets the draft that they named, and nothing else.
+    if setup.settings.mode == "auto" and is_model(setup.source):
+        drafter = ShortcutDrafter(drafter)
+    return InlineSpeculator(drafter, setup.vocab, prefill_tokens)
+
+
 def make_ahead(setup: DraftSetup) -> AheadSpeculator:
-    settings, drafter = setup.settings, make_drafter(setup)
+    settings, drafter = setup.settings, _drafter(setup, max(MIN_CANDIDATES, setup.budgets[1] + 1))
     planner = (PLANNERS.get(settings.fan_out) or plugins.load(settings.fan_out, Planner))()
     backup = make_backup(settings.backup, drafter, setup.vocab)
     return AheadSpeculator(drafter, setup.vocab, planner, backup, Budget(*setup.budgets), settings.interrupt_drafting)

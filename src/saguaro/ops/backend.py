@@ -14,6 +14,9 @@ from saguaro.ops.quantize import Blocks
 Matrix = Any
 Vector = Any
 Cache = Any
+# Float32, [rows, vocab]: a numpy array or a torch tensor, whichever the back end makes without a copy.
+# Callers use only what the two share: shape, indexing, arithmetic and tolist.
+Logits = Any
 # Its handle to activations, [rows, width].
 T = TypeVar("T")
 
@@ -80,14 +83,17 @@ class Backend(Protocol):
 
     def copy_slots(self, cache: Cache, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
 
-    def compile(self, forward: Forward) -> Callable[[Batch], torch.Tensor]:
-        """Turns a model's pass into a function from a batch to float32 logits, [outputs, vocab]."""
+    def compile(self, forward: Forward) -> Callable[[Batch], Logits]:
+        """Turns a model's pass into a function from a batch to the logits of its output rows."""
 
-    def cutoffs(self, logits: torch.Tensor, filters: Sequence[Filter]) -> list[float]:
+    def put(self, logits: Logits, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
+        """Overwrites some logits of one row."""
+
+    def cutoffs(self, logits: Logits, filters: Sequence[Filter]) -> list[float]:
         """Each row's floor under min-p, then top-k, then top-p. Tied tokens stay or go together."""
 
-    def normalizers(self, logits: torch.Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
+    def normalizers(self, logits: Logits, rules: Sequence[tuple[float, float]]) -> list[float]:
         """For each (temperature, floor), the z with log p = (logit - z) / temperature above the floor."""
 
-    def draw(self, logits: torch.Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+    def draw(self, logits: Logits, rules: Sequence[Draw], count: int) -> Ranking:
         """Ranks by logit + temperature * Gumbel noise, so the first is a sample. Ties go to the lower id."""

@@ -1,4 +1,8 @@
-"""The native CPU back end. A model's pass is recorded once, then replayed in one call for each batch."""
+"""The native CPU back end. A model's pass is recorded once, then replayed in one call for each batch.
+
+Logits stay numpy arrays. A pass leaves the processor's caches cold, and even a slice of a torch
+tensor then costs a tenth of a millisecond.
+"""
 
 import itertools
 import os
@@ -6,7 +10,6 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -102,28 +105,31 @@ class CpuBackend:
         return CpuCache(shape)
 
     def copy_slots(self, cache: CpuCache, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        cache.copy(sources, destinations)
+        self._machine.copy_slots(cache.layers, sources, destinations)
 
-    def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Forward) -> Callable[[Batch], Floats]:
         program = _native.Program(self._machine)
         result: Value = forward(Recorder(program))
 
-        def run(batch: Batch) -> Tensor:
+        def run(batch: Batch) -> Floats:
             rows = batch.outputs if result.outputs_only else batch.rows
             logits = np.empty((len(rows), result.width), np.float32)
             program.run(batch.rows, batch.pages, batch.slots, batch.page_size, batch.outputs, result, logits)
-            return torch.from_numpy(logits)
+            return logits
 
         return run
 
-    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
-        return self._machine.cutoffs(logits.numpy(), filters)
+    def put(self, logits: Floats, row: int, tokens: NDArray[np.int64], values: Floats) -> None:
+        logits[row, tokens] = values
 
-    def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
-        return self._machine.normalizers(logits.numpy(), rules)
+    def cutoffs(self, logits: Floats, filters: Sequence[Filter]) -> list[float]:
+        return self._machine.cutoffs(logits, filters)
 
-    def draw(self, logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+    def normalizers(self, logits: Floats, rules: Sequence[tuple[float, float]]) -> list[float]:
+        return self._machine.normalizers(logits, rules)
+
+    def draw(self, logits: Floats, rules: Sequence[Draw], count: int) -> Ranking:
         shape = (len(rules), count)
         ranking = Ranking(np.empty(shape, np.int64), np.empty(shape, np.float32))
-        self._machine.draw(logits.numpy(), rules, *ranking)
+        self._machine.draw(logits, rules, *ranking)
         return ranking

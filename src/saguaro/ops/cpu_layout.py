@@ -13,7 +13,6 @@ in which each vector lane belongs to one channel:
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -117,16 +116,7 @@ class CpuCache:
         dim = shape.head_dim + -shape.head_dim % LANES
         size = (shape.layers, -(-shape.slots // LANES), shape.kv_heads, 2, LANES * dim)
         memory = np.frombuffer(_map(math.prod(size) * dtype.itemsize), dtype).reshape(size)
-        self._keys = memory[..., 0, :].reshape(*size[:3], dim, LANES)
-        self._values = memory[..., 1, :].reshape(*size[:3], LANES, dim)
         self.layers = [
             _native.Cache(layer.reshape(-1).view(np.uint8), half, shape.kv_heads, shape.head_dim, dim)
             for layer in memory
         ]
-
-    def copy(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        for source, destination in zip(sources, destinations, strict=True):
-            (group, lane), (to_group, to_lane) = divmod(source, LANES), divmod(destination, LANES)
-            # Through a copy: numpy would otherwise buffer all that lies between the two.
-            self._keys[:, to_group, :, :, to_lane] = self._keys[:, group, :, :, lane].copy()
-            self._values[:, to_group, :, to_lane] = self._values[:, group, :, lane].copy()

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -113,6 +114,9 @@ class TorchBackend:
 
     def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
         return lambda batch: forward(TorchOps(batch, self.device))
+
+    def put(self, logits: Tensor, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
+        logits[row, torch.from_numpy(tokens)] = torch.from_numpy(values).to(logits.device)
 
     def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
         return [_cutoff(row, rule) for row, rule in zip(_exact(logits), filters, strict=True)]

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from saguaro.kv.batch import TOKEN, Batch, Span
 from saguaro.kv.pages import PagePool
 from saguaro.models.decoder import Decoder
-from saguaro.ops.backend import Backend
+from saguaro.ops.backend import Backend, Logits
 
 
 class Runner:
@@ -19,13 +17,13 @@ class Runner:
         self._cache = cache = backend.cache(decoder.cache_shape(pool.pages * pool.page_size))
         self._run = backend.compile(lambda ops: decoder.forward(ops, cache))
 
-    def forward(self, spans: Sequence[Span]) -> torch.Tensor:
+    def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""
         batch = Batch.of(spans, self.pool.page_size)
         # A partner with a longer padded vocabulary may choose an id that this model has no row for.
         # Only a draft ever meets one, and a draft is free to read it as any token.
-        tokens = batch.rows[:, TOKEN]
-        tokens[tokens >= self.vocab] = 0
+        if any(max(span.tokens) >= self.vocab for span in spans):
+            batch.rows[:, TOKEN] %= self.vocab
         return self._run(batch)
 
     def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import msgspec
-import torch
 
-from saguaro.ops.backend import Backend
+from saguaro.ops.backend import Backend, Logits
 from saguaro.sampling.state import SamplerState
 
 
@@ -55,15 +54,13 @@ class Site(Protocol):
 class Coupling(Protocol):
     """Both methods may overwrite the logits."""
 
-    def guess(
-        self, backend: Backend, logits: torch.Tensor, sites: Sequence[Site], candidates: int
-    ) -> list[Guess | None]:
+    def guess(self, backend: Backend, logits: Logits, sites: Sequence[Site], candidates: int) -> list[Guess | None]:
         """The draft's choice in each row, or None where no token can be drawn."""
 
     def decide(
         self,
         backend: Backend,
-        logits: torch.Tensor,
+        logits: Logits,
         states: Sequence[SamplerState],
         drafted: Sequence[Drafted | None],
     ) -> list[int]:

@@ -2,9 +2,7 @@
 
 import math
 
-import torch
-
-from saguaro.ops.backend import Backend, Draw
+from saguaro.ops.backend import Backend, Draw, Logits
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 FLOOR = -9999.0
@@ -13,7 +11,7 @@ FLOOR = -9999.0
 Scored = dict[int, tuple[float, int]]
 
 
-def score(backend: Backend, logits: torch.Tensor, tokens: list[int], top: int) -> list[Scored]:
+def score(backend: Backend, logits: Logits, tokens: list[int], top: int) -> list[Scored]:
     """For each row, its own token and then the `top` likeliest."""
     totals = backend.normalizers(logits, [(1.0, -math.inf)] * len(tokens))
     ranking = backend.draw(logits, [Draw(0.0, -math.inf, 0)] * len(tokens), max(top, 1))

@@ -7,9 +7,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from saguaro.ops.backend import Backend, Draw
+from saguaro.ops.backend import Backend, Draw, Logits
 from saguaro.ops.noise import derive, uniform
 from saguaro.sampling import saguaro_sampling
 from saguaro.sampling.coupling import Drafted, Guess, Site, Sparse, ranked_guess
@@ -23,9 +22,7 @@ class Rejection:
     def __init__(self, saguaro_c: float = 1.0) -> None:
         self._c = saguaro_c
 
-    def guess(
-        self, backend: Backend, logits: torch.Tensor, sites: Sequence[Site], candidates: int
-    ) -> list[Guess | None]:
+    def guess(self, backend: Backend, logits: Logits, sites: Sequence[Site], candidates: int) -> list[Guess | None]:
         draws = prepare(backend, logits, [site.state for site in sites])
         count = max(candidates, SUPPORT) if any(draw.temperature for draw in draws) else candidates
         ranking = backend.draw(logits, [Draw(0.0, -math.inf, 0)] * len(draws), count)
@@ -45,7 +42,7 @@ class Rejection:
         return guesses
 
     def decide(
-        self, backend: Backend, logits: torch.Tensor, states: Sequence[SamplerState], drafted: Sequence[Drafted | None]
+        self, backend: Backend, logits: Logits, states: Sequence[SamplerState], drafted: Sequence[Drafted | None]
     ) -> list[int]:
         draws = prepare(backend, logits, states)
         tested = {row: one for row, one in enumerate(drafted) if one is not None and draws[row].temperature}

@@ -7,17 +7,13 @@ proposal, so the text depends on the seed alone.
 import math
 from collections.abc import Sequence
 
-import torch
-
-from saguaro.ops.backend import Backend
+from saguaro.ops.backend import Backend, Logits
 from saguaro.sampling.coupling import Drafted, Guess, Site, ranked_guess
 from saguaro.sampling.state import SamplerState, prepare
 
 
 class SharedNoise:
-    def guess(
-        self, backend: Backend, logits: torch.Tensor, sites: Sequence[Site], candidates: int
-    ) -> list[Guess | None]:
+    def guess(self, backend: Backend, logits: Logits, sites: Sequence[Site], candidates: int) -> list[Guess | None]:
         draws = prepare(backend, logits, [site.state for site in sites])
         # The target's filters keep other tokens than the draft's, so candidates are ranked unfiltered.
         unfiltered = [draw if draw.floor == -math.inf else draw._replace(floor=-math.inf) for draw in draws]
@@ -29,7 +25,7 @@ class SharedNoise:
     def decide(
         self,
         backend: Backend,
-        logits: torch.Tensor,
+        logits: Logits,
         states: Sequence[SamplerState],
         drafted: Sequence[Drafted | None],
     ) -> list[int]:

@@ -2,13 +2,14 @@
 
 import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from saguaro.ops.backend import Backend, Draw, Filter
+from saguaro.ops.backend import Backend, Draw, Filter, Logits
 from saguaro.ops.noise import derive
 
 
@@ -72,32 +73,39 @@ class SamplerState:
     def key(self, stream: Stream) -> int:
         return derive(self.rules.key, len(Stream) * self.position + stream)
 
-    def adjust(self, logits: torch.Tensor, row: int) -> None:
+    def adjust(self, backend: Backend, logits: Logits, row: int) -> None:
         """Applies bias, then penalties, then bans to one row, in place."""
         rules = self.rules
         if rules.logit_bias:
-            tokens, bias = _sparse(rules.logit_bias, logits)
-            logits[row, tokens] += bias
+            tokens, bias, old = _gather(rules.logit_bias, logits, row)
+            backend.put(logits, row, tokens, old + bias)
         if self._counts:
-            tokens, counts = _sparse(self._counts, logits)
-            seen = logits[row, tokens]
-            seen = torch.where(seen > 0, seen / rules.repetition_penalty, seen * rules.repetition_penalty)
-            logits[row, tokens] = seen - rules.frequency_penalty * counts - rules.presence_penalty * counts.sign()
+            tokens, counts, old = _gather(self._counts, logits, row)
+            scaled = np.where(old > 0, old / rules.repetition_penalty, old * rules.repetition_penalty)
+            backend.put(
+                logits,
+                row,
+                tokens,
+                scaled - rules.frequency_penalty * counts - rules.presence_penalty * np.sign(counts),
+            )
         if self.position < rules.first_end:
-            logits[row, [token for token in rules.end_ids if token < logits.shape[1]]] = -math.inf
+            for token in rules.end_ids:
+                if token < logits.shape[1]:
+                    logits[row, token] = -math.inf
 
 
-def _sparse(values: dict[int, float] | dict[int, int], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    tokens = np.fromiter(values, np.int64, len(values))
-    amounts = np.fromiter(values.values(), np.float32, len(values))
-    known = tokens < logits.shape[1]  # a draft may lack the target's padding
-    return torch.from_numpy(tokens[known]).to(logits.device), torch.from_numpy(amounts[known]).to(logits.device)
+def _gather(amounts: Mapping[int, float], logits: Logits, row: int) -> tuple[NDArray[np.int64], Any, Any]:
+    """The tokens, their amounts and their logits. A draft may lack the target's padding tokens."""
+    tokens = np.fromiter(amounts, np.int64, len(amounts))
+    known = tokens < logits.shape[1]
+    own = np.fromiter(amounts.values(), np.float32, len(amounts))[known]
+    return tokens[known], own, np.array(logits[row, tokens[known]].tolist(), np.float32)
 
 
-def prepare(backend: Backend, logits: torch.Tensor, states: Sequence[SamplerState]) -> list[Draw]:
+def prepare(backend: Backend, logits: Logits, states: Sequence[SamplerState]) -> list[Draw]:
     """Adjusts the logits in place, and returns the draw that samples each row as the target does."""
     for row, state in enumerate(states):
-        state.adjust(logits, row)
+        state.adjust(backend, logits, row)
     floors = [-math.inf] * len(states)
     filtered = [row for row, state in enumerate(states) if state.rules.filters]
     if filtered:
@@ -111,7 +119,7 @@ def prepare(backend: Backend, logits: torch.Tensor, states: Sequence[SamplerStat
     ]
 
 
-def rows_of(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+def rows_of(logits: Logits, rows: list[int]) -> Logits:
     """The given rows; a view where they are consecutive."""
     start = rows[0]
     return logits[start : start + len(rows)] if rows == list(range(start, start + len(rows))) else logits[rows]

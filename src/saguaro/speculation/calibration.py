@@ -4,6 +4,7 @@ Both models start near a plain softmax of the scores, and are logistic regressio
 """
 
 import math
+import operator
 from collections.abc import Sequence
 
 from saguaro.sampling.coupling import Guess
@@ -12,6 +13,8 @@ from saguaro.sampling.coupling import Guess
 _STEP, _MEMORY = 0.15, 0.998
 # A gap between scores beyond this says nothing more.
 _WIDEST_GAP = 8.0
+# Further candidates add little to the odds against a token.
+_RIVALS = 9
 
 
 class _Weights:
@@ -40,18 +43,18 @@ class Acceptance:
         self._weights.climb([surprise * feature for feature in features])
 
     def _chance(self, features: Sequence[float]) -> float:
-        odds = sum(weight * feature for weight, feature in zip(self._weights.values, features, strict=True))
+        odds = sum(map(operator.mul, self._weights.values, features))
         return 0.5 + 0.5 * math.tanh(odds / 2)
 
 
 def _features(guess: Guess, token: int) -> tuple[float, float, float, float]:
     """A constant and the draft's log odds for the token; or, where it lists no rival, a constant and its score."""
-    rivals = dict(zip(guess.candidates, guess.scores, strict=False))
+    rivals = dict(zip(guess.candidates[:_RIVALS], guess.scores, strict=False))
     own = rivals.pop(token, None)
     if not rivals:
         return 0.0, 0.0, 1.0, _bounded(own or 0.0)
     peak = max(rivals.values())
-    rest = peak + math.log(sum(math.exp(score - peak) for score in rivals.values()))
+    rest = peak + math.log(sum([math.exp(score - peak) for score in rivals.values()]))
     return 1.0, _bounded((min(rivals.values()) - 1 if own is None else own) - rest), 0.0, 0.0
 
 

@@ -54,9 +54,7 @@ class Lookahead:
         return count
 
     def observe_step(self, drafter: Drafter, seconds: float) -> None:
-        # A step that also read a backlog says little of the next.
-        usual = self._step_s[drafter]
-        usual.add(min(seconds, 2 * usual.value or seconds))
+        self._step_s[drafter].add(seconds)
 
     def observe_outcome(self, context: Context, verified: list[int]) -> None:
         if context not in self._out:
