@@ -1,8 +1,12 @@
-"""Lets the tests run on another build of the kernels. It acts before tests/conftest.py imports them."""
+"""Picks the kernels under test, before tests/conftest.py imports them."""
 
 import importlib.util
 import os
 import sys
+
+# The Triton kernels run under the interpreter unless a GPU is asked for. The other tests expect none.
+if os.environ.setdefault("SAGUARO_TEST_DEVICE", "cpu") == "cpu":
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 if path := os.environ.get("SAGUARO_TEST_NATIVE"):
     spec = importlib.util.spec_from_file_location("saguaro.ops._native", path)

@@ -7,6 +7,7 @@ pair. After a rejected token they are those along the target's text, as the draf
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -24,9 +25,9 @@ from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import POSITION, Batch, Span
-from saguaro.launch.assembly import running_speculator
 from saguaro.launch.capacity import Capacity, make_pool
 from saguaro.launch.drafting import DraftSetup
+from saguaro.launch.speculators import local_speculator
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.ops.cpu import CpuBackend
@@ -107,7 +108,7 @@ def measure(path: Path, tokenizer: Tokenizer, mode: str, backup: str, batches: S
     runner: Any = PacedRunner(replay, replay.target, VERIFY_S, CpuBackend(1, layout.target.cpus))
     intake = Intake(tokenizer, runner.pool, replay.vocab, frozenset(), 4096, LOOKAHEAD * (mode != "ar"))
     points = []
-    with running_speculator(mode, setup) as speculator:
+    with local_speculator(replace(layout, mode=mode), setup) as speculator:
         if isinstance(speculator, RemoteSpeculator):
             speculator.wait_until_ready()
         for batch in batches:

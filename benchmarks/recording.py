@@ -13,8 +13,7 @@ from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import Span
-from saguaro.launch.assembly import MAX_ROWS
-from saguaro.launch.capacity import make_pool
+from saguaro.launch.capacity import CPU_ROWS, make_pool
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.models.checkpoint import Checkpoint
@@ -76,7 +75,7 @@ class Pair:
         speculator: Speculator | None = None,
         coupling: Coupling | None = None,
     ) -> list[Text]:
-        scheduler = Scheduler(self.target.pool, len(prompts), MAX_ROWS)
+        scheduler = Scheduler(self.target.pool, len(prompts), CPU_ROWS)
         engine = Engine(scheduler, Verifier(self.target, coupling or SharedNoise()), speculator or NoSpeculator())
         params = [
             SamplingParams(temperature=temperature, seed=seed, max_tokens=tokens, min_tokens=tokens)

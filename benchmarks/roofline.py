@@ -17,7 +17,7 @@ from statistics import median
 
 from saguaro.kv.batch import Span
 from saguaro.kv.pages import PAGE_SIZE, PagePool
-from saguaro.launch.assembly import MAX_ROWS
+from saguaro.launch.capacity import CPU_ROWS
 from saguaro.machine.hardware import Hardware, cpu_name
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
@@ -70,8 +70,8 @@ class Ceilings:
 
 def run_pass(runner: Runner, start: int, rows: int, outputs: int) -> None:
     pages = list(range(runner.pool.pages))
-    for first in range(0, rows, MAX_ROWS):
-        end = min(rows, first + MAX_ROWS)
+    for first in range(0, rows, CPU_ROWS):
+        end = min(rows, first + CPU_ROWS)
         runner.forward([Span(list(range(first, end)), start + first, pages, outputs if end == rows else 0)])
 
 

@@ -147,6 +147,15 @@ void bind_program(nb::module_& module) {
           "qkv"_a, "cos_sin"_a, "cache"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "out"_a,
           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
       .def("outputs", &Program::outputs)
+      .def("visit",
+           [](Program& self, Value x, nb::callable visitor) {
+             self.visit(x, [=](Rows rows) {
+               const nb::gil_scoped_acquire locked;
+               const nb::ndarray<nb::numpy, float> view(rows.data, {size_t(rows.count), size_t(x.width)}, nb::handle(),
+                                                        {int64_t(rows.stride), 1});
+               visitor(nb::cast(view, nb::rv_policy::reference));
+             });
+           })
       .def(
           "run",
           [](Program& self, const Array<const int32_t, 2>& rows, const Indices& pages, const Indices& slots,

@@ -54,9 +54,16 @@ void Program::each_row(Value value, Body body) {
   });
 }
 
-void Program::embed(const Matrix& table, Value out) {
+void Program::embed(const Matrix& table, int first, Value out) {
   append(out, [=, this, product = kernels_.product(table)] {
-    each_row(out, [&](int row, float* to) { product.read_channel(table, batch_.rows[row].token, to); });
+    each_row(out, [&](int row, float* to) {
+      const int channel = batch_.rows[row].token - first;
+      if (channel >= 0 && channel < table.outputs) {
+        product.read_channel(table, channel, to);
+      } else {
+        std::fill_n(to, out.width, 0.0f);
+      }
+    });
   });
 }
 
@@ -99,6 +106,10 @@ void Program::outputs(Value x, Value out) {
     const Rows from = rows_of(x);
     each_row(out, [&](int row, float* to) { std::copy_n(from[outputs_[row]], out.width, to); });
   });
+}
+
+void Program::visit(Value x, std::function<void(Rows)> visitor) {
+  append(x, [=, this] { visitor(rows_of(x)); });
 }
 
 void Program::linear(Value x, const Matrix& matrix, Value out) {

@@ -21,7 +21,8 @@ class Program {
  public:
   Program(const Kernels& kernels, std::shared_ptr<Pool> pool) : kernels_(kernels), pool_(std::move(pool)) {}
 
-  void embed(const Matrix& table, Value out);
+  // The table holds the tokens from `first` on. Any other token gives zeros.
+  void embed(const Matrix& table, int first, Value out);
   void rotary(const float* frequencies, float scale, Value out);
   void add(Value a, Value b, Value out);
   void norm(Value x, const float* weight, float eps, Value out);
@@ -30,6 +31,8 @@ class Program {
   // Overwrites the queries and keys in `qkv`.
   void attention(Value qkv, Value cos_sin, const Cache& cache, const HeadNorm& norms, Value out);
   void outputs(Value x, Value out);
+  // Hands a value to the caller in mid-pass, who may change it or throw.
+  void visit(Value x, std::function<void(Rows)> visitor);
 
   // Runs every op. `result` is the last op's output, and is written to `destination`.
   void run(const Batch& batch, int rows, const int32_t* outputs, int output_count, Value result, float* destination);

@@ -17,10 +17,17 @@ def _source(value: Any) -> str:
     return name
 
 
+def check_address(value: Any) -> str:
+    match = re.fullmatch(r"(?:tcp://)?(\[[\da-fA-F:.]+\]|[\w.-]+):(\d{1,5})", str(value))
+    if not match or int(match[2]) > 65535:
+        raise ValueError("an address like tcp://host:port")
+    return f"tcp://{match[1]}:{match[2]}"
+
+
 def _device(value: Any) -> str:
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(value)):
         raise ValueError("cpu, cuda, cuda:N or mps")
-    return str(value)
+    return "cuda:0" if str(value) == "cuda" else str(value)
 
 
 _precision = one_of("none", "int8", "int4")
@@ -32,7 +39,7 @@ class Settings(Options):
     draft: str | None = option(None, _source, "A small model with the same tokenizer, ngram, or module:Class.")
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
     quantization: str | None = option(None, _precision, "The target's weights: none (the default), int8 or int4.")
-    draft_quantization: str | None = option(None, _precision, "The draft's weights; int8 by default.")
+    draft_quantization: str | None = option(None, _precision, "The draft's weights; by default int8 on a CPU.")
     threads: int | None = option(None, whole(1, 1024), "The target's CPU threads.")
     draft_threads: int | None = option(None, whole(1, 1024), "The speculator's CPU threads, in ssd.")
     lookahead: int | None = option(
@@ -56,10 +63,16 @@ class Settings(Options):
     interrupt_drafting: bool = option(True, flag, "Stop drafting ahead as soon as the outcome arrives.")
     device: str | None = option(None, _device, "The target's device: cpu, cuda, cuda:N or mps.")
     draft_device: str | None = option(None, _device, "The draft's device.")
+    tensor_parallel_size: int = option(1, whole(1, 256), "Ranks that share the target, each with a GPU or some cores.")
+    speculator: str | None = option(
+        None, check_address, "Draft on another host: the tcp://host:port of saguaro speculator."
+    )
+    gpu_memory_utilization: float = option(0.9, real(0, 1, above=True), "The share of a GPU's memory to fill.")
     dtype: str = option(
         "auto", one_of("auto", "float32", "float16", "bfloat16"), "The weights' type; auto keeps the file's."
     )
-    backend: str = option("auto", one_of("auto", "torch"), "torch runs the plain definition of each op.")
+    backend: str = option("auto", one_of("auto", "torch", "triton"), "torch runs the plain definition of each op.")
+    load_format: str = option("auto", one_of("auto", "dummy"), "dummy makes the weights up, for timing.")
     max_model_len: int | None = option(None, whole(2), "Most tokens in a prompt and its output.")
     kv_cache_tokens: int | None = option(None, whole(2), "Tokens that the KV cache holds in all.")
     max_num_seqs: int | None = option(None, whole(1, 4096), "Most sequences decoded together.")
@@ -68,7 +81,9 @@ class Settings(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.draft is None and self.mode in ("sd", "ssd"):
+        if self.speculator and self.mode == "sd":
+            raise OptionError("mode 'sd' drafts on this host; a speculator on another runs in mode 'ssd'")
+        if not (self.draft or self.speculator) and self.mode in ("sd", "ssd"):
             raise OptionError(f"mode {self.mode!r} needs a draft: name a small model of the same family, or ngram")
         if self.saguaro_c != 1 and self.coupling != "rejection":
             raise OptionError("saguaro_c applies only under the coupling 'rejection'")

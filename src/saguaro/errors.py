@@ -23,3 +23,7 @@ class CapacityError(SaguaroError):
 
 class SpeculatorError(SaguaroError):
     """The speculator could not be started or reached."""
+
+
+class RankError(SaguaroError):
+    """A tensor-parallel rank could not start, or was lost. The engine cannot go on."""

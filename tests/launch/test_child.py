@@ -6,31 +6,17 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 
 from saguaro import LLM, SamplingParams
+from saguaro.machine.placement import Layout
 from tests import tiny
+from tests.processes import is_gone, wait_for
 
 LONG = SamplingParams(max_tokens=120, seed=1, ignore_eos=True)
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return value
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def script(target, then):
@@ -115,3 +101,26 @@ def test_the_child_has_cores_of_its_own_and_the_caller_keeps_its_affinity(target
         llm.generate("a", LONG)
         assert os.sched_getaffinity(tiny.child_of(llm).pid) < before
     assert os.sched_getaffinity(0) == before
+
+
+def test_a_speculator_that_shares_the_device_is_a_thread(target, draft, plain, monkeypatch):
+    monkeypatch.setattr(Layout, "shares_gpu", True)
+    before = psutil.Process().children()
+    with LLM(target, draft, mode="ssd", lookahead=3) as llm:
+        [result] = llm.generate("a", LONG)
+        [thread] = [thread for thread in threading.enumerate() if thread.name == "speculator"]
+        assert psutil.Process().children() == before
+    assert tiny.ids([result]) == tiny.ids(plain.generate("a", LONG))
+    assert result.stats.cache_hits > 0
+    assert not thread.is_alive()
+
+
+def test_ctrl_c_waits_for_the_round_and_leaves_the_engine_usable(speculative, plain, monkeypatch):
+    engine = tiny.engine_of(speculative)
+    commit, done, press = engine._commit, [], lambda: signal.raise_signal(signal.SIGINT)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine, "_commit", lambda *args: done.append(commit(*args)) or (len(done) == 1 and press()))
+        speculative.generate(["a", "b"], LONG)
+    assert len(done) == 2
+    assert not engine.is_busy
+    assert tiny.ids(speculative.generate("a", LONG)) == tiny.ids(plain.generate("a", LONG))

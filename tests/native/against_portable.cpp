@@ -51,8 +51,8 @@ std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half
   Program program(kernels, std::make_shared<Pool>(threads, std::vector<int>{}));
   const Value x{0, kWidth, false}, product{1, kWidth, false}, qkv{2, kWidth, false}, cos_sin{3, kHeadDim, false};
   const Value mixed{4, kHeadDim, false}, result{5, kHeadDim / 2, false};
-  program.embed(weights.matrix, x);
-  program.embed(angles.matrix, cos_sin);
+  program.embed(weights.matrix, 0, x);
+  program.embed(angles.matrix, 0, cos_sin);
   program.linear(x, weights.matrix, product);
   program.norm(product, ones.data(), 1e-12f, qkv);
   program.attention(qkv, cos_sin, {reinterpret_cast<uint8_t*>(kv.data()), half, 1, kHeadDim, kHeadDim},

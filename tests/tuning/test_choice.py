@@ -7,16 +7,18 @@ from functools import partial
 
 import pytest
 
-from saguaro import LLM, SamplingParams
+from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.config import Settings
+from saguaro.launch.capacity import Footprint, fit
 from saguaro.machine.hardware import Core, Hardware, available_memory_bytes
+from saguaro.machine.placement import devices
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 from saguaro.tuning import probe
 from saguaro.tuning.choice import candidates, choose
 from tests import tiny
 
-AUTO, CPU = Settings("target", "draft"), ("cpu", "cpu")
+AUTO, CPU = Settings("target", "draft"), [("cpu", "cpu")]
 
 
 def machine(fast, slow=0, smt=False, quota=math.inf):
@@ -119,3 +121,49 @@ def test_the_probe_runs_once_and_again_if_its_file_is_damaged(target, draft, pla
     next(tmp_path.glob("probes/*")).write_text('{"version": 1, "timing": {"verify_s": {}, "draft_s": {}}}')
     assert start() == 1
     assert sum(message.startswith("Mode ") for message in caplog.messages) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus", "expected"),
+    [
+        ({}, 0, ["cpu cpu"]),
+        ({}, 1, ["cuda:0 cuda:0", "cuda:0 cpu", "cpu cpu", "cpu cuda:0"]),
+        ({"device": "cuda", "tensor_parallel_size": 4}, 8, ["cuda:0 cuda:0", "cuda:0 cuda:4", "cuda:0 cpu"]),
+        ({"device": "cuda:1", "draft_device": "cpu"}, 2, ["cuda:1 cpu"]),
+    ],
+)
+def test_the_placements_that_a_machine_has(options, gpus, expected):
+    settings = Settings("t", "d", **options)
+    assert [" ".join(on) for on in devices(settings, gpus, settings.tensor_parallel_size)] == expected
+
+
+def test_more_ranks_than_gpus():
+    with pytest.raises(SaguaroError, match="no device cuda:2: torch sees 2"):
+        devices(Settings("t", device="cuda", tensor_parallel_size=4), 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cpu_step_s", "shared_slowdown", "expected"),
+    [
+        (2, 0.02, 1.9, "ssd cuda:1"),
+        (1, 0.02, 1.9, "sd cuda:0"),
+        (1, 0.02, 1.1, "ssd cuda:0"),
+        (1, 0.002, 1.9, "ssd cpu"),
+    ],
+)
+def test_a_gpu_target_gets_its_draft_wherever_the_times_are_best(gpus, cpu_step_s, shared_slowdown, expected):
+    def times(layout):
+        slowdown = shared_slowdown if layout.mode == "ssd" and layout.shares_gpu else 1
+        step_s = cpu_step_s if layout.draft.device == "cpu" else 0.002 * slowdown
+        return Costs(Curve({1: 0.018 * slowdown}), Curve({1: step_s}))
+
+    layout = choose(AUTO, machine(16), devices(Settings("t", device="cuda"), gpus), times).layout
+    assert f"{layout.mode} {layout.draft.device}" == expected
+
+
+def test_a_gpu_is_filled_with_kv_and_the_host_is_not():
+    def tokens(device):
+        needs = [Footprint("t", device, 6000, 10), Footprint("d", device, 1000, 10, branch_tokens=100)]
+        return fit(Settings("t"), 4096, needs, {device: 100_000}).kv_tokens
+
+    assert (tokens("cuda:0"), tokens("cpu")) == (92_000 // 20, 93_000 // 40)

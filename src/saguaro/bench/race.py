@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
 import httpx
+import torch
 
 from saguaro.bench.contestants import Contestant, Local, Peer, Run
 from saguaro.bench.round_log import RoundLog, Source
@@ -18,6 +19,7 @@ from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
+from saguaro.tuning.choice import likeliest_for_ssd
 
 EQUAL = "Equal hardware: every mode may use all the cores"
 PAPER = "The paper's comparison: the target has the same cores in every mode, and ssd's draft gets more"
@@ -44,7 +46,7 @@ def line_up(
     client = stack.enter_context(httpx.Client(timeout=3600))
     others: list[Contestant] = [Peer(name, url, client) for name, url in peers.items()]
     settings = replace(settings, enable_prefix_caching=False)
-    on = placement.devices(settings)
+    on = likeliest_for_ssd(placement.devices(settings, torch.cuda.device_count()))
     split = placement.side_by_side(settings, Hardware.detect(), on)
     target, draft = split.target, split.draft
     both = target.threads + draft.threads if settings.threads else None
@@ -58,13 +60,15 @@ def line_up(
         return started[own]
 
     def everywhere(mode: str) -> Local:
+        if mode == "ssd" and settings.speculator:
+            return local(mode, mode=mode)
         if mode == "ssd":  # the split that the paper's comparison is built on
             return local(mode, mode=mode, threads=target.threads, draft_threads=draft.threads)
         return local(mode, mode=mode, threads=both if "ssd" in modes else settings.threads)
 
     equal = [everywhere(mode) for mode in modes]
     tables = {EQUAL: [*equal, *(local(name, **changes) for name, changes in variants.items()), *others]}
-    if "ssd" in modes and len(modes) > 1:
+    if "ssd" in modes and len(modes) > 1 and not settings.speculator:
         same = {"threads": target.threads} if on[0] == "cpu" else {}
         fixed = [mode for mode in modes if mode != "auto"]
         tables[PAPER] = [everywhere(mode) if mode == "ssd" else local(mode, mode=mode, **same) for mode in fixed]

@@ -58,7 +58,8 @@ def bench(
         settings = {"lookahead": 3, "cache_budget": 8} | settings
     checked = Settings(model, **settings)
     params = SamplingParams(**{"temperature": 0, "seed": 0, **sampling}, max_tokens=max_tokens, min_tokens=max_tokens)
-    chosen = (modes or ("ar,sd,ssd" if checked.draft else "ar")).replace(" ", "").split(",")
+    usual = "ar,ssd" if checked.speculator else "ar,sd,ssd" if checked.draft else "ar"
+    chosen = (modes or usual).replace(" ", "").split(",")
     variants = {text: _changes(text) for text in variant or []}
     for changes in (*({"mode": mode} for mode in chosen), *variants.values()):
         Settings(model, **settings | changes)

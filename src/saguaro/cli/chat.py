@@ -14,7 +14,7 @@ from saguaro.errors import PromptError
 from saguaro.request import SamplingParams
 
 if TYPE_CHECKING:
-    from saguaro.llm import LLM
+    from saguaro.launch.assembly import Assembly
 
 
 @with_flags(sampling=[name for name in SAMPLING if name not in ("n", "logprobs")])
@@ -25,13 +25,13 @@ def chat(
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
 ) -> None:
     """Talk with a model. /clear starts over, Ctrl-C cuts an answer short, and /exit or Ctrl-D leaves."""
-    Settings(model, **settings), SamplingParams(**sampling)  # bad values fail before anything loads
-    from saguaro.llm import LLM
+    checked, _ = Settings(model, **settings), SamplingParams(**sampling)  # bad values fail before anything loads
+    from saguaro.launch.assembly import assemble
 
-    with LLM(model, **settings) as llm:
-        if not llm.get_tokenizer().chat_template:
+    with assemble(checked, on_loss=output.die) as parts:
+        if not parts.intake.tokenizer.has_chat_template:
             raise PromptError(f"{model} has no chat template; use saguaro generate")
-        params = replace(llm.get_default_sampling_params(), **sampling)
+        params = replace(parts.intake.defaults, **sampling)
         opening = [{"role": "system", "content": system}] if system else []
         history = opening
         while (line := _ask()) != "/exit":
@@ -40,7 +40,7 @@ def chat(
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    history = [*asked, {"role": "assistant", "content": _answer(llm, asked, params)}]
+                    history = [*asked, {"role": "assistant", "content": _answer(parts, asked, params)}]
                 except PromptError as error:
                     typer.echo(f"Error: {error}. /clear starts a new conversation.", err=True)
 
@@ -56,12 +56,13 @@ def _ask() -> str:
         return "/exit"
 
 
-def _answer(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) -> str:
-    stream = llm.stream(messages, params)
-    with contextlib.closing(stream), contextlib.suppress(KeyboardInterrupt):
-        for piece in stream:
+def _answer(parts: "Assembly", messages: list[dict[str, str]], params: SamplingParams) -> str:
+    request = parts.intake.request(parts.intake.as_user_turn(messages), params)
+    with contextlib.closing(parts.driver.pieces(request)) as pieces, contextlib.suppress(KeyboardInterrupt):
+        for piece in pieces:
             output.show(piece)
     output.show("\n")
-    output.check(stream.result)
-    output.report(stream.result.stats)
-    return stream.result.outputs[0].text
+    result = request.result()
+    output.check(result)
+    output.report(result.stats)
+    return result.outputs[0].text

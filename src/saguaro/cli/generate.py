@@ -33,7 +33,7 @@ def generate(
     texts = _gather(prompt, prompts)
     from saguaro.launch.assembly import assemble
 
-    with assemble(checked) as parts:
+    with assemble(checked, on_loss=output.die) as parts:
         params = replace(parts.intake.defaults, **sampling)
         turns = [parts.intake.as_user_turn(text, raw) for text in texts]
         requests = parts.intake.requests(turns, [params] * len(turns))

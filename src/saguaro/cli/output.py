@@ -1,12 +1,13 @@
 """How the commands show results. Text goes to standard output, and all else to standard error."""
 
 import dataclasses
+import os
 import sys
 from typing import Any
 
 import typer
 
-from saguaro.errors import ModelError
+from saguaro.errors import ModelError, SaguaroError
 from saguaro.results import RequestOutput, Stats
 
 
@@ -39,3 +40,9 @@ def table(rows: list[dict[str, Any]]) -> None:
         lines = [list(rows[0]), *cells]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         show("\n" + "".join("  ".join(map(str.rjust, line, widths)) + "\n" for line in lines))
+
+
+def die(error: SaguaroError) -> None:
+    """Ends the process from any thread, whatever the main one is waiting for."""
+    typer.echo(f"Error: {error}", err=True)
+    os._exit(1)

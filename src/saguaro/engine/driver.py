@@ -1,5 +1,6 @@
 """Runs the engine on behalf of callers who wait for text. Whichever thread is waiting takes the next round."""
 
+import signal
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -65,7 +66,7 @@ class Driver:
 
     @contextmanager
     def _turn(self) -> Iterator[Engine]:
-        with self._lock:
+        with self._lock, _interrupt_deferred():
             if self._engine is None:
                 raise SaguaroError("this LLM is closed")
             self._abort_abandoned()
@@ -75,3 +76,25 @@ class Driver:
         while self._abandoned and self._engine is not None:
             for sequence in self._abandoned.pop().sequences:
                 self._engine.abort(sequence)
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Lets a round finish before Ctrl-C takes effect, so that the engine stays usable. A second press does not wait."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    pressed: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        pressed.append(number)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if pressed:
+        usual(signal.SIGINT, None)

@@ -19,7 +19,7 @@ class Engine:
         self.speculator = speculator
         self._pacer = pacer or Pacer()
         self.observers: list[Observer] = [self._pacer]
-        self._verifier = verifier
+        self.verifier = verifier
         self._speculating: set[Sequence] = set()  # those that the speculator holds
 
     @property
@@ -48,7 +48,7 @@ class Engine:
 
         works = [Work(s, len(s.tokens), proposals.get(s, Proposal())) for s in plan.rooms]
         works += [Work(s, s.computed + size, Proposal()) for s, size in plan.chunks.items()]
-        verdicts = self._verifier.verify(works) if works else []
+        verdicts = self.verifier.verify(works) if works else []
         verified_s = time.perf_counter()
         for work, verdict in zip(works, verdicts, strict=True):
             self._commit(work, verdict, proposed_s - asked_s if work.sequence in proposals else 0.0)

@@ -32,7 +32,7 @@ class Verdict:
 class Verifier:
     def __init__(self, runner: Runner, coupling: Coupling) -> None:
         self._runner = runner
-        self._coupling = coupling
+        self.coupling = coupling
 
     def verify(self, works: list[Work]) -> list[Verdict]:
         backend = self._runner.backend
@@ -45,7 +45,7 @@ class Verifier:
             if work.outputs:
                 states += work.sequence.state.along(work.proposal.tokens)
                 drafted += [*map(Drafted, work.proposal.tokens, work.proposal.q), None]
-        chosen = self._coupling.decide(backend, logits, states, drafted) if states else []
+        chosen = self.coupling.decide(backend, logits, states, drafted) if states else []
 
         verdicts, row = [], 0
         for work in works:

@@ -2,14 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Self, TextIO
-
-import torch
 
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
@@ -19,30 +17,21 @@ from saguaro.engine.pacing import Pacer
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.trace import Trace
 from saguaro.engine.verifier import Verifier
-from saguaro.errors import OptionError
-from saguaro.launch import drafting
-from saguaro.launch.capacity import Capacity, fit, make_pool
-from saguaro.launch.child import ChildChannel
+from saguaro.errors import OptionError, RankError
+from saguaro.launch import drafting, ranks, speculators
+from saguaro.launch.arrangement import Pair, StartTarget
+from saguaro.launch.capacity import make_pool
 from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.models import Model, Shelf
-from saguaro.machine import placement
-from saguaro.machine.hardware import Hardware, available_memory_bytes
+from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Layout
 from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.loader import Precision
 from saguaro.runtime.runner import Runner
-from saguaro.speculation.messages import FromSpeculator
 from saguaro.speculation.remote import RemoteSpeculator
-from saguaro.speculation.speculator import NoSpeculator, Speculator
 from saguaro.text.tokenizer import Tokenizer, same_file
-from saguaro.theory.forecast import Costs
-from saguaro.tuning import probe
 from saguaro.tuning.choice import choose
 
 logger = logging.getLogger(__name__)
-
-# Rows in a pass. The products gain nothing from more, and sequences that decode would wait longer.
-MAX_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -65,32 +54,49 @@ class Assembly:
         self.close()
 
 
-def assemble(settings: Settings, shelf: Shelf | None = None) -> Assembly:
+def assemble(
+    settings: Settings,
+    shelf: Shelf | None = None,
+    on_loss: Callable[[RankError], None] = partial(logger.error, "%s"),  # noqa: B008
+) -> Assembly:
+    """`on_loss` hears of a lost rank from another thread, even while the engine is idle."""
+    seat = ranks.Seat.of(settings)
+    if seat.rank:
+        ranks.follow(settings, seat)
     drafting.check_plugins(settings)
-    on = placement.devices(settings)
-    target, draft = _models(settings, on, {} if shelf is None else shelf)
-    models = [target, draft] if draft else [target]
-    shape = target.checkpoint.architecture
-    capacity = fit(settings, shape.max_positions, [m.footprint for m in models], {d: _free_bytes(d) for d in on})
+    pair = Pair(settings, seat.local_size, {} if shelf is None else shelf)
+    options, target = pair.options(), pair.checkpoints[0]
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
         traces = [Trace(stack.enter_context(create(settings.trace)))] if settings.trace else []
         # Its imports take a second, which loading hides. But a pair that does not suit gets no download.
-        tokenizer = thread.submit(_tokenizer, *(model.checkpoint for model in models))
-        for model in models:
-            model.checkpoint.fetch(before_download=tokenizer.result)
-        choice = choose(settings, Hardware.detect(), on, partial(_costs, target, draft, tokenizer.result))
-        layout = choice.layout
-        source = str(draft.checkpoint.folder) if draft else settings.draft or ""
-        setup = DraftSetup(settings, source, layout.draft, capacity, shape.vocab)
-        speculator = stack.enter_context(running_speculator(layout.mode, setup, draft))
+        tokenizer = thread.submit(_tokenizer, *pair.checkpoints)
+        for checkpoint in pair.checkpoints:
+            checkpoint.fetch(before_download=tokenizer.result)
+        start_target: StartTarget = Model.runner
+        if seat.size > 1:
+            start_target = stack.enter_context(closing(ranks.Team(settings, seat, on_loss))).runner
+        choice = choose(settings, Hardware.detect(), options, partial(pair.costs, start_target, tokenizer.result))
+        layout, vocab = choice.layout, target.architecture.vocab
+
+        pair.unload_drafts(keep=layout.draft.device if layout.mode == "sd" or layout.shares_gpu else None)
+        capacity = pair.capacity((layout.target.device, layout.draft.device))
+        source = str(pair.checkpoints[1].folder) if len(pair.checkpoints) > 1 else settings.draft or ""
+        setup = DraftSetup(settings, source, layout.draft, capacity, vocab)
+        if settings.speculator and layout.mode == "ssd":
+            running = speculators.distant_speculator(settings, tokenizer.result().vocabulary, vocab)
+        else:
+            running = speculators.local_speculator(layout, setup, pair.draft(layout.draft.device))
+        speculator = stack.enter_context(running)
         # A child process loads the draft meanwhile.
-        runner = target.runner(layout.target, make_pool(capacity.kv_tokens, capacity.idle_tokens))
-        intake = _intake(target.checkpoint, tokenizer.result(), runner, setup, drafts=layout.mode != "ar")
-        if isinstance(speculator, RemoteSpeculator):
+        pool = make_pool(capacity.kv_tokens, capacity.idle_tokens)
+        runner = start_target(pair.target(layout.target.device), layout.target, pool)
+        intake = _intake(target, tokenizer.result(), runner, setup, drafts=layout.mode != "ar")
+        if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
             speculator.wait_until_ready()
+
+        scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows)
         pacer = Pacer(choice.verify_s, may_pause=settings.mode == "auto")
-        verifier = Verifier(runner, drafting.make_coupling(settings))
-        engine = Engine(_scheduler(runner, capacity), verifier, speculator, pacer)
+        engine = Engine(scheduler, Verifier(runner, drafting.make_coupling(settings)), speculator, pacer)
         engine.observers += [stack.enter_context(closing(trace)) for trace in traces]
         logger.info("Mode %s on %s: %s.", layout.mode, layout, choice.reason)
         return Assembly(engine, intake, Driver(engine), settings, layout, stack.pop_all())
@@ -103,45 +109,6 @@ def create(path: str | os.PathLike[str]) -> TextIO:
         raise OptionError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _models(settings: Settings, on: tuple[str, str], shelf: Shelf) -> tuple[Model, Model | None]:
-    precision = Precision(settings.dtype, settings.quantization or "none")
-    target = Model(Checkpoint(settings.model), precision, on[0], settings.backend, shelf)
-    if settings.mode == "ar" or settings.draft is None or not drafting.is_model(settings.draft):
-        return target, None
-    return target, drafting.draft_model(settings, settings.draft, on[1])
-
-
-def _costs(target: Model, draft: Model | None, settle: Callable[[], object], layout: Layout) -> Costs:
-    def measure() -> probe.Timing:
-        tokens = max(probe.TARGET_ROWS)
-        big = target.runner(layout.target, make_pool(tokens, None))
-        small = draft.runner(layout.draft, make_pool(tokens, None)) if draft else None
-        settle()  # nothing else may run beside the probe
-        logger.info("Timing %s on %s, once for this machine.", layout.mode, layout)
-        return probe.measure(big, small, together=layout.mode == "ssd")
-
-    machine = [placement.device_name(place.device) for place in (layout.target, layout.draft)]
-    return probe.remembered((machine, layout, target.workload, draft and draft.workload), measure).costs()
-
-
-def running_speculator(mode: str, setup: DraftSetup, draft: Model | None = None) -> AbstractContextManager[Speculator]:
-    """`draft` saves loading the weights again, where they are to run in this process."""
-    speculator: Speculator = NoSpeculator()
-    if mode == "sd":
-        speculator = drafting.make_inline(setup, draft, MAX_ROWS)
-    elif mode == "ssd":
-        speculator = RemoteSpeculator(partial(_start_child, setup))
-    return _shut_down_after(speculator)
-
-
-@contextmanager
-def _shut_down_after(speculator: Speculator) -> Iterator[Speculator]:
-    try:
-        yield speculator
-    finally:
-        speculator.shutdown()
-
-
 def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup: DraftSetup, drafts: bool) -> Intake:
     return Intake(
         tokenizer,
@@ -149,28 +116,14 @@ def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup:
         runner.vocab,
         eos_ids=checkpoint.eos_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set()),
         max_length=setup.capacity.max_length,
-        lookahead=setup.lookahead if drafts else 0,
+        lookahead=drafting.most_lookahead(setup.settings) if drafts else 0,
         defaults=checkpoint.sampling_defaults,
         adaptive=setup.settings.lookahead is None,
     )
 
 
-def _start_child(setup: DraftSetup) -> ChildChannel:
-    channel = ChildChannel("saguaro.launch.speculator_process", FromSpeculator)
-    channel.send(setup)
-    return channel
-
-
-def _scheduler(runner: Runner, capacity: Capacity) -> Scheduler:
-    return Scheduler(runner.pool, capacity.max_sequences, max(MAX_ROWS, 2 * capacity.max_sequences))
-
-
 def _tokenizer(target: Checkpoint, draft: Checkpoint | None = None) -> Tokenizer:
     tokenizer = Tokenizer.load(target.folder)
     if draft is not None and not same_file(target.folder, draft.folder):
-        tokenizer.check_pairing(Tokenizer.load(draft.folder), draft.name)
+        tokenizer.vocabulary.check_draft(Tokenizer.load(draft.folder).vocabulary, draft.name)
     return tokenizer
-
-
-def _free_bytes(device: str) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else available_memory_bytes()

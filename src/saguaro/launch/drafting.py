@@ -11,11 +11,9 @@ from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
 from saguaro.drafters.shortcut import ShortcutDrafter
 from saguaro.launch import plugins
-from saguaro.launch.capacity import Capacity, make_pool
-from saguaro.launch.models import Model
+from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, Capacity, make_pool
+from saguaro.launch.models import Model, draft_model, open_checkpoint
 from saguaro.machine.placement import Place
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.loader import Precision
 from saguaro.options import names_class
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.rejection import Rejection
@@ -54,16 +52,20 @@ class DraftSetup(msgspec.Struct, frozen=True):
     capacity: Capacity
     vocab: int  # the target's
 
-    @property
-    def lookahead(self) -> int:
-        """The most that is drafted in a round."""
-        return self.settings.lookahead or MOST_LOOKAHEAD
 
-    @property
-    def budgets(self) -> tuple[int, int]:
-        """The least and the most."""
-        fixed = self.settings.cache_budget
-        return (fixed, fixed) if fixed else BUDGETS
+def most_lookahead(settings: Settings) -> int:
+    return settings.lookahead or MOST_LOOKAHEAD
+
+
+def budgets(settings: Settings) -> tuple[int, int]:
+    """The least and the most."""
+    return (settings.cache_budget, settings.cache_budget) if settings.cache_budget else BUDGETS
+
+
+def branch_tokens(settings: Settings) -> int:
+    """The KV slots that every sequence's branches need, beyond whatever the target holds."""
+    sequences = settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
+    return sequences * (budgets(settings)[1] + 4) * (most_lookahead(settings) + 8)
 
 
 def is_model(draft: str) -> bool:
@@ -81,19 +83,13 @@ def make_coupling(settings: Settings) -> Coupling:
     return Rejection(settings.saguaro_c) if settings.coupling == "rejection" else SharedNoise()
 
 
-def draft_model(settings: Settings, source: str, device: str) -> Model:
-    precision = Precision(settings.dtype, settings.draft_quantization or "int8")
-    return Model(Checkpoint(source), precision, device, settings.backend, {})
-
-
-def _drafter(setup: DraftSetup, candidates: int, model: Model | None = None) -> Drafter:
+def _drafter(setup: DraftSetup, candidates: int, model: Model | None) -> Drafter:
     if not is_model(setup.source):
         return _modelless(setup.source, setup.vocab)
-    model = model or draft_model(setup.settings, setup.source, setup.place.device)
-    # Whatever the target holds, and every sequence's branches besides.
-    branch_tokens = setup.capacity.max_sequences * (setup.budgets[1] + 4) * (setup.lookahead + 8)
-    pool = make_pool(setup.capacity.kv_tokens + branch_tokens, setup.capacity.idle_tokens)
-    return ModelDrafter(model.runner(setup.place, pool), make_coupling(setup.settings), setup.vocab, candidates)
+    settings = setup.settings
+    model = model or draft_model(settings, open_checkpoint(settings, setup.source), setup.place.device)
+    pool = make_pool(setup.capacity.kv_tokens + branch_tokens(settings), setup.capacity.idle_tokens)
+    return ModelDrafter(model.runner(setup.place, pool), make_coupling(settings), setup.vocab, candidates)
 
 
 def make_backup(name: str, primary: Drafter, vocab: int) -> Backup:
@@ -102,19 +98,20 @@ def make_backup(name: str, primary: Drafter, vocab: int) -> Backup:
     return FixedBackup(primary if name == "draft" else _modelless(name, vocab))
 
 
-def make_inline(setup: DraftSetup, model: Model | None, prefill_tokens: int) -> InlineSpeculator:
+def make_inline(setup: DraftSetup, model: Model | None) -> InlineSpeculator:
     drafter = _drafter(setup, MIN_CANDIDATES, model)
     # Whoever names the mode gets the draft that they named, and nothing else.
     if setup.settings.mode == "auto" and is_model(setup.source):
         drafter = ShortcutDrafter(drafter)
-    return InlineSpeculator(drafter, setup.vocab, prefill_tokens)
+    return InlineSpeculator(drafter, setup.vocab, setup.capacity.max_rows)
 
 
-def make_ahead(setup: DraftSetup) -> AheadSpeculator:
-    settings, drafter = setup.settings, _drafter(setup, max(MIN_CANDIDATES, setup.budgets[1] + 1))
+def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator:
+    settings, sizes = setup.settings, budgets(setup.settings)
+    drafter = _drafter(setup, max(MIN_CANDIDATES, sizes[1] + 1), model)
     planner = (PLANNERS.get(settings.fan_out) or plugins.load(settings.fan_out, Planner))()
     backup = make_backup(settings.backup, drafter, setup.vocab)
-    return AheadSpeculator(drafter, setup.vocab, planner, backup, Budget(*setup.budgets), settings.interrupt_drafting)
+    return AheadSpeculator(drafter, setup.vocab, planner, backup, Budget(*sizes), settings.interrupt_drafting)
 
 
 def _modelless(name: str, vocab: int) -> Drafter:

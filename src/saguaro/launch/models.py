@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 
+from saguaro.config import Settings
 from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Footprint
-from saguaro.machine.placement import Place, make_backend
+from saguaro.machine.placement import Place, is_gpu, make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
+from saguaro.models.dummy import DummyCheckpoint
 from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.shard import WHOLE, Shard
+from saguaro.ops.backend import Backend
 from saguaro.progress import progress
 from saguaro.runtime.runner import Runner
 
@@ -22,17 +26,18 @@ class Model:
     device: str
     backend: str
     shelf: Shelf
+    shard: Shard = WHOLE
 
     @property
     def _key(self) -> tuple[object, ...]:
-        return self.checkpoint.folder, self.precision, self.device, self.backend
+        return self.checkpoint.folder, self.precision, self.device, self.backend, self.shard
 
-    @property
-    def footprint(self) -> Footprint:
-        weight_bytes = 0 if self._key in self.shelf else self.precision.weight_bytes(self.checkpoint)
-        return Footprint(
-            self.checkpoint.name, self.device, weight_bytes, self.precision.kv_bytes_per_token(self.checkpoint)
-        )
+    def footprint(self, local_ranks: int = 1, branch_tokens: int = 0) -> Footprint:
+        """Ranks on a CPU share its memory. Those on GPUs are taken to have as much as the first."""
+        ranks = 1 if is_gpu(self.device) else local_ranks
+        weight_bytes = 0 if self._key in self.shelf else self.precision.weight_bytes(self.checkpoint) // self.shard.size
+        kv_bytes = self.precision.kv_bytes_per_token(self.checkpoint, self.shard)
+        return Footprint(self.checkpoint.name, self.device, ranks * weight_bytes, ranks * kv_bytes, branch_tokens)
 
     @property
     def workload(self) -> str:
@@ -41,9 +46,28 @@ class Model:
         sizes = (shape.parameters, shape.layers, shape.hidden, shape.kv_heads, shape.vocab)
         return repr((sizes, self.checkpoint.dtype, self.precision, self.backend))
 
-    def runner(self, place: Place, pool: PagePool) -> Runner:
+    def loaded(self, place: Place) -> tuple[Decoder, Backend]:
         backend = make_backend(place, self.backend)
         if self._key not in self.shelf:
             with progress(f"Loading {self.checkpoint.name}", self.checkpoint.architecture.parameters) as advance:
-                self.shelf[self._key] = load_decoder(self.checkpoint, backend, self.precision, advance)
-        return Runner(self.shelf[self._key], backend, pool)
+                self.shelf[self._key] = load_decoder(self.checkpoint, backend, self.precision, advance, self.shard)
+        return self.shelf[self._key], backend
+
+    def runner(self, place: Place, pool: PagePool) -> Runner:
+        return Runner(*self.loaded(place), pool)
+
+
+def open_checkpoint(settings: Settings, name: str) -> Checkpoint:
+    return DummyCheckpoint(name) if settings.load_format == "dummy" else Checkpoint(name)
+
+
+def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf: Shelf, rank: int = 0) -> Model:
+    shard = Shard(rank, settings.tensor_parallel_size)
+    shard.check(checkpoint.architecture)
+    precision = Precision(settings.dtype, settings.quantization or "none")
+    return Model(checkpoint, precision, device, settings.backend, shelf, shard)
+
+
+def draft_model(settings: Settings, checkpoint: Checkpoint, device: str) -> Model:
+    precision = Precision(settings.dtype, settings.draft_quantization or ("int8" if device == "cpu" else "none"))
+    return Model(checkpoint, precision, device, settings.backend, {})

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import signal
-import traceback
 
-from saguaro.errors import SaguaroError
 from saguaro.launch.child import join_parent
 
 
@@ -17,11 +15,10 @@ def main() -> None:
     import torch
 
     from saguaro.launch.drafting import DraftSetup, make_ahead
-    from saguaro.speculation.channel import ChannelClosed
-    from saguaro.speculation.messages import Failed, ToSpeculator
-    from saguaro.speculation.worker import serve
+    from saguaro.speculation.messages import ToSpeculator
+    from saguaro.speculation.worker import reporting_failure, serve
 
-    try:
+    with reporting_failure(channel):
         channel.expect(DraftSetup)
         setup = channel.receive(None)
         if setup.place.cpus:
@@ -32,13 +29,6 @@ def main() -> None:
         torch.set_num_threads(1)
         channel.expect(ToSpeculator)
         serve(speculator, channel)
-    except ChannelClosed:
-        pass
-    except SaguaroError as error:
-        channel.send(Failed(str(error)))
-    except Exception as error:
-        traceback.print_exc()
-        channel.send(Failed(f"{type(error).__name__}: {error}"))
 
 
 if __name__ == "__main__":

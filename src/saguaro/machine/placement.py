@@ -7,17 +7,28 @@ import msgspec
 
 from saguaro.config import Settings
 from saguaro.errors import OptionError
+from saguaro.extras import require
 from saguaro.machine.hardware import Hardware, cpu_name
 from saguaro.ops.backend import Backend
 
+# A draft's products are small, and more threads would only wait for each other.
+_MOST_DRAFT_THREADS = 16
+
 
 class Place(msgspec.Struct, frozen=True):
-    device: str
+    device: str  # or a remote speculator's address
     threads: int
     cpus: tuple[int, ...] = ()  # those it is pinned to; none leaves it to the system
 
     def __str__(self) -> str:
         return f"{self.threads} core{'s' * (self.threads > 1)}" if self.device == "cpu" else self.device
+
+    def of_rank(self, rank: int, ranks: int) -> "Place":
+        """The ranks of a host take consecutive GPUs, or equal shares of the cores."""
+        if is_gpu(self.device):
+            return Place(f"cuda:{_index(self.device) + rank}", 1)
+        share = len(self.cpus) // ranks
+        return Place(self.device, max(1, self.threads // ranks), self.cpus[rank * share : (rank + 1) * share])
 
 
 @dataclass(frozen=True)
@@ -25,59 +36,87 @@ class Layout:
     mode: str
     target: Place
     draft: Place
+    ranks: int = 1
 
     def __str__(self) -> str:
-        return f"{self.target} + {self.draft} for the draft" if self.mode == "ssd" else str(self.target)
+        spread = f" and the next GPUs ({self.ranks} ranks)" if is_gpu(self.target.device) else f" ({self.ranks} ranks)"
+        return f"{self.target}{spread * (self.ranks > 1)}" + f" + {self.draft} for the draft" * (self.mode == "ssd")
+
+    @property
+    def shares_gpu(self) -> bool:
+        return self.target.device == self.draft.device and is_gpu(self.draft.device)
+
+
+# The target's device and the draft's.
+Devices = tuple[str, str]
+
+
+def is_gpu(device: str) -> bool:
+    return device.startswith("cuda")
+
+
+def _index(gpu: str) -> int:
+    return int(gpu.partition(":")[2])
 
 
 def device_name(device: str) -> str:
     import torch
 
-    if device.startswith("cuda"):
+    if is_gpu(device):
         return torch.cuda.get_device_name(device)
     return f"{device} {cpu_name()} {os.environ.get('SAGUARO_CPU_ISA', '')}"
 
 
-def devices(settings: Settings) -> tuple[str, str]:
-    """The target's device and the draft's, checked."""
+def devices(settings: Settings, gpus: int, local_ranks: int = 1) -> list[Devices]:
+    """Every placement that the settings allow among this many GPUs. For each target, the plainest comes first."""
+    first_choice = ["cuda:0"] if gpus >= local_ranks else []
+    found: list[Devices] = []
+    for target in [settings.device] if settings.device else [*first_choice, "cpu"]:
+        taken = range(_index(target), _index(target) + local_ranks) if is_gpu(target) else range(0)
+        spare = [f"cuda:{index}" for index in range(gpus) if index not in taken]
+        drafts = [settings.draft_device] if settings.draft_device else dict.fromkeys([target, *spare[:1], "cpu"])
+        _check_present([*(f"cuda:{index}" for index in taken), target, *drafts], gpus)
+        found += [(target, draft) for draft in drafts]
+    return found
+
+
+def _check_present(names: list[str], gpus: int) -> None:
     import torch
 
-    target = settings.device or "cpu"
-    chosen = (target, settings.draft_device or target)
-    for device in map(torch.device, chosen):
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise OptionError(f"there is no device {device}: torch sees {torch.cuda.device_count()} CUDA GPUs")
-        if device.type == "mps" and not torch.backends.mps.is_available():
+    for device in names:
+        if is_gpu(device) and _index(device) >= gpus:
+            raise OptionError(f"there is no device {device}: torch sees {gpus} CUDA GPUs")
+        if device == "mps" and not torch.backends.mps.is_available():
             raise OptionError("there is no device mps on this machine")
-    return chosen
 
 
-def taking_turns(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> Layout:
+def taking_turns(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
     """For ar and sd: whichever model is running has all the cores."""
     threads = settings.threads or hardware.usable
     cpus = _pins(hardware, 0, len(hardware.cores), threads)
-    return Layout("sd", Place(on[0], threads, cpus), Place(on[1], threads, cpus))
+    return Layout("sd", Place(on[0], threads, cpus), Place(on[1], threads, cpus), settings.tensor_parallel_size)
 
 
-def side_by_side(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> Layout:
+def side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
     """For ssd: the draft takes the last cores, which are the slow ones of a hybrid processor."""
-    usable, count = hardware.usable, len(hardware.cores)
+    usable, count, ranks = hardware.usable, len(hardware.cores), settings.tensor_parallel_size
     if on[1] != "cpu":
         draft = 1
     elif settings.threads or on[0] != "cpu":
-        draft = max(1, usable - (settings.threads or 1))
+        draft = max(1, min(usable - (settings.threads or ranks), _MOST_DRAFT_THREADS))
     else:
         draft = max(1, usable // 4)
     draft = settings.draft_threads or draft
     target = settings.threads or max(1, usable - draft)
     if target + draft > count:
-        return Layout("ssd", Place(on[0], target), Place(on[1], draft))
+        return Layout("ssd", Place(on[0], target), Place(on[1], draft), ranks)
     # Cores that neither needs are shared out, so that two engines do not crowd the same few.
     border = count - count * draft // (target + draft)
     return Layout(
         "ssd",
         Place(on[0], target, _pins(hardware, 0, border, target)),
         Place(on[1], draft, _pins(hardware, border, count, draft)),
+        ranks,
     )
 
 
@@ -90,6 +129,13 @@ def _pins(hardware: Hardware, start: int, end: int, threads: int) -> tuple[int, 
 
 
 def make_backend(place: Place, kind: str) -> Backend:
+    if kind == "triton" or (kind == "auto" and is_gpu(place.device)):
+        require("cuda", "running on a GPU")
+        if not is_gpu(place.device) and os.environ.get("TRITON_INTERPRET") != "1":
+            raise OptionError("the triton back end needs a CUDA device, or TRITON_INTERPRET=1")
+        from saguaro.ops.cuda.backend import CudaBackend
+
+        return CudaBackend(place.device)
     if kind == "torch" or place.device != "cpu":
         from saguaro.ops.reference import TorchBackend
 

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from saguaro.errors import ModelError, OptionError
 from saguaro.models.architecture import EMBEDDING, HEAD, read_architecture
 from saguaro.models.files import ModelFiles, read_json
+from saguaro.models.shard import Part
 from saguaro.request import SamplingParams
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -73,11 +74,11 @@ class Checkpoint:
             before_download()
         self._index  # noqa: B018
 
-    def tensor(self, name: str) -> torch.Tensor:
+    def tensor(self, name: str, part: Part = ()) -> torch.Tensor:
         path, stored_name, _ = self._index[name]
         # Opened anew each time: a file that stayed mapped would count as memory in use.
         with _opened(path) as file:
-            tensor: torch.Tensor = file.get_tensor(stored_name)
+            tensor: torch.Tensor = file.get_slice(stored_name)[part] if part else file.get_tensor(stored_name)
         return tensor
 
     def has_own_head(self) -> bool:

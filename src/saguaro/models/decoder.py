@@ -1,12 +1,12 @@
 """The one decoder, written over the back end's ops."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from saguaro.models.architecture import Architecture
-from saguaro.ops.backend import Cache, CacheShape, HeadNorm, Matrix, Ops, T, Vector
+from saguaro.models.shard import Shard
+from saguaro.ops.backend import Cache, CacheShape, HeadNorm, Matrix, Ops, Reduce, T, Vector
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Decoder:
     """Weights only. The KV cache is an argument, so several engines can share one decoder."""
 
     architecture: Architecture
+    shard: Shard
     kv_dtype: torch.dtype
     embedding: Matrix
     frequencies: Vector
@@ -34,12 +35,16 @@ class Decoder:
 
     def cache_shape(self, slots: int) -> CacheShape:
         shape = self.architecture
-        return CacheShape(shape.layers, slots, shape.kv_heads, shape.head_dim, self.kv_dtype)
+        return CacheShape(shape.layers, slots, self.shard.kv_heads(shape), shape.head_dim, self.kv_dtype)
 
-    def forward(self, ops: Ops[T], cache: Cache, all_reduce: Callable[[T], T] = lambda x: x) -> T:
-        """The logits of the rows that want them. `all_reduce` sums over ranks that hold a slice each."""
+    def forward(self, ops: Ops[T], cache: Cache, reduce: Reduce | None = None) -> T:
+        """The logits of the rows that want them, for this shard's tokens. `reduce` sums over the shards."""
+
+        def all_reduce(part: T) -> T:
+            return part if reduce is None else ops.all_reduce(part, reduce)
+
         eps = self.architecture.eps
-        x = ops.embed(self.embedding)
+        x = all_reduce(ops.embed(self.embedding, self.shard.tokens(self.architecture).start))
         cos_sin = ops.rotary(self.frequencies, self.architecture.rope.scale)
         for index, layer in enumerate(self.layers):
             qkv = ops.linear(ops.norm(x, layer.attention_norm, eps), layer.qkv)

@@ -9,6 +9,7 @@ import torch
 from saguaro.models import architecture as names
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder, Layer
+from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.weight_cache import WeightCache
 from saguaro.ops.backend import Backend, HeadNorm, Matrix, Vector
 from saguaro.ops.cpu import CpuBackend
@@ -41,21 +42,27 @@ class Precision:
 
         return int(sum(math.prod(shape) * each(name) for name, shape in checkpoint.architecture.tensors().items()))
 
-    def kv_bytes_per_token(self, checkpoint: Checkpoint) -> int:
+    def kv_bytes_per_token(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> int:
         shape = checkpoint.architecture
         size = self.kv_dtype(checkpoint.declared_dtype).itemsize
-        return 2 * shape.layers * shape.kv_heads * shape.head_dim * size
+        return 2 * shape.layers * shard.kv_heads(shape) * shape.head_dim * size
 
 
 class _Reader:
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, precision: Precision, advance: Callable[[int], None]
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        precision: Precision,
+        shard: Shard,
+        advance: Callable[[int], None],
     ) -> None:
         self._checkpoint, self._backend, self._precision, self._advance = checkpoint, backend, precision, advance
+        self._shard = shard
         self._shapes = checkpoint.architecture.tensors()
         self._cache = None
         if isinstance(backend, CpuBackend):
-            self._cache = WeightCache(backend, str(checkpoint.folder.resolve()), checkpoint.fingerprint)
+            self._cache = WeightCache(backend, f"{checkpoint.folder.resolve()} {shard}", checkpoint.fingerprint)
 
     def vector(self, name: str) -> Vector:
         self._count([name])
@@ -78,7 +85,8 @@ class _Reader:
         return self._cache.matrix(f"{weights[0]}.int{bits}", quantized, bias)
 
     def _stacked(self, tensors: list[str]) -> torch.Tensor:
-        parts = [self._checkpoint.tensor(name) for name in tensors]
+        shape = self._checkpoint.architecture
+        parts = [self._checkpoint.tensor(name, self._shard.part(name, shape)) for name in tensors]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _count(self, tensors: list[str]) -> None:
@@ -90,13 +98,14 @@ def load_decoder(
     backend: Backend,
     precision: Precision,
     advance: Callable[[int], None] = lambda parameters: None,
+    shard: Shard = WHOLE,
 ) -> Decoder:
     shape = checkpoint.architecture
-    read = _Reader(checkpoint, backend, precision, advance)
+    read = _Reader(checkpoint, backend, precision, shard, advance)
 
     def layer(prefix: str) -> Layer:
         def projection(*parts: str) -> Matrix:
-            biases = [f"{prefix}{part}.bias" for part in parts if part in shape.biased]
+            biases = [f"{prefix}{part}.bias" for part in parts if shard.has_bias(part, shape)]
             return read.matrix([f"{prefix}{part}.weight" for part in parts], biases)
 
         head_norm = None
@@ -118,6 +127,7 @@ def load_decoder(
     head = read.matrix([names.HEAD], [], is_table=True) if checkpoint.has_own_head() else embedding
     return Decoder(
         architecture=shape,
+        shard=shard,
         kv_dtype=precision.kv_dtype(checkpoint.dtype),
         embedding=embedding,
         frequencies=backend.vector(torch.tensor(shape.rope.frequencies)),

@@ -1,6 +1,7 @@
 """The interface to all arithmetic. ops/reference.py defines what each op means."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -19,6 +20,8 @@ Cache = Any
 Logits = Any
 # Its handle to activations, [rows, width].
 T = TypeVar("T")
+# Replaces a tensor, in place, with its sum over the ranks.
+Reduce = Callable[[torch.Tensor], None]
 
 
 class CacheShape(NamedTuple):
@@ -60,7 +63,9 @@ class Ranking(NamedTuple):
 class Ops(Protocol[T]):
     """The ops of one pass over a batch. A back end may run them at once, or record them."""
 
-    def embed(self, table: Matrix) -> T: ...
+    def embed(self, table: Matrix, first: int = 0) -> T:
+        """The table holds the tokens from `first` on. Any other token gives zeros."""
+
     def rotary(self, frequencies: Vector, scale: float) -> T: ...
     def add(self, a: T, b: T) -> T: ...
     def norm(self, x: T, weight: Vector, eps: float) -> T: ...
@@ -68,6 +73,7 @@ class Ops(Protocol[T]):
     def gate(self, gate_up: T) -> T: ...
     def attention(self, qkv: T, cos_sin: T, cache: Cache, layer: int, norm: HeadNorm | None) -> T: ...
     def outputs(self, x: T) -> T: ...
+    def all_reduce(self, x: T, reduce: Reduce) -> T: ...
 
 
 Forward = Callable[[Ops[Any]], Any]
@@ -85,6 +91,9 @@ class Backend(Protocol):
 
     def compile(self, forward: Forward) -> Callable[[Batch], Logits]:
         """Turns a model's pass into a function from a batch to the logits of its output rows."""
+
+    def own_stream(self) -> AbstractContextManager[object]:
+        """Inside it, this thread's work does not queue behind another's on the device."""
 
     def put(self, logits: Logits, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
         """Overwrites some logits of one row."""

@@ -8,16 +8,17 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from saguaro.errors import OptionError
 from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Matrix, Value
-from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Ranking
+from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Ranking, Reduce
 from saguaro.ops.cpu_layout import Arena, CpuCache, Format, Packed, pack_blocks, pack_dense, pad_outputs
 from saguaro.ops.quantize import Blocks
 
@@ -39,8 +40,8 @@ class Recorder:
         op(*arguments, out)
         return out
 
-    def embed(self, table: Matrix) -> Value:
-        return self._record(self._program.embed, table, width=table.inputs, outputs_only=False)
+    def embed(self, table: Matrix, first: int = 0) -> Value:
+        return self._record(self._program.embed, table, first, width=table.inputs, outputs_only=False)
 
     def rotary(self, frequencies: Floats, scale: float) -> Value:
         width = 2 * len(frequencies)
@@ -70,6 +71,10 @@ class Recorder:
 
     def outputs(self, x: Value) -> Value:
         return self._record(self._program.outputs, x, width=x.width, outputs_only=True)
+
+    def all_reduce(self, x: Value, reduce: Reduce) -> Value:
+        self._program.visit(x, lambda rows: reduce(from_numpy(rows)))
+        return x
 
 
 class CpuBackend:
@@ -118,6 +123,9 @@ class CpuBackend:
             return logits
 
         return run
+
+    def own_stream(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def put(self, logits: Floats, row: int, tokens: NDArray[np.int64], values: Floats) -> None:
         logits[row, tokens] = values

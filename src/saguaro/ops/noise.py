@@ -4,14 +4,14 @@ import torch
 
 _MASK = 2**64 - 1
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
-_STEP = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+STEP = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
 def derive(key: int, counter: int) -> int:
     """64 random bits, which may serve as a key in turn."""
-    z = (key + (counter + 1) * _STEP) & _MASK
-    for shift, factor in _ROUNDS:
+    z = (key + (counter + 1) * STEP) & _MASK
+    for shift, factor in ROUNDS:
         z = (z ^ z >> shift) * factor & _MASK
     return z ^ z >> 31
 
@@ -26,8 +26,8 @@ def gumbel(key: int, vocab: int) -> torch.Tensor:
 
     With 52 bits it reaches 36, where the largest of 150,000 draws is near 12.
     """
-    z = torch.arange(1, vocab + 1) * signed(_STEP) + signed(key)
-    for shift, factor in _ROUNDS:
+    z = torch.arange(1, vocab + 1) * signed(STEP) + signed(key)
+    for shift, factor in ROUNDS:
         z = (z ^ _shifted(z, shift)) * signed(factor)
     small = (_shifted(z ^ _shifted(z, 31), 12).double() + 0.5) * 2.0**-52
     return -torch.log(-torch.log1p(-small))

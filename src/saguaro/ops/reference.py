@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from saguaro.kv.batch import PAGES_AT, POSITION, SLOT, TOKEN, Batch
-from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Ranking
+from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Matrix, Ranking, Reduce
 from saguaro.ops.noise import gumbel
 from saguaro.ops.quantize import Blocks
 
@@ -31,12 +32,11 @@ class TorchOps:
         self._device = device
         self._rows = torch.from_numpy(batch.rows).to(device).long()
 
-    def embed(self, table: PlainMatrix) -> Tensor:
-        return table.weight[self._rows[:, TOKEN]].float()
+    def embed(self, table: PlainMatrix, first: int = 0) -> Tensor:
+        return embedded(table.weight.__getitem__, len(table.weight), self._rows[:, TOKEN] - first)
 
     def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = self._rows[:, POSITION, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], -1) * scale
+        return rotary(self._rows[:, POSITION], frequencies, scale)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
@@ -74,6 +74,10 @@ class TorchOps:
     def outputs(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self._batch.outputs).to(self._device)]
 
+    def all_reduce(self, x: Tensor, reduce: Reduce) -> Tensor:
+        reduce(x)
+        return x
+
     @cached_property
     def _groups(self) -> list[tuple[Tensor, ...]]:
         """For each page table: its rows, the slots that any of them sees, and which sees which."""
@@ -88,6 +92,16 @@ class TorchOps:
         return groups
 
 
+def embedded(look_up: Callable[[Tensor], Tensor], count: int, index: Tensor) -> Tensor:
+    inside = index.clamp(0, count - 1)
+    return look_up(inside).float().masked_fill((inside != index)[:, None], 0)
+
+
+def rotary(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    angles = positions[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], -1) * scale
+
+
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, -1)
     a, b = x.chunk(2, -1)
@@ -98,7 +112,7 @@ class TorchBackend:
     def __init__(self, device: str = "cpu") -> None:
         self.device = torch.device(device)
 
-    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> PlainMatrix:
+    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
         dense = weight.dequantize() if isinstance(weight, Blocks) else weight
         return PlainMatrix(dense.to(self.device, copy=True), None if bias is None else self.vector(bias))
 
@@ -114,6 +128,12 @@ class TorchBackend:
 
     def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
         return lambda batch: forward(TorchOps(batch, self.device))
+
+    def own_stream(self) -> AbstractContextManager[object]:
+        if self.device.type != "cuda":
+            return nullcontext()
+        torch.cuda.current_stream(self.device).synchronize()  # loading may still be under way there
+        return torch.cuda.stream(torch.cuda.Stream(self.device))
 
     def put(self, logits: Tensor, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
         logits[row, torch.from_numpy(tokens)] = torch.from_numpy(values).to(logits.device)

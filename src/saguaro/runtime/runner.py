@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from saguaro.kv.batch import TOKEN, Batch, Span
 from saguaro.kv.pages import PagePool
 from saguaro.models.decoder import Decoder
-from saguaro.ops.backend import Backend, Logits
+from saguaro.ops.backend import Backend, Logits, Reduce
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool) -> None:
+    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool, reduce: Reduce | None = None) -> None:
         self.backend = backend
         self.pool = pool
         self.vocab = decoder.architecture.vocab
         self.max_positions = decoder.architecture.max_positions
         self._cache = cache = backend.cache(decoder.cache_shape(pool.pages * pool.page_size))
-        self._run = backend.compile(lambda ops: decoder.forward(ops, cache))
+        self._run = backend.compile(lambda ops: decoder.forward(ops, cache, reduce))
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""

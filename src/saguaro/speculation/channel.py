@@ -16,6 +16,13 @@ class ChannelClosed(Exception):
     """The other side is gone."""
 
 
+def decode(decoder: msgspec.msgpack.Decoder[Any], frame: bytes | bytearray) -> Any:
+    try:
+        return decoder.decode(frame)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ChannelClosed(f"protocol error: a malformed message ({error!s:.200})") from None
+
+
 class Channel(Protocol):
     def send(self, message: Any) -> None:
         """Never blocks: what the other side has no room for goes out during later calls."""
@@ -57,7 +64,7 @@ class SocketChannel:
             if not self._selector.select(None if deadline is None else deadline - time.monotonic()):
                 return None
             self._read()
-        return self._decoder.decode(body)
+        return decode(self._decoder, body)
 
     def close(self) -> None:
         self._link.close()

@@ -130,7 +130,7 @@ class RemoteSpeculator:
         assert self._channel is not None
         message: Reply | Ready | Failed | None = self._channel.receive(timeout_s)
         if isinstance(message, Failed):
-            raise ChannelClosed(message.reason)
+            raise ChannelClosed(message.reason[:1000])
         return message
 
     def _give_up(self, reason: str) -> None:

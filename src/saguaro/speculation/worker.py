@@ -1,26 +1,45 @@
 """The speculator's loop: reply first, and draft ahead until the next message interrupts."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from saguaro.errors import SaguaroError
 from saguaro.sampling.state import Rules
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, DraftStep, Open, Propose, Ready, Reply, ToSpeculator
+from saguaro.speculation.messages import Close, DraftStep, Failed, Open, Propose, Ready, Reply, ToSpeculator
 from saguaro.speculation.workbench import CHUNK
 
+logger = logging.getLogger(__name__)
 
-def serve(speculator: AheadSpeculator, channel: Channel) -> None:
+
+@contextmanager
+def reporting_failure(channel: Channel) -> Iterator[None]:
+    """Whatever goes wrong inside becomes the channel's last message."""
+    try:
+        yield
+    except ChannelClosed:
+        pass
+    except SaguaroError as error:
+        channel.send(Failed(str(error)))
+    except Exception as error:
+        logger.exception("The speculator failed.")
+        channel.send(Failed(f"{type(error).__name__}: {error}"))
+
+
+def serve(speculator: AheadSpeculator, channel: Channel) -> NoReturn:
     """Runs until the channel closes."""
     channel.send(Ready(_rehearse(speculator)))
     busy = False
-    try:
-        while True:
-            message = channel.receive(0 if busy else None)
-            if message is None:
-                busy = speculator.work()
-            else:
-                handle(speculator, channel, message)
-                busy = True
-    except ChannelClosed:
-        return
+    while True:
+        message = channel.receive(0 if busy else None)
+        if message is None:
+            busy = speculator.work()
+        else:
+            handle(speculator, channel, message)
+            busy = True
 
 
 def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from saguaro.errors import ModelError, PromptError
 from saguaro.text.conversation import normalize
+from saguaro.text.vocabulary import Vocabulary
 
 
 class Tokenizer:
@@ -62,20 +63,10 @@ class Tokenizer:
             raise PromptError(f"the chat template refused this conversation: {error}") from None
         return text
 
-    def check_pairing(self, draft: "Tokenizer", draft_name: str) -> None:
-        """Ordinary tokens must agree. Added tokens may differ: the draft only guesses them badly."""
-        ours, theirs = (side._tokens() for side in (self, draft))
-        ordinary = {*self._tokens(added=False), *draft._tokens(added=False)}
-        ordinary -= self._core.get_added_tokens_decoder().keys() & draft._core.get_added_tokens_decoder().keys()
-        for token in sorted(ordinary):
-            if ours.get(token) != theirs.get(token):
-                raise ModelError(
-                    f"the tokenizer of the draft {draft_name} differs from the target's: token {token} is "
-                    f"{ours.get(token)!r} in the target and {theirs.get(token)!r} in the draft"
-                )
-
-    def _tokens(self, added: bool = True) -> dict[int, str]:
-        return {token: text for text, token in self._core.get_vocab(with_added_tokens=added).items()}
+    @property
+    def vocabulary(self) -> Vocabulary:
+        tokens = {token: text for text, token in self._core.get_vocab(with_added_tokens=True).items()}
+        return Vocabulary(tokens, frozenset(self._core.get_added_tokens_decoder()))
 
 
 def same_file(folder: Path, other: Path) -> bool:

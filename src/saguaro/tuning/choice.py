@@ -1,12 +1,12 @@
 """Picks the mode and the split of the cores that the measured times predict to be fastest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from saguaro.config import Settings
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Layout
+from saguaro.machine.placement import Devices, Layout, Place
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs, Rates, best_recipe, tokens_per_second
 
@@ -25,34 +25,43 @@ class Choice:
     reason: str
 
 
-def candidates(settings: Settings, hardware: Hardware, on: tuple[str, str]) -> list[Layout]:
+def candidates(settings: Settings, hardware: Hardware, options: Sequence[Devices]) -> list[Layout]:
+    """`options` differ in the draft's device alone."""
     usable, fast = hardware.usable, sum(not core.efficient for core in hardware.cores)
-    layouts = [placement.taking_turns(settings, hardware, on)]
-    if 0 < fast < usable and not settings.threads:
-        layouts.append(placement.taking_turns(replace(settings, threads=fast), hardware, on))
-    if settings.threads or settings.draft_threads or on != ("cpu", "cpu"):
-        splits = [settings]
-    else:
-        # The slow cores of a hybrid processor are a natural share for the draft.
-        shares = {max(1, usable // part) for part in (8, 4, 2)} | ({usable - fast} if 0 < fast < usable else set())
-        splits = [replace(settings, draft_threads=share) for share in sorted(shares)]
-    layouts += [placement.side_by_side(split, hardware, on) for split in splits]
-    if settings.mode != "auto":
-        return [layout for layout in layouts if layout.mode == settings.mode]
-    # Only a draft that takes time gains from hardware of its own, and only if there is some.
-    spare = settings.draft != "ngram" and (on[0] != on[1] or (on[0] == "cpu" and usable > 1))
-    return [layout for layout in layouts if spare or layout.mode == "sd"]
+    layouts = [placement.taking_turns(settings, hardware, options[0])]
+    if 0 < fast < usable and not settings.threads and options[0][0] == "cpu":
+        layouts.append(placement.taking_turns(replace(settings, threads=fast), hardware, options[0]))
+    # The slow cores of a hybrid processor are a natural share for the draft.
+    shares = {max(1, usable // part) for part in (8, 4, 2)} | ({usable - fast} if 0 < fast < usable else set())
+    for on in options:
+        given = settings.threads or settings.draft_threads or on != ("cpu", "cpu")
+        splits = [settings] if given else [replace(settings, draft_threads=share) for share in sorted(shares)]
+        # Only a draft that takes time gains from running beside the target, and only if it can.
+        if settings.mode != "auto" or (settings.draft != "ngram" and (on != ("cpu", "cpu") or usable > 1)):
+            layouts += [placement.side_by_side(split, hardware, on) for split in splits]
+    return [layout for layout in layouts if settings.mode in ("auto", layout.mode)]
 
 
-def choose(settings: Settings, hardware: Hardware, on: tuple[str, str], measure: Callable[[Layout], Costs]) -> Choice:
-    plain = replace(placement.taking_turns(settings, hardware, on), mode="ar")
-    if settings.mode == "ar" or settings.draft is None:
+def likeliest_for_ssd(options: Sequence[Devices]) -> Devices:
+    """Without measuring: a GPU of the draft's own, if there is one."""
+    return next((on for on in options if on[0] != on[1] and placement.is_gpu(on[1])), options[0])
+
+
+def choose(
+    settings: Settings, hardware: Hardware, options: Sequence[Devices], measure: Callable[[Layout], Costs]
+) -> Choice:
+    turns = placement.taking_turns(settings, hardware, options[0])
+    plain = replace(turns, mode="ar")
+    if settings.mode == "ar" or not (settings.draft or settings.speculator):
         return Choice(plain, None, "as asked" if settings.mode == "ar" else "no draft was given")
+    if settings.speculator:
+        remote = replace(turns, mode="ssd", draft=Place(settings.speculator, 0))
+        return Choice(remote, None if settings.lookahead else measure(plain).verify_s, "as asked")
     if settings.mode != "auto" and settings.lookahead:
-        arrange = placement.side_by_side if settings.mode == "ssd" else placement.taking_turns
-        return Choice(arrange(settings, hardware, on), None, "as asked")
+        beside = placement.side_by_side(settings, hardware, likeliest_for_ssd(options))
+        return Choice(beside if settings.mode == "ssd" else turns, None, "as asked")
 
-    costs = {layout: measure(layout) for layout in candidates(settings, hardware, on)}
+    costs = {layout: measure(layout) for layout in candidates(settings, hardware, options)}
     speeds = {layout: _speed(layout.mode, own, USUAL) for layout, own in costs.items()}
     best = next(iter(speeds))
     for layout, speed in speeds.items():

@@ -85,8 +85,9 @@ def _busy(runner: Runner) -> Iterator[None]:
     done = threading.Event()
 
     def run() -> None:
-        while not done.is_set():
-            _pass(runner, 4)
+        with runner.backend.own_stream():
+            while not done.is_set():
+                _pass(runner, 4)
 
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(run)

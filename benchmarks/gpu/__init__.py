@@ -1,0 +1,1 @@
+"""Everything that needs a GPU, in one command and with no network: python -m benchmarks.gpu"""

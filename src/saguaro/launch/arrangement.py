@@ -1,0 +1,92 @@
+"""Settles where each model runs and how much KV it holds, from what fits the memory and what the probe measures."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from saguaro.config import Settings
+from saguaro.errors import CapacityError
+from saguaro.kv.pages import PagePool
+from saguaro.launch import drafting
+from saguaro.launch.capacity import Capacity, fit, free_bytes, make_pool
+from saguaro.launch.models import Model, Shelf, draft_model, open_checkpoint, target_model
+from saguaro.machine import placement
+from saguaro.machine.placement import Devices, Layout, Place
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.runtime.runner import Runner
+from saguaro.theory.forecast import Costs
+from saguaro.tuning import probe
+
+logger = logging.getLogger(__name__)
+
+# Makes a runner for the target, on one rank or on several.
+StartTarget = Callable[[Model, Place, PagePool], Runner]
+
+
+@dataclass
+class Pair:
+    """The target and its draft, before their devices are known."""
+
+    settings: Settings
+    local_ranks: int
+    shelf: Shelf
+    _drafts: dict[str, Model] = field(default_factory=dict)  # by device
+
+    def __post_init__(self) -> None:
+        settings = self.settings
+        self.checkpoints: list[Checkpoint] = [open_checkpoint(settings, settings.model)]
+        if settings.mode != "ar" and settings.draft and not settings.speculator and drafting.is_model(settings.draft):
+            self.checkpoints.append(open_checkpoint(settings, settings.draft))
+
+    def target(self, device: str) -> Model:
+        return target_model(self.settings, self.checkpoints[0], device, self.shelf)
+
+    def draft(self, device: str) -> Model | None:
+        if device not in self._drafts and len(self.checkpoints) > 1:
+            self._drafts[device] = draft_model(self.settings, self.checkpoints[1], device)
+        return self._drafts.get(device)
+
+    def unload_drafts(self, keep: str | None) -> None:
+        """Lets go of those that only the probe needed."""
+        self._drafts = {device: model for device, model in self._drafts.items() if device == keep}
+
+    def capacity(self, on: Devices) -> Capacity:
+        needs = [self.target(on[0]).footprint(self.local_ranks)]
+        if draft := self.draft(on[1]):
+            needs.append(draft.footprint(branch_tokens=drafting.branch_tokens(self.settings)))
+        free = {need.device: free_bytes(need.device, self.settings) for need in needs}
+        return fit(self.settings, self.checkpoints[0].architecture.max_positions, needs, free)
+
+    def options(self) -> list[Devices]:
+        """The placements that fit, all with the target on the first device that holds it."""
+        allowed = placement.devices(self.settings, torch.cuda.device_count(), self.local_ranks)
+        fitting: list[Devices] = []
+        errors = []
+        for on in allowed:
+            if not fitting or (on[0] == fitting[0][0] and len(self.checkpoints) > 1):
+                try:
+                    self.capacity(on)
+                    fitting.append(on)
+                except CapacityError as error:
+                    errors.append(error)
+        if not fitting:
+            raise errors[0]
+        if fitting[0][0] != allowed[0][0]:
+            logger.warning("%s. It runs on the CPU instead.", errors[0])
+        return fitting
+
+    def costs(self, start_target: StartTarget, settle: Callable[[], object], layout: Layout) -> Costs:
+        target, draft = self.target(layout.target.device), self.draft(layout.draft.device)
+
+        def measure() -> probe.Timing:
+            tokens = max(probe.TARGET_ROWS)
+            big = start_target(target, layout.target, make_pool(tokens, None))
+            small = draft.runner(layout.draft, make_pool(tokens, None)) if draft else None
+            settle()  # nothing else may run beside the probe
+            logger.info("Timing %s on %s, once for this machine.", layout.mode, layout)
+            return probe.measure(big, small, together=layout.mode == "ssd")
+
+        machine = [placement.device_name(place.device) for place in (layout.target, layout.draft)]
+        return probe.remembered((machine, layout, target.workload, draft and draft.workload), measure).costs()

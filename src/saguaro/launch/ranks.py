@@ -1,0 +1,162 @@
+"""Starts the ranks of a tensor-parallel target: as child processes, or as torchrun has started them."""
+
+import logging
+import os
+import socket
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import msgspec
+from torch import distributed
+
+from saguaro.config import Settings
+from saguaro.errors import OptionError, RankError, SaguaroError
+from saguaro.kv.pages import PagePool
+from saguaro.launch.child import ChildChannel
+from saguaro.launch.models import Model, Shelf, open_checkpoint, target_model
+from saguaro.machine import placement
+from saguaro.machine.hardware import Hardware
+from saguaro.machine.placement import Place
+from saguaro.parallel.group import Group
+from saguaro.parallel.runner import Pass, ShardRunner
+from saguaro.runtime.runner import Runner
+from saguaro.speculation.channel import ChannelClosed
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This process among the ranks."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int  # ranks on this host
+    by_torchrun: bool = False
+
+    @staticmethod
+    def of(settings: Settings) -> "Seat":
+        size, names = settings.tensor_parallel_size, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        if size == 1 or not all(name in os.environ for name in names):
+            return Seat(0, size, 0, size)
+        rank, launched, local_rank, local_size = (int(os.environ[name]) for name in names)
+        if launched != size:
+            raise OptionError(f"torchrun started {launched} ranks, but tensor_parallel_size is {size}")
+        return Seat(rank, size, local_rank, local_size, by_torchrun=True)
+
+
+class Invitation(msgspec.Struct):
+    settings: Settings
+    seat: Seat
+    port: int
+
+
+class Build(msgspec.Struct, tag=True):
+    """Replaces a rank's runner."""
+
+    place: Place  # of all the ranks on rank 0's host
+    pages: int
+
+
+class Team:
+    """Rank 0's hold on the others. `on_loss` is called from another thread."""
+
+    def __init__(self, settings: Settings, seat: Seat, on_loss: Callable[[RankError], None]) -> None:
+        self._seat = seat
+        children: list[ChildChannel] = []
+
+        def on_end(error: RankError | None) -> None:
+            for child in children:
+                child.close()
+            if error is not None:
+                on_loss(error)
+
+        try:
+            store, address = _torchrun_store() if seat.by_torchrun else (_invite(settings, seat, children), _LOOPBACK)
+            self._group = Group(store, 0, seat.size, address, on_end)
+        except BaseException:
+            on_end(None)
+            raise
+        # Also runs if the engine is dropped, or is still open when the interpreter exits.
+        self._close = weakref.finalize(self, self._group.close)
+
+    def close(self) -> None:
+        self._close()
+
+    def runner(self, model: Model, place: Place, pool: PagePool) -> Runner:
+        """It takes the place of any earlier one."""
+        self._group.broadcast(msgspec.msgpack.encode(Build(place, pool.pages)))
+        return ShardRunner(*model.loaded(place.of_rank(0, self._seat.local_size)), pool, self._group)
+
+
+def _invite(settings: Settings, seat: Seat, children: list[ChildChannel]) -> Any:
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = distributed.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    for rank in range(1, seat.size):
+        children.append(ChildChannel("saguaro.launch.rank_process", bool))
+        children[-1].send(Invitation(settings, replace(seat, rank=rank, local_rank=rank), port))
+    for rank, child in enumerate(children, 1):
+        try:
+            child.receive(None)
+        except ChannelClosed as error:
+            raise RankError(f"rank {rank} could not start: {error}") from None
+    return store
+
+
+def _torchrun_store() -> tuple[Any, str | None]:
+    """The store, and this host's address on the way to it: a host's own name often resolves to loopback."""
+    store, _, _ = next(distributed.rendezvous("env://"))
+    family, _, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(master)
+        return store, None if "GLOO_SOCKET_IFNAME" in os.environ else route.getsockname()[0]
+
+
+def follow(settings: Settings, seat: Seat, port: int = 0) -> NoReturn:
+    """The whole life of a rank other than 0. The process ends with the group."""
+    store, address = _torchrun_store() if seat.by_torchrun else (distributed.TCPStore(_LOOPBACK, port), _LOOPBACK)
+    try:
+        group = Group(store, seat.rank, seat.size, address, _leave)
+    except RankError as error:
+        _leave(error)
+    try:
+        _obey(settings, seat, group)
+    except RankError as error:
+        group.wait()  # the pulse knows whether rank 0 closed the group
+        _leave(error)
+    except SaguaroError as error:
+        _leave(RankError(f"rank {seat.rank}: {error}"))
+
+
+def _obey(settings: Settings, seat: Seat, group: Group) -> NoReturn:
+    orders, shelf = msgspec.msgpack.Decoder(Build | Pass), Shelf()
+    runner = None
+    while True:
+        match orders.decode(group.broadcast()):
+            case Build(place, pages):
+                if seat.rank != seat.local_rank:  # another host, with cores of its own
+                    place = placement.taking_turns(settings, Hardware.detect(), (place.device, place.device)).target
+                own, runner = place.of_rank(seat.local_rank, seat.local_size), None
+                model = target_model(settings, open_checkpoint(settings, settings.model), own.device, shelf, seat.rank)
+                runner = ShardRunner(*model.loaded(own), PagePool(pages), group)
+            case order:
+                assert runner is not None
+                runner.follow(order)
+
+
+def _leave(error: RankError | None) -> NoReturn:
+    """At once, since the main thread may be stuck in a collective."""
+    if error is not None:
+        logger.error("Error: %s", error)
+    sys.stdout.flush()
+    os._exit(error is not None)

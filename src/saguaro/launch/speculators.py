@@ -1,0 +1,95 @@
+"""Puts the speculator in its place: this thread, a thread of its own, a child process or another host."""
+
+import contextlib
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+import msgspec
+
+from saguaro.config import Settings
+from saguaro.extras import require
+from saguaro.launch import drafting
+from saguaro.launch.child import ChildChannel
+from saguaro.launch.drafting import DraftSetup
+from saguaro.launch.models import Model
+from saguaro.machine.placement import Layout, make_backend
+from saguaro.speculation import protocol, worker
+from saguaro.speculation.channel import Channel, SocketChannel
+from saguaro.speculation.messages import FromSpeculator, ToSpeculator
+from saguaro.speculation.remote import RemoteSpeculator
+from saguaro.speculation.speculator import NoSpeculator, Speculator
+from saguaro.text.vocabulary import Vocabulary
+
+# A thread cannot be killed. One that has not noticed its channel close by then is left to itself.
+_THREAD_END_S = 5.0
+
+
+@contextlib.contextmanager
+def local_speculator(layout: Layout, setup: DraftSetup, draft: Model | None = None) -> Iterator[Speculator]:
+    """`draft` saves loading the weights again, where they are to run in this process."""
+    speculator: Speculator = NoSpeculator()
+    if layout.mode == "sd":
+        speculator = drafting.make_inline(setup, draft)
+    elif layout.mode == "ssd":
+        # Two processes on one GPU would only take turns.
+        start = partial(_ThreadChannel, setup, draft) if layout.shares_gpu else partial(_start_child, setup)
+        speculator = RemoteSpeculator(start)
+    try:
+        yield speculator
+    finally:
+        speculator.shutdown()
+
+
+@contextlib.contextmanager
+def distant_speculator(settings: Settings, vocabulary: Vocabulary, vocab: int) -> Iterator[Speculator]:
+    require("remote", "a speculator on another host")
+    from saguaro.speculation.network import EngineChannel, Keys, numeric
+
+    assert settings.speculator is not None
+    keys, address = Keys.needed_for(settings.speculator), numeric(settings.speculator)
+    hello = protocol.Hello(
+        protocol.VERSION, secrets.token_hex(8), vocabulary, vocab, settings.coupling, settings.saguaro_c
+    )
+    encoded = msgspec.Raw(msgspec.msgpack.encode(hello))
+
+    def connect() -> Channel:
+        channel = EngineChannel(address, keys)
+        channel.send(encoded)
+        return protocol.EngineEnd(channel, vocab)
+
+    speculator = RemoteSpeculator(connect)
+    try:
+        speculator.wait_until_ready()
+        yield speculator
+    finally:
+        speculator.shutdown()
+
+
+def _start_child(setup: DraftSetup) -> ChildChannel:
+    channel = ChildChannel("saguaro.launch.speculator_process", FromSpeculator)
+    channel.send(setup)
+    return channel
+
+
+class _ThreadChannel(SocketChannel):
+    def __init__(self, setup: DraftSetup, draft: Model | None) -> None:
+        # Built here, as a process may capture only one graph at a time.
+        speculator = drafting.make_ahead(setup, draft)
+        stream = make_backend(setup.place, setup.settings.backend).own_stream()
+        ours, theirs = socket.socketpair()
+        super().__init__(ours, FromSpeculator)
+
+        def run() -> None:
+            channel = SocketChannel(theirs, ToSpeculator)
+            with contextlib.closing(channel), worker.reporting_failure(channel), stream:
+                worker.serve(speculator, channel)
+
+        self._thread = threading.Thread(target=run, name="speculator", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        super().close()
+        self._thread.join(_THREAD_END_S)

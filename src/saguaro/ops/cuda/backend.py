@@ -1,0 +1,127 @@
+"""The ops on a GPU. It is not batch-invariant: cuBLAS and the split over keys both follow the number of rows."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from saguaro.kv.batch import POSITION, TOKEN, Batch
+from saguaro.ops.backend import Draw, Filter, Forward, HeadNorm, Ranking, Reduce
+from saguaro.ops.cuda import attention, draw, product, rows
+from saguaro.ops.cuda.graphs import Passes
+from saguaro.ops.cuda.inputs import Inputs
+from saguaro.ops.cuda.product import QuantizedMatrix
+from saguaro.ops.quantize import Blocks
+from saguaro.ops.reference import PlainMatrix, TorchBackend, embedded, rotary
+
+
+@dataclass
+class Value:
+    """A sum is left for the norm that follows to work out, which saves a kernel."""
+
+    base: Tensor
+    addend: Tensor | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.base if self.addend is None else self.base + self.addend
+
+
+class CudaOps:
+    """The residual stream is float32. Other activations have the embedding's type, as cuBLAS wants them."""
+
+    def __init__(self, inputs: Inputs, dtype: torch.dtype) -> None:
+        self._inputs = inputs
+        self._dtype = dtype
+
+    def embed(self, table: PlainMatrix | QuantizedMatrix, first: int = 0) -> Value:
+        tokens = self._inputs.rows[:, TOKEN] - first
+        if isinstance(table, QuantizedMatrix):
+            return Value(embedded(table.channels, len(table.codes), tokens))
+        self._dtype = table.weight.dtype
+        return Value(embedded(table.weight.__getitem__, len(table.weight), tokens))
+
+    def rotary(self, frequencies: Tensor, scale: float) -> Value:
+        return Value(rotary(self._inputs.rows[:, POSITION], frequencies, scale))
+
+    def add(self, a: Value, b: Value) -> Value:
+        return Value(a.tensor, b.tensor)
+
+    def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
+        x.base, out = rows.norm(x.base, x.addend, weight, eps, self._dtype)
+        x.addend = None
+        return Value(out)
+
+    def linear(self, x: Value, matrix: PlainMatrix | QuantizedMatrix) -> Value:
+        if isinstance(matrix, QuantizedMatrix):
+            return Value(product.multiply(x.tensor, matrix))
+        return Value(torch.nn.functional.linear(x.tensor.to(matrix.weight.dtype), matrix.weight, matrix.bias))
+
+    def gate(self, gate_up: Value) -> Value:
+        return Value(rows.gate(gate_up.tensor))
+
+    def attention(self, qkv: Value, cos_sin: Value, cache: Tensor, layer: int, norm: HeadNorm | None) -> Value:
+        queries = rows.rotate_and_store(qkv.tensor, cos_sin.tensor, self._inputs.rows, cache[layer], norm)
+        return Value(attention.attend(queries, cache[layer], self._inputs, self._dtype))
+
+    def outputs(self, x: Value) -> Value:
+        return Value(x.tensor[self._inputs.outputs])
+
+    def all_reduce(self, x: Value, reduce: Reduce) -> Value:
+        reduce(total := x.tensor)
+        return Value(total)
+
+
+class CudaBackend(TorchBackend):
+    """It works on the calling thread's current stream."""
+
+    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> PlainMatrix | QuantizedMatrix:
+        if isinstance(weight, Blocks):
+            return QuantizedMatrix.of(weight, None if bias is None else self.vector(bias), self.device)
+        own_bias = None if bias is None else bias.to(self.device, weight.dtype, copy=True)
+        return PlainMatrix(weight.to(self.device, copy=True).contiguous(), own_bias)
+
+    def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
+        # For quantised weights. Some models overflow float16, but Triton's interpreter has no bfloat16 product.
+        dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float16
+        with self._current():
+            passes = Passes(lambda inputs: forward(CudaOps(inputs, dtype)).tensor, self.device)
+
+        def run(batch: Batch) -> Tensor:
+            with self._current():
+                return passes(batch)
+
+        return run
+
+    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
+        temperature, top_k, top_p, min_p = self._columns(filters)
+        ranked = _drawable(logits).sort(descending=True).values
+        least = (ranked[:, :1] + temperature * min_p.log()).float()
+        kth = ranked.gather(1, (top_k.long().clamp(0, ranked.shape[1]) - 1) % ranked.shape[1])
+        kept = (ranked >= kth) & ~(ranked < least)
+        short = (ranked.masked_fill(~kept, -math.inf).div(temperature).softmax(1).cumsum(1) < top_p) | (top_p == 1)
+        last = torch.minimum(short.sum(1), kept.sum(1) - 1)
+        return ranked.gather(1, last[:, None])[:, 0].tolist()
+
+    def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
+        temperature, floor = self._columns(rules)
+        exact = _drawable(logits)
+        return (temperature[:, 0] * (exact.masked_fill(exact < floor, -math.inf) / temperature).logsumexp(1)).tolist()
+
+    def draw(self, logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+        with self._current():
+            return draw.draw(logits, rules, count)
+
+    def _columns(self, rules: Sequence[Sequence[float]]) -> tuple[Tensor, ...]:
+        return tuple(torch.tensor(rules, dtype=torch.float64).to(self.device, non_blocking=True).split(1, 1))
+
+    def _current(self) -> contextlib.AbstractContextManager[object]:
+        """Triton launches on the current device, wherever the tensors are."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+
+def _drawable(logits: Tensor) -> Tensor:
+    return logits.double().nan_to_num(-math.inf, math.inf, -math.inf)

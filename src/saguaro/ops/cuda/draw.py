@@ -1,0 +1,72 @@
+"""The draw over the vocabulary, under the noise of ops/noise.py: each chunk ranks its own, and the ranks are merged."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from saguaro.ops import noise
+from saguaro.ops.backend import Draw, Ranking
+
+_CHUNK = 1024
+_STEP = tl.constexpr(noise.STEP)
+_SHIFT_1, _FACTOR_1, _SHIFT_2, _FACTOR_2 = (tl.constexpr(number) for pair in noise.ROUNDS for number in pair)
+_RULE = np.dtype([("temperature", "f8"), ("floor", "f8"), ("key", "u8")])
+
+
+@triton.jit
+def _gumbel(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    z = key + (tokens + 1).to(tl.uint64) * _STEP
+    z = (z ^ z >> _SHIFT_1) * _FACTOR_1
+    z = (z ^ z >> _SHIFT_2) * _FACTOR_2
+    small = (((z ^ z >> 31) >> 12).to(tl.float64) + 0.5) * 2.0**-52
+    # 1 - small is exact, so this loses nothing against log1p.
+    return -tl.log(-tl.log(1 - small))
+
+
+@triton.jit(do_not_specialize=["logits", "stride", "vocab", "count"])
+def _rank_chunks(
+    logits: tl.tensor, rules: tl.tensor, ranked: tl.tensor, stride: int, vocab: int, count: int, CHUNK: tl.constexpr
+) -> None:
+    row, chunk = tl.program_id(0), tl.program_id(1)
+    tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+    temperature = tl.load(rules + 3 * row).to(tl.float64, bitcast=True)
+    floor = tl.load(rules + 3 * row + 1).to(tl.float64, bitcast=True)
+    scores = tl.load(logits + row.to(tl.int64) * stride + tokens, tokens < vocab, float("-inf")).to(tl.float64)
+    scores = tl.where(scores >= floor, scores, float("-inf"))  # which also rules NaN out
+    if temperature > 0:
+        scores += temperature * _gumbel(tl.load(rules + 3 * row + 2).to(tl.uint64, bitcast=True), tokens)
+    to = ranked + 2 * (row * tl.num_programs(1) + chunk) * count
+    for place in range(count):
+        best, at = tl.max(scores, 0, return_indices=True)
+        tl.store(to + 2 * place, best)
+        tl.store(to + 2 * place + 1, (chunk * CHUNK + at).to(tl.float64))
+        scores = tl.where(tokens == chunk * CHUNK + at, float("-inf"), scores)
+
+
+@triton.jit(do_not_specialize=["chunks", "count"])
+def _merge(ranked: tl.tensor, out: tl.tensor, chunks: int, count: int, BLOCK: tl.constexpr) -> None:
+    row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    heads = 2 * (row * chunks + lanes) * count  # where each chunk's best remaining token lies
+    for place in range(count):
+        best, at = tl.max(tl.load(ranked + heads, lanes < chunks, float("-inf")), 0, return_indices=True)
+        token = tl.sum(tl.load(ranked + heads + 1, (lanes == at) & (lanes < chunks), 0.0), 0)
+        tl.store(out + 2 * (row * count + place), best)
+        tl.store(out + 2 * (row * count + place) + 1, token)
+        heads += tl.where(lanes == at, 2, 0)
+
+
+def draw(logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+    """Reading the result is the only wait for the device in a draft step or a verification."""
+    (rows, vocab), chunks = logits.shape, triton.cdiv(logits.shape[1], _CHUNK)
+    table = torch.from_numpy(np.array([tuple(rule) for rule in rules], _RULE).view(np.int64))
+    # Pairs of a score and a token.
+    ranked, out = (logits.new_empty(rows, length, 2, dtype=torch.float64) for length in (chunks * count, count))
+    on_device = table.to(logits.device, non_blocking=True)
+    _rank_chunks[(rows, chunks)](logits, on_device, ranked, logits.stride(0), vocab, count, _CHUNK)
+    _merge[(rows,)](ranked, out, chunks, count, triton.next_power_of_2(chunks))
+    scores, tokens = out.cpu().numpy().transpose(2, 0, 1)
+    return Ranking(np.where(scores > -np.inf, tokens, -1).astype(np.int64), scores.astype(np.float32))

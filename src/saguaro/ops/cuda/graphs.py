@@ -1,0 +1,82 @@
+"""Runs a pass as a CUDA graph where it can: a batch is padded to the next bucket, and copied into a fixed buffer."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, Batch
+from saguaro.kv.pages import PAGE_SIZE
+from saguaro.ops.cuda.inputs import Inputs, Prompt, Sizes
+
+# Decoding, verification and draft steps are all just rows, so they share these.
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+# Page-table entries in one batch: four million tokens of context.
+TABLE_ENTRIES = 1 << 18
+# From this many rows of one prompt on, gathering its keys for flash attention costs little.
+PROMPT_ROWS = 128
+
+
+class Passes:
+    """The logits that it returns hold until its next call."""
+
+    def __init__(self, run: Callable[[Inputs], Tensor], device: torch.device) -> None:
+        self._run, self._device = run, device
+        self._buffer = torch.zeros(_sizes(BUCKETS[-1]).starts[-1] + TABLE_ENTRIES, dtype=torch.int32, device=device)
+        self._logits = torch.empty(0)
+        # Without a GPU a replay is a call that, like a graph, sees nothing but the buffer.
+        self._replays: dict[int, Callable[[], None]] = {bucket: partial(self._fixed, bucket) for bucket in BUCKETS}
+        if device.type == "cuda":
+            self._capture()
+
+    def __call__(self, batch: Batch) -> Tensor:
+        prompts = self._prompts(batch)
+        bucket = next((bucket for bucket in BUCKETS if bucket >= len(batch.rows)), None)
+        if bucket and not prompts and len(batch.pages) + len(batch.slots) < TABLE_ENTRIES:
+            self._load(batch, bucket)
+            self._replays[bucket]()
+            return self._logits[: len(batch.outputs)]
+        sizes = Sizes(len(batch.rows), prompts[0].rows.start if prompts else len(batch.rows), len(batch.outputs))
+        return self._run(sizes.unpack(torch.from_numpy(sizes.pack(batch)).to(self._device), prompts)).float()
+
+    def _load(self, batch: Batch, bucket: int) -> None:
+        packed = torch.from_numpy(_sizes(bucket).pack(batch))
+        # The driver has staged pageable memory by the time this returns, so it need not outlive the call.
+        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+    def _fixed(self, bucket: int) -> None:
+        logits = self._run(_sizes(bucket).unpack(self._buffer))
+        if not len(self._logits):
+            self._logits = logits.new_empty(BUCKETS[-1], logits.shape[1], dtype=torch.float32)
+        self._logits[:bucket] = logits
+
+    def _capture(self) -> None:
+        """All at once, since compiling a kernel in mid-round would miss a deadline. The largest sizes the pool."""
+        # cuBLAS keeps a workspace for each stream. Two models that run side by side must not share one.
+        stream, pool = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize(self._device)
+        for bucket in reversed(BUCKETS):
+            with torch.cuda.stream(stream):
+                self._load(Batch.of([], PAGE_SIZE), bucket)
+                self._fixed(bucket)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                self._fixed(bucket)
+            self._replays[bucket] = graph.replay
+
+    def _prompts(self, batch: Batch) -> tuple[Prompt, ...]:
+        """The runs of consecutive rows from the first long one on. The scheduler puts prompts last."""
+        rows = batch.rows
+        if len(rows) < PROMPT_ROWS or (rows[:, SHARED] != rows[:, POSITION] + 1).any():
+            return ()
+        breaks = np.flatnonzero((np.diff(rows[:, PAGES_AT]) != 0) | (np.diff(rows[:, POSITION]) != 1)) + 1
+        runs = list(map(slice, [0, *breaks.tolist()], [*breaks.tolist(), len(rows)]))
+        first = next((index for index, run in enumerate(runs) if run.stop - run.start >= PROMPT_ROWS), len(runs))
+        slots = [torch.from_numpy(batch.visible_slots(run.stop - 1)).to(self._device) for run in runs[first:]]
+        return tuple(map(Prompt, runs[first:], slots))
+
+
+def _sizes(bucket: int) -> Sizes:
+    return Sizes(bucket, bucket, bucket)

@@ -1,0 +1,103 @@
+"""Triton kernels that work on one row at a time. They compute in float32, whatever they load and store."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from saguaro.ops.backend import HeadNorm
+from saguaro.ops.cuda.inputs import FIELDS, SLOT
+
+_GATE_BLOCK = 1024
+
+
+@triton.jit
+def _norm(
+    x: tl.tensor, addend: tl.tensor, total: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float,
+    WIDTH: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0) * WIDTH + columns
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if ADD:
+        values += tl.load(addend + at, inside, 0.0).to(tl.float32)
+        tl.store(total + at, values, inside)
+    scale = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps)
+    tl.store(out + at, values * scale * tl.load(weight + columns, inside, 0.0), inside)
+
+
+def norm(x: Tensor, addend: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """x + addend in float32, and its RMS norm in `dtype`."""
+    rows, width = x.shape
+    total = x if addend is None else torch.empty_like(x, dtype=torch.float32)
+    out, block = torch.empty_like(x, dtype=dtype), triton.next_power_of_2(width)
+    if rows:
+        pointers = (x, x if addend is None else addend, total, weight, out)
+        _norm[(rows,)](*pointers, eps, width, addend is not None, block, num_warps=4 if block <= 2048 else 8)
+    return total, out
+
+
+@triton.jit
+def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gates = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    ups = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gates * tl.sigmoid(gates) * ups, inside)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    if rows:
+        _gate[(rows, triton.cdiv(width, _GATE_BLOCK))](gate_up, out, width, _GATE_BLOCK)
+    return out
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv: tl.tensor, cos_sin: tl.tensor, rows: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float, limit: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One head of one row: a query, a key or a value. `a` and `b` are its two halves."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    pairs = tl.arange(0, BLOCK)
+    inside = pairs < HALF
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pairs
+    a = tl.load(source, inside, 0.0).to(tl.float32)
+    b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if head < HEADS + KV_HEADS:
+        if NORM:
+            weights = query_norm if head < HEADS else key_norm
+            scale = tl.rsqrt(tl.sum(a * a + b * b, 0) / (2 * HALF) + eps)
+            a *= scale * tl.load(weights + pairs, inside, 0.0)
+            b *= scale * tl.load(weights + HALF + pairs, inside, 0.0)
+        cos = tl.load(cos_sin + row * 2 * HALF + pairs, inside, 0.0)
+        sin = tl.load(cos_sin + row * 2 * HALF + HALF + pairs, inside, 0.0)
+        a, b = a * cos - b * sin, b * cos + a * sin
+    slot = tl.load(rows + row * FIELDS + SLOT).to(tl.int64)
+    if head < HEADS:
+        to = queries + (row.to(tl.int64) * HEADS + head) * 2 * HALF
+    elif head < HEADS + KV_HEADS:
+        to = keys + (slot * KV_HEADS + head - HEADS) * 2 * HALF
+    else:
+        to = values + (slot * KV_HEADS + head - HEADS - KV_HEADS) * 2 * HALF
+    kept = inside & ((head < HEADS) | (slot >= 0))  # a padding row has no slot
+    tl.store(to + pairs, tl.clamp(a, -limit, limit, tl.PropagateNan.ALL), kept)
+    tl.store(to + HALF + pairs, tl.clamp(b, -limit, limit, tl.PropagateNan.ALL), kept)
+
+
+def rotate_and_store(qkv: Tensor, cos_sin: Tensor, rows: Tensor, layer: Tensor, norms: HeadNorm | None) -> Tensor:
+    """Writes the keys and values to a layer's cache, and returns the queries in its type: [rows, heads, head_dim]."""
+    _, _, kv_heads, head_dim = layer.shape
+    heads, half = qkv.shape[1] // head_dim - 2 * kv_heads, head_dim // 2
+    queries = layer.new_empty(len(qkv), heads, head_dim)
+    query_norm, key_norm, eps = norms or (cos_sin, cos_sin, 0.0)
+    _rotate_and_store[(len(qkv), heads + 2 * kv_heads)](
+        *(qkv, cos_sin, rows, query_norm, key_norm, queries, layer[0], layer[1], eps, torch.finfo(layer.dtype).max),
+        *(heads, kv_heads, half, norms is not None, triton.next_power_of_2(half)),
+        num_warps=1,
+    )
+    return queries

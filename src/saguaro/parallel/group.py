@@ -1,0 +1,145 @@
+"""The ranks of one model: their collectives, and a pulse that notices when one of them is lost."""
+
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from saguaro.errors import RankError
+
+# A rank that dies is noticed at once. One that freezes or is cut off is lost after this long.
+SILENCE_S = 30.0
+JOIN_S = 300.0
+_PULSE_S = 0.2
+# Most rounds fit, and then take one broadcast. The length comes first.
+_FIRST_BYTES = 4096
+_LENGTH = struct.Struct("<Q")
+
+
+class Group:
+    """`on_end` is called from another thread: with None once rank 0 has closed the group, or else with the error."""
+
+    def __init__(
+        self, store: Any, rank: int, size: int, address: str | None, on_end: Callable[[RankError | None], None]
+    ) -> None:
+        self.rank, self.size = rank, size
+        self._store, self._address, self._on_end = store, address, on_end
+        self._nccl: Any = None
+        self._lost: RankError | None = None
+        self._arrivals = self._everyones_arrivals = 0
+        self._closing, self._changed = threading.Event(), threading.Condition()
+        with self._watched():
+            store.set(f"joined/{rank}", "")
+            store.wait([f"joined/{other}" for other in range(size)], timedelta(seconds=JOIN_S))
+            self._pulses, self._sums = self._gloo("pulses", SILENCE_S), self._gloo("sums", 2 * SILENCE_S)
+            # The other ranks wait for orders for as long as the engine is idle.
+            self._orders = self._gloo("orders", 1e8 if rank else 2 * SILENCE_S)
+        self._thread = threading.Thread(target=self._pulse, daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        if self._lost is not None:
+            raise self._lost
+
+    def broadcast(self, order: bytes = b"") -> bytes:
+        """Rank 0's bytes, on every rank."""
+        framed = bytearray((_LENGTH.pack(len(order)) + order).ljust(_FIRST_BYTES, b"\0"))
+        with self._watched():
+            self._orders.broadcast(torch.frombuffer(framed, dtype=torch.uint8, count=_FIRST_BYTES), 0).wait()
+            end = _LENGTH.size + _LENGTH.unpack_from(framed)[0]
+            if end > _FIRST_BYTES:
+                framed = framed.ljust(end, b"\0")
+                self._orders.broadcast(torch.frombuffer(framed, dtype=torch.uint8, offset=_FIRST_BYTES), 0).wait()
+        return bytes(framed[_LENGTH.size : end])
+
+    def barrier(self) -> None:
+        """Waits for as long as the others are alive, as loading needs."""
+        with self._changed:
+            self._arrivals += 1
+            self._changed.wait_for(lambda: self._lost or self._everyones_arrivals >= self._arrivals)
+        self.check()
+
+    def all_reduce(self, x: Tensor) -> None:
+        if not x.numel():
+            return
+        with self._watched():
+            if x.is_cuda:
+                self._on(x).allreduce([x]).wait()
+                return
+            # A ring adds each element in an order that depends on where it lies, and so on the batch.
+            parts = list(x.new_empty(self.size, *x.shape))
+            self._sums.allgather([parts], [x.contiguous()]).wait()
+        x.copy_(sum(parts[1:], parts[0]))
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Every rank's tensor on rank 0, and none elsewhere. They have one shape."""
+        parts = [] if self.rank else list(x.new_empty(self.size, *x.shape))
+        if x.numel():
+            with self._watched():
+                self._on(x).gather([parts] if parts else [], [x], distributed.GatherOptions()).wait()
+                if x.is_cuda and parts:  # a pass that was cut short must not be taken for a result
+                    torch.cuda.current_stream(x.device).synchronize()
+        self.check()
+        return parts
+
+    def close(self) -> None:
+        self._closing.set()
+        self.wait()
+
+    def wait(self) -> None:
+        """Until the group is closed or lost."""
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _on(self, x: Tensor) -> Any:
+        if x.is_cuda and self._nccl is None:
+            store = distributed.PrefixStore("nccl", self._store)
+            self._nccl = distributed.ProcessGroupNCCL(
+                store, self.rank, self.size, distributed.ProcessGroupNCCL.Options()
+            )
+        return self._nccl if x.is_cuda else self._sums
+
+    def _gloo(self, name: str, timeout_s: float) -> Any:
+        gloo: Any = distributed.ProcessGroupGloo
+        store, timeout = distributed.PrefixStore(name, self._store), timedelta(seconds=timeout_s)
+        if self._address is None:  # GLOO_SOCKET_IFNAME decides
+            return gloo(store, self.rank, self.size, timeout)
+        options = gloo._Options()
+        options._devices, options._timeout, options._threads = [gloo.create_device(self._address)], timeout, 1
+        return gloo(store, self.rank, self.size, options)
+
+    def _pulse(self) -> None:
+        least: Any = distributed.AllreduceOptions()
+        least.reduceOp = distributed.ReduceOp.MIN
+        running = True
+        try:
+            while running:
+                state = torch.tensor([not self._closing.wait(_PULSE_S), self._arrivals])
+                with self._watched():
+                    self._pulses.allreduce([state], least).wait()
+                with self._changed:
+                    running, self._everyones_arrivals = state.tolist()
+                    self._changed.notify_all()
+        except RankError:
+            with self._changed:
+                self._changed.notify_all()
+        if self._nccl is not None:  # its kernels would wait for ever
+            self._nccl.abort()
+        self._on_end(self._lost if running else None)
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        self.check()
+        try:
+            yield
+        except RuntimeError as error:
+            self._lost = RankError(
+                f"rank {self.rank} of {self.size} lost another rank, which died or stopped answering; "
+                "the model cannot run without it"
+            )
+            raise self._lost from error

@@ -1,0 +1,178 @@
+"""The rules of a conversation with a speculator on another host. Neither side believes the other unchecked."""
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from saguaro.errors import OptionError, SpeculatorError
+from saguaro.request import MAX_LOOKAHEAD, SamplingParams
+from saguaro.sampling.coupling import Sparse
+from saguaro.sampling.state import Rules
+from saguaro.speculation.channel import Channel, ChannelClosed
+from saguaro.speculation.messages import Close, DraftStep, Open, Proposal, Propose, Ready, Reply
+from saguaro.text.vocabulary import Vocabulary
+
+# Raise it with any change to Hello or to speculation/messages.py.
+VERSION = 1
+_MOST_TOKENS = 1 << 20  # in a vocabulary, and in a sequence
+_MOST_SEQUENCES = 4096
+_LONGEST_STEP_S = 60.0
+
+
+class Hello(msgspec.Struct, tag=True):
+    """An engine's first message. It names nothing to load or import."""
+
+    version: int
+    engine: str  # the same when it reconnects
+    vocabulary: Vocabulary
+    vocab: int  # the target's, with its padding
+    coupling: str
+    saguaro_c: float
+
+
+class _Versioned(msgspec.Struct, tag="Hello"):
+    version: int
+
+
+def read_hello(frame: bytes) -> Hello:
+    try:
+        if (version := msgspec.msgpack.decode(frame, type=_Versioned).version) != VERSION:
+            raise SpeculatorError(
+                f"the engine speaks protocol {version} and the speculator {VERSION}; upgrade the older"
+            )
+        hello = msgspec.msgpack.decode(frame, type=Hello)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise SpeculatorError("this connection has not been greeted") from None
+    _require(0 < hello.vocab <= _MOST_TOKENS, "a vocabulary of an impossible size")
+    return hello
+
+
+def _require(holds: bool, breach: str) -> None:
+    if not holds:
+        raise SpeculatorError(f"protocol error: {breach}")
+
+
+def _are_tokens(tokens: Iterable[int], vocab: int) -> bool:
+    return all(0 <= token < vocab for token in tokens)
+
+
+class EngineEnd:
+    """A channel on which a reply that could mislead the engine counts as a broken link."""
+
+    def __init__(self, channel: Channel, vocab: int) -> None:
+        self._channel, self._vocab = channel, vocab
+        self._asked: Propose | None = None
+
+    def send(self, message: Any) -> None:
+        if isinstance(message, Propose):
+            self._asked = message
+        self._channel.send(message)
+
+    def receive(self, timeout_s: float | None) -> Any:
+        message = self._channel.receive(timeout_s)
+        try:
+            if isinstance(message, Reply):
+                self._check(message)
+            if isinstance(message, Reply | Ready):
+                _move_to_our_clock(message.steps)
+        except SpeculatorError as error:
+            raise ChannelClosed(str(error)) from None
+        return message
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _check(self, reply: Reply) -> None:
+        asked, self._asked = self._asked, None
+        if asked is None or (asked.round, len(asked.asks)) != (reply.round, len(reply.proposals)):
+            raise SpeculatorError("protocol error: a reply that was not asked for")
+        for ask, proposal in zip(asked.asks, reply.proposals, strict=True):
+            _require(len(proposal.q) == len(proposal.tokens) <= ask.room, "a proposal of the wrong length")
+            _require(_are_tokens(proposal.tokens, self._vocab), "a token outside the vocabulary")
+            _require(all(map(self._could_give, proposal.q, proposal.tokens)), "a q that is no distribution")
+
+    def _could_give(self, q: Sparse | None, token: int) -> bool:
+        if q is None:
+            return True
+        chances = dict(zip(q.tokens, q.probabilities, strict=False))
+        return (
+            len(chances) == len(q.tokens) == len(q.probabilities) <= 256
+            and _are_tokens(chances, self._vocab)
+            and all(0 <= chance <= 1 for chance in chances.values())
+            and math.isclose(sum(chances.values()), 1, abs_tol=1e-6)
+            and chances.get(token, 0) > 0
+        )
+
+
+def _move_to_our_clock(steps: list[DraftStep]) -> None:
+    """The other host's clock is unrelated. Its last step is taken to have ended just now."""
+    _require(all(0 <= step.end_s - step.start_s <= _LONGEST_STEP_S for step in steps), "an impossible time")
+    _require(all(abs(step.end_s) < 1e12 for step in steps), "an impossible time")
+    shift_s = time.perf_counter() - steps[-1].end_s if steps else 0.0
+    for step in steps:
+        step.start_s += shift_s
+        step.end_s += shift_s
+
+
+class SpeculatorEnd:
+    """A channel that raises SpeculatorError for a message that the speculator could not act on."""
+
+    def __init__(self, channel: Channel, vocab: int) -> None:
+        self._channel, self._vocab = channel, vocab
+        self._lengths: dict[int, int] = {}  # by sequence
+        self._sent: dict[int, Proposal] = {}
+        self._asked: list[int] = []
+
+    def send(self, message: Any) -> None:
+        if isinstance(message, Reply):
+            self._sent |= zip(self._asked, message.proposals, strict=True)
+        self._channel.send(message)
+
+    def receive(self, timeout_s: float | None) -> Any:
+        match message := self._channel.receive(timeout_s):
+            case Open():
+                self._open(message)
+            case Close():
+                _require(message.sequence in self._sent, "a sequence that is not open")
+                del self._sent[message.sequence], self._lengths[message.sequence]
+            case Propose():
+                self._propose(message)
+        return message
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _open(self, message: Open) -> None:
+        tokens = message.prompt + message.output
+        _require(message.sequence not in self._sent, "a sequence that is already open")
+        _require(len(self._sent) < _MOST_SEQUENCES and len(tokens) <= _MOST_TOKENS, "too much to hold")
+        _require(bool(message.prompt) and _are_tokens(tokens, self._vocab), "an impossible prompt")
+        _require(0 <= message.lookahead <= MAX_LOOKAHEAD, "an impossible lookahead")
+        _check_rules(message.rules)
+        self._sent[message.sequence], self._lengths[message.sequence] = Proposal(), len(tokens)
+
+    def _propose(self, message: Propose) -> None:
+        self._asked, pace = [ask.sequence for ask in message.asks], message.pace
+        _require(
+            len(self._sent.keys() & self._asked) == len(self._asked), "a sequence that is not open, or asked twice"
+        )
+        _require(all(abs(x) < 1e9 for x in (pace.verify_s, pace.tokens_per_s, *pace.row_prices)), "an impossible pace")
+        for ask in message.asks:
+            *accepted, bonus = ask.verified or [-1]
+            sent = self._sent[ask.sequence].tokens
+            _require(accepted == sent[: len(accepted)] and 0 <= bonus < self._vocab, "an impossible outcome")
+            self._lengths[ask.sequence] += len(ask.verified)
+            _require(0 <= ask.room <= MAX_LOOKAHEAD and self._lengths[ask.sequence] <= _MOST_TOKENS, "too much room")
+
+
+def _check_rules(rules: Rules) -> None:
+    shared = {name: getattr(rules, name) for name in rules.__struct_fields__ if hasattr(SamplingParams, name)}
+    try:
+        SamplingParams(**shared, seed=rules.key, stop_token_ids=rules.end_ids)
+    except OptionError as error:
+        raise SpeculatorError(f"protocol error: {error}") from None
+    _require(_are_tokens(rules.logit_bias, _MOST_TOKENS), "an impossible logit_bias")
+    _require(not 0 < rules.temperature < 1e-6, "an impossible temperature")

@@ -1,0 +1,52 @@
+"""Compiles each kernel as a real model launches it, with no GPU. The argument is the architecture, such as 90."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from saguaro.kv.batch import Batch, Span
+from saguaro.ops.backend import CacheShape, Draw, HeadNorm
+from saguaro.ops.cuda.backend import CudaBackend
+from saguaro.ops.quantize import Blocks, quantize
+
+# The least that a program may use on any card from sm_80 on.
+SHARED_BYTES = 99 << 10
+seen = set()
+
+
+def compile_instead(kernel, *arguments, grid, warmup, **options):
+    given = list(zip(kernel.params, arguments, strict=True))
+    constants = {one.name: value for one, value in given if one.is_constexpr}
+    signature = {one.name: "constexpr" if one.is_constexpr else mangle_type(value) for one, value in given}
+    aligned = {(one.num,): [["tt.divisibility", 16]] for one, value in given if isinstance(value, torch.Tensor)}
+    if (key := repr((kernel.__name__, signature, constants))) not in seen:
+        seen.add(key)
+        source = ASTSource(kernel, signature, constants, aligned)
+        compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_BYTES, key
+        print(kernel.__name__)
+
+
+JITFunction.run = compile_instead
+backend = CudaBackend("cpu")
+plain = quantize(torch.ones(64, 5120), 8)
+nibbles = Blocks(plain.codes, plain.scales, plain.scales, 4, 5120)
+for dtype, kv_dtype, count in ((torch.bfloat16, torch.float16, 1), (torch.float32, torch.float32, 17)):
+    table, weight = backend.matrix(torch.ones(4, 10240, dtype=dtype)), torch.ones(10240)
+    cache = backend.cache(CacheShape(1, 32, 8, 128, kv_dtype))
+    matrices = [backend.matrix(plain), backend.matrix(nibbles, torch.ones(64))]
+
+    def forward(ops, table=table, weight=weight, cache=cache, matrices=matrices, count=count):
+        x = ops.embed(table)
+        qkv = ops.norm(ops.add(x, ops.norm(x, weight, 1e-6)), weight, 1e-6)
+        for matrix in matrices:
+            ops.linear(ops.gate(qkv), matrix)
+        norm = HeadNorm(weight, weight, 1e-6) if count == 1 else None
+        return ops.attention(qkv, ops.rotary(torch.ones(64), 1.0), cache, 0, norm)
+
+    backend.compile(forward)(Batch.of([Span([0] * count, 0, [0, 1], 1)], 16))
+backend.draw(torch.ones(1, 151936), [Draw(1.0, 0.0, 1)], 2)

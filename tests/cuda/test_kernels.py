@@ -1,0 +1,156 @@
+"""Each Triton kernel against its torch twin: under the interpreter, or on SAGUARO_TEST_DEVICE=cuda:0."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from saguaro.kv.batch import Batch, Span
+from saguaro.ops import noise
+from saguaro.ops.backend import CacheShape, Draw, Filter, HeadNorm
+from saguaro.ops.quantize import Blocks, quantize
+from saguaro.ops.reference import TorchBackend
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# The interpreter's bfloat16 product is wrong.
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * torch.cuda.is_available()]
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def both(backend, build, batches, dtype):
+    """`build` makes a pass for a back end. Compares the two on each batch in turn."""
+    runs = [one.compile(build(one)) for one in (backend, TorchBackend())]
+    for spans in batches:
+        ours, theirs = (run(Batch.of(spans, 4))[: sum(span.outputs for span in spans)].cpu() for run in runs)
+        scale = float(theirs.abs().max()) if len(theirs) else 0
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE[dtype] * scale)
+
+
+def rows(count):
+    return [[Span(list(range(count)), 0, list(range(64)), count)]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_add_norm_and_gate(backend, dtype):
+    def build(on):
+        tables = [on.matrix(randn(5 + index, 2100, dtype=dtype)) for index in range(2)]
+        weight = on.vector(randn(2100))
+
+        def forward(ops):
+            total = ops.add(*map(ops.embed, tables))
+            normed = ops.norm(ops.norm(total, weight, 0.1), weight, 1e-6)
+            return ops.gate(ops.norm(ops.add(total, normed), weight, 1e-6))
+
+        return forward
+
+    both(backend, build, rows(3), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("bits", "block", "offset", "count"), [(8, 32, False, 3), (8, 16, True, 17), (4, 32, True, 1)])
+def test_the_weight_only_product(backend, dtype, bits, block, offset, count):
+    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (37, 160 // block, block), dtype=torch.int8)
+    scales = 0.01 * randn(37, 160 // block).half()
+    weight = Blocks(codes, scales, scales.flip(0) if offset else None, bits, 150)
+
+    def build(on):
+        table, matrix = on.matrix(randn(20, 150, dtype=dtype)), on.matrix(weight, randn(37) if offset else None)
+        ones = on.vector(torch.ones(150))
+        return lambda ops: ops.linear(ops.norm(ops.embed(table), ones, 1e-6), matrix)
+
+    both(backend, build, rows(count), dtype)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantised_embedding_that_holds_some_of_the_tokens(backend, bits):
+    def build(on):
+        table = on.matrix(quantize(randn(3, 50), bits))
+        return lambda ops: ops.embed(table, 2)
+
+    both(backend, build, rows(7), torch.float32)
+
+
+PAGES, OTHER = list(range(70, 30, -1)), [3, 9, 1]
+ROUNDS = [
+    # A short prompt beside one long enough for flash attention, which then gets a chunk that has a past.
+    [Span(list(range(9)), 0, OTHER, 2), Span([i % 50 for i in range(10)], 0, PAGES, 0)],
+    [Span([7], 9, OTHER, 1), Span([i % 47 for i in range(130)], 10, PAGES, 3)],
+    # Verification beside decoding, padded from 5 rows to 8.
+    [Span([1, 2, 3, 4], 140, PAGES, 4), Span([8], 10, OTHER, 1)],
+    # More branches than a tile holds, at different forks. Then two of them go on, one past a block of slots.
+    [Span([i], 135 + i, PAGES, 1, [i + 48]) for i in range(9)],
+    [Span([5], 136, PAGES, 1, [48, 60]), Span(list(range(17)), 137, PAGES, 2, [49, *range(64, 81)])],
+    [Span([2], 11, OTHER, 0)],
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "dim"),
+    [(dtype, *shape) for dtype, shape in zip(DTYPES, [(3, 1, 12), (2, 2, 32), (8, 1, 128)], strict=False)],
+)
+def test_rope_kv_write_and_attention_with_branches(backend, dtype, heads, kv_heads, dim):
+    def build(on):
+        table = on.matrix(randn(50, (heads + 2 * kv_heads) * dim, dtype=dtype))
+        cache = on.cache(CacheShape(2, 300, kv_heads, dim, torch.float32 if dtype == torch.float32 else torch.float16))
+        cache.fill_(math.nan)  # what no row has written must never be read
+        frequencies = on.vector(0.9 ** torch.arange(dim // 2))
+        norm = HeadNorm(on.vector(randn(dim)), on.vector(randn(1, dim)[0]), 1e-6) if heads == 3 else None
+        return lambda ops: ops.outputs(ops.attention(ops.embed(table), ops.rotary(frequencies, 1.1), cache, 1, norm))
+
+    both(backend, build, ROUNDS, dtype)
+
+
+def test_padding_rows_write_nothing_and_a_replay_sees_only_the_buffer(backend, monkeypatch):
+    from saguaro.ops.cuda import graphs
+
+    table, frequencies = backend.matrix(randn(9, 48)), backend.vector(torch.ones(8))
+    cache, seen = backend.cache(CacheShape(1, 16, 1, 16, torch.float32)).zero_(), []
+
+    def forward(ops):
+        seen.append((len(ops._inputs.rows), ops._inputs.rows.data_ptr()))
+        return ops.attention(ops.embed(table), ops.rotary(frequencies, 1), cache, 0, None)
+
+    run = backend.compile(forward)
+    batches = [Batch.of([Span([1] * count, 0, [2, 3], count)], 4) for count in (5, 3)]
+    results = [run(batch).clone() for batch in batches]
+    assert cache[0, 0, :, 0, 0].nonzero().flatten().tolist() == [8, 9, 10, 11, 12]
+    assert {size for size, _ in seen} >= {4, 8}
+    assert len({address for _, address in seen}) == 1
+    monkeypatch.setattr(graphs, "TABLE_ENTRIES", 1)  # too small a buffer means a pass outside the graphs
+    torch.testing.assert_close(run(batches[1]), results[1])
+    assert seen[-1][0] == 3
+
+
+def test_the_draw_has_the_noise_of_the_cpu(backend):
+    logits = 3 * randn(5, 2600)
+    logits[1, :1500], logits[2, [2400, 7, 1030]], logits[4] = math.nan, 30, math.nan
+    floors = (-math.inf, 0.0, -math.inf, float(logits[3, :2500].topk(3).values[-1]), -math.inf)
+    rules = [
+        Draw(t, floor, noise.derive(3, row))
+        for row, (t, floor) in enumerate(zip((1, 0.7, 0, 2, 1), floors, strict=True))
+    ]
+    ours, theirs = (
+        backend.draw(logits.to(backend.device)[:, :2500], rules, 6),
+        TorchBackend().draw(logits[:, :2500], rules, 6),
+    )
+    assert any(rule.key >= 2**63 for rule in rules)
+    assert ours.tokens.tolist() == theirs.tokens.tolist()
+    np.testing.assert_allclose(ours.scores, theirs.scores, rtol=1e-7)
+
+
+def test_filters_and_normalizers(backend):
+    filters = [
+        Filter(t, k, p, m) for t in (0.3, 1.7) for k in (0, -1, 1, 7, 5000) for p in (1, 0.5) for m in (0, 0.05, 1)
+    ]
+    logits = (3 * randn(len(filters) + 1, 333)).round(decimals=1)
+    logits[-1], filters = math.nan, [*filters, Filter(1, 2, 0.5, 0.1)]
+    floors = backend.cutoffs(logits.to(backend.device), filters)
+    assert floors == TorchBackend().cutoffs(logits, filters)
+    rules = [(rule.temperature, floor) for rule, floor in zip(filters, floors, strict=True)]
+    assert backend.normalizers(logits.to(backend.device), rules) == pytest.approx(
+        TorchBackend().normalizers(logits, rules)
+    )
