@@ -77,6 +77,7 @@ class Settings(Options):
     kv_cache_tokens: int | None = option(None, whole(2), "Tokens that the KV cache holds in all.")
     max_num_seqs: int | None = option(None, whole(1, 4096), "Most sequences decoded together.")
     enable_prefix_caching: bool = option(True, flag, "Reuse the KV of prompts that start alike.")
+    chat_template: str | None = option(None, _source, "A Jinja file, or the template itself, in place of the model's.")
     trace: str | None = option(None, _source, "Write a timeline to this file, for Perfetto.")
 
     def __post_init__(self) -> None:

@@ -13,6 +13,10 @@ class PromptError(SaguaroError, ValueError):
     """A prompt, a conversation or a file of them cannot be used."""
 
 
+class PromptTooLong(PromptError):
+    """It does not fit the context."""
+
+
 class ModelError(SaguaroError):
     """A checkpoint is missing, damaged or unsupported, or does not suit its partner."""
 

@@ -7,6 +7,7 @@ from saguaro.errors import SaguaroError
 # Each extra of pyproject.toml: its modules, and the packages that hold them.
 EXTRAS = {
     "cuda": {"triton": "triton"},
+    "server": {name: name for name in ("fastapi", "uvicorn", "prometheus_client")},
     "remote": {"zmq": "pyzmq"},
 }
 

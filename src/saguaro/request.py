@@ -1,5 +1,6 @@
 """What a caller asks for."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,19 @@ def _biases(value: Any) -> dict[int, float]:
         raise ValueError("a mapping from token ids to numbers from -100 to 100") from None
 
 
+def _structure(value: Any) -> dict[str, Any]:
+    try:
+        [(kind, content)] = value.items()
+        if kind == "grammar" and isinstance(content, str):
+            return {kind: content}
+        schema = json.loads(content if isinstance(content, str) else json.dumps(content, allow_nan=False))
+        if kind == "json" and isinstance(schema, dict):
+            return {kind: schema}
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        pass
+    raise ValueError('{"json": a JSON schema} or {"grammar": a Lark grammar}')
+
+
 def _seed(value: Any) -> int | None:
     seed: int = whole(-(2**63), 2**64 - 1)(value)
     return None if seed == -1 else seed
@@ -57,6 +71,8 @@ class SamplingParams(Options):
     min_tokens: int = option(0, whole(0), "Do not stop before this many tokens.")
     ignore_eos: bool = option(False, flag, "Go on past the end-of-sequence token.")
     logprobs: int | None = option(None, whole(0, 20), "Report each token's log-probability, and the top N.")
+    prompt_logprobs: int | None = option(None, whole(0, 20), "The same for the prompt's tokens.")
+    structured_outputs: Mapping[str, Any] | None = option(None, _structure, 'Hold the text to {"json": SCHEMA}.')
     n: int = option(1, whole(1, 1024), "Samples for each prompt.")
     include_stop_str_in_output: bool = option(False, flag, "Keep the stop string in the text.")
     skip_special_tokens: bool = option(True, flag, "Leave special tokens out of the text.")

@@ -70,3 +70,4 @@ class RequestOutput:
     seed: int
     stats: Stats
     num_cached_tokens: int  # prompt tokens that the prefix cache supplied
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # the first token has none

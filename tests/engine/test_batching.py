@@ -123,3 +123,15 @@ def test_the_trace_shows_both_sides_at_work(target, draft, tmp_path):
     assert any(event["name"] == "plan" for event in slices["speculator"])
     for lane in slices.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(lane))
+
+
+def test_prompt_logprobs_come_in_chunks_and_survive_preemption():
+    prompts, params = [[1, 2, 3] * 20, [2, 1] * 30, [4]], SamplingParams(seed=1, max_tokens=30, prompt_logprobs=2)
+    crowded = Rig(pages=33, rows=8)
+    results = crowded.generate(prompts, params)
+    assert sum(round.preempted for round in crowded.rounds) > 0
+    assert [r.prompt_logprobs for r in results] == [Rig().generate([p], params)[0].prompt_logprobs for p in prompts]
+    assert [len(result.prompt_logprobs) for result in results] == [60, 60, 1]
+    roomy = Rig()
+    roomy.generate([[1] * 300], params)
+    assert roomy.target.passes[:3] == [128, 128, 44]

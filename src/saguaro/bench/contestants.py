@@ -62,10 +62,10 @@ class Peer:
         self.hardware = "its own"
         self._client = client
         self._reuse = reuse_prompts
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
         self._strict = False  # it refuses fields that are not OpenAI's
         try:
-            self._model = client.get(f"{self._url}/models", timeout=10).raise_for_status().json()["data"][0]["id"]
+            self._model = client.get(f"{self.url}/models", timeout=10).raise_for_status().json()["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise SaguaroError(
                 f"the peer at {url} does not list its models as an OpenAI server does: {error}"
@@ -103,7 +103,7 @@ class Peer:
         body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
         # The same work as ours: the full length, no default filters, and prefix caching alike.
         extras = {"ignore_eos": True, "top_k": params.top_k, "min_p": params.min_p, "cache_prompt": self._reuse}
-        url = f"{self._url}/{'chat/' if isinstance(prompt, Chat) else ''}completions"
+        url = f"{self.url}/{'chat/' if isinstance(prompt, Chat) else ''}completions"
         strict = self._strict
         with self._client.stream("POST", url, json=body if strict else body | extras) as response:
             if response.is_success:

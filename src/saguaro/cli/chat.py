@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from saguaro.launch.assembly import Assembly
 
 
-@with_flags(sampling=[name for name in SAMPLING if name not in ("n", "logprobs")])
+@with_flags(sampling=[name for name in SAMPLING if name not in ("n", "logprobs", "prompt_logprobs")])
 def chat(
     model: Model,
     settings: dict[str, Any],

@@ -1,5 +1,6 @@
 """Makes flags from the fields of Settings and SamplingParams, so that each option is declared once."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -20,7 +21,12 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="The target: a hub i
 # These come first in --help.
 _COMMON = ("draft", "mode", "max_tokens", "temperature", "seed", "quantization")
 # Fields that a flag cannot take in their own type.
-_FLAG_TYPES: dict[str, Any] = {"stop": list[str], "stop_token_ids": list[int], "logit_bias": list[str]}
+_FLAG_TYPES: dict[str, Any] = {
+    "stop": list[str],
+    "stop_token_ids": list[int],
+    "logit_bias": list[str],
+    "structured_outputs": str,
+}
 
 
 def _fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -67,6 +73,9 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
 
 
 def _plain(name: str, value: Any) -> Any:
+    if name == "structured_outputs":
+        with contextlib.suppress(ValueError):  # the option's own check then says what it takes
+            return json.loads(value)
     if name != "logit_bias":
         return value
     biases: dict[Any, Any] = {}

@@ -10,6 +10,7 @@ from saguaro.cli.bench import bench
 from saguaro.cli.chat import chat
 from saguaro.cli.generate import generate
 from saguaro.cli.plan import plan
+from saguaro.cli.serve import serve
 from saguaro.cli.speculator import speculator
 from saguaro.errors import SaguaroError
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (generate, chat, speculator, bench, plan):
+for command in (generate, chat, serve, speculator, bench, plan):
     app.command()(command)
 
 

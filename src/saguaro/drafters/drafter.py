@@ -69,6 +69,10 @@ class Drafter:
     def adopt(self, branch: Branch) -> None:
         """The context's line has just become this branch. Its other branches are over."""
 
+    def held_pages(self) -> int:
+        """KV pages in use, for the server's metrics."""
+        return 0
+
     def backlog(self, context: Context) -> int:
         """How many verified tokens it has yet to read."""
         return 0

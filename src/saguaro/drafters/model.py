@@ -39,6 +39,9 @@ class ModelDrafter(Drafter):
         memory.scratch.release()
         memory.table.release()
 
+    def held_pages(self) -> int:
+        return self._runner.pool.pages - self._runner.pool.free_pages
+
     def backlog(self, context: Context) -> int:
         return max(0, context.verified - self._memory[context].written)
 

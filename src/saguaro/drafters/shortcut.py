@@ -36,6 +36,9 @@ class ShortcutDrafter(Drafter):
         self._model.adopt(branch)
         self._ngram.adopt(branch)
 
+    def held_pages(self) -> int:
+        return self._model.held_pages()
+
     def backlog(self, context: Context) -> int:
         return self._model.backlog(context)
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from saguaro.engine.sequence import Sequence
-from saguaro.errors import OptionError, PromptError
+from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.kv.pages import PagePool
 from saguaro.kv.table import PageTable
 from saguaro.ops.noise import derive
 from saguaro.options import is_whole
 from saguaro.request import SamplingParams
 from saguaro.results import RequestOutput, Stats
-from saguaro.sampling.state import Rules
+from saguaro.sampling.grammar import Grammars, as_lark
+from saguaro.sampling.state import Rules, SamplerState
 from saguaro.text.tokenizer import Tokenizer
 
 
@@ -51,6 +52,7 @@ class Request:
             # Samples run side by side: their counts add up, and their times do not.
             stats=replace(sum(each, Stats()), ttft_s=ttft_s, decode_s=decode_s, draft_wait_s=waited_s),
             num_cached_tokens=self.sequences[0].cached,
+            prompt_logprobs=self.sequences[0].prompt_logprobs or None,
         )
 
 
@@ -64,6 +66,7 @@ class Intake:
     lookahead: int  # 0 where nothing drafts
     defaults: SamplingParams = field(default_factory=SamplingParams)
     adaptive: bool = False  # the lookahead is only a limit
+    grammars: Grammars | None = None
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def requests(self, prompts: Many[Prompt], params: Many[SamplingParams]) -> list[Request]:
@@ -79,7 +82,7 @@ class Intake:
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
         templated = isinstance(prompt, Chat)
         if isinstance(prompt, Chat):
-            prompt = self.tokenizer.render_chat(prompt.messages, **prompt.variables or {})
+            prompt = self.tokenizer.render_chat(prompt.messages, prompt.variables)
         tokens = self._tokens(prompt, templated)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
@@ -95,7 +98,9 @@ class Intake:
                 next(self._numbers),
                 tokens,
                 params,
-                self._rules(params, derive(derive(seed, 0), sample), len(tokens)),
+                SamplerState.start(
+                    self._rules(params, derive(derive(seed, 0), sample), len(tokens)), tokens, self.grammars
+                ),
                 max_length,
                 lookahead,
                 self.adaptive and params.lookahead is None,
@@ -116,6 +121,10 @@ class Intake:
 
     def _tokens(self, prompt: str | Iterable[int], templated: bool) -> list[int]:
         if isinstance(prompt, str):
+            if len(prompt) > self.max_length and len(prompt) > self.max_length * self.tokenizer.longest_token:
+                raise PromptTooLong(
+                    f"the prompt is too long: {len(prompt)} characters cannot fit {self.max_length} tokens"
+                )
             tokens = self.tokenizer.encode(prompt, special_tokens=not templated) if prompt else []
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
             tokens = list(prompt)
@@ -124,7 +133,7 @@ class Intake:
         if not tokens:
             raise PromptError("the prompt is empty")
         if len(tokens) >= self.max_length:
-            raise PromptError(
+            raise PromptTooLong(
                 f"the prompt is too long: it has {len(tokens)} tokens, and the context holds {self.max_length} "
                 "with the output (see max_model_len and kv_cache_tokens)"
             )
@@ -139,7 +148,9 @@ class Intake:
                 raise OptionError(f"{name} names token {token}, but token ids run from 0 to {self.vocab - 1}")
 
     def _rules(self, params: SamplingParams, key: int, prompt_length: int) -> Rules:
-        end_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_ids)}
+        grammar = params.structured_outputs and as_lark(params.structured_outputs)
+        # Once a grammar is complete, nothing else could follow.
+        end_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos and not grammar else self.eos_ids)}
         return Rules(
             key=key,
             # Below this, float32 cannot tell a temperature from none.
@@ -153,4 +164,5 @@ class Intake:
             logit_bias=dict(params.logit_bias or {}),
             end_ids=tuple(sorted(end_ids)),
             first_end=prompt_length + params.min_tokens,
+            grammar=grammar or None,
         )

@@ -55,7 +55,7 @@ class Engine:
 
         outcomes = list(map(_outcome, works[: len(plan.rooms)], verdicts))
         times = (start_s, asked_s, proposed_s, verified_s, time.perf_counter())
-        round = Round(*times, sum(plan.chunks.values()), outcomes, self.speculator.take_steps())
+        round = Round(*times, sum(plan.chunks.values()), outcomes, self.speculator.take_steps(), len(plan.preempted))
         for observer in self.observers:
             observer.observe(round)
         return [work.sequence for work in works]
@@ -75,6 +75,7 @@ class Engine:
         sequence, proposal = work.sequence, work.proposal
         is_round = len(sequence.tokens) > len(sequence.prompt)
         sequence.reported = len(sequence.tokens)
+        sequence.score_prompt(verdict.prompt_scored)
         kept = sequence.commit(verdict.tokens, verdict.scored) if verdict.tokens else 0
         # Rolling back is only this: rows past the last kept token are written again later.
         sequence.computed = work.end + max(0, kept - 1)

@@ -26,6 +26,7 @@ class Round(msgspec.Struct):
     prefill_rows: int
     sequences: list[SequenceRound]  # those that were decoding
     draft_steps: list[DraftStep]  # since the last round's proposals
+    preempted: int = 0
 
     @property
     def rows(self) -> int:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from saguaro.engine.sequence import Sequence
 from saguaro.kv.pages import PagePool
 
+# Prompt rows in one pass that want logprobs. Each holds the logits of a whole vocabulary.
+SCORED_ROWS = 128
+
 
 @dataclass
 class Schedule:
@@ -16,8 +19,8 @@ class Schedule:
 
 class Scheduler:
     def __init__(self, pool: PagePool, max_sequences: int, max_rows: int) -> None:
-        self._pool = pool
-        self._max_sequences = min(max_sequences, max_rows)
+        self.pool = pool
+        self.max_sequences = min(max_sequences, max_rows)
         self._max_rows = max_rows  # in a pass, speculative rows included
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -61,27 +64,26 @@ class Scheduler:
         left = rows
         while left and (unread or (not plan.preempted and self._admit(plan))):
             sequence = unread.popleft() if unread else self.running[-1]
+            left = min(left, SCORED_ROWS) if sequence.is_scoring else left
             plan.chunks[sequence] = min(left, len(sequence.tokens) - sequence.computed)
             left -= plan.chunks[sequence]
-        return rows - left
+        return sum(plan.chunks.values())
 
     def _admit(self, plan: Schedule) -> bool:
-        if not self.waiting or len(self.running) >= self._max_sequences:
+        if not self.waiting or len(self.running) >= self.max_sequences:
             return False
         sequence = self.waiting[0]
-        shared = sequence.table.share_prefix(sequence.tokens)
+        shared = 0 if sequence.is_scoring else sequence.table.share_prefix(sequence.tokens)
         if self._is_being_read(sequence, shared, plan) or not sequence.table.reserve(len(sequence.tokens)):
             sequence.table.release()
             return False
-        sequence.computed, sequence.reported = shared, len(sequence.tokens)
-        if not sequence.output:
-            sequence.cached = shared
+        sequence.admit(shared)
         self.running.append(self.waiting.popleft())
         return True
 
     def _is_being_read(self, sequence: Sequence, shared: int, plan: Schedule) -> bool:
         """Whether this round computes its next page for another sequence, so that waiting saves the work."""
-        end = shared + self._pool.page_size
-        if not self._pool.caches_prefixes or end >= len(sequence.tokens):
+        end = shared + self.pool.page_size
+        if not self.pool.caches_prefixes or end >= len(sequence.tokens) or sequence.is_scoring:
             return False
         return any(other.computed < end and other.tokens[:end] == sequence.tokens[:end] for other in plan.chunks)

@@ -8,7 +8,7 @@ from saguaro.kv.table import PageTable
 from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, Logprob, Stats
 from saguaro.sampling.logprobs import Scored
-from saguaro.sampling.state import Rules, SamplerState
+from saguaro.sampling.state import SamplerState
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
 
@@ -19,7 +19,7 @@ class Sequence:
         number: int,
         prompt: list[int],
         params: SamplingParams,
-        rules: Rules,
+        state: SamplerState,
         max_length: int,
         lookahead: int,
         adaptive: bool,
@@ -33,11 +33,12 @@ class Sequence:
         self.lookahead = lookahead
         self.adaptive = adaptive  # the lookahead is only a limit
         self.tokens = list(prompt)
-        self.state = SamplerState.start(rules, prompt)
+        self.state = state
         self._tokenizer = tokenizer
         decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         self.transcript = Transcript(decode, prompt, params.stop or (), params.include_stop_str_in_output)
         self.logprobs: list[dict[int, Logprob]] = []
+        self.prompt_logprobs: list[dict[int, Logprob] | None] = [] if params.prompt_logprobs is None else [None]
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
 
@@ -46,6 +47,7 @@ class Sequence:
         self.cached = 0  # of the prompt, at its first admission
         self.reported = 0  # leading tokens that the speculator knows
         self.stats = Stats()
+        self.queued_s = 0.0  # until its first admission
         self._arrived_at = time.perf_counter()
 
     @property
@@ -56,6 +58,22 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Its next pass verifies a proposal, rather than reading tokens that came with it."""
         return self.reported < len(self.tokens)
+
+    @property
+    def is_scoring(self) -> bool:
+        """Its prompt's tokens still want their logprobs."""
+        return 0 < len(self.prompt_logprobs) < len(self.prompt)
+
+    def admit(self, shared: int) -> None:
+        """Starts it, or starts it again, with that many tokens from the prefix cache."""
+        self.computed, self.reported = shared, len(self.tokens)
+        if self.is_scoring:
+            del self.prompt_logprobs[1:]
+        if not self.queued_s:
+            self.cached, self.queued_s = shared, time.perf_counter() - self._arrived_at
+
+    def score_prompt(self, scored: Many[Scored]) -> None:
+        self.prompt_logprobs += map(self._described, scored)
 
     def commit(self, tokens: Many[int], scored: Many[Scored] = ()) -> int:
         """Appends tokens up to the first that ends the sequence, and returns how many it kept."""

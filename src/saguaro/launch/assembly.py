@@ -22,11 +22,12 @@ from saguaro.launch import drafting, ranks, speculators
 from saguaro.launch.arrangement import Pair, StartTarget
 from saguaro.launch.capacity import make_pool
 from saguaro.launch.drafting import DraftSetup
-from saguaro.launch.models import Model, Shelf
+from saguaro.launch.models import Model, Shelf, load_tokenizer
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Layout
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.runtime.runner import Runner
+from saguaro.sampling.grammar import Grammars
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer, same_file
 from saguaro.tuning.choice import choose
@@ -69,7 +70,7 @@ def assemble(
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
         traces = [Trace(stack.enter_context(create(settings.trace)))] if settings.trace else []
         # Its imports take a second, which loading hides. But a pair that does not suit gets no download.
-        tokenizer = thread.submit(_tokenizer, *pair.checkpoints)
+        tokenizer = thread.submit(_tokenizer, settings.chat_template, *pair.checkpoints)
         for checkpoint in pair.checkpoints:
             checkpoint.fetch(before_download=tokenizer.result)
         start_target: StartTarget = Model.runner
@@ -81,7 +82,7 @@ def assemble(
         pair.unload_drafts(keep=layout.draft.device if layout.mode == "sd" or layout.shares_gpu else None)
         capacity = pair.capacity((layout.target.device, layout.draft.device))
         source = str(pair.checkpoints[1].folder) if len(pair.checkpoints) > 1 else settings.draft or ""
-        setup = DraftSetup(settings, source, layout.draft, capacity, vocab)
+        setup = DraftSetup(settings, source, layout.draft, capacity, vocab, str(target.folder))
         if settings.speculator and layout.mode == "ssd":
             running = speculators.distant_speculator(settings, tokenizer.result().vocabulary, vocab)
         else:
@@ -118,12 +119,15 @@ def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup:
         max_length=setup.capacity.max_length,
         lookahead=drafting.most_lookahead(setup.settings) if drafts else 0,
         defaults=checkpoint.sampling_defaults,
+        grammars=Grammars(tokenizer.as_json),
         adaptive=setup.settings.lookahead is None,
     )
 
 
-def _tokenizer(target: Checkpoint, draft: Checkpoint | None = None) -> Tokenizer:
-    tokenizer = Tokenizer.load(target.folder)
+def _tokenizer(template: str | None, target: Checkpoint, draft: Checkpoint | None = None) -> Tokenizer:
+    tokenizer = load_tokenizer(target)
+    if template is not None:
+        tokenizer.use_template(template)
     if draft is not None and not same_file(target.folder, draft.folder):
-        tokenizer.vocabulary.check_draft(Tokenizer.load(draft.folder).vocabulary, draft.name)
+        tokenizer.vocabulary.check_draft(load_tokenizer(draft).vocabulary, draft.name)
     return tokenizer

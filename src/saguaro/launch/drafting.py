@@ -12,10 +12,11 @@ from saguaro.drafters.ngram import NgramDrafter
 from saguaro.drafters.shortcut import ShortcutDrafter
 from saguaro.launch import plugins
 from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, Capacity, make_pool
-from saguaro.launch.models import Model, draft_model, open_checkpoint
+from saguaro.launch.models import Model, draft_model, load_tokenizer, open_checkpoint
 from saguaro.machine.placement import Place
 from saguaro.options import names_class
 from saguaro.sampling.coupling import Coupling
+from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.rejection import Rejection
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
@@ -51,6 +52,7 @@ class DraftSetup(msgspec.Struct, frozen=True):
     place: Place
     capacity: Capacity
     vocab: int  # the target's
+    tokenizer: str | None = None  # a checkpoint to take it from, should a grammar need it
 
 
 def most_lookahead(settings: Settings) -> int:
@@ -103,7 +105,7 @@ def make_inline(setup: DraftSetup, model: Model | None) -> InlineSpeculator:
     # Whoever names the mode gets the draft that they named, and nothing else.
     if setup.settings.mode == "auto" and is_model(setup.source):
         drafter = ShortcutDrafter(drafter)
-    return InlineSpeculator(drafter, setup.vocab, setup.capacity.max_rows)
+    return InlineSpeculator(drafter, setup.vocab, setup.capacity.max_rows, _grammars(setup))
 
 
 def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator:
@@ -111,7 +113,14 @@ def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator
     drafter = _drafter(setup, max(MIN_CANDIDATES, sizes[1] + 1), model)
     planner = (PLANNERS.get(settings.fan_out) or plugins.load(settings.fan_out, Planner))()
     backup = make_backup(settings.backup, drafter, setup.vocab)
-    return AheadSpeculator(drafter, setup.vocab, planner, backup, Budget(*sizes), settings.interrupt_drafting)
+    return AheadSpeculator(
+        drafter, setup.vocab, planner, backup, Budget(*sizes), settings.interrupt_drafting, _grammars(setup)
+    )
+
+
+def _grammars(setup: DraftSetup) -> Grammars | None:
+    name = setup.tokenizer
+    return Grammars(lambda: load_tokenizer(open_checkpoint(setup.settings, name)).as_json()) if name else None
 
 
 def _modelless(name: str, vocab: int) -> Drafter:

@@ -14,6 +14,7 @@ from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
 from saguaro.runtime.runner import Runner
+from saguaro.text.tokenizer import Tokenizer
 
 # Loaded weights. Engines that are given the same shelf share them.
 Shelf = dict[tuple[object, ...], Decoder]
@@ -59,6 +60,10 @@ class Model:
 
 def open_checkpoint(settings: Settings, name: str) -> Checkpoint:
     return DummyCheckpoint(name) if settings.load_format == "dummy" else Checkpoint(name)
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    return Tokenizer.load(checkpoint.folder)
 
 
 def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf: Shelf, rank: int = 0) -> Model:

@@ -1,4 +1,4 @@
-"""The entry point of the speculator's process. It never loads a tokenizer."""
+"""The entry point of the speculator's process. It loads a tokenizer only if a grammar comes."""
 
 import contextlib
 import os

@@ -10,13 +10,12 @@ import torch
 from saguaro.config import Settings
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit, free_bytes
-from saguaro.launch.models import draft_model, open_checkpoint
+from saguaro.launch.models import draft_model, load_tokenizer, open_checkpoint
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.speculation import worker
 from saguaro.speculation.network import Listener
 from saguaro.speculation.protocol import Hello, SpeculatorEnd
-from saguaro.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +34,15 @@ class Service:
             needs = self._model.footprint(branch_tokens=drafting.branch_tokens(settings))
             free = {device: free_bytes(device, settings)}
             self._capacity = fit(settings, checkpoint.architecture.max_positions, [needs], free)
-            self._vocabulary = Tokenizer.load(checkpoint.folder).vocabulary
+            self._vocabulary = load_tokenizer(checkpoint).vocabulary
             self._model.loaded(self._place)
 
     def draft_for(self, hello: Hello, listener: Listener) -> NoReturn:
         if self._vocabulary is not None:
             hello.vocabulary.check_draft(self._vocabulary, self._settings.model)
         settings = replace(self._settings, coupling=hello.coupling, saguaro_c=hello.saguaro_c)
-        setup = drafting.DraftSetup(settings, settings.model, self._place, self._capacity, hello.vocab)
+        tokenizer = None if self._model is None else settings.model
+        setup = drafting.DraftSetup(settings, settings.model, self._place, self._capacity, hello.vocab, tokenizer)
         logger.info("Drafting for an engine, on %s.", self._place)
         worker.serve(drafting.make_ahead(setup, self._model), SpeculatorEnd(listener, hello.vocab))
 

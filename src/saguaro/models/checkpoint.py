@@ -57,9 +57,10 @@ class Checkpoint:
     def sampling_defaults(self) -> SamplingParams:
         """What the generation config recommends, as far as it is legal here."""
         params = SamplingParams()
-        for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+        penalties = (f"{kind}_penalty" for kind in ("repetition", "presence", "frequency"))
+        for name in ("temperature", "top_p", "top_k", "min_p", "max_new_tokens", *penalties):
             with suppress(KeyError, OptionError):
-                params = replace(params, **{name: self.generation_config[name]})
+                params = replace(params, **{name.replace("_new", ""): self.generation_config[name]})
         return params
 
     @property

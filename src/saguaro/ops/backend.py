@@ -98,6 +98,9 @@ class Backend(Protocol):
     def put(self, logits: Logits, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
         """Overwrites some logits of one row."""
 
+    def keep(self, logits: Logits, row: int, allowed: NDArray[np.bool_]) -> None:
+        """Bans every other token in one row."""
+
     def cutoffs(self, logits: Logits, filters: Sequence[Filter]) -> list[float]:
         """Each row's floor under min-p, then top-k, then top-p. Tied tokens stay or go together."""
 

@@ -130,6 +130,9 @@ class CpuBackend:
     def put(self, logits: Floats, row: int, tokens: NDArray[np.int64], values: Floats) -> None:
         logits[row, tokens] = values
 
+    def keep(self, logits: Floats, row: int, allowed: NDArray[np.bool_]) -> None:
+        logits[row] = np.where(allowed, logits[row], -np.inf)
+
     def cutoffs(self, logits: Floats, filters: Sequence[Filter]) -> list[float]:
         return self._machine.cutoffs(logits, filters)
 

@@ -138,6 +138,9 @@ class TorchBackend:
     def put(self, logits: Tensor, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
         logits[row, torch.from_numpy(tokens)] = torch.from_numpy(values).to(logits.device)
 
+    def keep(self, logits: Tensor, row: int, allowed: NDArray[np.bool_]) -> None:
+        logits[row].masked_fill_(torch.from_numpy(~allowed).to(logits.device, non_blocking=True), -math.inf)
+
     def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
         return [_cutoff(row, rule) for row, rule in zip(_exact(logits), filters, strict=True)]
 

@@ -11,8 +11,11 @@ FLOOR = -9999.0
 Scored = dict[int, tuple[float, int]]
 
 
-def score(backend: Backend, logits: Logits, tokens: list[int], top: int) -> list[Scored]:
-    """For each row, its own token and then the `top` likeliest."""
+def score(backend: Backend, logits: Logits, first: int, tokens: list[int], top: int | None) -> list[Scored]:
+    """For each row from `first` on, its own token and then the `top` likeliest. None asks for nothing."""
+    if top is None or not tokens:
+        return []
+    logits = logits[first : first + len(tokens)]
     totals = backend.normalizers(logits, [(1.0, -math.inf)] * len(tokens))
     ranking = backend.draw(logits, [Draw(0.0, -math.inf, 0)] * len(tokens), max(top, 1))
     rows = []

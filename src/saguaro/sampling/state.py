@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from saguaro.ops.backend import Backend, Draw, Filter, Logits
 from saguaro.ops.noise import derive
+from saguaro.sampling.grammar import Grammars, Prefix
 
 
 class Stream(enum.IntEnum):
@@ -35,6 +36,7 @@ class Rules(msgspec.Struct, frozen=True):
     logit_bias: dict[int, float] = {}
     end_ids: tuple[int, ...] = ()
     first_end: int = 0  # end_ids are banned before this position
+    grammar: str | None = None  # in Lark's syntax
 
     @property
     def penalizes(self) -> bool:
@@ -48,20 +50,25 @@ class Rules(msgspec.Struct, frozen=True):
 class SamplerState:
     """The state before the token at `position`. It never changes, so every branch can hold its own."""
 
-    __slots__ = ("_counts", "position", "rules")
+    __slots__ = ("_counts", "_parsed", "position", "rules")
 
-    def __init__(self, rules: Rules, position: int, counts: dict[int, int] | None) -> None:
+    def __init__(self, rules: Rules, position: int, counts: dict[int, int] | None, parsed: Prefix | None) -> None:
         self.rules = rules
         self.position = position
         self._counts = counts  # times generated, 0 for prompt tokens; None without penalties
+        self._parsed = parsed  # the output so far; None without a grammar
 
     @staticmethod
-    def start(rules: Rules, prompt: Sequence[int]) -> "SamplerState":
-        return SamplerState(rules, len(prompt), dict.fromkeys(prompt, 0) if rules.penalizes else None)
+    def start(rules: Rules, prompt: Sequence[int], grammars: Grammars | None = None) -> "SamplerState":
+        parsed = grammars.start(rules.grammar) if grammars and rules.grammar is not None else None
+        return SamplerState(rules, len(prompt), dict.fromkeys(prompt, 0) if rules.penalizes else None, parsed)
 
     def after(self, token: int) -> "SamplerState":
         counts = None if self._counts is None else {**self._counts, token: self._counts.get(token, 0) + 1}
-        return SamplerState(self.rules, self.position + 1, counts)
+        return SamplerState(self.rules, self.position + 1, counts, self._parsed and self._parsed.after(token))
+
+    def rules_out(self, token: int) -> bool:
+        return not (self._parsed is None or token in self.rules.end_ids or self._parsed.after(token).is_legal())
 
     def along(self, tokens: Iterable[int]) -> list["SamplerState"]:
         """This state, and the one after each token."""
@@ -88,6 +95,8 @@ class SamplerState:
                 tokens,
                 scaled - rules.frequency_penalty * counts - rules.presence_penalty * np.sign(counts),
             )
+        if self._parsed:
+            backend.keep(logits, row, self._parsed.allowed(logits.shape[1], rules.end_ids))
         if self.position < rules.first_end:
             for token in rules.end_ids:
                 if token < logits.shape[1]:

@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from saguaro.drafters.drafter import Branch, Context, Drafter
 from saguaro.errors import SpeculatorError
 from saguaro.sampling.coupling import Guess
+from saguaro.sampling.grammar import Grammars
 from saguaro.speculation.backup import Backup
 from saguaro.speculation.budget import Budget
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
 from saguaro.speculation.planners.planner import Outcome, Planner, Speculation
+from saguaro.speculation.speculator import Status
 from saguaro.speculation.workbench import CHUNK, Workbench
 
 
@@ -31,9 +33,16 @@ class _Round:
 
 class AheadSpeculator:
     def __init__(
-        self, drafter: Drafter, vocab: int, planner: Planner, backup: Backup, budget: Budget, interruptible: bool = True
+        self,
+        drafter: Drafter,
+        vocab: int,
+        planner: Planner,
+        backup: Backup,
+        budget: Budget,
+        interruptible: bool = True,
+        grammars: Grammars | None = None,
     ) -> None:
-        self.bench = Workbench(drafter, vocab, backup.drafters)
+        self.bench = Workbench(drafter, vocab, backup.drafters, grammars)
         self._planner = planner
         self._backup = backup
         self._budget = budget
@@ -49,6 +58,9 @@ class AheadSpeculator:
 
     def take_steps(self) -> list[DraftStep]:
         return self.bench.take_steps()
+
+    def status(self) -> Status:
+        return Status("ready", self.bench.primary.held_pages())
 
     def shutdown(self) -> None:
         pass

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from saguaro.drafters.drafter import Drafter
+from saguaro.sampling.grammar import Grammars
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
+from saguaro.speculation.speculator import Status
 from saguaro.speculation.workbench import CHUNK, Workbench
 
 
 class InlineSpeculator:
-    def __init__(self, drafter: Drafter, vocab: int, prefill_tokens: int) -> None:
-        self._bench = Workbench(drafter, vocab)
+    def __init__(self, drafter: Drafter, vocab: int, prefill_tokens: int, grammars: Grammars | None = None) -> None:
+        self._bench = Workbench(drafter, vocab, grammars=grammars)
         self._prefill_tokens = prefill_tokens  # a round; as many as the target's, so that it keeps pace
 
     def open(self, message: Open) -> None:
@@ -30,6 +32,9 @@ class InlineSpeculator:
 
     def take_steps(self) -> list[DraftStep]:
         return self._bench.take_steps()
+
+    def status(self) -> Status:
+        return Status("ready", self._bench.primary.held_pages())
 
     def shutdown(self) -> None:
         pass

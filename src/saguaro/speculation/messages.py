@@ -63,6 +63,11 @@ class Reply(msgspec.Struct, tag=True):
     round: int
     proposals: list[Proposal]  # one for each ask
     steps: list[DraftStep]  # since the last reply
+    held_pages: int = 0
+
+
+class Closed(msgspec.Struct, tag=True):
+    held_pages: int
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -74,4 +79,4 @@ class Failed(msgspec.Struct, tag=True):
 
 
 ToSpeculator = Open | Close | Propose
-FromSpeculator = Reply | Ready | Failed
+FromSpeculator = Reply | Closed | Ready | Failed

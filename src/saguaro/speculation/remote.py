@@ -8,7 +8,20 @@ import msgspec
 
 from saguaro.errors import SpeculatorError
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Ask, Close, DraftStep, Failed, Open, Pace, Proposal, Propose, Ready, Reply
+from saguaro.speculation.messages import (
+    Ask,
+    Close,
+    Closed,
+    DraftStep,
+    Failed,
+    Open,
+    Pace,
+    Proposal,
+    Propose,
+    Ready,
+    Reply,
+)
+from saguaro.speculation.speculator import Status
 from saguaro.speculation.workbench import CHUNK
 
 logger = logging.getLogger(__name__)
@@ -21,6 +34,10 @@ MIN_DEADLINE_S = 0.5
 FIRST_PAUSE_S, LONGEST_PAUSE_S, HEALTHY_ROUNDS = 0.1, 60.0, 20
 # A restart may take this long, or several times the first start if that is more.
 MIN_START_S = 60.0
+# A new grammar has to be compiled, and the first one makes the speculator read the tokenizer.
+FIRST_GRAMMAR_S, GRAMMAR_S = 5.0, 1.0
+# Messages read in one call, so that a speculator that never stops talking cannot hold the engine.
+_MOST_UNREAD = 8192
 
 
 class RemoteSpeculator:
@@ -31,6 +48,9 @@ class RemoteSpeculator:
         self._round = 0
         self._steps: list[DraftStep] = []
         self._step_s = 0.0  # the longest of the recent steps
+        self._compiling_s = 0.0  # allowed for in the next deadline
+        self._has_grammars = False
+        self._held_pages = 0
         self._pause_s = 0.0
         self._good_rounds = 0
         self._start_s = 0.0
@@ -57,7 +77,7 @@ class RemoteSpeculator:
 
     def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         proposals = [Proposal() for _ in asks]
-        self.maintain()
+        self._maintain()
         if self.is_ready and asks:
             try:
                 proposals = self._exchange(list(asks), pace)
@@ -67,7 +87,7 @@ class RemoteSpeculator:
             self._sequences[ask.sequence].output += ask.verified
         return proposals
 
-    def maintain(self) -> None:
+    def _maintain(self) -> None:
         """Notices a failure and moves a restart along, without waiting for anything."""
         waited_s = self._clock() - self._since
         try:
@@ -76,7 +96,9 @@ class RemoteSpeculator:
                     self._since = self._clock()
                     self._channel = self._connect()
             elif self.is_ready:
-                self._receive(0)
+                for _ in range(_MOST_UNREAD):
+                    if self._receive(0) is None:
+                        break
             elif self._greet(0):
                 logger.info("The speculator is back.")
             elif waited_s > max(MIN_START_S, PATIENCE * self._start_s):
@@ -88,8 +110,12 @@ class RemoteSpeculator:
         steps, self._steps = self._steps, []
         return steps
 
+    def status(self) -> Status:
+        self._maintain()
+        return Status("ready" if self.is_ready else "restarting", self._held_pages)
+
     def shutdown(self) -> None:
-        self.is_ready = False
+        self.is_ready, self._has_grammars, self._held_pages = False, False, 0
         channel, self._channel = self._channel, None
         if channel is not None:
             channel.close()
@@ -109,9 +135,12 @@ class RemoteSpeculator:
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
         unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
         steps = 2 + max(ask.room for ask in asks) + unread
-        allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s)
+        allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s) + self._compiling_s
+        self._compiling_s = 0.0
         deadline = self._clock() + allowed_s
-        while (reply := self._receive(max(0.0, deadline - self._clock()))) is not None:
+        for _ in range(_MOST_UNREAD):
+            if (reply := self._receive(max(0.0, deadline - self._clock()))) is None:
+                break
             if isinstance(reply, Reply) and reply.round == self._round:  # any other is stale
                 self._measure(reply.steps)
                 self._steps = reply.steps
@@ -125,12 +154,17 @@ class RemoteSpeculator:
     def _tell(self, message: Open | Close | Propose) -> None:
         if self.is_ready and self._channel is not None:
             self._channel.send(message)
+            if isinstance(message, Open) and message.rules.grammar is not None:
+                self._compiling_s = max(self._compiling_s, GRAMMAR_S if self._has_grammars else FIRST_GRAMMAR_S)
+                self._has_grammars = True
 
-    def _receive(self, timeout_s: float | None) -> Reply | Ready | None:
+    def _receive(self, timeout_s: float | None) -> Reply | Closed | Ready | None:
         assert self._channel is not None
-        message: Reply | Ready | Failed | None = self._channel.receive(timeout_s)
+        message: Reply | Closed | Ready | Failed | None = self._channel.receive(timeout_s)
         if isinstance(message, Failed):
             raise ChannelClosed(message.reason[:1000])
+        if isinstance(message, Reply | Closed):
+            self._held_pages = message.held_pages
         return message
 
     def _give_up(self, reason: str) -> None:

@@ -1,9 +1,14 @@
 """The engine's view of speculation. Which implementation it is given is what the mode means."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
+
+
+class Status(NamedTuple):
+    state: str  # none, ready or restarting
+    held_pages: int  # of the draft's KV
 
 
 class Speculator(Protocol):
@@ -16,6 +21,9 @@ class Speculator(Protocol):
 
     def take_steps(self) -> list[DraftStep]:
         """What it has done since the last call."""
+
+    def status(self) -> Status:
+        """Asking also moves a restart along, so an idle engine should ask now and then."""
 
     def shutdown(self) -> None: ...
 
@@ -34,6 +42,9 @@ class NoSpeculator:
 
     def take_steps(self) -> list[DraftStep]:
         return []
+
+    def status(self) -> Status:
+        return Status("none", 0)
 
     def shutdown(self) -> None:
         pass

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from saguaro.drafters.drafter import Branch, Context, Drafter
 from saguaro.errors import SpeculatorError
+from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.state import SamplerState
 from saguaro.speculation.lookahead import Lookahead
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
@@ -15,9 +16,12 @@ CHUNK = 32
 
 
 class Workbench:
-    def __init__(self, primary: Drafter, vocab: int, others: Iterable[Drafter] = ()) -> None:
+    def __init__(
+        self, primary: Drafter, vocab: int, others: Iterable[Drafter] = (), grammars: Grammars | None = None
+    ) -> None:
         self.primary = primary
         self.vocab = vocab
+        self._grammars = grammars
         self._drafters = list(dict.fromkeys([primary, *others]))
         self.contexts: dict[int, Context] = {}
         self.lookaheads: dict[Context, int] = {}
@@ -29,7 +33,7 @@ class Workbench:
         return steps
 
     def open(self, message: Open) -> Context:
-        state = SamplerState.start(message.rules, message.prompt)
+        state = SamplerState.start(message.rules, message.prompt, self._grammars)
         for token in message.output:
             state = state.after(token)
         context = self.contexts[message.sequence] = Context(message.prompt + message.output, state)
@@ -83,13 +87,14 @@ class Workbench:
         """Drafts one more token for all the branches, in one batch."""
         start = time.perf_counter()
         for branch, guess in zip(branches, drafter.guess(branches), strict=True):
-            if guess is None:
+            if guess is not None and not 0 <= guess.token < self.vocab:
+                raise SpeculatorError(f"{type(drafter).__name__} guessed {guess.token}, which is no token id")
+            # Dropping a token that was drawn from a q would bias the output.
+            if guess is None or (guess.q is None and branch.state.rules_out(guess.token)):
                 branch.ended = True
-            elif 0 <= guess.token < self.vocab:
+            else:
                 branch.append(guess)
                 self._lookahead.rate(drafter, branch)
-            else:
-                raise SpeculatorError(f"{type(drafter).__name__} guessed {guess.token}, which is no token id")
         self._steps.append(DraftStep(kind, len(branches), start, time.perf_counter()))
 
     def is_unfinished(self, drafter: Drafter, branch: Branch, room: int, waiting: int = 0) -> bool:

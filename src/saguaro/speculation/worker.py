@@ -9,7 +9,7 @@ from saguaro.errors import SaguaroError
 from saguaro.sampling.state import Rules
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, DraftStep, Failed, Open, Propose, Ready, Reply, ToSpeculator
+from saguaro.speculation.messages import Close, Closed, DraftStep, Failed, Open, Propose, Ready, Reply, ToSpeculator
 from saguaro.speculation.workbench import CHUNK
 
 logger = logging.getLogger(__name__)
@@ -48,9 +48,10 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
             speculator.open(message)
         case Close():
             speculator.close(message.sequence)
+            channel.send(Closed(speculator.status().held_pages))
         case Propose():
             proposals = speculator.propose(message.asks, message.pace)
-            channel.send(Reply(message.round, proposals, speculator.take_steps()))
+            channel.send(Reply(message.round, proposals, speculator.take_steps(), speculator.status().held_pages))
             # Every round gets these two steps, however soon the outcome comes: hits then do not
             # depend on timing, and a new prompt is read even beside a busy batch.
             speculator.plan()

@@ -1,13 +1,24 @@
 """A checkpoint's tokenizer and chat template."""
 
 import filecmp
+import inspect
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from saguaro.errors import ModelError, PromptError
+from saguaro.errors import ModelError, OptionError, PromptError
 from saguaro.text.conversation import normalize
+from saguaro.text.prompt_file import read_text
 from saguaro.text.vocabulary import Vocabulary
+
+# Byte-level tokenizers show a printable byte as itself, and the others as characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+# The arguments of apply_chat_template that a request may set. The others could swap the template itself.
+_OPEN_ARGUMENTS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 
 
 class Tokenizer:
@@ -39,25 +50,75 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
-        ids: list[int] = self._core.encode(text, add_special_tokens=special_tokens).ids
+        # The batch form lets other threads run meanwhile.
+        ids: list[int] = self._core.encode_batch([text], add_special_tokens=special_tokens)[0].ids
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text: str = self._core.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
+    def token_bytes(self, token: int) -> bytes:
+        """They may be part of a character."""
+        piece: str = self._core.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._is_byte_level and all(character in _BYTES for character in piece):
+            return bytes(_BYTES[character] for character in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters."""
+        return max(map(len, self._core.get_vocab()))
+
+    def as_json(self) -> str:
+        text: str = self._core.to_str()
+        return text
+
+    @cached_property
+    def _added(self) -> frozenset[int]:
+        return frozenset(self._core.get_added_tokens_decoder())
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return "ByteLevel" in repr(self._core.decoder)
+
+    def use_template(self, source: str) -> None:
+        """`source` is a Jinja template, or the path of one."""
+        import jinja2
+
+        self.wrapped.chat_template = source if re.search("{[{%]", source) else read_text(Path(source).expanduser())
+        try:
+            self.wrapped.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        except jinja2.TemplateSyntaxError as error:
+            raise OptionError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        except Exception:  # it may want another kind of conversation
+            return
+
     @property
     def has_chat_template(self) -> bool:
         return bool(self.wrapped.chat_template)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
         """The text of a conversation. It has its special tokens, so encode it without adding more."""
         if not self.has_chat_template:
             raise PromptError("this model has no chat template; give it plain text instead")
-        conversation = normalize(messages)
+        conversation, variables = normalize(messages), variables or {}
+        for name in (
+            inspect.signature(self.wrapped.apply_chat_template).parameters.keys() & variables.keys() - _OPEN_ARGUMENTS
+        ):
+            raise PromptError(f"chat_template_kwargs cannot set {name}")
         try:
             text: str = self.wrapped.apply_chat_template(
-                conversation, **{"add_generation_prompt": True, **variables, "tokenize": False}
+                conversation,
+                **{
+                    "add_generation_prompt": not variables.get("continue_final_message"),
+                    **variables,
+                    "tokenize": False,
+                },
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise PromptError(f"the chat template refused this conversation: {error}") from None
@@ -66,7 +127,7 @@ class Tokenizer:
     @property
     def vocabulary(self) -> Vocabulary:
         tokens = {token: text for text, token in self._core.get_vocab(with_added_tokens=True).items()}
-        return Vocabulary(tokens, frozenset(self._core.get_added_tokens_decoder()))
+        return Vocabulary(tokens, self._added)
 
 
 def same_file(folder: Path, other: Path) -> bool:

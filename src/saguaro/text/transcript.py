@@ -25,6 +25,7 @@ class Transcript:
         self._clean = len(self._window)  # tokens in the window when it last ended on a whole character
         self._closed = False
         self.text = ""
+        self.starts: list[int] = []  # where in the text each token began
 
     @property
     def settled(self) -> int:
@@ -45,6 +46,7 @@ class Transcript:
         decoded = self._decode(self._window)
         complete = decoded.rstrip(_INCOMPLETE)
         old = len(self.text)
+        self.starts.append(old)
         self.text += complete[self._taken :]
         self._taken = max(self._taken, len(complete))
         if complete == decoded:

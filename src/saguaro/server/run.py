@@ -1,0 +1,64 @@
+"""Runs the application on uvicorn, until a signal has drained it or the engine has died."""
+
+import logging
+import signal
+import socket
+import threading
+from contextlib import closing
+
+import uvicorn
+
+from saguaro.errors import OptionError, SaguaroError
+from saguaro.launch.assembly import Assembly
+from saguaro.server import limits
+from saguaro.server.app import Site, make_app
+from saguaro.server.metrics import Metrics
+from saguaro.server.pump import Pump
+
+logger = logging.getLogger(__name__)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is known at once. Nothing is accepted yet."""
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot listen on {host}: {error}") from None
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise OptionError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    return listener
+
+
+class Server:
+    def __init__(self, parts: Assembly, site: Site) -> None:
+        metrics = Metrics(site.model)
+        self._site = site
+        self._pump = Pump(parts.engine, metrics, parts.engine.scheduler.max_sequences + site.max_queue, self.stop)
+        app = make_app(parts, site, self._pump, metrics)
+        config = uvicorn.Config(
+            app, lifespan="off", log_level="warning", timeout_graceful_shutdown=limits.DRAIN_S, timeout_keep_alive=75
+        )
+        self._uvicorn = uvicorn.Server(config)
+
+    def stop(self, *signalled: object) -> None:
+        self._uvicorn.should_exit = True
+
+    def run_on(self, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        if threading.current_thread() is threading.main_thread():
+            # Having drained, uvicorn sends the signal again. By default that would skip our own clean-up.
+            signal.signal(signal.SIGTERM, self.stop)
+        with closing(self._pump):
+            try:
+                listener.listen()
+            except OSError as error:
+                raise OptionError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+            logger.info("Serving %s on http://%s:%d", self._site.model, f"[{host}]" if ":" in host else host, port)
+            self._uvicorn.run([listener])
+        if self._pump.is_dead:
+            raise SaguaroError("the engine failed; the log above has the cause")
