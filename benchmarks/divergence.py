@@ -12,15 +12,15 @@ from benchmarks.recording import read_scored
 from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 
 
 def our_logits(model: str, quantization: str, tokens: list[int]) -> torch.Tensor:
     backend, pool = CpuBackend(Hardware.detect().usable), make_pool(len(tokens), None)
-    runner = Runner(load_decoder(Checkpoint(model), backend, Precision(quantization=quantization)), backend, pool)
+    runner = Runner(load_decoder(open_model(model), backend, Precision(quantization=quantization)), backend, pool)
     return torch.as_tensor(runner.forward([Span(tokens, 0, list(range(pool.pages)), len(tokens))]))
 
 
@@ -29,6 +29,13 @@ def their_logits(python: str, gguf: str, tokens: list[int]) -> torch.Tensor:
         script, out = Path(__file__).with_name("llama_cpp_logits.py"), f"{folder}/logits.npy"
         subprocess.run([python, script, gguf, out, *map(str, tokens)], check=True)
         return torch.from_numpy(np.load(out))
+
+
+def recorded_tokens(recording: Path, count: int) -> list[int]:
+    """One conversation from each set of prompts in turn."""
+    recorded = read_scored(recording)
+    texts = [one.text for start in range(4) for one in recorded[start::4]]
+    return [token for text in texts for token in text.prompt + text.output][:count]
 
 
 def main() -> None:
@@ -40,10 +47,7 @@ def main() -> None:
     parser.add_argument("--gguf", nargs="*", default=[], help="the same model, quantised by llama.cpp")
     options = parser.parse_args()
 
-    # One conversation from each set of prompts in turn.
-    recorded = read_scored(options.recording)
-    texts = [one.text for start in range(4) for one in recorded[start::4]]
-    tokens = [token for text in texts for token in text.prompt + text.output][: options.tokens]
+    tokens = recorded_tokens(options.recording, options.tokens)
     exact = our_logits(options.model, "none", tokens).log_softmax(-1)
     for name in ("int8", "int4", *options.gguf):
         logits = (

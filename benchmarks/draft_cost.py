@@ -15,8 +15,8 @@ from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
 from saguaro.models.architecture import EMBEDDING
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize
 from saguaro.runtime.runner import Runner
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--verify-ms", type=float, nargs="+", default=[120, 40], help="for the predicted speed")
     options = parser.parse_args()
 
-    texts, checkpoint = [one.text for one in read_scored(options.recording)], Checkpoint(options.draft)
+    texts, checkpoint = [one.text for one in read_scored(options.recording)], open_model(options.draft)
     truth, backend = np.concatenate([text.output for text in texts]), CpuBackend(Hardware.detect().usable)
     decoders = {
         name: load_decoder(checkpoint, backend, Precision(quantization=name)) for name in ("none", "int8", "int4")

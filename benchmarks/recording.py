@@ -16,8 +16,8 @@ from saguaro.kv.batch import Span
 from saguaro.launch.capacity import CPU_ROWS, make_pool
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.sources import open_model
 from saguaro.request import SamplingParams
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
@@ -59,12 +59,12 @@ class Pair:
     @staticmethod
     def load(target: str, draft: str, lookahead: int) -> "Pair":
         place = placement.taking_turns(Settings(target), Hardware.detect(), ("cpu", "cpu")).target
-        backend, checkpoint = placement.make_backend(place, "auto"), Checkpoint(target)
+        backend, checkpoint = placement.make_backend(place, "auto"), open_model(target)
         big, small = (
             Runner(load_decoder(source, backend, precision), backend, make_pool(POOL_TOKENS, POOL_TOKENS // 2))
-            for source, precision in ((checkpoint, Precision()), (Checkpoint(draft), Precision(quantization="int8")))
+            for source, precision in ((checkpoint, Precision()), (open_model(draft), Precision(quantization="int8")))
         )
-        tokenizer = Tokenizer.load(checkpoint.folder)
+        tokenizer = Tokenizer.load(checkpoint.location)
         return Pair(big, small, Intake(tokenizer, big.pool, big.vocab, checkpoint.eos_ids, 2048, lookahead))
 
     def generate(

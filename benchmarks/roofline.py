@@ -19,8 +19,8 @@ from saguaro.kv.batch import Span
 from saguaro.kv.pages import PAGE_SIZE, PagePool
 from saguaro.launch.capacity import CPU_ROWS
 from saguaro.machine.hardware import Hardware, cpu_name
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.cpu_layout import Arena
 from saguaro.runtime.runner import Runner
@@ -86,7 +86,7 @@ def main() -> None:
     options = parser.parse_args()
 
     cpus = [core.cpus[0] for core in Hardware.detect().cores[: options.threads]]
-    ceilings, backend, checkpoint = Ceilings(cpus), CpuBackend(len(cpus), cpus), Checkpoint(options.model)
+    ceilings, backend, checkpoint = Ceilings(cpus), CpuBackend(len(cpus), cpus), open_model(options.model)
     shape = checkpoint.architecture
     head = shape.vocab * shape.hidden
     body = shape.parameters - head * (1 if shape.tied else 2)

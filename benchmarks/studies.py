@@ -18,7 +18,7 @@ from benchmarks import paced, plots
 from benchmarks.hit_rates import BUDGETS, LOOKAHEAD, Rounds, Unhurried, draft_along
 from benchmarks.recording import Pair, Text
 from saguaro.launch.drafting import PLANNERS
-from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.sources import open_model
 from saguaro.sampling.rejection import Rejection
 from saguaro.text.prompt_file import read_prompts
 from saguaro.text.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ class Studies:
 
     def speeds(self) -> list[dict[str, Any]]:
         self._kept("scores", lambda: [self._pair().score(text, paced.BUDGET + 1) for text in self._texts(0.0)])
-        tokenizer = Tokenizer.load(Checkpoint(self._options.model).folder)
+        tokenizer = Tokenizer.load(open_model(self._options.model).location)
         path = self._options.work / "scores.json"
         return [
             point

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import save_file
 
 from saguaro.models.architecture import EMBEDDING
-from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.sources import open_model
 
-checkpoint, folder = Checkpoint(sys.argv[1]), Path(sys.argv[2])
+checkpoint, folder = open_model(sys.argv[1]), Path(sys.argv[2])
 folder.mkdir(parents=True, exist_ok=True)
 tensors = {name: checkpoint.tensor(name) for name in checkpoint.architecture.tensors()}
 order = torch.randperm(checkpoint.architecture.vocab, generator=torch.Generator().manual_seed(0))
 save_file(tensors | {EMBEDDING: tensors[EMBEDDING][order]}, folder / "model.safetensors")
 for name in ("config.json", "tokenizer.json"):
-    shutil.copyfile(checkpoint.folder / name, folder / name)
+    shutil.copyfile(checkpoint.location / name, folder / name)

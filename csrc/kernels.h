@@ -23,8 +23,9 @@ struct Matrix {
   const uint8_t* data;
   const float* bias;  // null, or one value for each padded output
   Storage storage;
-  int block;        // inputs that share a scale, 16 or 32; unused by the float types
-  bool has_offset;  // a quantised block adds an offset after scaling
+  int block;         // inputs that share a scale, 16 or 32; unused by the float types
+  bool has_offset;   // a quantised block adds an offset after scaling
+  bool wide_scales;  // scales and offsets are float32, not float16
   int outputs, inputs;
   int panels, padded_inputs;
   size_t panel_bytes;

@@ -96,12 +96,13 @@ void bind_data(nb::module_& module) {
       .def(
           "__init__",
           [](Matrix* self, const Array<const uint8_t, 2>& panels, const std::optional<Vector>& bias, Storage storage,
-             int block, bool has_offset, int outputs, int inputs) {
+             int block, bool has_offset, bool wide_scales, int outputs, int inputs) {
             const int padded = (inputs + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
-            new (self) Matrix{panels.data(), data_or_null(bias),   storage, block,          has_offset, outputs,
-                              inputs,        int(panels.shape(0)), padded,  panels.shape(1)};
+            new (self)
+                Matrix{panels.data(), data_or_null(bias),   storage, block,          has_offset, wide_scales, outputs,
+                       inputs,        int(panels.shape(0)), padded,  panels.shape(1)};
           },
-          "panels"_a, "bias"_a.none(), "storage"_a, "block"_a, "has_offset"_a, "outputs"_a, "inputs"_a,
+          "panels"_a, "bias"_a.none(), "storage"_a, "block"_a, "has_offset"_a, "wide_scales"_a, "outputs"_a, "inputs"_a,
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
@@ -131,6 +132,7 @@ void bind_program(nb::module_& module) {
           },
           nb::keep_alive<1, 2>())
       .def("add", &Program::add)
+      .def("join", &Program::join)
       .def(
           "norm",
           [](Program& self, Value x, const Vector& weight, float eps, Value out) {

@@ -87,6 +87,13 @@ void Program::add(Value a, Value b, Value out) {
   });
 }
 
+void Program::join(Value a, Value b, Value out) {
+  append(out, [=, this] {
+    const Rows left = rows_of(a), right = rows_of(b);
+    each_row(out, [&](int row, float* to) { std::copy_n(right[row], b.width, std::copy_n(left[row], a.width, to)); });
+  });
+}
+
 void Program::norm(Value x, const float* weight, float eps, Value out) {
   append(out, [=, this] {
     const Rows from = rows_of(x);

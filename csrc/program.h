@@ -25,6 +25,7 @@ class Program {
   void embed(const Matrix& table, int first, Value out);
   void rotary(const float* frequencies, float scale, Value out);
   void add(Value a, Value b, Value out);
+  void join(Value a, Value b, Value out);
   void norm(Value x, const float* weight, float eps, Value out);
   void linear(Value x, const Matrix& matrix, Value out);
   void gate(Value gate_up, Value out);

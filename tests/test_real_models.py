@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.sources import open_model
 from tests import tiny
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]
@@ -17,7 +17,7 @@ def test_the_small_model_matches_transformers():
     with LLM(DRAFT) as llm:
         [result] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=40))
     prompt, output = result.prompt_token_ids, result.outputs[0].token_ids
-    oracle = AutoModelForCausalLM.from_pretrained(Checkpoint(DRAFT).folder, dtype=torch.float32).requires_grad_(False)
+    oracle = AutoModelForCausalLM.from_pretrained(open_model(DRAFT).location, dtype=torch.float32).requires_grad_(False)
     expected = oracle(torch.tensor([prompt + output])).logits[0]
     assert expected[len(prompt) - 1 : -1].argmax(-1).tolist() == output
     # The default keeps keys and values in float16.

@@ -8,8 +8,8 @@ import transformers
 
 from saguaro.kv.batch import Span
 from saguaro.kv.pages import PagePool
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 
@@ -79,7 +79,7 @@ def save(model, folder, tokenizer=None, **options):
 
 def runner_for(folder, backend=None, pages=64, page_size=16, **precision):
     backend = backend or CpuBackend()
-    decoder = load_decoder(Checkpoint(str(folder)), backend, Precision(**precision))
+    decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision))
     return Runner(decoder, backend, PagePool(pages, page_size))
 
 

@@ -23,7 +23,7 @@ from saguaro import SaguaroError, SamplingParams
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.launch.assembly import assemble
-from saguaro.launch.models import Shelf, open_checkpoint, target_model
+from saguaro.launch.models import Shelf, open_draft, target_model
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def decode(settings: Settings, size: Size, batches: tuple[int, ...], shelf: Shel
 def one_device(settings: Settings, size: Size, bandwidth: float) -> None:
     shelf: Shelf = {}
     for folder in (str(settings.draft), settings.model):
-        model = target_model(settings, open_checkpoint(settings, folder), size.device, shelf)
+        model = target_model(settings, open_draft(settings, folder), size.device, shelf)
         for row in passes.time_passes(model, bandwidth, size.context, size.repeats):
             report(model=Path(folder).name, **row)
     for mode in ("ar", "sd", "ssd"):

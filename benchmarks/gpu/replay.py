@@ -17,7 +17,7 @@ from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
 from saguaro.launch.capacity import make_pool
 from saguaro.launch.drafting import branch_tokens
-from saguaro.launch.models import draft_model, open_checkpoint
+from saguaro.launch.models import draft_model, open_draft
 from saguaro.machine.placement import Place
 from saguaro.sampling.coupling import Guess, Site
 from saguaro.sampling.shared_noise import SharedNoise
@@ -51,7 +51,7 @@ class ReplayDrafter(ModelDrafter):
     def __init__(self) -> None:
         settings = msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=Settings)
         place = Place(str(settings.draft_device), 1)
-        model = draft_model(settings, open_checkpoint(settings, str(settings.draft)), place.device)
+        model = draft_model(settings, open_draft(settings, str(settings.draft)), place.device)
         runner = model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
         super().__init__(runner, Replay(), runner.vocab, CANDIDATES)
 

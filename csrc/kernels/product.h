@@ -26,12 +26,17 @@ template <typename Format>
 constexpr Product kProduct = {Format::kTileRows, Format::row_bytes, Format::prepare, Format::multiply,
                               Format::read_channel};
 
+template <int Bits, int Block, typename Scale>
+Product with_offset(const Matrix& matrix) {
+  return matrix.has_offset ? kProduct<Quantized<Bits, Block, true, Scale>>
+                           : kProduct<Quantized<Bits, Block, false, Scale>>;
+}
+
 template <int Bits>
 Product quantized_product(const Matrix& matrix) {
-  if (matrix.block == 16) {
-    return matrix.has_offset ? kProduct<Quantized<Bits, 16, true>> : kProduct<Quantized<Bits, 16, false>>;
-  }
-  return matrix.has_offset ? kProduct<Quantized<Bits, 32, true>> : kProduct<Quantized<Bits, 32, false>>;
+  if (matrix.block == 16)
+    return matrix.wide_scales ? with_offset<Bits, 16, float>(matrix) : with_offset<Bits, 16, Half>(matrix);
+  return matrix.wide_scales ? with_offset<Bits, 32, float>(matrix) : with_offset<Bits, 32, Half>(matrix);
 }
 
 Product product(const Matrix& matrix) {

@@ -5,12 +5,14 @@
 // every row of a tile.
 #pragma once
 
-template <int Bits, int Block, bool HasOffset>
+template <int Bits, int Block, bool HasOffset, typename Scale>
 struct Quantized {
   // Enough rows to hide the unpacking, few enough that their inputs stay in the second cache.
   static constexpr int kTileRows = 32;
   static constexpr int kZeroPoint = 1 << (Bits - 1);
-  static constexpr int kHeaderBytes = (HasOffset ? 2 : 1) * kLanes * sizeof(Half);
+  // Such codes stand for 0 to 15. Products centre them like any others, and move the difference into the offset.
+  static constexpr bool kUnsigned = Bits == 4 && HasOffset;
+  static constexpr int kHeaderBytes = (HasOffset ? 2 : 1) * kLanes * sizeof(Scale);
   static constexpr int kBlockBytes = kHeaderBytes + kLanes * Block * Bits / 8;
   // Panels whose unpacked codes fit in the registers together.
   static constexpr int kPanels = kParts == 1 ? kStripPanels : 1;
@@ -68,8 +70,9 @@ struct Quantized {
       UNROLL for (int p = 0; p < kPanels; ++p) {
         const uint8_t* at = block + p * apart;
         prefetch_after<kBlockBytes>(at);
-        scales[p] = load(reinterpret_cast<const Half*>(at));
-        if constexpr (HasOffset) offsets[p] = load(reinterpret_cast<const Half*>(at) + kLanes);
+        scales[p] = load(reinterpret_cast<const Scale*>(at));
+        if constexpr (HasOffset) offsets[p] = load(reinterpret_cast<const Scale*>(at) + kLanes);
+        if constexpr (kUnsigned) offsets[p] = fma(scales[p], splat(kZeroPoint), offsets[p]);
         codes[p].load(at + kHeaderBytes);
       }
       for (int r = 0; r < out.count; ++r, ++x) {
@@ -97,11 +100,11 @@ struct Quantized {
     const uint8_t* block = matrix.data + channel / kLanes * matrix.panel_bytes;
     const int lane = channel % kLanes;
     for (int input = 0; input < matrix.inputs; input += Block, block += kBlockBytes) {
-      const Half* header = reinterpret_cast<const Half*>(block);
+      const Scale* header = reinterpret_cast<const Scale*>(block);
       const float scale = lane_of(load(header), lane);
       const float offset = HasOffset ? lane_of(load(header + kLanes), lane) : 0;
       for (int i = 0; i < smaller(Block, matrix.inputs - input); ++i) {
-        out[input + i] = scale * (code_at<Bits>(block + kHeaderBytes, lane, i) - kZeroPoint) + offset;
+        out[input + i] = scale * (code_at<Bits>(block + kHeaderBytes, lane, i) - (kUnsigned ? 0 : kZeroPoint)) + offset;
       }
     }
   }

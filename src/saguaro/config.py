@@ -17,6 +17,12 @@ def _source(value: Any) -> str:
     return name
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("text")
+    return value.strip()
+
+
 def check_address(value: Any) -> str:
     match = re.fullmatch(r"(?:tcp://)?(\[[\da-fA-F:.]+\]|[\w.-]+):(\d{1,5})", str(value))
     if not match or int(match[2]) > 65535:
@@ -35,8 +41,8 @@ _precision = one_of("none", "int8", "int4")
 
 @dataclass(frozen=True)
 class Settings(Options):
-    model: str = option("", _source, "The target: a hub id or a folder.")
-    draft: str | None = option(None, _source, "A small model with the same tokenizer, ngram, or module:Class.")
+    model: str = option("", _source, "The target: a hub id, repo:QUANT, a folder or a GGUF file.")
+    draft: str | None = option(None, _source, "A small model with the same tokenizer, auto, ngram, or module:Class.")
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
     quantization: str | None = option(None, _precision, "The target's weights: none (the default), int8 or int4.")
     draft_quantization: str | None = option(None, _precision, "The draft's weights; by default int8 on a CPU.")
@@ -77,6 +83,9 @@ class Settings(Options):
     kv_cache_tokens: int | None = option(None, whole(2), "Tokens that the KV cache holds in all.")
     max_num_seqs: int | None = option(None, whole(1, 4096), "Most sequences decoded together.")
     enable_prefix_caching: bool = option(True, flag, "Reuse the KV of prompts that start alike.")
+    revision: str | None = option(None, _text, "The target's branch, tag or commit on the hub.")
+    draft_revision: str | None = option(None, _text, "The draft's.")
+    hf_token: str | None = option(None, _text, "For gated models; by default HF_TOKEN or the saved login.")
     chat_template: str | None = option(None, _source, "A Jinja file, or the template itself, in place of the model's.")
     trace: str | None = option(None, _source, "Write a timeline to this file, for Perfetto.")
 

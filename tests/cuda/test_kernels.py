@@ -51,9 +51,12 @@ def test_add_norm_and_gate(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("bits", "block", "offset", "count"), [(8, 32, False, 3), (8, 16, True, 17), (4, 32, True, 1)])
+@pytest.mark.parametrize(
+    ("bits", "block", "offset", "count"), [(8, 32, False, 3), (8, 16, True, 17), (4, 32, True, 1), (4, 32, False, 2)]
+)
 def test_the_weight_only_product(backend, dtype, bits, block, offset, count):
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (37, 160 // block, block), dtype=torch.int8)
+    codes += 8 * (bits == 4 and offset)
     scales = 0.01 * randn(37, 160 // block).half()
     weight = Blocks(codes, scales, scales.flip(0) if offset else None, bits, 150)
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro.models.architecture import read_architecture
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
 from tests import tiny
@@ -18,12 +20,21 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 4.0, "original_max_position_embeddings": 256}
 CASES = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "llama3 rope": ("llama", {"rope_parameters": LLAMA3}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "qwen2": ("qwen2", {}),
+    "qwen2 yarn": ("qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True}),
+    "yarn, tuned": (
+        "qwen3",
+        {"rope_parameters": YARN | {"beta_fast": 4, "truncate": False, "mscale": 2, "mscale_all_dim": 1}},
+    ),
+    "dynamic rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}),
+    "mistral": ("mistral", {"head_dim": 16, "sliding_window": 70}),
     "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
     "qwen3 tied": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True}),
 }
@@ -79,3 +90,47 @@ def test_a_separate_head_wins_over_a_config_that_says_tied(tmp_path):
     tiny.save(model, tmp_path)
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     assert_matches(model, tmp_path)
+
+
+@pytest.mark.parametrize("case", ["llama3 rope", "linear rope", "dynamic rope", "qwen2 yarn", "mistral", "qwen3"])
+def test_the_modes_agree(case, tmp_path):
+    model = tiny.random_model(CASES[case][0], **CASES[case][1])
+    target, draft = tiny.save(model, tmp_path / "target"), tiny.save(tiny.perturbed(model), tmp_path / "draft")
+    found = []
+    for mode in ("ar", "sd", "ssd"):
+        with LLM(target, draft, mode=mode, lookahead=3) as llm:
+            found.append(
+                llm.generate([TOKENS[:9]] * 2, [SamplingParams(temperature=t, seed=1, max_tokens=50) for t in (0, 1)])
+            )
+    assert tiny.ids(found[0]) == tiny.ids(found[1]) == tiny.ids(found[2])
+    assert all(results[1].stats.accepted_tokens for results in found[1:])
+
+
+def test_a_sliding_window_caps_the_context_and_says_so(tmp_path, caplog):
+    with LLM(tiny.save(tiny.random_model("mistral", sliding_window=20), tmp_path)) as llm:
+        assert len(llm.generate(TOKENS[:5], SamplingParams(ignore_eos=True))[0].outputs[0].token_ids) == 15
+        with pytest.raises(SaguaroError, match="the context holds 20"):
+            llm.generate(TOKENS)
+    assert "capped at 20 tokens, this model's sliding window" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "positions"),
+    [
+        ({"model_type": "mistral"}, 4096),
+        ({"model_type": "mistral", "sliding_window": None}, 131072),
+        ({"model_type": "qwen2", "sliding_window": 64}, 32768),
+        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True}, 32768),
+        ({"model_type": "qwen3", "sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, 64),
+        ({"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4}}, 131072),
+    ],
+)
+def test_the_context_that_a_config_allows(config, positions):
+    sizes = {
+        "hidden_size": 64,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 2,
+        "intermediate_size": 8,
+        "vocab_size": 8,
+    }
+    assert read_architecture(sizes | config).max_positions == positions

@@ -36,12 +36,24 @@ def lose_a_shard(folder):
     next(folder.glob("model-00002-*")).unlink()
 
 
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 DAMAGE = {
     "architecture 'gpt2' is not supported": configure(model_type="gpt2"),
     "rope type 'longrope'": configure(rope_parameters={"rope_type": "longrope"}),
     "bad rope or norm setting: 'low_freq_factor'": configure(rope_parameters={"rope_type": "llama3"}),
     "whole number for hidden_size": configure(hidden_size="wide"),
-    "already quantised": configure(quantization_config={"quant_method": "awq"}),
+    "mixtures of experts, such as this 'qwen3_moe'": configure(model_type="qwen3_moe", num_experts=8),
+    "model.safetensors is a Git LFS pointer.*git lfs pull": lambda folder: (folder / "model.safetensors").write_text(
+        POINTER
+    ),
+    "tokenizer.json is a Git LFS pointer": lambda folder: (folder / "tokenizer.json").write_text(POINTER),
+    "truncated or damaged; fetch it again": lambda folder: (folder / "model.safetensors").write_bytes(
+        b"\xff" * 7 + b"\0{}"
+    ),
+    "pickles such as .bin are never read": lambda folder: (folder / "model.safetensors").rename(
+        folder / "pytorch_model.bin"
+    ),
+    "already quantised, as awq.*use a GGUF": configure(quantization_config={"quant_method": "awq"}),
     "config.json implies": configure(intermediate_size=80),
     "too large for the memory": configure(intermediate_size=2**31),
     "truncated or damaged": truncate,

@@ -19,15 +19,15 @@ struct Weights {
   Matrix matrix;
 
   // Any bits are valid codes, extremes included. Floats and scales get a moderate exponent.
-  Weights(Storage storage, int block, bool offset, int outputs, int inputs) {
+  Weights(Storage storage, int block, bool offset, int outputs, int inputs, bool wide = false) {
     const bool dense = storage < Storage::kInt8;
-    const int header = dense ? 0 : (offset ? 2 : 1) * kLanes;
+    const int header = dense ? 0 : (offset ? 2 : 1) * (wide ? 2 : 1) * kLanes;
     const int words = dense ? 1 : header + kLanes * block / (storage == Storage::kInt8 ? 2 : 4);
     const size_t panel_words =
         dense ? inputs * kLanes * (storage == Storage::kFloat32 ? 2 : 1) : inputs / block * words;
     std::mt19937 random(outputs + inputs);
     for (size_t i = 0; i < panel_words * outputs / kLanes; ++i) {
-      const uint16_t bits = random(), exponent = dense ? 0x3c00 : 0x1800;
+      const uint16_t bits = random(), exponent = dense ? 0x3c00 : wide ? 0x3a00 : 0x1800;
       memory.push_back(dense || int(i % words) < header ? (bits & 0x81ff) | exponent : bits);
     }
     matrix = {reinterpret_cast<uint8_t*>(memory.data()),
@@ -35,6 +35,7 @@ struct Weights {
               storage,
               block,
               offset,
+              wide,
               outputs,
               inputs,
               outputs / kLanes,
@@ -95,8 +96,8 @@ bool agrees(const Kernels& kernels, const Weights& weights, bool half) {
 int main() {
   const auto [name, kernels] = supported_kernels().front();
   for (int storage = 0; storage <= int(Storage::kInt4); ++storage) {
-    for (int variant = 0; variant < 4; ++variant) {
-      const Weights weights(Storage(storage), variant / 2 ? 16 : 32, variant % 2, kWidth, kWidth);
+    for (int variant = 0; variant < 8; ++variant) {
+      const Weights weights(Storage(storage), variant & 2 ? 16 : 32, variant & 1, kWidth, kWidth, variant & 4);
       if (agrees(*kernels, weights, variant % 3 == 0)) continue;
       std::printf("%s differs for storage %d, variant %d\n", name.c_str(), storage, variant);
       return 1;

@@ -38,13 +38,14 @@ def test_dense_products_at_every_tile_size(isa, dtype):
 
 
 @pytest.mark.parametrize(("bits", "block", "offset"), list(itertools.product([4, 8], [16, 32], [False, True])))
-def test_integer_products_are_exact_at_the_extremes(isa, bits, block, offset):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_integer_products_are_exact_at_the_extremes(isa, bits, block, offset, dtype):
     torch.manual_seed(0)
-    low, high = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    low, high = (0, 15) if bits == 4 and offset else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     codes = torch.randint(low, high + 1, (37, 96 // block, block), dtype=torch.int8)
     codes[0], codes[1] = low, high
-    scales = 2.0 ** torch.randint(-1, 1, codes.shape[:2]).half()
-    weight = Blocks(codes, scales, torch.randint(-3, 4, codes.shape[:2]).half() if offset else None, bits, 96)
+    scales = 2.0 ** torch.randint(-1, 1, codes.shape[:2]).to(dtype)
+    weight = Blocks(codes, scales, torch.randint(-3, 4, codes.shape[:2]).to(dtype) if offset else None, bits, 96)
     # Whole numbers with 127 in every block, which rounding to int8 leaves alone.
     x = torch.randint(-127, 128, (35, 96)).float()
     x[:, ::16], x[0], x[1] = 127, 127, -127

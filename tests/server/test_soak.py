@@ -74,7 +74,9 @@ def test_soak(target, draft, plain, tmp_path):
                 if number % (REQUESTS // 10) == 0:
                     memory.append(parent.memory_info().rss)
                 if number == REQUESTS // 2 or (number > CLIENTS and rng.random() < 0.002):
-                    strike(parent, rng.choice([psutil.Process.kill, psutil.Process.suspend]))
+                    # One that freezes while it starts is given up only after a minute, which the test would sit out.
+                    is_up = (await http.get("/health")).json()["speculator"] == "ready"
+                    strike(parent, psutil.Process.suspend if is_up and rng.random() < 0.6 else psutil.Process.kill)
                 case = rng.randrange(len(cases))
                 if (texts := await ask(http, rng, *cases[case])) is not None:
                     assert texts == solo[case]

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from saguaro.cli import output
-from saguaro.cli.flags import SAMPLING, Model, with_flags
+from saguaro.cli.flags import SAMPLING, Model, TemplateVariables, with_flags
 from saguaro.config import Settings
 from saguaro.errors import PromptError
 from saguaro.request import SamplingParams
 
 if TYPE_CHECKING:
+    from saguaro.engine.intake import Prompt
     from saguaro.launch.assembly import Assembly
 
 
@@ -23,6 +24,7 @@ def chat(
     settings: dict[str, Any],
     sampling: dict[str, Any],
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    chat_template_kwargs: TemplateVariables = None,
 ) -> None:
     """Talk with a model. /clear starts over, Ctrl-C cuts an answer short, and /exit or Ctrl-D leaves."""
     checked, _ = Settings(model, **settings), SamplingParams(**sampling)  # bad values fail before anything loads
@@ -40,7 +42,15 @@ def chat(
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    history = [*asked, {"role": "assistant", "content": _answer(parts, asked, params)}]
+                    history = [
+                        *asked,
+                        {
+                            "role": "assistant",
+                            "content": _answer(
+                                parts, parts.intake.as_user_turn(asked, variables=chat_template_kwargs), params
+                            ),
+                        },
+                    ]
                 except PromptError as error:
                     typer.echo(f"Error: {error}. /clear starts a new conversation.", err=True)
 
@@ -56,8 +66,8 @@ def _ask() -> str:
         return "/exit"
 
 
-def _answer(parts: "Assembly", messages: list[dict[str, str]], params: SamplingParams) -> str:
-    request = parts.intake.request(parts.intake.as_user_turn(messages), params)
+def _answer(parts: "Assembly", prompt: "Prompt", params: SamplingParams) -> str:
+    request = parts.intake.request(prompt, params)
     with contextlib.closing(parts.driver.pieces(request)) as pieces, contextlib.suppress(KeyboardInterrupt):
         for piece in pieces:
             output.show(piece)

@@ -16,7 +16,21 @@ from saguaro.errors import OptionError
 from saguaro.request import SamplingParams
 
 Command = Callable[..., None]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="The target: a hub id or a path.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="The target: a hub id, repo:QUANT, a folder or a GGUF file.")
+]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise OptionError(f"--chat-template-kwargs takes a JSON object, not {text!r}")
+
+
+TemplateVariables = Annotated[
+    dict[str, Any] | None, typer.Option(parser=_json_object, metavar="JSON", help='Such as {"enable_thinking": false}.')
+]
 
 # These come first in --help.
 _COMMON = ("draft", "mode", "max_tokens", "temperature", "seed", "quantization")

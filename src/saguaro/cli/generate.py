@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from saguaro.cli import output
-from saguaro.cli.flags import SAMPLING, Model, with_flags
+from saguaro.cli.flags import SAMPLING, Model, TemplateVariables, with_flags
 from saguaro.config import Settings
 from saguaro.errors import OptionError, PromptError
 from saguaro.request import SamplingParams
@@ -27,6 +27,7 @@ def generate(
     prompts: Annotated[Path | None, typer.Option(help="A file of prompts: JSON Lines, or one on each line.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    chat_template_kwargs: TemplateVariables = None,
 ) -> None:
     """Answer a prompt, or a file of them."""
     checked, _ = Settings(model, **settings), SamplingParams(**sampling)
@@ -35,7 +36,7 @@ def generate(
 
     with assemble(checked, on_loss=output.die) as parts:
         params = replace(parts.intake.defaults, **sampling)
-        turns = [parts.intake.as_user_turn(text, raw) for text in texts]
+        turns = [parts.intake.as_user_turn(text, raw, chat_template_kwargs) for text in texts]
         requests = parts.intake.requests(turns, [params] * len(turns))
         if len(requests) == params.n == 1 and not as_json:
             for piece in parts.driver.pieces(requests[0]):

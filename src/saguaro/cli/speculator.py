@@ -9,7 +9,17 @@ from saguaro.config import Settings, check_address
 from saguaro.errors import OptionError
 from saguaro.extras import require
 
-_FLAGS = ("draft_quantization", "device", "threads", "cache_budget", "fan_out", "backup", "interrupt_drafting")
+_FLAGS = (
+    "draft_quantization",
+    "device",
+    "threads",
+    "cache_budget",
+    "fan_out",
+    "backup",
+    "interrupt_drafting",
+    "revision",
+    "hf_token",
+)
 _MEMORY_FLAGS = ("dtype", "gpu_memory_utilization", "kv_cache_tokens", "max_num_seqs", "enable_prefix_caching")
 
 

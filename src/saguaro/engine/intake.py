@@ -111,13 +111,19 @@ class Intake:
         ]
         return Request(prompt if isinstance(prompt, str) else None, seed, sequences)
 
-    def as_user_turn(self, prompt: str | list[dict[str, Any]], raw: bool = False) -> Prompt:
+    def as_user_turn(
+        self, prompt: str | list[dict[str, Any]], raw: bool = False, variables: Mapping[str, Any] | None = None
+    ) -> Prompt:
         """What a person means by a typed prompt: a message, if the model is one that chats."""
         if not isinstance(prompt, str):
-            return Chat(prompt)
+            return Chat(prompt, variables)
         if not prompt.strip():
             raise PromptError("the prompt is empty")
-        return prompt if raw or not self.tokenizer.has_chat_template else Chat([{"role": "user", "content": prompt}])
+        return (
+            prompt
+            if raw or not self.tokenizer.has_chat_template
+            else Chat([{"role": "user", "content": prompt}], variables)
+        )
 
     def _tokens(self, prompt: str | Iterable[int], templated: bool) -> list[int]:
         if isinstance(prompt, str):

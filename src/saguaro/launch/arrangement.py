@@ -11,7 +11,7 @@ from saguaro.errors import CapacityError
 from saguaro.kv.pages import PagePool
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit, free_bytes, make_pool
-from saguaro.launch.models import Model, Shelf, draft_model, open_checkpoint, target_model
+from saguaro.launch.models import Model, Shelf, draft_model, open_draft, open_target, target_model
 from saguaro.machine import placement
 from saguaro.machine.placement import Devices, Layout, Place
 from saguaro.models.checkpoint import Checkpoint
@@ -36,9 +36,11 @@ class Pair:
 
     def __post_init__(self) -> None:
         settings = self.settings
-        self.checkpoints: list[Checkpoint] = [open_checkpoint(settings, settings.model)]
+        self.checkpoints: list[Checkpoint] = [open_target(settings)]
+        if (shape := self.checkpoints[0].architecture).is_windowed:
+            logger.warning("The context is capped at %d tokens, this model's sliding window.", shape.max_positions)
         if settings.mode != "ar" and settings.draft and not settings.speculator and drafting.is_model(settings.draft):
-            self.checkpoints.append(open_checkpoint(settings, settings.draft))
+            self.checkpoints.append(open_draft(settings, settings.draft))
 
     def target(self, device: str) -> Model:
         return target_model(self.settings, self.checkpoints[0], device, self.shelf)

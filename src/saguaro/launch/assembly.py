@@ -22,14 +22,15 @@ from saguaro.launch import drafting, ranks, speculators
 from saguaro.launch.arrangement import Pair, StartTarget
 from saguaro.launch.capacity import make_pool
 from saguaro.launch.drafting import DraftSetup
-from saguaro.launch.models import Model, Shelf, load_tokenizer
+from saguaro.launch.models import Model, Shelf, paired_tokenizer
+from saguaro.launch.siblings import with_sibling
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Layout
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.grammar import Grammars
 from saguaro.speculation.remote import RemoteSpeculator
-from saguaro.text.tokenizer import Tokenizer, same_file
+from saguaro.text.tokenizer import Tokenizer
 from saguaro.tuning.choice import choose
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def assemble(
     if seat.rank:
         ranks.follow(settings, seat)
     drafting.check_plugins(settings)
+    settings = with_sibling(settings)
     pair = Pair(settings, seat.local_size, {} if shelf is None else shelf)
     options, target = pair.options(), pair.checkpoints[0]
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
@@ -81,8 +83,8 @@ def assemble(
 
         pair.unload_drafts(keep=layout.draft.device if layout.mode == "sd" or layout.shares_gpu else None)
         capacity = pair.capacity((layout.target.device, layout.draft.device))
-        source = str(pair.checkpoints[1].folder) if len(pair.checkpoints) > 1 else settings.draft or ""
-        setup = DraftSetup(settings, source, layout.draft, capacity, vocab, str(target.folder))
+        source = str(pair.checkpoints[1].location) if len(pair.checkpoints) > 1 else settings.draft or ""
+        setup = DraftSetup(settings, source, layout.draft, capacity, vocab, str(target.location))
         if settings.speculator and layout.mode == "ssd":
             running = speculators.distant_speculator(settings, tokenizer.result().vocabulary, vocab)
         else:
@@ -124,10 +126,8 @@ def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup:
     )
 
 
-def _tokenizer(template: str | None, target: Checkpoint, draft: Checkpoint | None = None) -> Tokenizer:
-    tokenizer = load_tokenizer(target)
+def _tokenizer(template: str | None, *checkpoints: Checkpoint) -> Tokenizer:
+    tokenizer = paired_tokenizer(*checkpoints)
     if template is not None:
         tokenizer.use_template(template)
-    if draft is not None and not same_file(target.folder, draft.folder):
-        tokenizer.vocabulary.check_draft(load_tokenizer(draft).vocabulary, draft.name)
     return tokenizer

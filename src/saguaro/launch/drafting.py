@@ -12,7 +12,7 @@ from saguaro.drafters.ngram import NgramDrafter
 from saguaro.drafters.shortcut import ShortcutDrafter
 from saguaro.launch import plugins
 from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, Capacity, make_pool
-from saguaro.launch.models import Model, draft_model, load_tokenizer, open_checkpoint
+from saguaro.launch.models import Model, draft_model, open_draft
 from saguaro.machine.placement import Place
 from saguaro.options import names_class
 from saguaro.sampling.coupling import Coupling
@@ -27,6 +27,7 @@ from saguaro.speculation.planners.geometric import GeometricPlanner
 from saguaro.speculation.planners.planner import Planner
 from saguaro.speculation.planners.probability import ProbabilityPlanner
 from saguaro.speculation.planners.uniform import UniformPlanner
+from saguaro.text.tokenizer import tokenizer_json
 
 # Planners rank at least this many tokens at each position, whatever the budget.
 MIN_CANDIDATES = 9
@@ -89,7 +90,7 @@ def _drafter(setup: DraftSetup, candidates: int, model: Model | None) -> Drafter
     if not is_model(setup.source):
         return _modelless(setup.source, setup.vocab)
     settings = setup.settings
-    model = model or draft_model(settings, open_checkpoint(settings, setup.source), setup.place.device)
+    model = model or draft_model(settings, open_draft(settings, setup.source), setup.place.device)
     pool = make_pool(setup.capacity.kv_tokens + branch_tokens(settings), setup.capacity.idle_tokens)
     return ModelDrafter(model.runner(setup.place, pool), make_coupling(settings), setup.vocab, candidates)
 
@@ -120,7 +121,7 @@ def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator
 
 def _grammars(setup: DraftSetup) -> Grammars | None:
     name = setup.tokenizer
-    return Grammars(lambda: load_tokenizer(open_checkpoint(setup.settings, name)).as_json()) if name else None
+    return Grammars(lambda: tokenizer_json(open_draft(setup.settings, name).tokenizer_source)) if name else None
 
 
 def _modelless(name: str, vocab: int) -> Drafter:

@@ -1,16 +1,21 @@
 """A model that is to be run: its checkpoint, its precision and its device. The weights load on first use."""
 
+import filecmp
 from dataclasses import dataclass
+from pathlib import Path
 
 from saguaro.config import Settings
+from saguaro.errors import ModelError, OptionError
 from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Footprint
 from saguaro.machine.placement import Place, is_gpu, make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
 from saguaro.models.dummy import DummyCheckpoint
+from saguaro.models.files import first_bytes
 from saguaro.models.loader import Precision, load_decoder
 from saguaro.models.shard import WHOLE, Shard
+from saguaro.models.sources import open_model
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
 from saguaro.runtime.runner import Runner
@@ -31,7 +36,7 @@ class Model:
 
     @property
     def _key(self) -> tuple[object, ...]:
-        return self.checkpoint.folder, self.precision, self.device, self.backend, self.shard
+        return self.checkpoint.location, self.precision, self.device, self.backend, self.shard
 
     def footprint(self, local_ranks: int = 1, branch_tokens: int = 0) -> Footprint:
         """Ranks on a CPU share its memory. Those on GPUs are taken to have as much as the first."""
@@ -44,7 +49,14 @@ class Model:
     def workload(self) -> str:
         """All that its speed depends on. The values of the weights do not count."""
         shape = self.checkpoint.architecture
-        sizes = (shape.parameters, shape.layers, shape.hidden, shape.kv_heads, shape.vocab)
+        sizes = (
+            shape.parameters,
+            shape.layers,
+            shape.hidden,
+            shape.kv_heads,
+            shape.vocab,
+            self.precision.weight_bytes(self.checkpoint),
+        )
         return repr((sizes, self.checkpoint.dtype, self.precision, self.backend))
 
     def loaded(self, place: Place) -> tuple[Decoder, Backend]:
@@ -58,21 +70,56 @@ class Model:
         return Runner(*self.loaded(place), pool)
 
 
-def open_checkpoint(settings: Settings, name: str) -> Checkpoint:
-    return DummyCheckpoint(name) if settings.load_format == "dummy" else Checkpoint(name)
+def open_target(settings: Settings) -> Checkpoint:
+    return _open(settings, settings.model, settings.revision)
+
+
+def open_draft(settings: Settings, name: str) -> Checkpoint:
+    return _open(settings, name, settings.draft_revision)
+
+
+def _open(settings: Settings, name: str, revision: str | None) -> Checkpoint:
+    checkpoint = open_model(name, revision, settings.hf_token)
+    return DummyCheckpoint(checkpoint) if settings.load_format == "dummy" else checkpoint
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    return Tokenizer.load(checkpoint.folder)
+    if isinstance(source := checkpoint.tokenizer_source, Path):
+        if not (source / "tokenizer.json").exists():
+            raise ModelError(f"{source} has no tokenizer.json; transformers' save_pretrained writes one")
+        first_bytes(source / "tokenizer.json")
+    try:
+        return Tokenizer.load(source)
+    except Exception as error:  # tokenizers raises plain Exception
+        raise ModelError(f"cannot read the tokenizer in {checkpoint.location}: {error}") from None
+
+
+def paired_tokenizer(target: Checkpoint, draft: Checkpoint | None = None) -> Tokenizer:
+    """The target's, once the draft's is known to agree. Siblings mostly have the very same file."""
+    tokenizer = load_tokenizer(target)
+    if (
+        draft is not None
+        and not filecmp.cmpfiles(target.location, draft.location, ["tokenizer.json"], shallow=False)[0]
+    ):
+        tokenizer.vocabulary.check_draft(load_tokenizer(draft).vocabulary, draft.name)
+    return tokenizer
 
 
 def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf: Shelf, rank: int = 0) -> Model:
     shard = Shard(rank, settings.tensor_parallel_size)
     shard.check(checkpoint.architecture)
-    precision = Precision(settings.dtype, settings.quantization or "none")
+    precision = _precision(settings, checkpoint, settings.quantization, "none")
     return Model(checkpoint, precision, device, settings.backend, shelf, shard)
 
 
 def draft_model(settings: Settings, checkpoint: Checkpoint, device: str) -> Model:
-    precision = Precision(settings.dtype, settings.draft_quantization or ("int8" if device == "cpu" else "none"))
+    precision = _precision(settings, checkpoint, settings.draft_quantization, "int8" if device == "cpu" else "none")
     return Model(checkpoint, precision, device, settings.backend, {})
+
+
+def _precision(settings: Settings, checkpoint: Checkpoint, asked: str | None, usual: str) -> Precision:
+    if not checkpoint.quantized_bits():
+        return Precision(settings.dtype, asked or usual)
+    if asked not in (None, "none"):
+        raise OptionError(f"{checkpoint.name} is already quantised, and keeps its values; leave out {asked}")
+    return Precision(settings.dtype)

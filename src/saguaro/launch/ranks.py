@@ -16,7 +16,7 @@ from saguaro.config import Settings
 from saguaro.errors import OptionError, RankError, SaguaroError
 from saguaro.kv.pages import PagePool
 from saguaro.launch.child import ChildChannel
-from saguaro.launch.models import Model, Shelf, open_checkpoint, target_model
+from saguaro.launch.models import Model, Shelf, open_target, target_model
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Place
@@ -147,7 +147,7 @@ def _obey(settings: Settings, seat: Seat, group: Group) -> NoReturn:
                 if seat.rank != seat.local_rank:  # another host, with cores of its own
                     place = placement.taking_turns(settings, Hardware.detect(), (place.device, place.device)).target
                 own, runner = place.of_rank(seat.local_rank, seat.local_size), None
-                model = target_model(settings, open_checkpoint(settings, settings.model), own.device, shelf, seat.rank)
+                model = target_model(settings, open_target(settings), own.device, shelf, seat.rank)
                 runner = ShardRunner(*model.loaded(own), PagePool(pages), group)
             case order:
                 assert runner is not None

@@ -10,7 +10,7 @@ import torch
 from saguaro.config import Settings
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit, free_bytes
-from saguaro.launch.models import draft_model, load_tokenizer, open_checkpoint
+from saguaro.launch.models import draft_model, load_tokenizer, open_target
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.speculation import worker
@@ -23,13 +23,13 @@ logger = logging.getLogger(__name__)
 class Service:
     def __init__(self, settings: Settings) -> None:
         """`settings.model` is the draft, and `device` and `threads` are its own."""
-        self._settings = settings = replace(settings, draft=settings.model)
+        self._settings = settings = replace(settings, draft=settings.model, draft_revision=settings.revision)
         drafting.check_plugins(settings)
         device = placement.devices(settings, torch.cuda.device_count())[0][0]
         self._place = placement.taking_turns(settings, Hardware.detect(), (device, device)).draft
         self._model, self._vocabulary, self._capacity = None, None, Capacity(0, 0, 0, None)
         if drafting.is_model(settings.model):
-            checkpoint = open_checkpoint(settings, settings.model)
+            checkpoint = open_target(settings)
             self._model = draft_model(settings, checkpoint, device)
             needs = self._model.footprint(branch_tokens=drafting.branch_tokens(settings))
             free = {device: free_bytes(device, settings)}

@@ -23,13 +23,19 @@ class Family:
     defaults: Mapping[str, Any]  # what transformers assumes for keys that a config leaves out
     bias_keys: Mapping[str, tuple[str, ...]]  # config switches, and the projections that they give a bias
     head_norm: bool = False
+    always_biased: tuple[str, ...] = ()
 
 
 _ATTENTION_BIAS = {"attention_bias": (*QKV, ATTENTION_OUT)}
+_QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, {**_ATTENTION_BIAS, "mlp_bias": (*GATE_UP, DOWN)}),
+    "mistral": Family({"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}, {}),
+    "qwen2": Family(
+        {"max_position_embeddings": 32768, "num_key_value_heads": 32, **_QWEN_WINDOW}, {}, always_biased=QKV
+    ),
     "qwen3": Family(
-        {"max_position_embeddings": 32768, "head_dim": 128, "num_key_value_heads": 32},
+        {"max_position_embeddings": 32768, "head_dim": 128, "num_key_value_heads": 32, **_QWEN_WINDOW},
         _ATTENTION_BIAS,
         head_norm=True,
     ),
@@ -38,6 +44,7 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Architecture:
+    family: str
     layers: int
     hidden: int
     intermediate: int
@@ -46,6 +53,7 @@ class Architecture:
     head_dim: int
     vocab: int
     max_positions: int
+    is_windowed: bool  # it could go further with a sliding window, which below max_positions changes nothing
     eps: float
     rope: Rope
     tied: bool
@@ -81,6 +89,8 @@ class Architecture:
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
     """Reads the contents of a config.json, as transformers v4 or v5 writes it."""
     kind = config.get("model_type")
+    if any(config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")):
+        raise ModelError(f"mixtures of experts, such as this {kind!r}, are not supported; use a dense model")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise ModelError(f"the architecture {kind!r} is not supported; these are: {', '.join(FAMILIES)}")
     family = FAMILIES[kind]
@@ -90,19 +100,23 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     def size(key: str, default: int | None = None) -> int:
         value = default if config.get(key) is None else config[key]
         if value is None or not is_whole(value) or value < 1:
-            raise ModelError(f"config.json needs a positive whole number for {key}, not {value!r}")
+            raise ModelError(f"the config needs a positive whole number for {key}, not {value!r}")
         return int(value)
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
     kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
-    if heads % kv_heads or head_dim % 2:
-        raise ModelError(f"config.json has {heads} heads of size {head_dim} on {kv_heads} KV heads, which cannot be")
+    if heads % kv_heads or head_dim % 2 or head_dim > 4096:
+        raise ModelError(f"the config has {heads} heads of size {head_dim} on {kv_heads} KV heads, which cannot be")
     max_positions = size("max_position_embeddings")
     try:
         rope, eps = read_rope(config, head_dim, max_positions), float(config.get("rms_norm_eps", 1e-6))
-    except (KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"config.json has a missing or bad rope or norm setting: {error}") from None
+        windowed = _slides(config, size("num_hidden_layers"))
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"the config has a missing or bad rope or norm setting: {error}") from None
+    reach = max(max_positions, rope.reach)
+    window = size("sliding_window") if windowed else reach
     return Architecture(
+        family=kind,
         layers=size("num_hidden_layers"),
         hidden=hidden,
         intermediate=size("intermediate_size"),
@@ -110,19 +124,32 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab=size("vocab_size"),
-        max_positions=max_positions,
+        max_positions=min(reach, window),
+        is_windowed=window < reach,
         eps=eps,
         rope=rope,
         tied=bool(config.get("tie_word_embeddings")),
         head_norm=family.head_norm,
-        biased=frozenset(name for key, names in family.bias_keys.items() if config.get(key) for name in names),
+        biased=frozenset(name for key, names in family.bias_keys.items() if config.get(key) for name in names)
+        | frozenset(family.always_biased),
     )
 
 
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    if config.get("quantization_config"):
-        raise ModelError("the checkpoint is already quantised; use the original and the quantization option")
+    if described := config.get("quantization_config") or config.get("quantization"):
+        method = described.get("quant_method", "mlx") if isinstance(described, dict) else described
+        raise ModelError(
+            f"the checkpoint is already quantised, as {method}, which is not supported; "
+            "use a GGUF of the model, or the original with the quantization option"
+        )
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ModelError(f"the activation {config['hidden_act']!r} is not supported; only silu is")
-    if config.get("use_sliding_window"):
-        raise ModelError("sliding-window attention is not supported")
+
+
+def _slides(config: Mapping[str, Any], layers: int) -> bool:
+    """Qwen has a switch for it, and then says in one of two ways which layers do."""
+    if not config.get("sliding_window") or not config.get("use_sliding_window", True):
+        return False
+    if config.get("layer_types"):
+        return "sliding_attention" in config["layer_types"]
+    return bool(config.get("max_window_layers", 0) < layers)

@@ -14,9 +14,14 @@ _DRAWN = 1_000_003
 
 
 class DummyCheckpoint(Checkpoint):
+    def __init__(self, real: Checkpoint) -> None:
+        self.name, self.location, self.architecture = real.name, real.location, real.architecture
+        self.generation_config, self.eos_ids = real.generation_config, real.eos_ids
+        self.tokenizer_source, self._dtype = real.tokenizer_source, real.dtype
+
     @property
     def dtype(self) -> torch.dtype:
-        return self.declared_dtype
+        return self._dtype
 
     @property
     def fingerprint(self) -> str:
@@ -30,9 +35,6 @@ class DummyCheckpoint(Checkpoint):
         if name.endswith("norm.weight"):
             return torch.ones(shape)
         return self._numbers[: math.prod(shape)].view(shape)[part]
-
-    def has_own_head(self) -> bool:
-        return not self.architecture.tied
 
     @cached_property
     def _numbers(self) -> torch.Tensor:

@@ -1,17 +1,19 @@
 """Streams a checkpoint's tensors into a back end, at the precision asked for."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from saguaro.models import architecture as names
 from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.decoder import Decoder, Layer
+from saguaro.models.decoder import Decoder, Layer, Projections
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.weight_cache import WeightCache
-from saguaro.ops.backend import Backend, HeadNorm, Matrix, Vector
+from saguaro.ops.backend import Backend, HeadNorm, Vector
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import BLOCK, Blocks, quantize
 
@@ -36,15 +38,17 @@ class Precision:
         return _BITS[self.quantization][is_table] if self.quantization in _BITS else None
 
     def weight_bytes(self, checkpoint: Checkpoint) -> int:
+        given = checkpoint.quantized_bits()
+
         def each(name: str) -> float:
             bits = self.bits(is_table=name in (names.EMBEDDING, names.HEAD))
-            return bits / 8 + 2 / BLOCK if bits else self.weight_dtype(checkpoint.declared_dtype).itemsize
+            return given.get(name) or (bits + 16 / BLOCK if bits else 8 * self.weight_dtype(checkpoint.dtype).itemsize)
 
-        return int(sum(math.prod(shape) * each(name) for name, shape in checkpoint.architecture.tensors().items()))
+        return int(sum(math.prod(shape) * each(name) for name, shape in checkpoint.architecture.tensors().items()) / 8)
 
     def kv_bytes_per_token(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> int:
         shape = checkpoint.architecture
-        size = self.kv_dtype(checkpoint.declared_dtype).itemsize
+        size = self.kv_dtype(checkpoint.dtype).itemsize
         return 2 * shape.layers * shard.kv_heads(shape) * shape.head_dim * size
 
 
@@ -62,35 +66,47 @@ class _Reader:
         self._shapes = checkpoint.architecture.tensors()
         self._cache = None
         if isinstance(backend, CpuBackend):
-            self._cache = WeightCache(backend, f"{checkpoint.folder.resolve()} {shard}", checkpoint.fingerprint)
+            self._cache = WeightCache(backend, f"{checkpoint.location.resolve()} {shard}", checkpoint.fingerprint)
 
     def vector(self, name: str) -> Vector:
         self._count([name])
-        return self._backend.vector(self._checkpoint.tensor(name))
+        return self._backend.vector(self._dense([name]))
 
-    def matrix(self, weights: list[str], biases: list[str], is_table: bool = False) -> Matrix:
-        """Several projections of one input become one matrix."""
+    def matrices(self, weights: list[str], biases: list[str], is_table: bool = False) -> Projections:
+        """Neighbours of one format become one matrix."""
         self._count(weights + biases)
-        bias = self._stacked(biases) if biases else None
-        bits = self._precision.bits(is_table)
-        if bits is None:
-            weight = self._stacked(weights)
-            return self._backend.matrix(weight.to(self._precision.weight_dtype(weight.dtype)), bias)
+        bias = self._dense(biases) if biases else None
+        if bits := self._precision.bits(is_table):
 
-        def quantized() -> Blocks:
-            return quantize(self._stacked(weights), bits)
+            def quantized() -> Blocks:
+                return quantize(self._dense(weights), bits)
 
-        if self._cache is None:
-            return self._backend.matrix(quantized(), bias)
-        return self._cache.matrix(f"{weights[0]}.int{bits}", quantized, bias)
+            if self._cache is None:
+                return (self._backend.matrix(quantized(), bias),)
+            return (self._cache.matrix(f"{weights[0]}.int{bits}", quantized, bias),)
+        runs = [self._stacked(list(run)) for _, run in itertools.groupby(map(self._part, weights), _format)]
+        shares = [None] * len(runs) if bias is None else bias.split([run.shape[0] for run in runs])
+        return tuple(map(self._backend.matrix, runs, shares))
 
-    def _stacked(self, tensors: list[str]) -> torch.Tensor:
-        shape = self._checkpoint.architecture
-        parts = [self._checkpoint.tensor(name, self._shard.part(name, shape)) for name in tensors]
+    def _part(self, name: str) -> Any:
+        return self._checkpoint.tensor(name, self._shard.part(name, self._checkpoint.architecture))
+
+    def _dense(self, tensors: list[str]) -> torch.Tensor:
+        parts: list[torch.Tensor] = list(map(self._part, tensors))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _stacked(self, parts: list[Any]) -> torch.Tensor | Blocks:
+        if isinstance(parts[0], Blocks):
+            return parts[0] if len(parts) == 1 else Blocks.stack(parts)
+        weight: torch.Tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return weight.to(self._precision.weight_dtype(weight.dtype))
 
     def _count(self, tensors: list[str]) -> None:
         self._advance(sum(math.prod(self._shapes.get(name, [0])) for name in tensors))
+
+
+def _format(weight: torch.Tensor | Blocks) -> object:
+    return weight.format if isinstance(weight, Blocks) else weight.dtype
 
 
 def load_decoder(
@@ -104,9 +120,9 @@ def load_decoder(
     read = _Reader(checkpoint, backend, precision, shard, advance)
 
     def layer(prefix: str) -> Layer:
-        def projection(*parts: str) -> Matrix:
+        def projection(*parts: str) -> Projections:
             biases = [f"{prefix}{part}.bias" for part in parts if shard.has_bias(part, shape)]
-            return read.matrix([f"{prefix}{part}.weight" for part in parts], biases)
+            return read.matrices([f"{prefix}{part}.weight" for part in parts], biases)
 
         head_norm = None
         if shape.head_norm:
@@ -116,15 +132,15 @@ def load_decoder(
             attention_norm=read.vector(f"{prefix}input_layernorm.weight"),
             qkv=projection(*names.QKV),
             head_norm=head_norm,
-            attention_out=projection(names.ATTENTION_OUT),
+            attention_out=projection(names.ATTENTION_OUT)[0],
             mlp_norm=read.vector(f"{prefix}post_attention_layernorm.weight"),
             gate_up=projection(*names.GATE_UP),
-            down=projection(names.DOWN),
+            down=projection(names.DOWN)[0],
         )
 
     # The largest tensors go first, while their temporary copies have room.
-    embedding = read.matrix([names.EMBEDDING], [], is_table=True)
-    head = read.matrix([names.HEAD], [], is_table=True) if checkpoint.has_own_head() else embedding
+    [embedding] = read.matrices([names.EMBEDDING], [], is_table=True)
+    head = read.matrices([names.HEAD], [], is_table=True)[0] if checkpoint.has_own_head() else embedding
     return Decoder(
         architecture=shape,
         shard=shard,

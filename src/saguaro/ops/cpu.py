@@ -72,6 +72,9 @@ class Recorder:
     def outputs(self, x: Value) -> Value:
         return self._record(self._program.outputs, x, width=x.width, outputs_only=True)
 
+    def join(self, a: Value, b: Value) -> Value:
+        return self._record(self._program.join, a, b, width=a.width + b.width, outputs_only=a.outputs_only)
+
     def all_reduce(self, x: Value, reduce: Reduce) -> Value:
         self._program.visit(x, lambda rows: reduce(from_numpy(rows)))
         return x
@@ -94,9 +97,10 @@ class CpuBackend:
     def pack(self, weight: Tensor | Blocks) -> Packed:
         outputs, inputs = weight.shape
         if isinstance(weight, Blocks):
-            format = Format(f"int{weight.bits}", weight.codes.shape[2], weight.offsets is not None, outputs, inputs)
+            header = (weight.offsets is not None, weight.scales.itemsize == 4)
+            format = Format(f"int{weight.bits}", weight.codes.shape[2], *header, outputs, inputs)
             return Packed(pack_blocks(weight, self.arena), format)
-        format = Format(str(weight.dtype).removeprefix("torch."), 0, False, outputs, inputs)
+        format = Format(str(weight.dtype).removeprefix("torch."), 0, False, False, outputs, inputs)
         return Packed(pack_dense(weight, self.arena), format)
 
     def adopt(self, packed: Packed, bias: Tensor | None = None) -> Matrix:

@@ -5,9 +5,9 @@ in which each vector lane belongs to one channel:
 
 - float32, float16: [input][lane].
 - bfloat16: [input pair][lane][2], so that a shift and a mask each make a float32 vector.
-- int8: for each block, [lane] float16 scales, [lane] float16 offsets if any, then the codes plus
-  128 as [input / 4][lane][4].
-- int4: the same with codes plus 8, and two groups of four inputs in the low and the high nibbles.
+- int8: for each block, [lane] scales and [lane] offsets if any, in float16 or float32, then the
+  codes plus 128 as [input / 4][lane][4].
+- int4: the same with unsigned codes, and two groups of four inputs in the low and the high nibbles.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ class Format(NamedTuple):
     storage: str  # the name of a _native.Storage
     block: int
     has_offset: bool
+    wide_scales: bool
     outputs: int
     inputs: int
 
@@ -93,16 +94,16 @@ def pack_blocks(weight: Blocks, arena: Arena) -> NDArray[np.uint8]:
     def by_panel(x: Tensor) -> Tensor:  # [panel, lane, block, ...]
         return torch.unflatten(_pad(pad_outputs(x), 1, _native.INPUT_ALIGNMENT // block), 0, (-1, LANES))
 
-    codes = by_panel(weight.codes).view(torch.uint8) + 2 ** (weight.bits - 1)
+    codes = by_panel(weight.codes).view(torch.uint8) + weight.zero_point
     words = codes.view(torch.int32)
     if weight.bits == 4:
         words = words[..., 0::2] | words[..., 1::2] << 4
     headers = [by_panel(x) for x in (weight.scales, weight.offsets) if x is not None]
     count, _, blocks, groups = words.shape
-    header_bytes = 2 * LANES * len(headers)
+    header_bytes = weight.scales.itemsize * LANES * len(headers)
     panels = arena.take(count, blocks, header_bytes + 4 * LANES * groups)
     target = torch.from_numpy(panels)
-    target[..., :header_bytes].view(torch.float16).copy_(torch.cat(headers, 1).transpose(1, 2))
+    target[..., :header_bytes].view(weight.scales.dtype).copy_(torch.cat(headers, 1).transpose(1, 2))
     target[..., header_bytes:].view(torch.int32).unflatten(2, (groups, LANES)).copy_(words.permute(0, 2, 3, 1))
     return panels.reshape(count, -1)
 

@@ -13,8 +13,8 @@ _CHUNK = 1 << 18
 class Blocks:
     """weight = scale * code + offset, where 16 or 32 consecutive inputs share a scale and an offset."""
 
-    codes: torch.Tensor  # int8, [outputs, blocks, 16 or 32], each within `bits` signed bits
-    scales: torch.Tensor  # float16, [outputs, blocks]
+    codes: torch.Tensor  # int8, [outputs, blocks, 16 or 32], of `bits` signed bits; but 0 to 15 at 4 bits with offsets
+    scales: torch.Tensor  # float16 or float32, [outputs, blocks]
     offsets: torch.Tensor | None  # like scales
     bits: int
     inputs: int  # the last block may be padded
@@ -22,6 +22,31 @@ class Blocks:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.codes), self.inputs
+
+    @property
+    def zero_point(self) -> int:
+        """Added to the codes, it makes them unsigned."""
+        return 0 if self.bits == 4 and self.offsets is not None else 1 << self.bits - 1
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        return self.bits, self.codes.shape[2], self.scales.dtype, self.offsets is None
+
+    def columns(self, inputs: slice) -> "Blocks | torch.Tensor":
+        """Where the cut goes through a block, the same values in float32."""
+        (start, stop, _), block = inputs.indices(self.inputs), self.codes.shape[2]
+        if start % block or stop % block:
+            return self.dequantize()[:, inputs]
+        kept = (slice(None), slice(start // block, stop // block))
+        offsets = None if self.offsets is None else self.offsets[kept]
+        return Blocks(self.codes[kept], self.scales[kept], offsets, self.bits, stop - start)
+
+    @staticmethod
+    def stack(parts: "list[Blocks]") -> "Blocks":
+        """They have one format."""
+        offsets = [part.offsets for part in parts if part.offsets is not None]
+        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        return Blocks(codes, scales, torch.cat(offsets) if offsets else None, parts[0].bits, parts[0].inputs)
 
     def dequantize(self) -> torch.Tensor:
         weight = self.codes * self.scales.float()[..., None]

@@ -41,6 +41,9 @@ class TorchOps:
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
+    def join(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], 1)
+
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 

@@ -1,14 +1,15 @@
 """A checkpoint's tokenizer and chat template."""
 
-import filecmp
 import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from saguaro.errors import ModelError, OptionError, PromptError
+from saguaro.errors import OptionError, PromptError
+from saguaro.text import gguf_tokenizer
 from saguaro.text.conversation import normalize
 from saguaro.text.prompt_file import read_text
 from saguaro.text.vocabulary import Vocabulary
@@ -29,16 +30,19 @@ class Tokenizer:
         self._core.no_padding()
 
     @staticmethod
-    def load(folder: Path) -> "Tokenizer":
+    def load(source: Path | Mapping[str, Any]) -> "Tokenizer":
+        """From a folder, or from a GGUF file's metadata."""
         from transformers import PreTrainedTokenizerFast
 
-        if not (folder / "tokenizer.json").exists():
-            raise ModelError(f"{folder} has no tokenizer.json; transformers' save_pretrained writes one")
-        try:
-            # Not AutoTokenizer: its classes rebuild the splitting rules, and can lose the file's own.
-            return Tokenizer(PreTrainedTokenizerFast.from_pretrained(folder))
-        except Exception as error:  # tokenizers raises plain Exception
-            raise ModelError(f"cannot read the tokenizer in {folder}: {error}") from None
+        if not isinstance(source, Path):
+            return Tokenizer(PreTrainedTokenizerFast(**gguf_tokenizer.describe(source)))
+        # Not AutoTokenizer: its classes rebuild the splitting rules, and can lose the file's own.
+        wrapped = PreTrainedTokenizerFast.from_pretrained(source)
+        if not wrapped.chat_template and (legacy := source / "chat_template.json").exists():
+            wrapped.chat_template = json.loads(legacy.read_bytes())["chat_template"]
+        if isinstance(wrapped.chat_template, str):  # an editor's byte-order mark would go into every prompt
+            wrapped.chat_template = wrapped.chat_template.removeprefix("\ufeff")
+        return Tokenizer(wrapped)
 
     @property
     def eos_id(self) -> int | None:
@@ -130,9 +134,9 @@ class Tokenizer:
         return Vocabulary(tokens, self._added)
 
 
-def same_file(folder: Path, other: Path) -> bool:
-    """Whether two models have the very same tokenizer.json, as siblings mostly do."""
-    try:
-        return filecmp.cmp(folder / "tokenizer.json", other / "tokenizer.json", shallow=False)
-    except OSError:
-        return False
+def tokenizer_json(source: Path | Mapping[str, Any]) -> str:
+    """As `Tokenizer.load(source).as_json()`, but without the seconds that importing transformers takes."""
+    if isinstance(source, Path):
+        return (source / "tokenizer.json").read_text("utf-8")
+    text: str = gguf_tokenizer.describe(source)["tokenizer_object"].to_str()
+    return text

@@ -50,6 +50,9 @@ class CudaOps:
     def add(self, a: Value, b: Value) -> Value:
         return Value(a.tensor, b.tensor)
 
+    def join(self, a: Value, b: Value) -> Value:
+        return Value(torch.cat([a.tensor, b.tensor], 1))
+
     def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
         x.base, out = rows.norm(x.base, x.addend, weight, eps, self._dtype)
         x.addend = None

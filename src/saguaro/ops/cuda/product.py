@@ -38,7 +38,7 @@ class QuantizedMatrix:
         """Some rows, in float32."""
         codes = self.codes[index]
         if self.bits == 4:
-            codes = torch.stack([codes << 4 >> 4, codes >> 4], -1)
+            codes = torch.stack([codes << 4 >> 4, codes >> 4], -1) & (-1 if self.offsets is None else 15)
         offsets = None if self.offsets is None else self.offsets[index]
         blocks = codes.reshape(len(index), -1, self.block)
         return Blocks(blocks, self.scales[index], offsets, self.bits, self.inputs).dequantize().contiguous()
@@ -60,7 +60,7 @@ def _product(
         at = start * BITS // 8 + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
         whole = tl.load(codes + wide * width + at, (wide < OUTPUTS) & (at < width), 0).to(tl.int32)
         if BITS == 4:
-            whole = tl.join(whole << 28 >> 28, whole >> 4)
+            whole = tl.join(whole << 28 >> 28, whole >> 4) & (15 if HAS_OFFSET else -1)
         blocks = start // BLOCK + tl.arange(0, BLOCK_K // BLOCK)[None, :]
         present = (wide < OUTPUTS) & (blocks < BLOCKS)
         weights = tl.reshape(whole, [BLOCK_N, BLOCK_K // BLOCK, BLOCK]).to(tl.float32)

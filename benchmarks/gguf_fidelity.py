@@ -1,0 +1,70 @@
+"""Checks real GGUF files: our weights against the gguf package's, and our ids and top tokens against llama.cpp's."""
+
+import argparse
+import json
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+
+from benchmarks.divergence import our_logits, recorded_tokens, their_logits
+from saguaro.launch.models import load_tokenizer
+from saguaro.models.sources import open_model
+from saguaro.ops.quantize import Blocks
+from saguaro.text.prompt_file import read_prompts
+
+TEXTS = [
+    "Ça coûte 12 345,67 €, n'est-ce pas? Größe: 3½. I'LL say it's e\u0301 or é.",
+    "Кактус растёт медленно. Ο κάκτος. الصبار ينمو ببطء. कैक्टस धीरे बढ़ता है। กระบองเพชร",
+    "仙人掌长得很慢。サボテンは２０２４年に咲いた。선인장 🌵👩‍🔬\u00a0!",
+    "def f(x):\r\n\tif x  >= 0x1F:   \n\n\n        return {'a': [1,22,333,4444]}  # ok\n<|im_end|> <|im_start|>user",
+]
+_TOKENIZE = (
+    "import json, sys, llama_cpp; model = llama_cpp.Llama(sys.argv[1], vocab_only=True, verbose=False);"
+    "print(json.dumps([model.tokenize(text.encode(), True, True) for text in json.load(sys.stdin)]))"
+)
+
+
+def equal_weights(path: str) -> bool:
+    checkpoint, stored = open_model(path), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    shape = checkpoint.architecture
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, shape.layers)
+    for name in shape.tensors():
+        ours, tensor = checkpoint.tensor(name), stored[names.get_name(name, (".weight", ".bias"))]
+        values = ours.dequantize() if isinstance(ours, Blocks) else ours.float()
+        if shape.family == "llama" and ("q_proj" in name or "k_proj" in name):
+            values = torch.unflatten(values, 0, (-1, 2, shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        if not np.array_equal(values.numpy(), gguf.dequantize(tensor.data, tensor.tensor_type)):
+            return False
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--python", required=True, help="one that has llama-cpp-python")
+    parser.add_argument("--prompts", type=Path, nargs="*", default=[], help="more text to tokenize")
+    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores.json"), help="from studies.py")
+    parser.add_argument("--tokens", type=int, default=512)
+    options = parser.parse_args()
+    texts = TEXTS + [str(prompt) for file in options.prompts for prompt in read_prompts(file)]
+    tokens = recorded_tokens(options.recording, options.tokens)
+    for path in options.files:
+        command, tokenizer = [options.python, "-c", _TOKENIZE, path], load_tokenizer(open_model(path))
+        theirs = json.loads(subprocess.check_output(command, input=json.dumps(texts), text=True))
+        same_ids = sum(tokenizer.encode(text) == ids for text, ids in zip(texts, theirs, strict=True))
+        tops = (
+            logits.argmax(-1)
+            for logits in (our_logits(path, "none", tokens), their_logits(options.python, path, tokens))
+        )
+        print(
+            f"{Path(path).name}: equal weights {equal_weights(path)}, equal ids for {same_ids} of {len(texts)} texts, "
+            f"same top token {torch.eq(*tops).float().mean():.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""A GGUF file's metadata and its table of tensors.
+
+The gguf package makes an array for each string, which takes many seconds for a large vocabulary, in
+each process. It serves as this reader's oracle in the tests.
+"""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from saguaro.errors import ModelError
+from saguaro.models.files import first_bytes
+
+MAGIC = b"GGUF"
+# By type number. 8 is a string and 9 an array.
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    shape: tuple[int, ...]  # outermost first, as in torch
+    kind: int
+    start: int  # in the file
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data, self.at = data, len(MAGIC)
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        layout = struct.Struct(f"<{count}{code}")
+        self.at += layout.size
+        return layout.unpack_from(self._data, self.at - layout.size)
+
+    def string(self) -> str:
+        start = self.at + _LENGTH.size
+        self.at = start + _LENGTH.unpack_from(self._data, self.at)[0]
+        if self.at > len(self._data):
+            raise OverflowError
+        return self._data[start : self.at].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.numbers(_SCALARS[kind])[0]
+        [kind], [count] = self.numbers("I"), self.numbers("Q")
+        return (
+            list(self.numbers(_SCALARS[kind], count)) if kind in _SCALARS else [self.value(kind) for _ in range(count)]
+        )
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
+    if not first_bytes(path).startswith(MAGIC):
+        raise ModelError(f"{path} is no GGUF file; fetch it again")
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        read = _Reader(data)
+        try:
+            if (version := read.numbers("I")[0]) not in (2, 3):
+                raise ModelError(f"{path} is GGUF of version {version} or big-endian; only versions 2 and 3 are read")
+            tensors, keys = read.numbers("Q", 2)
+            metadata = {read.string(): read.value(*read.numbers("I")) for _ in range(keys)}
+            table: list[tuple[Any, ...]] = [
+                (read.string(), read.numbers("Q", *read.numbers("I"))[::-1], *read.numbers("I"), *read.numbers("Q"))
+                for _ in range(tensors)
+            ]
+            start = read.at + -read.at % int(metadata.get("general.alignment", 32))
+        except (struct.error, ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
+            raise ModelError(
+                f"{path} is truncated or damaged: its header claims more than it holds; fetch it again"
+            ) from None
+    return metadata, {name: Entry(path, shape, kind, start + offset) for name, shape, kind, offset in table}

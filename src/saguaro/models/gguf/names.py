@@ -1,0 +1,23 @@
+"""What the names of GGUF files say: the quantisation, and the parts of a split model."""
+
+import re
+from collections.abc import Iterable
+
+_SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+
+
+def split_names(name: str) -> list[str]:
+    """Every file of the model that this one belongs to, in order."""
+    match = _SPLIT.search(name)
+    if not match:
+        return [name]
+    return [f"{name[: match.start()]}-{part + 1:05}-of-{match[1]}.gguf" for part in range(max(1, int(match[1])))]
+
+
+def pick(names: Iterable[str], wanted: str | None) -> list[str]:
+    """The first file of each model whose name ends in `wanted`. A vision projector is no model."""
+    firsts = {split_names(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name}
+    ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$" if wanted else "", re.IGNORECASE)
+    found = sorted(name for name in firsts if ending.search(_SPLIT.sub(".gguf", name)))
+    # Some repositories offer one model both whole and split.
+    return [name for name in found if not (_SPLIT.search(name) and _SPLIT.sub(".gguf", name) in found)]

@@ -1,0 +1,86 @@
+"""Builds the tokenizer that a GGUF file's metadata describes, so that it gives llama.cpp's ids."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from saguaro.errors import ModelError
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+
+# A file only names its rule for cutting text into words. These are the patterns of each model's tokenizer.json.
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_SPACING = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACING
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|"
+# The patterns, applied in turn, and whether it is of Llama 3's kind: a BOS by default, and known words taken whole.
+_SPLITTING = {
+    "gpt-2": ([_GPT2], False),
+    "smollm": ([r"\p{N}", _GPT2], False),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), ([_WORDS.replace("DIGITS", r"\p{N}{1,3}")], True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), ([_WORDS.replace("DIGITS", r"\p{N}")], False)),
+    "tekken": ([_TEKKEN + _SPACING], True),
+}
+
+
+def describe(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of transformers' PreTrainedTokenizerFast."""
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if own.get("model") not in ("gpt2", "llama"):
+        raise ModelError(f"the kind {own.get('model')!r} is not supported; use the model's safetensors")
+    tokens: list[str] = own["tokens"]
+    kinds = own.get("token_type") or [1] * len(tokens)
+    # Unused tokens only pad the embedding.
+    vocab = {text: token for token, text in enumerate(tokens) if kinds[token] != _UNUSED}
+    core, starts_with_bos = _byte_level(own, vocab) if own["model"] == "gpt2" else (_sentencepiece(own, vocab), True)
+    added = [
+        (text, kind) for text, kind in zip(tokens, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ]
+    core.add_tokens([AddedToken(text, normalized=False, special=kind != _USER_DEFINED) for text, kind in added])
+
+    ids = {kind: own[f"{kind}_token_id"] for kind in ("bos", "eos") if f"{kind}_token_id" in own}
+    if own.get("add_bos_token", starts_with_bos) and "bos" in ids:
+        bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
+        core.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[bos])
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {name: metadata[key] for name, key in keys.items() if key in metadata}
+    return {
+        "tokenizer_object": core,
+        "chat_template": templates if "tool_use" in templates else templates.get("default"),
+        **{f"{kind}_token": tokens[token] for kind, token in ids.items()},
+    }
+
+
+def _byte_level(own: Mapping[str, Any], vocab: dict[str, int]) -> tuple[Tokenizer, bool]:
+    if own.get("pre") not in _SPLITTING:
+        raise ModelError(
+            f"the pre-tokenizer {own.get('pre')!r} is not supported; use a newer conversion or the model's safetensors"
+        )
+    patterns, like_llama3 = _SPLITTING[own["pre"]]
+    merges = [tuple(merge.split(" ", 1)) for merge in own["merges"]]
+    core = Tokenizer(models.BPE(vocab, merges, ignore_merges=like_llama3))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    core.decoder = decoders.ByteLevel()
+    return core, like_llama3
+
+
+def _sentencepiece(own: Mapping[str, Any], vocab: dict[str, int]) -> Tokenizer:
+    """It joins whichever neighbours make the token of the highest score, which is a list of merges in that order."""
+    ranked = sorted(vocab, key=lambda text: -own["scores"][vocab[text]])
+    cuts = ((text[:cut], text[cut:]) for text in ranked for cut in range(1, len(text)))
+    core = Tokenizer(
+        models.BPE(vocab, [cut for cut in cuts if cut[0] in vocab and cut[1] in vocab], byte_fallback=True)
+    )
+    prefixed = bool(own.get("add_space_prefix", True))
+    core.normalizer = normalizers.Sequence(
+        [*[normalizers.Prepend(_SPACE)] * prefixed, normalizers.Replace(" ", _SPACE)]
+    )
+    restore = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*restore, *[decoders.Strip(" ", 1, 0)] * prefixed])
+    return core

@@ -1,0 +1,193 @@
+"""GGUF files, written and dequantised by the gguf package."""
+
+import json
+import math
+import random
+import re
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro.models.gguf.types import TYPES, name_of
+from saguaro.models.sources import open_model
+from saguaro.ops.cpu import CpuBackend
+from saguaro.text.tokenizer import Tokenizer
+from tests import tiny
+from tests.models.test_against_transformers import CASES, assert_matches
+from tests.models.test_refusals import POINTER
+from tests.ops.test_products import on_rows
+
+PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
+HELLO = [{"role": "user", "content": "the tin <s>é"}]
+WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+
+
+def write(model, path, kind=lambda name: Kind.F32, metadata=None, leave_out="", **options):
+    """As llama.cpp's converter would."""
+    config, rope = model.config, model.config.rope_parameters
+    family = config.model_type.replace("mistral", "llama")
+    writer = gguf.GGUFWriter(path, family, **options)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+    described = json.loads(tiny.byte_tokenizer().backend_tokenizer.to_str())["model"]
+    tokens = sorted(described["vocab"], key=described["vocab"].get)
+    kinds = [3 if token in (tiny.BOS, tiny.EOS) else 1 for token in range(len(tokens))]
+    own = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": kinds, "add_bos_token": True}
+    own |= {"merges": list(map(" ".join, described["merges"])), "bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
+    everything = {f"tokenizer.ggml.{key}": value for key, value in own.items()} | {
+        "tokenizer.chat_template": tiny.TEMPLATE
+    }
+    for key, value in (everything | (metadata or {})).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
+    for name, tensor in model.named_parameters():
+        if family == "llama" and re.search("[qk]_proj", name):
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        stored = names.get_name(name, (".weight", ".bias"))
+        own_kind = kind(stored) if tensor.dim() == 2 else Kind.F32
+        if stored != leave_out:
+            writer.add_tensor(stored, gguf.quantize(tensor.numpy(), own_kind), raw_dtype=own_kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("number", TYPES, ids=lambda number: TYPES[number].name)
+def test_each_type_keeps_its_exact_values_inside_the_kernels(number):
+    kind = TYPES[number]
+    assert (kind.name, kind.weights, kind.size) == (Kind(number).name, *gguf.GGML_QUANT_SIZES[Kind(number)])
+    raw = np.random.default_rng(number).integers(256, size=(40, 512 // kind.weights * kind.size), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        expected, ours = torch.from_numpy(gguf.dequantize(raw, Kind(number))), kind.read(raw)
+    held = on_rows(CpuBackend(), ours, lambda ops, rows: rows)
+    torch.testing.assert_close(held, expected, rtol=0, atol=0, equal_nan=True)
+    assert expected.isfinite().float().mean() > 0.8
+
+
+def test_other_types_go_by_their_names():
+    assert all(name_of(kind) in (kind.name, f"number {kind.value}") for kind in Kind if kind not in TYPES)
+
+
+@pytest.mark.parametrize("case", ["llama3 rope", "biases", "tied", "qwen2 yarn", "qwen3", "mistral"])
+def test_float32_files_match_transformers(case, tmp_path):
+    model = tiny.random_model(CASES[case][0], **CASES[case][1])
+    assert_matches(model, write(model, tmp_path / "sha256-0123abc"))
+
+
+def mixed(name):
+    return {"attn_q": Kind.Q4_1, "attn_k": Kind.Q4_1, "attn_v": Kind.Q5_0, "ffn_up": Kind.BF16}.get(
+        name.split(".")[-2], Kind.Q8_0
+    )
+
+
+def test_a_file_of_mixed_types_on_one_rank_and_on_four(tmp_path):
+    model = tiny.random_model("qwen2", **WIDE, initializer_range=0.1)
+    path = write(model, tmp_path / "mixed.gguf", mixed)
+    for parameter, stored in zip(model.parameters(), gguf.GGUFReader(path).tensors, strict=True):
+        parameter.copy_(torch.tensor(gguf.dequantize(stored.data, stored.tensor_type)))
+    expected = model(torch.arange(30)[None]).logits[0]
+    for ranks in (1, 4):  # a quarter of the heads is half a block
+        with LLM(path, tensor_parallel_size=ranks) as llm:
+            # Activations are rounded to eight bits, which is all that differs.
+            assert (
+                tiny.all_logits(tiny.engine_of(llm).verifier._runner, range(30)) - expected
+            ).norm() < 0.02 * expected.norm()
+    with pytest.raises(SaguaroError, match="already quantised, and keeps its values"):
+        LLM(path, quantization="int4")
+
+
+def test_a_split_file_as_target_and_as_draft_beside_safetensors(oracle, target, plain, tmp_path):
+    write(oracle, tmp_path / "m.gguf", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    [expected] = plain.chat(HELLO, PARAMS)
+    for pair in ((second, target, "sd"), (target, tmp_path, "ssd")):
+        with LLM(*pair[:2], mode=pair[2], lookahead=3) as llm:
+            [result] = llm.chat(HELLO, PARAMS)
+            assert llm.generate("a", PARAMS)[0].prompt_token_ids[0] == tiny.BOS
+        assert (result.prompt_token_ids, result.outputs) == (expected.prompt_token_ids, expected.outputs)
+        assert result.stats.tokens_per_round > 2
+    third.unlink()
+    with pytest.raises(SaguaroError, match=r"00003-of-00003\.gguf is missing"):
+        LLM(first)
+    with pytest.raises(SaguaroError, match="one part of a split model"):
+        LLM(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_sentencepiece_vocabulary():
+    pieces = ["▁", "a", "b", "▁a", "ab", "▁ab", "bb"]
+    tokens = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    own = {"model": "llama", "tokens": tokens, "token_type": [2, 3, *[6] * 256, *[1] * 7], "bos_token_id": 1}
+    own["scores"] = [0] * 258 + [-9, -9, -9, -3, -2, -4, -1]
+    tokenizer = Tokenizer.load({f"tokenizer.ggml.{key}": value for key, value in own.items()})
+    ids = tokenizer.encode("ab abbé")
+    assert [tokens[token] for token in ids] == ["<s>", "▁ab", "▁a", "bb", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "ab abbé"
+    assert b"".join(map(tokenizer.token_bytes, ids[1:])).decode() == " ab abbé"
+
+
+def edited(change):
+    return lambda model, path: path.write_bytes(change(write(model, path).read_bytes()))
+
+
+def retyped(data):
+    at = data.index(b"blk.1.ffn_up.weight") + len("blk.1.ffn_up.weight") + 4 + 16
+    return data[:at] + bytes([Kind.Q3_K]) + data[at + 1 :]
+
+
+REFUSED = {
+    "mixtures of experts": lambda model, path: write(model, path, metadata={"llama.expert_count": 8}),
+    "architecture 'gemma' is not supported": edited(lambda data: data.replace(b"llama", b"gemma")),
+    "type Q3_K, which is not supported; use a file such as Q4_K_M": edited(retyped),
+    "lack the tensor blk.1.attn_k.weight": lambda model, path: write(model, path, leave_out="blk.1.attn_k.weight"),
+    "header claims more than it holds": edited(lambda data: data[:-999]),
+    "truncated or damaged": edited(lambda data: data[:8] + b"\xff" * 8 + data[16:]),
+    "version 1 or big-endian": edited(lambda data: b"GGUF\1" + data[5:]),
+    "pre-tokenizer 'new' is not supported": lambda model, path: write(
+        model, path, metadata={"tokenizer.ggml.pre": "new"}
+    ),
+    "Git LFS pointer": lambda model, path: path.write_text(POINTER),
+    "is no GGUF file": lambda model, path: path.write_text("<html>"),
+    "no such folder or file": lambda model, path: None,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals(oracle, tmp_path, message):
+    REFUSED[message](oracle, tmp_path / "m.gguf")
+    with pytest.raises(SaguaroError, match=message):
+        LLM(tmp_path / "m.gguf")
+
+
+def test_a_damaged_header_is_refused_or_read_but_never_a_crash(oracle, tmp_path):
+    path, rng, refused = write(oracle, tmp_path / "m.gguf"), random.Random(0), 0
+    whole, size = path.read_bytes(), gguf.GGUFReader(path).data_offset
+    for _ in range(600):
+        at = rng.choice([rng.randrange(500), size - 1 - rng.randrange(1300)])
+        path.write_bytes(whole[:at] + bytes([rng.choice([0, 1, 9, 127, 255])]) + whole[at + 1 :])
+        try:
+            checkpoint = open_model(str(path))
+            assert all(math.prod(checkpoint.tensor(name).shape) for name in checkpoint.architecture.tensors())
+        except SaguaroError:
+            refused += 1
+    assert refused > 200
