@@ -1,5 +1,16 @@
 cmake_minimum_required(VERSION 3.18)
-project(saguaro LANGUAGES CXX)
+project(saguaro LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR
+    "Saguaro's kernels need a C++20 compiler, and none was found. Install one, then try again:\n"
+    "  Debian, Ubuntu: sudo apt install g++\n"
+    "  Fedora: sudo dnf install gcc-c++\n"
+    "  macOS: xcode-select --install\n")
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -10,7 +10,7 @@ demo: install
 	$(BIN)/saguaro bench $(TARGET) --draft $(DRAFT) --num-prompts 3 --max-tokens 32
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 kernels: install
 	tests/native/check-sanitized

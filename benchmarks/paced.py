@@ -30,6 +30,7 @@ from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.speculators import local_speculator
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
+from saguaro.machine.placement import Place
 from saguaro.ops.cpu import CpuBackend
 from saguaro.request import SamplingParams
 from saguaro.sampling.shared_noise import SharedNoise
@@ -104,7 +105,8 @@ def measure(path: Path, tokenizer: Tokenizer, mode: str, backup: str, batches: S
     )
     layout = placement.side_by_side(settings, Hardware.detect(), ("cpu", "cpu"))
     capacity = Capacity(4096, max(batches), POOL_TOKENS, None)
-    setup = DraftSetup(settings, source, layout.draft, capacity, replay.vocab)
+    # The stand-in uses no device. Naming one gives the speculator a GPU's bite of prompt.
+    setup = DraftSetup(settings, source, Place("cuda:0", 1, layout.draft.cpus), capacity, replay.vocab)
     runner: Any = PacedRunner(replay, replay.target, VERIFY_S, CpuBackend(1, layout.target.cpus))
     intake = Intake(tokenizer, runner.pool, replay.vocab, frozenset(), 4096, LOOKAHEAD * (mode != "ar"))
     points = []

@@ -2,15 +2,18 @@
 
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 logger = logging.getLogger(__name__)
 
+_LOG_EVERY_S = 5.0
+
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances a bar. Without a terminal, it logs each quarter instead."""
+    """Yields a function that advances a bar. Without a terminal, it logs now and then instead."""
     if sys.stderr is not None and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import Progress
@@ -19,12 +22,14 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
             task = bar.add_task(description, total=total)
             yield lambda amount: bar.advance(task, amount)
         return
-    done = 0
+    done, logged_at = 0, time.monotonic()
 
     def advance(amount: int) -> None:
-        nonlocal done
-        if min(4, 4 * (done + amount) // total) > 4 * done // total:
-            logger.info("%s: %d%%", description, 100 * (done + amount) // total)
+        nonlocal done, logged_at
         done += amount
+        if time.monotonic() - logged_at >= _LOG_EVERY_S:
+            logger.info("%s: %d%%", description, min(100, 100 * done // total))
+            logged_at = time.monotonic()
 
+    logger.info("%s...", description)
     yield advance

@@ -1,6 +1,8 @@
+import fcntl
 import io
 import json
 import logging
+import signal
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 
 from saguaro import SamplingParams
 from saguaro.cli.main import main
+from saguaro.engine.loop import Engine
 
 SEEDED = ["--seed", "3", "--max-tokens", "12"]
 
@@ -35,7 +38,7 @@ def answer(llm, *turns):
 def test_generate_streams_the_answer_and_reports_apart(saguaro, target, draft, plain):
     code, out, err = saguaro("generate", target, "héllo", "--draft", draft, "--mode", "ssd", *SEEDED)
     assert (code, out) == (0, answer(plain, "héllo") + "\n")
-    assert all(word in err for word in ("tokens/s", "tokens a round", "hit rate", "100%"))
+    assert all(word in err for word in ("tokens/s", "tokens a round", "hit rate", "Loading"))
 
 
 def test_generate_reads_standard_input(saguaro, target, plain):
@@ -119,3 +122,67 @@ def test_the_example_planner_runs_in_the_child_and_in_bench(saguaro, target, dra
     [[_, row]] = json.loads(saguaro("bench", target, *flags)[1])["tables"].values()
     assert row["same_text"] == 1
     assert row["hit_rate"] > 0.1
+
+
+def test_ctrl_c_loses_no_result_and_a_second_run_goes_on(saguaro, target, tmp_path, monkeypatch):
+    prompts, out, whole = tmp_path / "prompts.txt", tmp_path / "out.jsonl", tmp_path / "whole.jsonl"
+    prompts.write_text("\n".join(f"question {number} é" for number in range(30)))
+    command = [
+        "generate",
+        target,
+        "--prompts",
+        prompts,
+        "--seed",
+        1,
+        "--stop",
+        "e",
+        "--max-tokens",
+        40,
+        "--max-num-seqs",
+        4,
+    ]
+    step, ended = Engine.step, []
+
+    def interrupted(engine):
+        sequences = step(engine)
+        ended.extend(one for one in sequences if one.finish_reason)
+        if len(ended) >= 9:
+            signal.raise_signal(signal.SIGINT)
+        return sequences
+
+    def results(path):
+        return [(row["index"], row["outputs"]) for row in map(json.loads, path.read_bytes().splitlines())]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", interrupted)
+        code, shown, _ = saguaro(*command, "--json")
+        assert (code, len(shown.splitlines())) == (130, len(ended))
+        ended.clear()
+        assert saguaro(*command, "--output", out)[0] == 130
+    assert len(results(out)) == len(ended) < 30
+    kept = out.read_bytes()
+    out.write_bytes(kept + kept[:50])  # as kill -9 might leave it
+    assert f"already has {len(ended)} of 30" in saguaro(*command, "--output", out)[2]
+    assert set(kept.splitlines()) < set(out.read_bytes().splitlines())
+    saguaro(*command, "--output", whole)
+    assert results(out) == results(whole)
+    assert [index for index, _ in results(out)] == list(range(30))
+
+    whole.write_text(out.read_text(), "utf-16", newline="\r\n")
+    assert "already has 30 of 30" in saguaro(*command, "--output", whole)[2]
+    before = (prompts.read_bytes(), out.read_bytes())
+    assert "another prompt, model or sampling" in saguaro(*command, "--top-k", 2, "--output", out)[2]
+    assert "no result of saguaro generate" in saguaro(*command, "--output", prompts)[2]
+    with open(out) as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another run is writing" in saguaro(*command, "--output", out)[2]
+    assert (prompts.read_bytes(), out.read_bytes()) == before
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "mend"), [("serve", "uvicorn", "uvicorn"), ("speculator", "zmq", "pyzmq")]
+)
+def test_a_missing_extra_is_named_with_its_mend(saguaro, target, monkeypatch, command, module, mend):
+    monkeypatch.setitem(sys.modules, module, None)
+    code, _, errors = saguaro(command, target)
+    assert (code, errors.split(": ")[-1]) == (1, f"pip install {mend}\n")

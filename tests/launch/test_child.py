@@ -1,11 +1,14 @@
 """The speculator's process: where it starts from, how it is replaced, and that it never stays behind."""
 
+import json
 import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +17,7 @@ from jupyter_client.manager import start_new_kernel
 from saguaro import LLM, SamplingParams
 from saguaro.machine.placement import Layout
 from tests import tiny
-from tests.processes import is_gone, wait_for
+from tests.processes import SAGUARO, announced, is_gone, running, wait_for
 
 LONG = SamplingParams(max_tokens=120, seed=1, ignore_eos=True)
 
@@ -124,3 +127,27 @@ def test_ctrl_c_waits_for_the_round_and_leaves_the_engine_usable(speculative, pl
     assert len(done) == 2
     assert not engine.is_busy
     assert tiny.ids(speculative.generate("a", LONG)) == tiny.ids(plain.generate("a", LONG))
+
+
+@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("when", ["loading", "decoding"])
+def test_an_interrupted_command_leaves_no_process_and_no_half_written_file(target, tmp_path, blow, when):
+    log, scratch = tmp_path / "log", tmp_path / "scratch"
+    scratch.mkdir()
+    options = ["--mode", "ssd", "--lookahead", 3, "--quantization", "int8", "--ignore-eos", "--n", 900]
+    environment = os.environ | {"SAGUARO_CACHE_DIR": str(scratch), "TMPDIR": str(scratch)}
+    # A test run in the background would otherwise pass on that it ignores Ctrl-C.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with running(
+        [*SAGUARO, "generate", target, "a", "--draft", target, *options], log, env=environment, preexec_fn=heeding
+    ) as parent:
+        announced(parent, log, "(Loading)" if when == "loading" else "(Mode ssd)")
+        [child] = psutil.Process(parent.pid).children()
+        parent.send_signal(blow)
+        assert parent.wait(30) == (130 if blow == signal.SIGINT else -blow)
+        wait_for(lambda: is_gone(child), 10)
+    assert "Traceback" not in log.read_text()
+    for path in filter(Path.is_file, scratch.rglob("*")):
+        header, _, panels = path.read_bytes().partition(b"\n")
+        assert panels
+        assert len(panels) % json.loads(header)["panels"] == 0

@@ -157,8 +157,8 @@ def test_parse_and_json_with_speculation_left_on(client):
 @pytest.mark.parametrize(
     ("text", "content", "reasoning"),
     [
-        ('<think>\nHm.\n</think>\n\nSure.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
-         '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>', "Sure.", "Hm."),
+        ('<think>\nHm.\n</think>\n\nSure.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'
+         '</tool_call>\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>', "Sure.", "Hm."),
         ('{"name": "weather", "parameters": {"city": "Oslo"}}; {"name": "time", "parameters": {}}', None, None),
     ],
 )  # fmt: skip

@@ -23,10 +23,11 @@ def ratio_of_medians(ours: Sequence[float], theirs: Sequence[float]) -> tuple[fl
 
 
 def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) -> list[dict[str, Any]]:
-    """A row for each contestant, compared with the first and with the fastest peer."""
+    """A row for each contestant, compared with the first, and with the fastest peer or else with sd."""
     speeds = {one: [run.decode_speed for run in runs[one]] for one in table}
     peers = [one for one in table if isinstance(one, Peer)]
-    rivals = [table[0], *sorted(peers, key=lambda peer: median(speeds[peer]))[-1:]]
+    second = sorted(peers, key=lambda peer: median(speeds[peer]))[-1:] or [one for one in table if one.name == "sd"]
+    rivals = [table[0], *second]
     rows = []
     for one in table:
         total = sum((stats for run in runs[one] for stats in run.stats), Stats())

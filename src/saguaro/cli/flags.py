@@ -33,7 +33,19 @@ TemplateVariables = Annotated[
 ]
 
 # These come first in --help.
-_COMMON = ("draft", "mode", "max_tokens", "temperature", "seed", "quantization")
+_COMMON = (
+    "draft",
+    "quantization",
+    "prompts",
+    "to",
+    "host",
+    "port",
+    "listen",
+    "max_tokens",
+    "temperature",
+    "seed",
+    "mode",
+)
 # Fields that a flag cannot take in their own type.
 _FLAG_TYPES: dict[str, Any] = {
     "stop": list[str],

@@ -2,11 +2,13 @@
 
 import signal
 import threading
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 
 from saguaro.engine.intake import Request
 from saguaro.engine.loop import Engine
+from saguaro.engine.sequence import Sequence
 from saguaro.errors import SaguaroError
 
 
@@ -14,20 +16,18 @@ class Driver:
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
         self._lock = threading.Lock()
-        self._abandoned: list[Request] = []
+        self._abandoned: deque[Request] = deque()
+        self._owners: dict[Sequence, tuple[Request, deque[Request]]] = {}  # and where it goes once it is done
 
     def finished(self, requests: list[Request]) -> Generator[Request, None, None]:
         """Runs the requests together, and yields each as soon as it is done."""
-        pending = list(requests)
-        with self._running(requests):
-            while pending:
-                with self._turn() as engine:
-                    if not any(request.is_finished for request in pending):
-                        engine.step()
-                    done = [request for request in pending if request.is_finished]
-                for request in done:
-                    pending.remove(request)
-                    yield request
+        with self._running(requests) as done:
+            for _ in requests:
+                while not done:
+                    with self._turn() as engine:
+                        if not done:
+                            self._step(engine)
+                yield done.popleft()
 
     def pieces(self, request: Request) -> Generator[str, None, None]:
         """Runs a request of one sample, and yields its text as it settles."""
@@ -36,7 +36,7 @@ class Driver:
             while not done:
                 with self._turn() as engine:
                     if shown == transcript.settled and not request.is_finished:
-                        engine.step()
+                        self._step(engine)
                     piece, done = transcript.text[shown : transcript.settled], request.is_finished
                 shown += len(piece)
                 if piece:
@@ -47,14 +47,22 @@ class Driver:
         with self._lock:
             self._engine = None
 
+    def _step(self, engine: Engine) -> None:
+        ended = [self._owners.pop(sequence) for sequence in engine.step() if sequence.finish_reason]
+        for request, done in dict(ended).items():
+            if request.is_finished:
+                done.append(request)
+
     @contextmanager
-    def _running(self, requests: list[Request]) -> Iterator[None]:
+    def _running(self, requests: list[Request]) -> Iterator[deque[Request]]:
+        done: deque[Request] = deque()
         try:
             with self._turn() as engine:
                 for request in requests:
                     for sequence in request.sequences:
+                        self._owners[sequence] = request, done
                         engine.add(sequence)
-            yield
+            yield done
         finally:
             self._abandoned.extend(request for request in requests if not request.is_finished)
             # The garbage collector may end a stream in the middle of a round. The next turn aborts it then.
@@ -74,7 +82,8 @@ class Driver:
 
     def _abort_abandoned(self) -> None:
         while self._abandoned and self._engine is not None:
-            for sequence in self._abandoned.pop().sequences:
+            for sequence in self._abandoned.popleft().sequences:
+                self._owners.pop(sequence, None)
                 self._engine.abort(sequence)
 
 

@@ -11,9 +11,9 @@ from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
 from saguaro.drafters.shortcut import ShortcutDrafter
 from saguaro.launch import plugins
-from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, Capacity, make_pool
+from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, Capacity, make_pool
 from saguaro.launch.models import Model, draft_model, open_draft
-from saguaro.machine.placement import Place
+from saguaro.machine.placement import Place, is_gpu
 from saguaro.options import names_class
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.grammar import Grammars
@@ -114,8 +114,17 @@ def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator
     drafter = _drafter(setup, max(MIN_CANDIDATES, sizes[1] + 1), model)
     planner = (PLANNERS.get(settings.fan_out) or plugins.load(settings.fan_out, Planner))()
     backup = make_backup(settings.backup, drafter, setup.vocab)
+    # On a CPU a longer step would keep the verifier waiting. On a GPU it takes hardly longer.
+    prefill_tokens = (GPU_ROWS if is_gpu(setup.place.device) else CPU_ROWS) // 8
     return AheadSpeculator(
-        drafter, setup.vocab, planner, backup, Budget(*sizes), settings.interrupt_drafting, _grammars(setup)
+        drafter,
+        setup.vocab,
+        planner,
+        backup,
+        Budget(*sizes),
+        settings.interrupt_drafting,
+        _grammars(setup),
+        prefill_tokens,
     )
 
 

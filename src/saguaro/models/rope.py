@@ -34,7 +34,7 @@ def _llama3(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
 
 
 def _yarn(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
-    """Peng et al., arXiv 2309.00071. Like Llama 3's, but the ramp runs over the dimensions, and attention is sharpened."""
+    """Peng et al., arXiv 2309.00071. Like Llama 3's, but it ramps over the dimensions, and sharpens attention."""
     original, pairs = settings["original_max_position_embeddings"], len(frequencies)
     factor = settings.get("factor") or settings["max_position_embeddings"] / original
     turns = (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)

@@ -41,12 +41,14 @@ class AheadSpeculator:
         budget: Budget,
         interruptible: bool = True,
         grammars: Grammars | None = None,
+        prefill_tokens: int = CHUNK,
     ) -> None:
         self.bench = Workbench(drafter, vocab, backup.drafters, grammars)
         self._planner = planner
         self._backup = backup
         self._budget = budget
         self._interruptible = interruptible
+        self._prefill_tokens = prefill_tokens  # read between two looks at the channel
         self._rounds: dict[Context, _Round] = {}
 
     def open(self, message: Open) -> None:
@@ -112,7 +114,7 @@ class AheadSpeculator:
 
     def catch_up(self) -> bool:
         """Reads one chunk of a prompt, if any is waiting."""
-        return self.bench.catch_up(CHUNK, leave=CHUNK)
+        return self.bench.catch_up(self._prefill_tokens, leave=CHUNK)
 
     def work(self) -> bool:
         """Does one step of whatever is most useful, and says whether there was any."""

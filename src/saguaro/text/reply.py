@@ -1,6 +1,6 @@
 """Parts a chat model's text into reasoning, answer and tool calls. How the text is cut into pieces makes no difference.
 
-Calls come as Qwen and Hermes write them, in <tool_call> tags, or as Llama 3 does, as bare JSON that is the whole answer.
+Calls come as Qwen and Hermes write them, in <tool_call> tags, or as Llama 3 does, as an answer of bare JSON.
 """
 
 import json

@@ -36,7 +36,7 @@ def _five_bits(raw: Bytes) -> Bytes:
 
 
 def _k_blocks(raw: Bytes, codes: Bytes) -> Unpacked:
-    """Eight scales and eight minimums of six bits lie in twelve bytes. The last four borrow the top bits of the first."""
+    """Eight scales and eight minimums of six bits lie in twelve bytes. The last four borrow the first's top bits."""
     scales, minimums, rest = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
     factors = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4])
     floors = np.hstack([minimums & 63, rest >> 4 | minimums >> 6 << 4])
