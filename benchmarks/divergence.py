@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--recording", type=Path, default=Path("build/studies/scores.json"), help="from studies.py")
-    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--python", help="one that has llama-cpp-python")
     parser.add_argument("--gguf", nargs="*", default=[], help="the same model, quantised by llama.cpp")
     options = parser.parse_args()
@@ -57,7 +57,8 @@ def main() -> None:
         )
         divergence = (exact.exp() * (exact - logits.log_softmax(-1))).sum(-1)
         same = (exact.argmax(-1) == logits.argmax(-1)).float().mean()
-        print(f"{Path(name).name}: mean KL {divergence.mean():.5f}, same top token {same:.1%}", flush=True)
+        print(f"{Path(name).name}: mean KL {divergence.mean():.5f} over {len(tokens)} positions, ", end="")
+        print(f"{divergence[1:].mean():.5f} without the first; same top token {same:.1%}", flush=True)
 
 
 if __name__ == "__main__":

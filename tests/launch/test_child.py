@@ -151,3 +151,13 @@ def test_an_interrupted_command_leaves_no_process_and_no_half_written_file(targe
         header, _, panels = path.read_bytes().partition(b"\n")
         assert panels
         assert len(panels) % json.loads(header)["panels"] == 0
+
+
+def test_a_restart_that_fails_does_not_take_the_engine_with_it(target, draft, plain, monkeypatch):
+    monkeypatch.setattr(Layout, "shares_gpu", True)
+    with LLM(target, draft, mode="ssd", lookahead=3) as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr("saguaro.launch.drafting.make_ahead", None)
+            tiny.engine_of(llm).speculator.shutdown()
+            assert tiny.ids(llm.generate("a", LONG)) == tiny.ids(plain.generate("a", LONG))
+        wait_for(lambda: llm.generate("a", LONG)[0].stats.cache_hits)

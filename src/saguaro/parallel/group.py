@@ -15,7 +15,7 @@ from saguaro.errors import RankError
 # A rank that dies is noticed at once. One that freezes or is cut off is lost after this long.
 SILENCE_S = 30.0
 JOIN_S = 300.0
-_PULSE_S = 0.2
+_PULSE_S, _ABORT_S = 0.2, 2.0
 # Most rounds fit, and then take one broadcast. The length comes first.
 _FIRST_BYTES = 4096
 _LENGTH = struct.Struct("<Q")
@@ -128,8 +128,11 @@ class Group:
         except RankError:
             with self._changed:
                 self._changed.notify_all()
-        if self._nccl is not None:  # its kernels would wait for ever
-            self._nccl.abort()
+        if self._nccl is not None:
+            # That ends its stuck kernels at once, but returns only when the graphs that captured them are gone.
+            aborting = threading.Thread(target=self._nccl.abort, daemon=True)
+            aborting.start()
+            aborting.join(_ABORT_S)
         self._on_end(self._lost if running else None)
 
     @contextmanager

@@ -48,7 +48,7 @@ class AheadSpeculator:
         self._backup = backup
         self._budget = budget
         self._interruptible = interruptible
-        self._prefill_tokens = prefill_tokens  # read between two looks at the channel
+        self.prefill_tokens = prefill_tokens  # read between two looks at the channel
         self._rounds: dict[Context, _Round] = {}
 
     def open(self, message: Open) -> None:
@@ -114,7 +114,7 @@ class AheadSpeculator:
 
     def catch_up(self) -> bool:
         """Reads one chunk of a prompt, if any is waiting."""
-        return self.bench.catch_up(self._prefill_tokens, leave=CHUNK)
+        return self.bench.catch_up(self.prefill_tokens, leave=CHUNK)
 
     def work(self) -> bool:
         """Does one step of whatever is most useful, and says whether there was any."""

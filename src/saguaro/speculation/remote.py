@@ -103,7 +103,7 @@ class RemoteSpeculator:
                 logger.info("The speculator is back.")
             elif waited_s > max(MIN_START_S, PATIENCE * self._start_s):
                 raise ChannelClosed(f"it was not ready after {waited_s:.0f} s")
-        except (ChannelClosed, OSError) as error:
+        except Exception as error:  # a restart in this process may fail in any way, such as for a GPU's memory
             self._give_up(str(error))
 
     def take_steps(self) -> list[DraftStep]:

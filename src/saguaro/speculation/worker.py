@@ -59,8 +59,9 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
 
 
 def _rehearse(speculator: AheadSpeculator) -> list[DraftStep]:
-    """Drafts ahead for a made-up prompt, which also warms the draft up."""
-    speculator.open(Open(-1, [0] * (CHUNK - 1), [], Rules(), lookahead=1))
+    """Drafts ahead for a made-up prompt, and returns the steps. They include whatever a first use has to set up."""
+    prompt = [0] * (speculator.prefill_tokens + CHUNK // 2)
+    speculator.open(Open(-1, prompt, [], Rules(temperature=1.0, top_p=0.9), lookahead=1))
     while speculator.work():
         pass
     speculator.close(-1)

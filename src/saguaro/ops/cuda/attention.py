@@ -108,8 +108,10 @@ def attend(queries: Tensor, layer: Tensor, inputs: Inputs, dtype: torch.dtype) -
         _attend_paged(queries, keys, values, inputs, out)
     for rows, slots in inputs.prompts:
         q, k, v = (x.transpose(0, 1)[None] for x in (queries[rows], keys[slots], values[slots]))
+        if q.dtype == torch.float32:  # the one kernel for it that keeps no scores in memory has no grouped heads
+            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         causal = causal_lower_right(q.shape[2], k.shape[2])
-        out[rows] = scaled_dot_product_attention(q, k, v, causal, enable_gqa=True)[0].transpose(0, 1)
+        out[rows] = scaled_dot_product_attention(q, k, v, causal, enable_gqa=k.shape[1] < q.shape[1])[0].transpose(0, 1)
     return out.flatten(1)
 
 

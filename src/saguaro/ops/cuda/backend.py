@@ -17,6 +17,9 @@ from saguaro.ops.cuda.product import QuantizedMatrix
 from saguaro.ops.quantize import Blocks
 from saguaro.ops.reference import PlainMatrix, TorchBackend, embedded, rotary
 
+# Rows that are filtered together. Each takes several float64 copies of the vocabulary.
+_EXACT_ROWS = 32
+
 
 @dataclass
 class Value:
@@ -90,6 +93,8 @@ class CudaBackend(TorchBackend):
     def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
         # For quantised weights. Some models overflow float16, but Triton's interpreter has no bfloat16 product.
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float16
+        # cuDNN's attention would build a plan for every new length of prompt.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         with self._current():
             passes = Passes(lambda inputs: forward(CudaOps(inputs, dtype)).tensor, self.device)
 
@@ -100,31 +105,35 @@ class CudaBackend(TorchBackend):
         return run
 
     def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
-        temperature, top_k, top_p, min_p = self._columns(filters)
-        ranked = _drawable(logits).sort(descending=True).values
-        least = (ranked[:, :1] + temperature * min_p.log()).float()
-        kth = ranked.gather(1, (top_k.long().clamp(0, ranked.shape[1]) - 1) % ranked.shape[1])
-        kept = (ranked >= kth) & ~(ranked < least)
-        short = (ranked.masked_fill(~kept, -math.inf).div(temperature).softmax(1).cumsum(1) < top_p) | (top_p == 1)
-        last = torch.minimum(short.sum(1), kept.sum(1) - 1)
-        return ranked.gather(1, last[:, None])[:, 0].tolist()
+        return self._by_rows(_cutoffs, logits, filters)
 
     def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
-        temperature, floor = self._columns(rules)
-        exact = _drawable(logits)
-        return (temperature[:, 0] * (exact.masked_fill(exact < floor, -math.inf) / temperature).logsumexp(1)).tolist()
+        return self._by_rows(_normalizers, logits, rules)
 
     def draw(self, logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
         with self._current():
             return draw.draw(logits, rules, count)
 
-    def _columns(self, rules: Sequence[Sequence[float]]) -> tuple[Tensor, ...]:
-        return tuple(torch.tensor(rules, dtype=torch.float64).to(self.device, non_blocking=True).split(1, 1))
+    def _by_rows(self, op: Callable[..., Tensor], logits: Tensor, rules: Sequence[Sequence[float]]) -> list[float]:
+        """`op` takes float64 logits, in which NaN is a token that cannot be drawn, and a column for each field."""
+        table = torch.tensor(rules, dtype=torch.float64).to(self.device, non_blocking=True)
+        parts = zip(logits.split(_EXACT_ROWS), table.split(_EXACT_ROWS), strict=True)
+        found = [op(x.double().nan_to_num(-math.inf, math.inf, -math.inf), *own.split(1, 1)) for x, own in parts]
+        return torch.cat(found).tolist()
 
     def _current(self) -> contextlib.AbstractContextManager[object]:
         """Triton launches on the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
 
 
-def _drawable(logits: Tensor) -> Tensor:
-    return logits.double().nan_to_num(-math.inf, math.inf, -math.inf)
+def _cutoffs(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    ranked = logits.sort(descending=True).values
+    least = (ranked[:, :1] + temperature * min_p.log()).float()
+    kth = ranked.gather(1, (top_k.long().clamp(0, ranked.shape[1]) - 1) % ranked.shape[1])
+    kept = (ranked >= kth) & ~(ranked < least)
+    short = (ranked.masked_fill(~kept, -math.inf).div(temperature).softmax(1).cumsum(1) < top_p) | (top_p == 1)
+    return ranked.gather(1, torch.minimum(short.sum(1), kept.sum(1) - 1)[:, None])[:, 0]
+
+
+def _normalizers(logits: Tensor, temperature: Tensor, floor: Tensor) -> Tensor:
+    return temperature[:, 0] * (logits.masked_fill(logits < floor, -math.inf) / temperature).logsumexp(1)
