@@ -162,14 +162,14 @@ def test_ctrl_c_loses_no_result_and_a_second_run_goes_on(saguaro, target, tmp_pa
     assert len(results(out)) == len(ended) < 30
     kept = out.read_bytes()
     out.write_bytes(kept + kept[:50])  # as kill -9 might leave it
-    assert f"already has {len(ended)} of 30" in saguaro(*command, "--output", out)[2]
+    assert f"has 30 of 30 results, {30 - len(ended)} of them new" in saguaro(*command, "--output", out)[2]
     assert set(kept.splitlines()) < set(out.read_bytes().splitlines())
     saguaro(*command, "--output", whole)
     assert results(out) == results(whole)
     assert [index for index, _ in results(out)] == list(range(30))
 
     whole.write_text(out.read_text(), "utf-16", newline="\r\n")
-    assert "already has 30 of 30" in saguaro(*command, "--output", whole)[2]
+    assert "has 30 of 30 results, 0 of them new" in saguaro(*command, "--output", whole)[2]
     before = (prompts.read_bytes(), out.read_bytes())
     assert "another prompt, model or sampling" in saguaro(*command, "--top-k", 2, "--output", out)[2]
     assert "no result of saguaro generate" in saguaro(*command, "--output", prompts)[2]
@@ -186,3 +186,7 @@ def test_a_missing_extra_is_named_with_its_mend(saguaro, target, monkeypatch, co
     monkeypatch.setitem(sys.modules, module, None)
     code, _, errors = saguaro(command, target)
     assert (code, errors.split(": ")[-1]) == (1, f"pip install {mend}\n")
+
+
+def test_chat_does_not_send_a_mistyped_command(saguaro, target):
+    assert saguaro("chat", target, stdin=b"/clera\n")[:2] == (0, "")

@@ -204,3 +204,22 @@ def test_models_and_tokens(served, client, target):
     assert served.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"].count(256) == 1
     with pytest.raises(openai.NotFoundError, match="'tiny' is"):
         client.completions.create(model="gpt", prompt="a")
+
+
+def test_a_schema_where_llama_cpp_takes_it(client):
+    form = {"type": "json_object", "schema": {"const": [7]}}
+    assert (
+        client.chat.completions.create(model="tiny", messages=HELLO, response_format=form).choices[0].message.content
+        == "[7]"
+    )
+
+
+def test_tools_reach_a_model_whose_template_ignores_them(served, monkeypatch):
+    tokenizer = served.parts.intake.tokenizer
+    call = {"function": {"name": "time", "arguments": "{}"}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "noon"}]
+    text = tokenizer.render_chat(messages, {"tools": TOOLS})
+    assert text.startswith("<s>[system]You may call") and json.dumps(TOOLS[0]) in text
+    assert '[assistant]<tool_call>{"name": "time", "arguments": {}}</tool_call>[user]<tool_response>noon' in text
+    monkeypatch.setattr(tokenizer.wrapped, "chat_template", "{{ tools | length }} {{ messages | length }}")
+    assert tokenizer.render_chat(messages, {"tools": TOOLS}) == "2 3"

@@ -58,6 +58,8 @@ REFUSED = [
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "must be text"),
     (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, 400, "cannot set chat_template"),
     (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "not in tools"),
+    (CHAT, schema(None), 400, "under json_schema.schema"),
+    (CHAT, {"messages": HELLO, "guided_json": {}}, 400, "use response_format"),
     (CHAT, schema({"type": "cactus"}), 400, "cannot be used"),
     (CHAT, schema({"description": "x" * limits.SCHEMA_CHARACTERS}), 400, "schema is longer"),
     (CHAT, schema({"const": 1}) | {"min_tokens": 9}, 422, "every token is banned"),

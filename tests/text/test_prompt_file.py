@@ -3,7 +3,7 @@ import json
 import pytest
 
 from saguaro import SaguaroError
-from saguaro.text.prompt_file import parse_prompts
+from saguaro.text.prompt_file import parse_prompts, read_prompts
 
 PROMPTS = ["Où est la gare ?", "你好\u2028again", "{braces} stay"]
 FORMS = {
@@ -40,3 +40,12 @@ def test_conversations():
 def test_a_bad_file_names_the_cause(data, message):
     with pytest.raises(SaguaroError, match=message):
         parse_prompts(data, "prompts")
+
+
+def test_what_is_not_read_is_named(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text('{"id": 7, "prompt": "Hi", "max_tokens": 1}')
+    (tmp_path / "a.csv").write_text("id,prompt\n7,Hi")
+    assert read_prompts(tmp_path / "a.jsonl") == ["Hi"]
+    assert "not id, max_tokens" in caplog.text
+    with pytest.raises(SaguaroError, match="is a table"):
+        read_prompts(tmp_path / "a.csv")

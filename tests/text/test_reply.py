@@ -28,6 +28,7 @@ def parsed(pieces, **options):
         ),
         (f"<tool_call>{CALL}</tool_call> then \n", {"tools": "f"}, Parts("", " then", [F])),
         (f"<think><tool_call>{CALL}</think><tool_call>{CALL}", {"tools": "f"}, Parts(f"<tool_call>{CALL}", "", [F])),
+        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", {"tools": "f"}, Parts("", "", [F, F])),
         ("<tool_call>{oops}</tool_call>", {"tools": "f"}, Parts("", "<tool_call>{oops}</tool_call>")),
         ('<|python_tag|>{"name": "f", "parameters": "{}"}', {"tools": "f"}, Parts("", "", [("f", "{}")])),
         (' {"name": "Ann", "parameters": {}} ', {"tools": ["f"]}, Parts("", ' {"name": "Ann", "parameters": {}} ')),

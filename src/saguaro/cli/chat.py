@@ -1,6 +1,7 @@
 """saguaro chat"""
 
 import contextlib
+import re
 import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -39,6 +40,8 @@ def chat(
         while (line := _ask()) != "/exit":
             if line == "/clear":
                 history = opening
+            elif re.fullmatch(r"/[\w?]+", line):
+                typer.echo("The commands are /clear and /exit.", err=True)
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
@@ -64,6 +67,11 @@ def _ask() -> str:
         return input("> " if interactive else "").strip()
     except EOFError:
         return "/exit"
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        typer.echo("\nCtrl-D leaves.", err=True)
+        return ""
 
 
 def _answer(parts: "Assembly", prompt: "Prompt", params: SamplingParams) -> str:

@@ -57,8 +57,8 @@ def generate(
     with ExitStack() as stack:
         file = stack.enter_context(ResultFile(to, [job_name(text, *deciding) for text in texts])) if to else None
         indices = file.missing if file else range(len(texts))
-        if len(indices) < len(texts):
-            typer.echo(f"{to} already has {len(texts) - len(indices)} of {len(texts)} results.", err=True)
+        if file:
+            stack.callback(_summarize, file, len(texts))
         if not indices:
             return
         from saguaro.launch.assembly import assemble
@@ -98,6 +98,13 @@ def _run(
             if all(sequence.finish_reason not in (None, "abort") for sequence in request.sequences):
                 keep(index, request.result())
         raise
+
+
+def _summarize(file: ResultFile, total: int) -> None:
+    rest = " The same command does the rest." * bool(file.missing)
+    typer.echo(
+        f"{file.path} has {total - len(file.missing)} of {total} results, {file.added} of them new.{rest}", err=True
+    )
 
 
 def _store(index: int, result: RequestOutput, file: ResultFile, advance: Callable[[int], None]) -> None:

@@ -22,8 +22,9 @@ def job_name(*parts: object) -> str:
 
 class ResultFile:
     def __init__(self, path: Path, jobs: Sequence[str]) -> None:
-        self._path, self._jobs = path.resolve(), jobs
+        self.path, self._jobs = path.resolve(), jobs
         self._lines: dict[int, str] = {}
+        self.added = 0
         if path.exists() and not path.is_file():
             raise OptionError(f"{path} is no ordinary file; --json writes to standard output")
         self._file = self._locked()
@@ -49,8 +50,9 @@ class ResultFile:
                 self._file.write(f"{line}\n".encode())
                 self._file.flush()
             except OSError as error:
-                raise OptionError(f"cannot write {self._path}: {error.strerror}; run again to go on") from None
+                raise OptionError(f"cannot write {self.path}: {error.strerror}; run again to go on") from None
             self._lines[index] = line
+            self.added += 1
 
     def __enter__(self) -> Self:
         return self
@@ -64,14 +66,14 @@ class ResultFile:
 
     def _locked(self) -> BinaryIO:
         try:
-            file = open(self._path, "a+b")  # noqa: SIM115
+            file = open(self.path, "a+b")  # noqa: SIM115
         except OSError as error:
-            raise OptionError(f"cannot write {self._path}: {error.strerror}") from None
+            raise OptionError(f"cannot write {self.path}: {error.strerror}") from None
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.close()
-            raise OptionError(f"another run is writing {self._path}") from None
+            raise OptionError(f"another run is writing {self.path}") from None
         except OSError:  # this file system has no locks
             pass
         return file
@@ -80,9 +82,9 @@ class ResultFile:
         whole, _, last = data.rpartition(b"\n")
         if last and _OPENING.encode().startswith(last[: len(_OPENING)]) and not _is_json(last):
             data = whole
-        for number, line in enumerate(decode_text(data, str(self._path)).split("\n"), 1):
+        for number, line in enumerate(decode_text(data, str(self.path)).split("\n"), 1):
             if line.strip():
-                self._lines[self._index_of(line, f"{self._path}, line {number}")] = line.strip()
+                self._lines[self._index_of(line, f"{self.path}, line {number}")] = line.strip()
 
     def _index_of(self, line: str, place: str) -> int:
         try:
@@ -93,20 +95,23 @@ class ResultFile:
         if version != VERSION:
             raise OptionError(f"{place}: a result of version {version}; this release reads version {VERSION}")
         if not 0 <= index < len(self._jobs) or job != self._jobs[index]:
-            raise OptionError(f"{place}: the result of another prompt, model or sampling; name another --output")
+            raise OptionError(
+                f"{place}: the result of another prompt, model or sampling; "
+                "if only that prompt has changed, delete the line, and otherwise name another --output"
+            )
         return index
 
     def _content(self) -> bytes:
         return "".join(f"{line}\n" for line in self._lines.values()).encode()
 
     def _rewrite(self) -> None:
-        spare = self._path.with_name(f".{self._path.name}.partial")
+        spare = self.path.with_name(f".{self.path.name}.partial")
         try:
-            spare.touch(self._path.stat().st_mode)
+            spare.touch(self.path.stat().st_mode)
             spare.write_bytes(self._content())
-            os.replace(spare, self._path)
+            os.replace(spare, self.path)
         except OSError as error:
-            raise OptionError(f"cannot rewrite {self._path}: {error.strerror}") from None
+            raise OptionError(f"cannot rewrite {self.path}: {error.strerror}") from None
         finally:
             spare.unlink(missing_ok=True)
         self._file.close()

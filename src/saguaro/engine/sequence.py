@@ -12,6 +12,8 @@ from saguaro.sampling.state import SamplerState
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
 
+_NO_TOKEN = "no token could be drawn: the logits are NaN, or every token is banned (as by min_tokens past a grammar)"
+
 
 class Sequence:
     def __init__(
@@ -82,7 +84,7 @@ class Sequence:
             if self.finish_reason:
                 break
             if token < 0:
-                self.finish("error", "no token could be drawn: the logits are NaN, or every token is banned")
+                self.finish("error", _NO_TOKEN)
                 break
             self.tokens.append(token)
             self.state = self.state.after(token)

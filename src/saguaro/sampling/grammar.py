@@ -62,7 +62,8 @@ class Grammars:
         except ValueError as error:
             problem = str(error)
         if problem:
-            raise OptionError(f"the schema or grammar cannot be used: {problem.splitlines()[0]:.500}")
+            reason = problem.splitlines()[0].rpartition("failed to compile JSON schema: ")[2]
+            raise OptionError(f"the schema or grammar cannot be used: {reason:.500}")
         return matcher
 
 

@@ -28,6 +28,7 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    content: dict[str, Any] | None = Field(None, alias="schema", description="Where llama.cpp's clients put it.")
 
 
 class Sampling(Body):
@@ -59,6 +60,7 @@ class Generation(Sampling):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    guided_json: Any = Field(None, description="Refused; use response_format.")
     timeline: bool | None = Field(None, description="Each streamed chunk then tells of its round.")
 
 

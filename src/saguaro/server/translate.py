@@ -75,14 +75,15 @@ def _requests(intake: Intake, prompts: list[Prompt], params: SamplingParams, ask
 
 
 def _structure(body: bodies.Generation) -> dict[str, Any] | None:
+    if body.guided_json is not None:
+        raise Refusal(400, "guided_json is not supported; use response_format", "guided_json")
     wanted = body.response_format
     if wanted is None or wanted.type == "text":
         return dict(SamplingParams(structured_outputs=body.structured_outputs).structured_outputs or {}) or None
-    if wanted.type == "json_object":
-        return {"json": {"type": "object"}}
-    if wanted.json_schema is None:
-        raise Refusal(400, "a response_format of type json_schema needs a json_schema", "response_format")
-    return {"json": wanted.json_schema.content or {}}
+    schema = (wanted.json_schema or wanted).content
+    if schema is None and wanted.type == "json_schema":
+        raise Refusal(400, "response_format needs its schema under json_schema.schema", "response_format")
+    return {"json": {"type": "object"} if schema is None else schema}
 
 
 def _offered(body: bodies.ChatCompletion) -> tuple[list[bodies.Tool], bool]:

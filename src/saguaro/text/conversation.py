@@ -52,3 +52,25 @@ def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
         except (ValueError, RecursionError):
             arguments = {}
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def with_tools_spelt_out(conversation: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
+    """For a template that knows nothing of tools: they, and past calls, become text in the Hermes form."""
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    offer = f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite each call as {_tagged('NAME', {})}."
+    spelt = [] if conversation[0]["role"] == "system" else [{"role": "system", "content": ""}]
+    for message in conversation:
+        calls = (call["function"] for call in message.get("tool_calls", []))
+        role, text = (
+            message["role"],
+            message["content"] + "".join(_tagged(c.get("name"), c["arguments"]) for c in calls),
+        )
+        if role == "tool":
+            role, text = "user", f"<tool_response>{text}</tool_response>"
+        spelt.append({"role": role, "content": text})
+    spelt[0]["content"] = f"{spelt[0]['content']}\n\n{offer}".lstrip()
+    return spelt
+
+
+def _tagged(name: Any, arguments: Any) -> str:
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"

@@ -2,11 +2,14 @@
 
 import codecs
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
 from saguaro.errors import PromptError
+
+logger = logging.getLogger(__name__)
 
 # Text, or the messages of a conversation.
 Prompt = str | list[dict[str, Any]]
@@ -49,6 +52,8 @@ def parse_prompts(data: bytes, source: str) -> list[Prompt]:
 
 
 def _prompts_in(text: str, source: str) -> list[Prompt]:
+    if source.lower().endswith((".csv", ".tsv")):
+        raise PromptError(f"{source} is a table; give a .txt file with a prompt on each line, or JSON Lines")
     if source.lower().endswith((".jsonl", ".ndjson", ".json")) or re.match(r'\s*(\[\s*)?\{\s*"', text):
         prompts = _json_prompts(text, source)
     else:
@@ -62,7 +67,7 @@ def _json_prompts(text: str, source: str) -> list[Prompt]:
     """Reads values one after another, so that they may also be indented or stand in an array."""
     prompts: list[Prompt] = []
     decoder, gap = json.JSONDecoder(strict=False), re.compile(r"[\s,]*")
-    end, line = 0, 1
+    end, line, unread = 0, 1, set[str]()
     while (start := end + len(gap.match(text, end)[0])) < len(text):  # type: ignore[index]
         line += text.count("\n", end, start)
         try:
@@ -71,7 +76,10 @@ def _json_prompts(text: str, source: str) -> list[Prompt]:
             raise PromptError(f"{source}, line {line}: not valid JSON: {error}") from None
         items = value if isinstance(value, list) else [value]
         prompts += [_prompt(item, f"{source}, line {line}") for item in items]
+        unread.update(key for item in items if isinstance(item, dict) for key in item)
         line += text.count("\n", start, end)
+    if unread := unread - {"prompt", "messages"}:
+        logger.warning("%s: only prompt and messages are read, not %s.", source, ", ".join(sorted(unread)[:8]))
     return prompts
 
 

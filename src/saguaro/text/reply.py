@@ -112,7 +112,7 @@ class ReplyParser:
         while text := text.lstrip("; ,\t\r\n"):
             try:
                 value, end = _JSON.raw_decode(text)
-                calls.append(self._as_call(value))
+                calls += map(self._as_call, value if isinstance(value, list) else [value])
             except (ValueError, RecursionError):
                 return []
             text = text[end:]

@@ -10,7 +10,7 @@ from typing import Any
 
 from saguaro.errors import OptionError, PromptError
 from saguaro.text import gguf_tokenizer
-from saguaro.text.conversation import normalize
+from saguaro.text.conversation import normalize, with_tools_spelt_out
 from saguaro.text.prompt_file import read_text
 from saguaro.text.vocabulary import Vocabulary
 
@@ -116,6 +116,8 @@ class Tokenizer:
         ):
             raise PromptError(f"chat_template_kwargs cannot set {name}")
         try:
+            if variables.get("tools") and "tools" not in str(self.wrapped.chat_template):
+                conversation = with_tools_spelt_out(conversation, variables["tools"])
             text: str = self.wrapped.apply_chat_template(
                 conversation,
                 **{
