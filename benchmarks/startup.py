@@ -21,6 +21,11 @@ from saguaro.engine.intake import Chat
 PROMPT = "Why is the sky blue?"
 
 
+def peak_bytes(pid: int) -> int:
+    with open(f"/proc/{pid}/status") as status:
+        return 1024 * int(next(line for line in status if "VmHWM" in line).split()[1])
+
+
 def ours(arguments: list[str], tokens: int) -> tuple[float, int]:
     """Seconds to the first text, and the sum of each process's own peak of resident memory. Linux only."""
     command = [sys.executable, "-m", "saguaro", "generate", *arguments, PROMPT, "--max-tokens", str(tokens)]
@@ -33,21 +38,21 @@ def ours(arguments: list[str], tokens: int) -> tuple[float, int]:
         while run.poll() is None:
             with suppress(psutil.Error, OSError, StopIteration):
                 for pid in (run.pid, *(child.pid for child in psutil.Process(run.pid).children())):
-                    with open(f"/proc/{pid}/status") as status:
-                        peaks[pid] = 1024 * int(next(line for line in status if "VmHWM" in line).split()[1])
+                    peaks[pid] = peak_bytes(pid)
             time.sleep(0.2)
     if run.returncode:
         raise SystemExit(f"this failed: {shlex.join(command)}")
     return first.result(), sum(peaks.values())
 
 
-def theirs(command: str) -> float:
+def theirs(command: str, tokens: int) -> tuple[float, int]:
     began = time.perf_counter()
     with ExitStack() as stack:
         peer = start(shlex.split(command), "llama.cpp", stack)
         ready_s = time.perf_counter() - began
         chat = Chat([{"role": "user", "content": PROMPT}])
-        return ready_s + peer.run([chat], SamplingParams(max_tokens=2)).stats[0].ttft_s
+        first_s = ready_s + peer.run([chat], SamplingParams(max_tokens=tokens)).stats[0].ttft_s
+        return first_s, sum(peak_bytes(child.pid) for child in psutil.Process().children())
 
 
 def main() -> None:
@@ -58,13 +63,16 @@ def main() -> None:
     parser.add_argument("arguments", nargs="+", help="of saguaro generate")
     options = parser.parse_args()
     runs = [
-        (*ours(options.arguments, options.tokens), theirs(options.llama_cpp) if options.llama_cpp else 0)
+        (
+            *ours(options.arguments, options.tokens),
+            *(theirs(options.llama_cpp, options.tokens) if options.llama_cpp else (0, 0)),
+        )
         for _ in range(options.repeats)
     ]
-    first_s, peaks, their_s = zip(*runs, strict=True)
+    first_s, peaks, their_s, their_peaks = zip(*runs, strict=True)
     print(f"first token after {median(first_s):.2f} s; peak memory {max(peaks) / 1e9:.2f} GB")
     if options.llama_cpp:
-        print(f"llama.cpp: first token after {median(their_s):.2f} s")
+        print(f"llama.cpp: first token after {median(their_s):.2f} s; peak memory {max(their_peaks) / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

@@ -168,8 +168,9 @@ def test_ctrl_c_loses_no_result_and_a_second_run_goes_on(saguaro, target, tmp_pa
     assert results(out) == results(whole)
     assert [index for index, _ in results(out)] == list(range(30))
 
-    whole.write_text(out.read_text(), "utf-16", newline="\r\n")
-    assert "has 30 of 30 results, 0 of them new" in saguaro(*command, "--output", whole)[2]
+    for encoding, newline in (("utf-16", "\r\n"), ("utf-8", "\r"), ("utf-8-sig", "\n")):
+        whole.write_text(out.read_text().rstrip("\n"), encoding, newline=newline)
+        assert "has 30 of 30 results, 0 of them new" in saguaro(*command, "--output", whole)[2]
     before = (prompts.read_bytes(), out.read_bytes())
     assert "another prompt, model or sampling" in saguaro(*command, "--top-k", 2, "--output", out)[2]
     assert "no result of saguaro generate" in saguaro(*command, "--output", prompts)[2]

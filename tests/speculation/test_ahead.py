@@ -153,3 +153,24 @@ def test_ngram_finds_the_longest_then_latest_match(text):
     matches = [(size, end) for end in ends for size in range(2, end + 1) if text[end - size : end] == text[-size:]]
     size, end = max(matches, default=(0, None))
     assert longest_match(text) == (ord(text[end]) if size else -1, size)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_drafts_cache_does_not_drift_through_rejections_or_into_shared_pages(seed):
+    rng, runner = random.Random(seed), TableRunner(PagePool(999, 4, idle_limit=999), VOCAB)
+    drafter = ModelDrafter(runner, SharedNoise(), VOCAB, VOCAB)
+    ahead = AheadSpeculator(drafter, VOCAB, PLANNERS["uniform"](), make_backup("draft", drafter, VOCAB), Budget(B, B))
+    ahead.open(Open(0, history := [1, 2], [], Rules(), K))
+    sent = []
+    for _ in range(7):
+        for _ in range(rng.randrange(4)):
+            ahead.work()
+        accepted = rng.randint(0, len(sent))
+        verified = [*sent[:accepted], rng.choice([t for t in range(VOCAB) if [t] != sent[accepted : accepted + 1]])]
+        # Another sequence starts with what was proposed, and must not find the pages that are about to change.
+        ahead.open(Open(1, other := history + sent + [0], [], Rules(), K))
+        sent = ahead.propose([Ask(0, verified, K)], Pace())[0].tokens
+        history = history + verified
+        assert sent == fresh_draft(history)
+        assert ahead.propose([Ask(1, [3], K)], Pace())[0].tokens == fresh_draft([*other, 3])
+        ahead.close(1)

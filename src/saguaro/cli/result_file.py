@@ -79,9 +79,9 @@ class ResultFile:
         return file
 
     def _read(self, data: bytes) -> None:
-        whole, _, last = data.rpartition(b"\n")
+        whole, _, last = data.replace(b"\r", b"\n").rpartition(b"\n")
         if last and _OPENING.encode().startswith(last[: len(_OPENING)]) and not _is_json(last):
-            data = whole
+            data = data[: len(whole)]
         for number, line in enumerate(decode_text(data, str(self.path)).split("\n"), 1):
             if line.strip():
                 self._lines[self._index_of(line, f"{self.path}, line {number}")] = line.strip()
@@ -93,7 +93,7 @@ class ResultFile:
         except (ValueError, KeyError, TypeError):
             raise OptionError(f"{place}: this is no result of saguaro generate; name another --output") from None
         if version != VERSION:
-            raise OptionError(f"{place}: a result of version {version}; this release reads version {VERSION}")
+            raise OptionError(f"{place}: a result of version {version!r}; this release reads version {VERSION}")
         if not 0 <= index < len(self._jobs) or job != self._jobs[index]:
             raise OptionError(
                 f"{place}: the result of another prompt, model or sampling; "
