@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from saguaro.ops.quantize import BLOCK, Blocks, quantize
 
 # For the layers, and for the embedding and the head, whose errors reach the logits undamped.
 _BITS = {"int8": (8, 8), "int4": (4, 8)}
+# Layers that load at once. Most of the time goes to touching new memory, and each holds temporary copies.
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -141,13 +144,15 @@ def load_decoder(
     # The largest tensors go first, while their temporary copies have room.
     [embedding] = read.matrices([names.EMBEDDING], [], is_table=True)
     head = read.matrices([names.HEAD], [], is_table=True)[0] if checkpoint.has_own_head() else embedding
+    with ThreadPoolExecutor(min(_MOST_THREADS, torch.get_num_threads())) as threads:
+        layers = tuple(threads.map(layer, (f"model.layers.{index}." for index in range(shape.layers))))
     return Decoder(
         architecture=shape,
         shard=shard,
         kv_dtype=precision.kv_dtype(checkpoint.dtype),
         embedding=embedding,
         frequencies=backend.vector(torch.tensor(shape.rope.frequencies)),
-        layers=tuple(layer(f"model.layers.{index}.") for index in range(shape.layers)),
+        layers=layers,
         final_norm=read.vector(names.FINAL_NORM),
         head=head,
     )

@@ -13,6 +13,7 @@ in which each vector lane belongs to one channel:
 import contextlib
 import math
 import mmap
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -57,16 +58,18 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
 
     def take(self, *shape: int) -> NDArray[np.uint8]:
         size = math.prod(shape)
-        if size > len(self._rest):
-            memory = _map(max(size, self._STRETCH_BYTES) + _HUGE_PAGE_BYTES)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has them to ask for
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            whole = np.frombuffer(memory, np.uint8)
-            self._rest = whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :]
-        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        with self._lock:
+            if size > len(self._rest):
+                memory = _map(max(size, self._STRETCH_BYTES) + _HUGE_PAGE_BYTES)
+                with contextlib.suppress(AttributeError, OSError):  # only Linux has them to ask for
+                    memory.madvise(mmap.MADV_HUGEPAGE)
+                whole = np.frombuffer(memory, np.uint8)
+                self._rest = whole[-whole.ctypes.data % _HUGE_PAGE_BYTES :]
+            taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
         return taken.reshape(shape)
 
 

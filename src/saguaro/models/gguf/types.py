@@ -24,14 +24,14 @@ def _half(raw: Bytes, at: int) -> NDArray[np.float16]:
 
 def _fields(raw: Bytes, run: int, bits: int) -> Bytes:
     """Each `run` bytes hold several runs of weights, the first in their lowest bits."""
-    runs = raw.reshape(len(raw), -1, 1, run)
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    fields: Bytes = runs >> shifts & np.uint8(2**bits - 1)
-    return fields.reshape(len(raw), -1)
+    words = np.ascontiguousarray(raw).view(np.uint64).reshape(len(raw), -1, run // 8)  # eight bytes at a time
+    mask = np.uint64((2**bits - 1) * 0x0101010101010101)
+    fields = np.stack([words >> np.uint64(shift) & mask for shift in range(0, 8, bits)], 2)
+    return fields.view(np.uint8).reshape(len(raw), -1)
 
 
 def _five_bits(raw: Bytes) -> Bytes:
-    codes: Bytes = _fields(raw[:, 4:], 16, 4) | np.unpackbits(raw[:, :4], 1, bitorder="little") << 4
+    codes: Bytes = _fields(raw[:, 4:], 16, 4) | np.unpackbits(raw[:, :4], 1, bitorder="little") * 16
     return codes
 
 
@@ -44,7 +44,7 @@ def _k_blocks(raw: Bytes, codes: Bytes) -> Unpacked:
 
 
 def _q6_k(raw: Bytes) -> Unpacked:
-    codes = (_fields(raw[:, :128], 64, 4) | _fields(raw[:, 128:192], 32, 2) << 4) - 32
+    codes = (_fields(raw[:, :128], 64, 4) | _fields(raw[:, 128:192], 32, 2) * 16) - 32
     return codes, _half(raw, 208).astype(np.float32) * raw[:, 192:208].view(np.int8), None
 
 
@@ -96,7 +96,7 @@ TYPES = {
         256,
         176,
         8,
-        lambda raw: _k_blocks(raw, _fields(raw[:, 48:], 32, 4) | _fields(raw[:, 16:48], 32, 1) << 4),
+        lambda raw: _k_blocks(raw, _fields(raw[:, 48:], 32, 4) | _fields(raw[:, 16:48], 32, 1) * 16),
     ),
     14: _quantized("Q6_K", 256, 210, 8, _q6_k),
 }
