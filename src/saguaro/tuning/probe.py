@@ -17,12 +17,13 @@ from saguaro.theory.forecast import Costs
 
 # Raise it when the kernels' speed changes enough to change a choice.
 VERSION = 1
-# Closest together around where a CPU turns from waiting for memory to multiplying.
-TARGET_ROWS = (1, 4, 6, 8, 16)
+# Closest together around where a CPU turns from waiting for memory to multiplying. Larger batches
+# follow the slope of the last two, so those must lie past that turn.
+TARGET_ROWS = (1, 4, 6, 8, 16, 32)
 DRAFT_ROWS = (1, 4, 16)
 _REPEATS = 5
 # A large model gets fewer repeats.
-_ENOUGH_S = 2.0
+_ENOUGH_S = 3.0
 
 
 class Timing(msgspec.Struct):
