@@ -35,7 +35,7 @@ def main() -> None:
     watch, question = Stopwatch(), [{"role": "user", "content": "Explain how a cactus survives in the desert."}]
     for quantization in options.quantization:
         with LLM(options.model, options.draft, quantization=quantization) as llm:
-            stream = llm.stream(question, SamplingParams(temperature=0, max_tokens=96, min_tokens=96))
+            stream = llm.stream(question, SamplingParams(temperature=0, max_tokens=192, ignore_eos=True))
             next(stream)
             watch.inside_s, start = 0.0, time.perf_counter()
             "".join(stream)

@@ -79,7 +79,9 @@ class ModelDrafter(Drafter):
             row = self._lay_out(context, family, spans, rows, row)
         if not rows:
             return [None] * len(branches)
-        logits = rows_of(self._runner.forward(spans)[:, : self._vocab], list(rows.values()))
+        logits = rows_of(self._runner.forward(spans), list(rows.values()))
+        if self._runner.vocab > self._vocab:
+            logits = logits[:, : self._vocab]
         guesses = self._coupling.guess(self._runner.backend, logits, list(rows), self._candidates)
         found = dict(zip(rows, guesses, strict=True))
         return [found.get(branch) for branch in branches]

@@ -1,6 +1,6 @@
 """Runs the engine on behalf of callers who wait for text. Whichever thread is waiting takes the next round."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # the public module's enums cost 0.1 ms a round
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator

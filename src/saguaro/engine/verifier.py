@@ -1,7 +1,7 @@
 """One target pass over every sequence's rows, then the coupling. It changes no sequence."""
 
 import itertools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from saguaro.engine.sequence import Sequence
 from saguaro.kv.batch import Span
@@ -13,8 +13,7 @@ from saguaro.sampling.state import SamplerState, rows_of
 from saguaro.speculation.messages import Proposal
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     sequence: Sequence
     end: int  # its verified tokens up to here run in this pass
     proposal: Proposal
@@ -31,8 +30,7 @@ class Work:
         return sequence.prompt[sequence.computed + 1 : self.end + 1] if sequence.is_scoring else []
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     tokens: list[int]  # those accepted, then the bonus token
     scored: list[logprobs.Scored]
     prompt_scored: list[logprobs.Scored]

@@ -1,7 +1,7 @@
 """What one pass computes. Prefill, decoding, verification and branches are all spans of rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,8 +26,7 @@ class Span(msgspec.Struct, array_like=True):
 TOKEN, POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT = range(6)
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """Spans, flattened for the kernels."""
 
     rows: NDArray[np.int32]  # [rows, 6]
@@ -59,8 +58,9 @@ class Batch:
             slots += span.private
             count += len(span.tokens)
             outputs += range(count - span.outputs, count)
-        flat = [np.array(values, np.int32) for values in (rows, pages, slots, outputs)]
-        return Batch(flat[0].reshape(-1, 6), flat[1], flat[2], flat[3], page_size)
+        flat, a = np.array(rows + pages + slots + outputs, np.int32), len(rows)
+        b, c = a + len(pages), a + len(pages) + len(slots)
+        return Batch(flat[:a].reshape(-1, 6), flat[a:b], flat[b:c], flat[c:], page_size)
 
     def visible_slots(self, row: int) -> NDArray[np.int32]:
         """The slots that a row attends to, in order of position."""

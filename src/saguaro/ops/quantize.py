@@ -71,7 +71,6 @@ def quantize(weight: torch.Tensor, bits: int) -> Blocks:
 def _round(x: torch.Tensor, reach: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes from -reach to reach - 1. The weight farthest from zero takes the longer side, whatever its sign."""
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
-    scales = torch.where(high > -low, high, low) / -reach
-    codes = (x / scales).nan_to_num_(0).round_().clamp_(-reach, reach - 1)
-    # For these codes, the scale with the least squared error.
-    return codes, torch.linalg.vecdot(x, codes) / torch.linalg.vecdot(codes, codes).clamp_(min=1)
+    # Fitting the scale to the codes by least squares lowers the squared error, but raised the model's divergence.
+    scales = (torch.where(high > -low, high, low) / -reach).half().float()
+    return (x / scales).nan_to_num_(0, 0, 0).round_().clamp_(-reach, reach - 1), scales[..., 0]

@@ -22,7 +22,7 @@ class Runner:
         batch = Batch.of(spans, self.pool.page_size)
         # A partner with a longer padded vocabulary may choose an id that this model has no row for.
         # Only a draft ever meets one, and a draft is free to read it as any token.
-        if any(max(span.tokens) >= self.vocab for span in spans):
+        if max([max(span.tokens) for span in spans]) >= self.vocab:
             batch.rows[:, TOKEN] %= self.vocab
         return self._run(batch)
 

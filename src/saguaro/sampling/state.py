@@ -130,5 +130,7 @@ def prepare(backend: Backend, logits: Logits, states: Sequence[SamplerState]) ->
 
 def rows_of(logits: Logits, rows: list[int]) -> Logits:
     """The given rows; a view where they are consecutive."""
-    start = rows[0]
-    return logits[start : start + len(rows)] if rows == list(range(start, start + len(rows))) else logits[rows]
+    start, end = rows[0], rows[0] + len(rows)
+    if rows != list(range(start, end)):
+        return logits[rows]
+    return logits if len(rows) == len(logits) else logits[start:end]
