@@ -53,7 +53,8 @@ struct Dense {
 
   static void multiply(const Matrix& matrix, const uint8_t* prepared, int panel, int step, Rows out) {
     with_constant<kTileRows>(out.count, [&]<int R>() {
-      constexpr int P = R * kStripPanels <= kAccumulators ? kStripPanels : 1;
+      // A panel needs registers for its weights as well as its sums; an input and a mask take two more.
+      constexpr int P = (R + 1) * kStripPanels * kParts + 2 <= kRegisters ? kStripPanels : 1;
       for (int p = 0; p < kStripPanels; p += P) {
         tile<R, P>(matrix, reinterpret_cast<const float*>(prepared), panel + p * step, step, out);
       }

@@ -1,8 +1,11 @@
 // Products with int8 or int4 weights. Each input row is rounded to int8 in blocks, on its own.
 //
 // A block's products are summed exactly in integers; blocks then join one float accumulator in
-// ascending order. The accumulators live in the first cache, so a block is unpacked once for
+// ascending order. The accumulators live in the first cache, so a block is fetched once for
 // every row of a tile.
+//
+// The instruction set provides Codes, the integer weights of one block of one panel. Its dot<R> gives
+// each lane's sum of weight times input, less the zero point, for up to kRows rows at once.
 #pragma once
 
 template <int Bits, int Block, bool HasOffset, typename Scale>
@@ -16,9 +19,11 @@ struct Quantized {
   static constexpr int kBlockBytes = kHeaderBytes + kLanes * Block * Bits / 8;
   // Panels whose unpacked codes fit in the registers together.
   static constexpr int kPanels = kParts == 1 ? kStripPanels : 1;
+  using Weights = Codes<Bits, Block>;
 
   struct Inputs {
-    int8_t values[Block];
+    // With two planes, each is from -8 to 8, and a value is the first plus 16 times the second.
+    int8_t values[Weights::kPlanes * Block];
     float scale;
     float total;         // the sum of the rounded inputs, which a weight offset multiplies
     int32_t correction;  // minus the zero point times the sum of the values
@@ -37,7 +42,13 @@ struct Quantized {
     const Floats inverse = splat(scale > 0x1p-126f ? 1 / scale : 0);
     UNROLL for (int i = 0; i < Block / kLanes; ++i) {
       const Floats rounded = round(x[i] * inverse);
-      store_bytes(to.values + i * kLanes, rounded);
+      if constexpr (Weights::kPlanes == 2) {
+        const Floats high = round(rounded * splat(1.0f / 16));
+        store_bytes(to.values + i * kLanes, fma(high, splat(-16), rounded));
+        store_bytes(to.values + Block + i * kLanes, high);
+      } else {
+        store_bytes(to.values + i * kLanes, rounded);
+      }
       total = total + rounded;
     }
     const float whole = sum(total);
@@ -65,7 +76,7 @@ struct Quantized {
     const uint8_t* block = matrix.data + panel * matrix.panel_bytes;
     const size_t apart = step * matrix.panel_bytes;
     for (int input = 0; input < matrix.padded_inputs; input += Block, block += kBlockBytes) {
-      Codes<Bits, Block> codes[kPanels];
+      Weights codes[kPanels];
       Floats scales[kPanels], offsets[kPanels];
       UNROLL for (int p = 0; p < kPanels; ++p) {
         const uint8_t* at = block + p * apart;
@@ -75,14 +86,19 @@ struct Quantized {
         if constexpr (kUnsigned) offsets[p] = fma(scales[p], splat(kZeroPoint), offsets[p]);
         codes[p].load(at + kHeaderBytes);
       }
-      for (int r = 0; r < out.count; ++r, ++x) {
-        UNROLL for (int p = 0; p < kPanels; ++p) {
-          Floats products;
-          codes[p].dot(x->values, x->correction, products.part);
-          Floats total = fma(products, scales[p] * splat(x->scale), sums[r][p]);
-          if constexpr (HasOffset) total = fma(offsets[p], splat(x->total), total);
-          sums[r][p] = total;
-        }
+      for (int first = 0; first < out.count; first += Weights::kRows) {
+        with_constant<Weights::kRows>(out.count - first, [&]<int R>() __attribute__((always_inline)) {
+          UNROLL for (int p = 0; p < kPanels; ++p) {
+            Floats products[R];
+            codes[p].template dot<R>(x, products);
+            UNROLL for (int r = 0; r < R; ++r) {
+              Floats total = fma(products[r], scales[p] * splat(x[r].scale), sums[first + r][p]);
+              if constexpr (HasOffset) total = fma(offsets[p], splat(x[r].total), total);
+              sums[first + r][p] = total;
+            }
+          }
+          x += R;
+        });
       }
     }
     for (int r = 0; r < out.count; ++r) {

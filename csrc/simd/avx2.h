@@ -2,8 +2,7 @@
 #pragma once
 
 constexpr int kRegisterBytes = 32;
-// Logical vectors that a kernel may keep as running sums: 12 of the 16 registers.
-constexpr int kAccumulators = 6;
+constexpr int kRegisters = 16;
 #include "register.h"
 
 INLINE Reg fused(Reg a, Reg b, Reg c) { return _mm256_fmadd_ps(a, b, c); }
@@ -11,49 +10,51 @@ INLINE Reg widen(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from))
 INLINE void narrow(Reg x, Half* to) { write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE bool any_at_least(Reg a, Reg b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)) != 0; }
 
-// The integer weights of one block of one panel, unpacked once for all rows.
+// The integer weights of one block of one panel. Unpacked they would fill every register, so they stay in
+// memory, and a few rows share each load.
 template <int Bits, int Block>
 struct Codes {
-  __m256i group[Block / 4][2];
+  // Products are summed in 16 bits, which hold 16 of a byte times a nibble: 16 * 255 * 8, or 16 * 15 * 127.
+  // So against 8-bit weights an input comes as two nibbles.
+  static constexpr int kPlanes = Bits / 4;
+  static constexpr int kRows = 4 / kPlanes;
+  const uint8_t* bytes;
 
-  INLINE void load(const uint8_t* from) {
-    UNROLL for (int i = 0; i < Block * Bits / 32; ++i) {
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const __m256i bytes = read<__m256i>(from + 64 * i + 32 * half);
-        if constexpr (Bits == 8) {
-          group[i][half] = _mm256_xor_si256(bytes, _mm256_set1_epi8(-128));
-        } else {
-          const __m256i low = _mm256_set1_epi8(15);
-          group[2 * i][half] = _mm256_and_si256(bytes, low);
-          group[2 * i + 1][half] = _mm256_and_si256(_mm256_srli_epi32(bytes, 4), low);
-        }
-      }
-    }
+  INLINE void load(const uint8_t* from) { bytes = from; }
+
+  static INLINE __m256i group(const uint8_t* bytes, int i, int half) {
+    if constexpr (Bits == 8) return read<__m256i>(bytes + 64 * i + 32 * half);
+    const __m256i both = read<__m256i>(bytes + 64 * (i / 2) + 32 * half);
+    return _mm256_and_si256(i % 2 ? _mm256_srli_epi32(both, 4) : both, _mm256_set1_epi8(15));
   }
 
-  // Each lane's sum of weight times input. `correction` undoes the codes' zero point.
-  INLINE void dot(const int8_t* inputs, int32_t correction, Reg* out) const {
-    const __m256i ones = _mm256_set1_epi16(1);
-    __m256i sum[2] = {};
+  template <int R, typename Inputs>
+  INLINE void dot(const Inputs* rows, Floats* out) const {
+    // The empty statements keep the compiler from working ahead, for which it has no registers.
+    const uint8_t* from = bytes;
+    asm volatile("" : "+r"(from));
+    __m256i sums[R][kPlanes][2] = {};
     UNROLL for (int i = 0; i < Block / 4; ++i) {
-      const __m256i x = _mm256_set1_epi32(read<int32_t>(inputs + 4 * i));
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const __m256i w = group[i][half];
-        if constexpr (Bits == 8) {
-          // Two products of 255 * 127 would saturate 16 bits; with the sign moved, 128 * 127 fit.
-          const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-          sum[half] = _mm256_add_epi32(sum[half], _mm256_madd_epi16(pairs, ones));
-        } else {
-          // A 16-bit lane gathers at most 16 products of 15 * 127, which fit.
-          sum[half] = _mm256_add_epi16(sum[half], _mm256_maddubs_epi16(w, x));
+      const __m256i w[2] = {group(from, i, 0), group(from, i, 1)};
+      UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+          const __m256i x = _mm256_set1_epi32(read<int32_t>(rows[r].values + plane * Block + 4 * i));
+          UNROLL for (int half = 0; half < 2; ++half) {
+            __m256i sum = _mm256_add_epi16(sums[r][plane][half], _mm256_maddubs_epi16(w[half], x));
+            asm volatile("" : "+x"(sum));
+            sums[r][plane][half] = sum;
+          }
         }
       }
     }
-    UNROLL for (int half = 0; half < 2; ++half) {
-      if constexpr (Bits == 4) {
-        sum[half] = _mm256_add_epi32(_mm256_madd_epi16(sum[half], ones), _mm256_set1_epi32(correction));
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        __m256i sum = _mm256_set1_epi32(rows[r].correction);
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+          sum = _mm256_add_epi32(sum, _mm256_madd_epi16(sums[r][plane][half], _mm256_set1_epi16(1 << 4 * plane)));
+        }
+        out[r].part[half] = _mm256_cvtepi32_ps(sum);
       }
-      out[half] = _mm256_cvtepi32_ps(sum[half]);
     }
   }
 };

@@ -2,8 +2,7 @@
 #pragma once
 
 constexpr int kRegisterBytes = 64;
-// Logical vectors that a kernel may keep as running sums: 24 of the 32 registers.
-constexpr int kAccumulators = 24;
+constexpr int kRegisters = 32;
 #include "register.h"
 
 INLINE Reg fused(Reg a, Reg b, Reg c) { return _mm512_fmadd_ps(a, b, c); }
@@ -14,6 +13,7 @@ INLINE bool any_at_least(Reg a, Reg b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE
 // The integer weights of one block of one panel, unpacked once for all rows.
 template <int Bits, int Block>
 struct Codes {
+  static constexpr int kPlanes = 1, kRows = 1;
   __m512i group[Block / 4];
 
   INLINE void load(const uint8_t* from) {
@@ -29,12 +29,12 @@ struct Codes {
     }
   }
 
-  // Each lane's sum of weight times input. `correction` undoes the codes' zero point.
-  INLINE void dot(const int8_t* inputs, int32_t correction, Reg* out) const {
-    __m512i sum = _mm512_set1_epi32(correction);
+  template <int R, typename Inputs>
+  INLINE void dot(const Inputs* row, Floats* out) const {
+    __m512i sum = _mm512_set1_epi32(row->correction);
     UNROLL for (int i = 0; i < Block / 4; ++i) {
-      sum = _mm512_dpbusd_epi32(sum, group[i], _mm512_set1_epi32(read<int32_t>(inputs + 4 * i)));
+      sum = _mm512_dpbusd_epi32(sum, group[i], _mm512_set1_epi32(read<int32_t>(row->values + 4 * i)));
     }
-    out[0] = _mm512_cvtepi32_ps(sum);
+    out->part[0] = _mm512_cvtepi32_ps(sum);
   }
 };

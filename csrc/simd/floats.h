@@ -3,10 +3,6 @@
 
 #include SAGUARO_SIMD_HEADER
 
-struct Floats {
-  Reg part[kParts];
-};
-
 #define EACH_PART(expression)                                          \
   Floats result;                                                       \
   UNROLL for (int i = 0; i < kParts; ++i) result.part[i] = expression; \

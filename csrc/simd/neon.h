@@ -2,8 +2,7 @@
 #pragma once
 
 constexpr int kRegisterBytes = 16;
-// Logical vectors that a kernel may keep as running sums: 24 of the 32 registers.
-constexpr int kAccumulators = 6;
+constexpr int kRegisters = 32;
 #include "register.h"
 
 INLINE Reg fused(Reg a, Reg b, Reg c) { return Reg(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
@@ -14,6 +13,7 @@ INLINE bool any_at_least(Reg a, Reg b) { return vmaxvq_u32(uint32x4_t(a >= b)) !
 // The integer weights of one block of one panel, unpacked once for all rows.
 template <int Bits, int Block>
 struct Codes {
+  static constexpr int kPlanes = 1, kRows = 1;
   int8x16_t group[Block / 4][kParts];
 
   INLINE void load(const uint8_t* from) {
@@ -32,11 +32,11 @@ struct Codes {
     }
   }
 
-  // Each lane's sum of weight times input.
-  INLINE void dot(const int8_t* inputs, int32_t /* correction */, Reg* out) const {
+  template <int R, typename Inputs>
+  INLINE void dot(const Inputs* row, Floats* out) const {
     int32x4_t sum[kParts] = {};
     UNROLL for (int i = 0; i < Block / 16; ++i) {
-      const int8x16_t x = vld1q_s8(inputs + 16 * i);
+      const int8x16_t x = vld1q_s8(row->values + 16 * i);
       UNROLL for (int part = 0; part < kParts; ++part) {
         sum[part] = vdotq_laneq_s32(sum[part], group[4 * i][part], x, 0);
         sum[part] = vdotq_laneq_s32(sum[part], group[4 * i + 1][part], x, 1);
@@ -44,6 +44,6 @@ struct Codes {
         sum[part] = vdotq_laneq_s32(sum[part], group[4 * i + 3][part], x, 3);
       }
     }
-    UNROLL for (int part = 0; part < kParts; ++part) out[part] = Reg(vcvtq_f32_s32(sum[part]));
+    UNROLL for (int part = 0; part < kParts; ++part) out->part[part] = Reg(vcvtq_f32_s32(sum[part]));
   }
 };

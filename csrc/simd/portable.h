@@ -2,8 +2,7 @@
 #pragma once
 
 constexpr int kRegisterBytes = 16;
-// Logical vectors that a kernel may keep as running sums: 12 registers, where SSE2 has 16.
-constexpr int kAccumulators = 3;
+constexpr int kRegisters = 16;  // as SSE2 has
 #include "register.h"
 
 using HalfReg = Half __attribute__((vector_size(kRegisterBytes / 2)));
@@ -39,6 +38,7 @@ INLINE bool any_at_least(Reg a, Reg b) {
 // The integer weights of one block of one panel, unpacked once for all rows.
 template <int Bits, int Block>
 struct Codes {
+  static constexpr int kPlanes = 1, kRows = 1;
   int16_t weight[kLanes][Block];
 
   INLINE void load(const uint8_t* from) {
@@ -47,14 +47,14 @@ struct Codes {
     }
   }
 
-  // Each lane's sum of weight times input. `correction` undoes the codes' zero point.
-  INLINE void dot(const int8_t* inputs, int32_t correction, Reg* out) const {
+  template <int R, typename Inputs>
+  INLINE void dot(const Inputs* row, Floats* out) const {
     int16_t wide[Block];
-    for (int input = 0; input < Block; ++input) wide[input] = inputs[input];
+    for (int input = 0; input < Block; ++input) wide[input] = row->values[input];
     for (int lane = 0; lane < kLanes; ++lane) {
-      int32_t sum = correction;
+      int32_t sum = row->correction;
       _Pragma("GCC unroll 1") for (int input = 0; input < Block; ++input) { sum += weight[lane][input] * wide[input]; }
-      out[lane / kRegisterLanes][lane % kRegisterLanes] = float(sum);
+      out->part[lane / kRegisterLanes][lane % kRegisterLanes] = float(sum);
     }
   }
 };

@@ -11,6 +11,12 @@ using Words = uint32_t __attribute__((vector_size(kRegisterBytes)));
 
 constexpr int kRegisterLanes = kRegisterBytes / sizeof(float);
 constexpr int kParts = kLanes / kRegisterLanes;
+// Logical vectors that a kernel may keep as running sums.
+constexpr int kAccumulators = kRegisters * 3 / 4 / kParts;
+
+struct Floats {
+  Reg part[kParts];
+};
 
 template <typename T>
 INLINE T read(const void* from) {
