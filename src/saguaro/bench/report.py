@@ -25,7 +25,7 @@ def ratio_of_medians(ours: Sequence[float], theirs: Sequence[float]) -> tuple[fl
 def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) -> list[dict[str, Any]]:
     """A row for each contestant, compared with the first, and with the fastest peer or else with sd."""
     speeds = {one: [run.decode_speed for run in runs[one]] for one in table}
-    peers = [one for one in table if isinstance(one, Peer)]
+    peers: list[Contestant] = [one for one in table if isinstance(one, Peer)]
     second = sorted(peers, key=lambda peer: median(speeds[peer]))[-1:] or [one for one in table if one.name == "sd"]
     rivals = [table[0], *second]
     rows = []

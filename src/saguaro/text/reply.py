@@ -108,7 +108,7 @@ class ReplyParser:
 
     def _calls(self, text: str) -> list[ToolCall]:
         """None, unless the text is nothing but calls of known tools."""
-        calls = []
+        calls: list[ToolCall] = []
         while text := text.lstrip("; ,\t\r\n"):
             try:
                 value, end = _JSON.raw_decode(text)
