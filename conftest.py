@@ -1,8 +1,12 @@
-"""Picks the kernels under test, before tests/conftest.py imports them."""
+"""Sets up the process, and picks the kernels under test before tests/conftest.py imports them."""
 
 import importlib.util
 import os
+import signal
 import sys
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests that press it would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The Triton kernels run under the interpreter unless a GPU is asked for. The other tests expect none.
 if os.environ.setdefault("SAGUARO_TEST_DEVICE", "cpu") == "cpu":
