@@ -1,8 +1,13 @@
+import io
+import logging
+import sys
+
 import pytest
 import transformers
 from hypothesis import HealthCheck, settings
 
 from saguaro import LLM
+from saguaro.cli.main import main
 from tests import tiny
 
 settings.register_profile(
@@ -52,3 +57,18 @@ def self_drafted(request, target):
     """The target as its own draft, which forces long runs."""
     with LLM(target, target, mode=request.param, draft_quantization="none", lookahead=5, backup="draft") as llm:
         yield llm
+
+
+@pytest.fixture
+def saguaro(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit code, output and errors."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["saguaro", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(logging.getLogger("saguaro"), "handlers", [])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,7 +1,5 @@
 import fcntl
-import io
 import json
-import logging
 import signal
 import subprocess
 import sys
@@ -9,25 +7,9 @@ import sys
 import pytest
 
 from saguaro import SamplingParams
-from saguaro.cli.main import main
 from saguaro.engine.loop import Engine
 
 SEEDED = ["--seed", "3", "--max-tokens", "12"]
-
-
-@pytest.fixture
-def saguaro(monkeypatch, capsys):
-    """Runs the command in this process, and gives its exit code, output and errors."""
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["saguaro", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        monkeypatch.setattr(logging.getLogger("saguaro"), "handlers", [])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def answer(llm, *turns):

@@ -1,0 +1,59 @@
+"""Files that the first release stored, with the tiny models. Each must open whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from saguaro import SaguaroError
+from saguaro.speculation import protocol
+from saguaro.storage import cache_path
+from saguaro.tuning import probe
+
+FILES = Path(__file__).with_name("files")
+SAMPLING = "--seed 1 --max-tokens 12 --repetition-penalty 1.3 --frequency-penalty 0.4 --presence-penalty 0.2"
+
+
+def test_a_result_file_resumes_and_a_seed_still_gives_its_tokens(saguaro, target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("target").symlink_to(target)
+    stored = (FILES / "results.jsonl").read_text().splitlines()
+    Path("out.jsonl").write_text(stored[0] + "\n")
+    flags = [*SAMPLING.split(), "--logit-bias", "7=2", "--top-p", 0.9, "--output", "out.jsonl"]
+    assert saguaro("generate", "target", "--prompts", FILES / "prompts.txt", *flags)[0] == 0
+    resumed = Path("out.jsonl").read_text().splitlines()
+    assert resumed[0] == stored[0]
+    assert [json.loads(line)["outputs"] for line in resumed] == [json.loads(line)["outputs"] for line in stored]
+
+
+def test_a_round_log(saguaro):
+    report = json.loads(saguaro("plan", "--run", FILES / "rounds.jsonl", "--json")[1])
+    assert (report["rates"]["lookahead"], report["rates"]["budget"]) == (5, 18)
+    assert {row["mode"] for row in report["recorded"]} == {"sd", "ssd"}
+    assert all(row["predicted"] > 0 < row["measured"] for row in report["recorded"])
+
+
+def test_plan_still_prints_every_key(saguaro):
+    stored = json.loads((FILES / "plan.json").read_text())
+    flags = ["--verify-ms", 18, "--draft-ms", 2.7, "--acceptance", 0.8, "--batch", 1, "--json"]
+    report = json.loads(saguaro("plan", *flags)[1])
+    assert report["version"] == stored["version"]
+    assert stored.keys() <= report.keys()
+    assert stored["rates"].keys() <= report["rates"].keys()
+    assert all(old.keys() <= new.keys() for old, new in zip(stored["best"], report["best"], strict=True))
+
+
+def test_a_probe_is_read_or_taken_again():
+    path, fresh = cache_path("probes", "released"), probe.Timing({1: 1.0}, {1: 0.5})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(FILES / "probe.json", path)
+    timing = probe.remembered("released", lambda: fresh)
+    assert timing == fresh or timing.verify_s[32] == pytest.approx(0.000143743)
+
+
+def test_a_peer_with_the_first_protocol_is_understood_or_told_why_not():
+    try:
+        assert protocol.read_hello((FILES / "hello.msgpack").read_bytes()).version == protocol.VERSION
+    except SaguaroError as error:
+        assert "speaks protocol 1 and the speculator" in str(error)
