@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import torch
+import numpy as np
 
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
@@ -18,14 +18,16 @@ from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.models.loader import Precision, load_decoder
 from saguaro.models.sources import open_model
+from saguaro.ops.backend import Draws
 from saguaro.request import SamplingParams
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.state import Rules
+from saguaro.sampling.state import Rules, Stream
 from saguaro.speculation.speculator import NoSpeculator, Speculator
 from saguaro.text.prompt_file import Prompt
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.theory.trees import Shape
 
 POOL_TOKENS = 32768
 
@@ -37,7 +39,7 @@ class Text(msgspec.Struct):
 
 
 class Scored(msgspec.Struct):
-    """A greedy text, with the draft's top tokens and their logits before each output token."""
+    """A text, with the draft's top tokens and their scores before each output token. Scores include the noise."""
 
     text: Text
     tokens: list[list[int]]
@@ -57,7 +59,7 @@ class Pair:
     intake: Intake
 
     @staticmethod
-    def load(target: str, draft: str, lookahead: int) -> "Pair":
+    def load(target: str, draft: str, shape: Shape) -> "Pair":
         place = placement.taking_turns(Settings(target), Hardware.detect(), ("cpu", "cpu")).target
         backend, checkpoint = placement.make_backend(place, "auto"), open_model(target)
         big, small = (
@@ -65,7 +67,7 @@ class Pair:
             for source, precision in ((checkpoint, Precision()), (open_model(draft), Precision(quantization="int8")))
         )
         tokenizer = Tokenizer.load(checkpoint.location)
-        return Pair(big, small, Intake(tokenizer, big.pool, big.vocab, checkpoint.eos_ids, 2048, lookahead))
+        return Pair(big, small, Intake(tokenizer, big.pool, big.vocab, checkpoint.eos_ids, 2048, shape))
 
     def generate(
         self,
@@ -83,7 +85,7 @@ class Pair:
         ]
         requests = self.intake.requests([self.intake.as_user_turn(prompt) for prompt in prompts], params)
         list(Driver(engine).finished(requests))
-        return [Text(one.prompt, one.output, one.state.rules) for request in requests for one in request.sequences]
+        return [Text(one.prompt, one.output, one.sampler.rules) for request in requests for one in request.sequences]
 
     def score(self, text: Text, count: int) -> Scored:
         tokens, pool = text.prompt + text.output[:-1], self.draft.pool
@@ -91,5 +93,8 @@ class Pair:
         logits = self.draft.forward([Span(tokens, 0, pages, len(text.output))])
         pool.release(pages)
         logits[:, list(text.rules.end_ids)] = -1e9  # as min_tokens does
-        top = torch.as_tensor(logits).topk(count)
-        return Scored(text, top.indices.tolist(), top.values.tolist())
+        keys = [text.rules.key_at(len(text.prompt) + place, Stream.TARGET) for place in range(len(logits))]
+        temperatures = np.full(len(keys), text.rules.temperature, np.float64)
+        draws = Draws.greedy(len(keys))._replace(temperatures=temperatures, keys=np.array(keys, np.uint64))
+        ranking = self.draft.backend.draw(logits, draws, count)
+        return Scored(text, ranking.tokens.tolist(), ranking.scores.tolist())

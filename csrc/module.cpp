@@ -2,15 +2,16 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <tuple>
 
+#include "branches.h"
 #include "dispatch.h"
 #include "program.h"
 
@@ -25,32 +26,48 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Vector = Array<const float, 1>;
 using Indices = Array<const int32_t, 1>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;  // rows may be strided
+using WritableLogits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 // An instruction set and the threads that run it.
 struct Machine {
   const Kernels* kernels = nullptr;
-  std::shared_ptr<Pool> pool;
+  std::unique_ptr<Pool> pool;
 
+  Machine(const Machine&) = delete;
   Machine(const std::string& isa, int threads, std::vector<int> cores) {
     for (const auto& [name, table] : supported_kernels()) {
       if (name == isa) kernels = table;
     }
     if (!kernels) throw std::invalid_argument("this CPU does not run " + isa);
-    pool = std::make_shared<Pool>(threads, std::move(cores));
+    pool = std::make_unique<Pool>(threads, std::move(cores));
   }
 
-  template <typename Body>
-  void each_row(const Logits& logits, size_t rules, Body body) {
+  template <typename Rows, typename Body>
+  void each_row(const Rows& logits, size_t rules, Body body) {
     if (logits.stride(1) != 1 || logits.shape(0) != rules) throw std::invalid_argument("bad logits");
     const Pool::Turn turn = pool->take_turn();
     pool->for_each(rules, [&](int row) { body(row, logits.data() + row * logits.stride(0)); });
   }
 
   void copy_slots(const std::vector<Cache>& layers, const std::vector<int>& from, const std::vector<int>& to) {
-    for (const Cache& layer : layers) {
-      for (size_t i = 0; i < from.size(); ++i) kernels->copy_slot(layer, from[i], to.at(i));
-    }
+    if (from.size() != to.size()) throw std::invalid_argument("bad slots");
+    const Pool::Turn turn = pool->take_turn();
+    pool->for_each(layers.size(), [&](int layer) {
+      for (size_t i = 0; i < from.size(); ++i) kernels->copy_slot(layers[layer], from[i], to[i]);
+    });
+  }
+
+  void penalize(const WritableLogits& logits, const Array<const int64_t, 1>& owners,
+                const Array<const int64_t, 2>& paths, const Array<const int32_t, 2>& tokens,
+                const Array<const float, 2>& counts, const Array<const float, 2>& amounts) {
+    const size_t depth = paths.shape(1), width = tokens.shape(1);
+    each_row(logits, owners.size(), [&](int row, float* x) {
+      const int64_t owner = owners(row);
+      saguaro::penalize({x, logits.shape(1)}, {amounts(owner, 0), amounts(owner, 1), amounts(owner, 2)},
+                        {tokens.data() + owner * width, width}, counts.data() + owner * width,
+                        {paths.data() + row * depth, depth});
+    });
   }
 
   std::vector<float> cutoffs(const Logits& logits,
@@ -72,13 +89,12 @@ struct Machine {
     return found;
   }
 
-  void draw(const Logits& logits, const std::vector<std::tuple<double, float, uint64_t>>& rules,
-            const Array<int64_t, 2>& tokens, const Array<float, 2>& scores) {
+  void draw(const Logits& logits, const Array<const double, 1>& temperatures, const Array<const double, 1>& floors,
+            const Array<const uint64_t, 1>& keys, const Array<int64_t, 2>& tokens, const Array<float, 2>& scores) {
     const int count = tokens.shape(1);
-    each_row(logits, rules.size(), [&](int row, const float* x) {
-      const auto [temperature, floor, key] = rules[row];
-      kernels->draw(x, logits.shape(1), {temperature, floor, key}, count, tokens.data() + row * count,
-                    scores.data() + row * count);
+    each_row(logits, keys.size(), [&](int row, const float* x) {
+      const Draw rule{temperatures(row), float(floors(row)), keys(row)};
+      kernels->draw(x, logits.shape(1), rule, count, tokens.data() + row * count, scores.data() + row * count);
     });
   }
 };
@@ -123,7 +139,7 @@ void bind_data(nb::module_& module) {
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
-      .def("__init__", [](Program* self, const Machine& on) { new (self) Program(*on.kernels, on.pool); })
+      .def("__init__", [](Program* self, const Machine& on) { new (self) Program(*on.kernels); })
       .def("embed", &Program::embed, nb::keep_alive<1, 2>())
       .def(
           "rotary",
@@ -160,10 +176,11 @@ void bind_program(nb::module_& module) {
            })
       .def(
           "run",
-          [](Program& self, const Array<const int32_t, 2>& rows, const Indices& pages, const Indices& slots,
-             int page_size, const Indices& outputs, Value result, const Array<float, 2>& destination) {
+          [](Program& self, const Machine& on, const Array<const int32_t, 2>& rows, const Indices& pages,
+             const Indices& slots, int page_size, const Indices& outputs, Value result,
+             const Array<float, 2>& destination) {
             const Batch batch{reinterpret_cast<const Row*>(rows.data()), pages.data(), slots.data(), page_size};
-            self.run(batch, rows.shape(0), outputs.data(), outputs.size(), result, destination.data());
+            self.run(*on.pool, batch, rows.shape(0), outputs.data(), outputs.size(), result, destination.data());
           },
           Unlocked());
 }
@@ -183,9 +200,15 @@ NB_MODULE(_native, module) {
     for (const auto& entry : supported_kernels()) names.push_back(entry.first);
     return names;
   });
+  module.def("choose", [](const Array<const double, 1>& scores, const Array<const int64_t, 1>& groups,
+                          const Array<const int64_t, 1>& quotas, const Array<bool, 1>& chosen) {
+    if (groups.size() != scores.size() || chosen.size() != scores.size()) throw std::invalid_argument("bad groups");
+    choose({scores.data(), scores.size()}, groups.data(), {quotas.data(), quotas.size()}, chosen.data());
+  });
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int, std::vector<int>>())
-      .def("copy_slots", &Machine::copy_slots)
+      .def("copy_slots", &Machine::copy_slots, Unlocked())
+      .def("penalize", &Machine::penalize, Unlocked())
       .def("cutoffs", &Machine::cutoffs, Unlocked())
       .def("normalizers", &Machine::normalizers, Unlocked())
       .def("draw", &Machine::draw, Unlocked());

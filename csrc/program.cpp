@@ -179,9 +179,10 @@ void Program::attend(const Cache& cache, int heads, Rows qkv, Rows out) {
   });
 }
 
-void Program::run(const Batch& batch, int rows, const int32_t* outputs, int output_count, Value result,
+void Program::run(Pool& pool, const Batch& batch, int rows, const int32_t* outputs, int output_count, Value result,
                   float* destination) {
-  const Pool::Turn turn = pool_->take_turn();
+  const Pool::Turn turn = pool.take_turn();
+  pool_ = &pool;
   batch_ = batch;
   row_count_ = rows;
   outputs_ = outputs;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <vector>
 
 #include "kernels.h"
@@ -19,7 +18,7 @@ struct Value {
 // The caller keeps alive whatever it passes by pointer.
 class Program {
  public:
-  Program(const Kernels& kernels, std::shared_ptr<Pool> pool) : kernels_(kernels), pool_(std::move(pool)) {}
+  explicit Program(const Kernels& kernels) : kernels_(kernels) {}
 
   // The table holds the tokens from `first` on. Any other token gives zeros.
   void embed(const Matrix& table, int first, Value out);
@@ -36,7 +35,8 @@ class Program {
   void visit(Value x, std::function<void(Rows)> visitor);
 
   // Runs every op. `result` is the last op's output, and is written to `destination`.
-  void run(const Batch& batch, int rows, const int32_t* outputs, int output_count, Value result, float* destination);
+  void run(Pool& pool, const Batch& batch, int rows, const int32_t* outputs, int output_count, Value result,
+           float* destination);
 
  private:
   void append(Value out, std::function<void()> step);
@@ -47,12 +47,12 @@ class Program {
   void attend(const Cache& cache, int heads, Rows qkv, Rows out);
 
   const Kernels& kernels_;
-  std::shared_ptr<Pool> pool_;
   std::vector<std::function<void()>> steps_;
   std::vector<std::vector<float>> buffers_;
   std::vector<uint8_t> prepared_;
   std::vector<int> bounds_;
   // The run in progress.
+  Pool* pool_ = nullptr;
   Batch batch_{};
   const int32_t* outputs_ = nullptr;
   int row_count_ = 0, output_count_ = 0;

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from saguaro import LLM
 from saguaro.cli.main import main
+from saguaro.speculation.remote import RemoteSpeculator
 from tests import tiny
 
 settings.register_profile(
@@ -22,6 +23,23 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SAGUARO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_silent_fallback(request, monkeypatch):
+    """Without its speculator the engine gives the same text, so most tests would not notice that it had died."""
+    failures, give_up = [], RemoteSpeculator._give_up
+
+    def noted(speculator, reason):
+        failures.append(reason)
+        give_up(speculator, reason)
+
+    monkeypatch.setattr(RemoteSpeculator, "_give_up", noted)
+    if not request.node.get_closest_marker("fallback"):
+        # A busy machine may be slow, which is no failure.
+        monkeypatch.setattr("saguaro.speculation.remote.MIN_DEADLINE_S", 60.0)
+    yield
+    assert request.node.get_closest_marker("fallback") or not failures, f"the speculator failed: {failures}"
 
 
 @pytest.fixture(scope="session")
@@ -46,9 +64,10 @@ def plain(target):
         yield llm
 
 
-@pytest.fixture(scope="session", params=["sd", "ssd"])
+@pytest.fixture(scope="session", params=["sd", "ssd", "sd-tree", "ssd-tree"])
 def speculative(request, target, draft):
-    with LLM(target, draft, mode=request.param, lookahead=3) as llm:
+    mode, _, tree = request.param.partition("-")
+    with LLM(target, draft, mode=mode, lookahead=3, tree_nodes=8 if tree else None) as llm:
         yield llm
 
 

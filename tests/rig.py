@@ -8,25 +8,28 @@ from functools import cache
 import msgspec
 import numpy as np
 
+from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
 from saguaro.engine.driver import Driver
 from saguaro.engine.intake import Intake
 from saguaro.engine.loop import Engine
-from saguaro.engine.pacing import Pacer
+from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
-from saguaro.kv.batch import SLOT, TOKEN, Batch
+from saguaro.kv.batch import SLOT, TOKEN
 from saguaro.kv.pages import PagePool
-from saguaro.launch.drafting import PLANNERS, make_backup
+from saguaro.launch.drafting import CANDIDATES, ahead_of
 from saguaro.ops.cpu import CpuBackend
+from saguaro.runtime.runner import Runner
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation import worker
-from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.budget import Budget
 from saguaro.speculation.channel import ChannelClosed
+from saguaro.speculation.inline import InlineSpeculator
 from saguaro.speculation.messages import FromSpeculator, Pace, Ready, ToSpeculator
+from saguaro.speculation.proposer import Proposer
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.theory.trees import Shape
 from tests import tiny
 
 TOKENIZER = Tokenizer(tiny.byte_tokenizer())
@@ -39,7 +42,7 @@ def logits_after(history, vocab, blur=0.0):
     return (1.2 * rng.normal(size=vocab) + blur * rng.normal(size=vocab)).astype(np.float32)
 
 
-class TableRunner:
+class TableRunner(Runner):
     """Keeps each token in its KV slot and reads the history back, so any mistake with pages changes the logits."""
 
     max_positions = 10_000
@@ -50,8 +53,7 @@ class TableRunner:
         self.slots = np.full(pool.pages * pool.page_size, 255, np.uint8)
         self.passes = []
 
-    def forward(self, spans):
-        batch = Batch.of(spans, self.pool.page_size)
+    def run(self, batch):
         self.passes.append(len(batch.rows))
         self.slots[batch.rows[:, SLOT]] = batch.rows[:, TOKEN]
         rows = [
@@ -68,7 +70,7 @@ class Loopback:
 
     def __init__(self, speculator, rng):
         self.speculator, self.rng = speculator, rng
-        self.inbox = deque([Ready([])])
+        self.inbox = deque([Ready([], speculator.freedom)])
         self.replies = []
         self.paused = self.dead = False
 
@@ -102,18 +104,21 @@ def _carried(message, kind):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=kind)
 
 
-class FicklePacer(Pacer):
-    """Prices rows at random, and now and then stops drafting for some sequences."""
+class FicklePolicy(Policy):
+    """Prices rows and steps at random, and now and then stops drafting for some sequences."""
 
     def __init__(self, rng):
         super().__init__()
         self.rng = rng
 
-    def pace(self, batch):
-        return Pace(0.01, 0.0, sorted(0.7 * self.rng.random() for _ in range(3)))
+    def pace(self, other_rows):
+        rng = self.rng
+        verify_s, draft_s = {1: 100, 101: 100 + 50 * rng.random() ** 2}, {1: 0.5 * rng.random()}
+        budget, backup = rng.randint(1, 2), rng.choice(["draft", "ngram"])
+        return Pace(verify_s, draft_s, other_rows, tokens_per_s=1.0, budget=budget, backup=backup)
 
     def speculating(self, running):
-        return [sequence for sequence in super().speculating(running) if self.rng.random() > 0.1]
+        return [sequence for sequence in super().speculating(running) if self.rng.random() > 0.05]
 
 
 class Rig:
@@ -132,30 +137,36 @@ class Rig:
         sequences=64,
         drafter=ModelDrafter,
         adaptive=False,
+        nodes=None,
+        in_turns=False,
+        policy=None,
     ):
         coupling, rng = coupling or SharedNoise(), random.Random(0)
         self.target = TableRunner(PagePool(pages, 4, idle_limit=8), vocab)
         self.now_s = 0.0
-        budgets = (1, 2) if adaptive else (budget, budget)
+        settings = Settings("rig", fan_out=planner, backup=backup, cache_budget=None if adaptive else budget)
+        self.link = None
+
+        def new_drafter():
+            self.draft = TableRunner(PagePool(draft_pages, 4, idle_limit=8), vocab, blur)
+            return drafter(self.draft, coupling, vocab, rows)
 
         def connect():
-            self.draft = TableRunner(PagePool(draft_pages, 4, idle_limit=8), vocab, blur)
-            primary = drafter(self.draft, coupling, vocab, vocab)
-            ahead = AheadSpeculator(
-                primary, vocab, PLANNERS[planner](), make_backup(backup, primary, vocab), Budget(*budgets)
-            )
-            self.link = Loopback(ahead, rng)
+            self.link = Loopback(ahead_of(new_drafter(), settings, vocab, rows), rng)
             return self.link
 
-        speculator = RemoteSpeculator(connect, lambda: self.now_s)
-        speculator.wait_until_ready()
-        pacer = FicklePacer(rng) if adaptive else None
+        if in_turns:
+            speculator = InlineSpeculator(Proposer(new_drafter(), CANDIDATES), rows)
+        else:
+            speculator = RemoteSpeculator(connect, lambda: self.now_s)
+            speculator.wait_until_ready()
+        policy = policy or (FicklePolicy(rng) if adaptive else None)
         self.engine = Engine(
-            Scheduler(self.target.pool, sequences, rows), Verifier(self.target, coupling), speculator, pacer
+            Scheduler(self.target.pool, sequences, rows), Verifier(self.target, coupling), speculator, policy
         )
-        self.intake = Intake(
-            TOKENIZER, self.target.pool, vocab, frozenset(), min(pages * 4, 4000), lookahead, adaptive=adaptive
-        )
+        fixed = not adaptive
+        shape = Shape.tree(nodes, lookahead, fixed, fixed) if nodes else Shape.chain(lookahead, fixed)
+        self.intake = Intake(TOKENIZER, self.target.pool, vocab, frozenset(), min(pages * 4, 4000), shape)
         self.rounds = []
         self.engine.observers.append(self)
 
@@ -175,7 +186,8 @@ class Rig:
         return [request.result() for request in requests]
 
     def assert_all_free(self):
-        for pool in (self.target.pool, *([] if self.link.dead or self.link.paused else [self.draft.pool])):
+        is_cut_off = self.link and (self.link.dead or self.link.paused)
+        for pool in (self.target.pool, *([] if is_cut_off else [self.draft.pool])):
             assert pool.free_pages == pool.pages
 
 

@@ -2,14 +2,16 @@
 
 import copy
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
 
-from saguaro.kv.batch import Span
+from saguaro.kv.batch import Batch, BranchRows, Span
 from saguaro.kv.pages import PagePool
 from saguaro.models.loader import Precision, load_decoder
 from saguaro.models.sources import open_model
+from saguaro.ops.backend import Draws
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 
@@ -85,6 +87,21 @@ def runner_for(folder, backend=None, pages=64, page_size=16, **precision):
 
 def forward(runner, spans):
     return torch.as_tensor(runner.forward(spans))
+
+
+def draws(rules):
+    """From a (temperature, floor, key) for each row."""
+    temperatures, floors, keys = zip(*rules, strict=True)
+    return Draws(np.array(temperatures, float), np.array(floors, float), np.array(keys, np.uint64))
+
+
+def branches(pages, rows, page_size=16):
+    """A batch of rows that each want logits, from (token, shared positions, private slots in order of position)."""
+    tokens, shared, private = zip(*rows, strict=True)
+    width = max(map(len, private))
+    slots = [[*reversed(own), *[0] * (width - len(own))] for own in private]
+    columns = ([0] * len(rows), tokens, shared, [len(own) - 1 for own in private], slots, range(len(rows)))
+    return Batch.of([], page_size).with_branches(BranchRows([pages], *map(np.array, columns)))
 
 
 def all_logits(runner, tokens):

@@ -7,7 +7,7 @@ from typing import Any
 
 from saguaro.errors import OptionError
 from saguaro.options import Options, flag, one_of, option, real, whole
-from saguaro.request import MAX_LOOKAHEAD
+from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES
 
 
 def _source(value: Any) -> str:
@@ -49,7 +49,10 @@ class Settings(Options):
     threads: int | None = option(None, whole(1, 1024), "The target's CPU threads.")
     draft_threads: int | None = option(None, whole(1, 1024), "The speculator's CPU threads, in ssd.")
     lookahead: int | None = option(
-        None, whole(1, MAX_LOOKAHEAD), "Tokens drafted a round (K); by default, as many as pay."
+        None, whole(1, MAX_LOOKAHEAD), "A proposal's depth (K). Alone, it makes a chain. By default, what pays."
+    )
+    tree_nodes: int | None = option(
+        None, whole(1, MAX_TREE_NODES), "Draft a tree of this many tokens a round. By default, what pays."
     )
     cache_budget: int | None = option(
         None, whole(1, 256), "Outcomes drafted ahead a round (B); by default, as many as fit."
@@ -95,5 +98,10 @@ class Settings(Options):
             raise OptionError("mode 'sd' drafts on this host; a speculator on another runs in mode 'ssd'")
         if not (self.draft or self.speculator) and self.mode in ("sd", "ssd"):
             raise OptionError(f"mode {self.mode!r} needs a draft: name a small model of the same family, or ngram")
+        if self.tree_nodes and self.coupling == "rejection":
+            raise OptionError(
+                "tree_nodes needs the coupling 'gumbel': rejection sampling tests one drafted token at a position, "
+                "and would be biased by a choice among several"
+            )
         if self.saguaro_c != 1 and self.coupling != "rejection":
             raise OptionError("saguaro_c applies only under the coupling 'rejection'")

@@ -9,6 +9,7 @@ from saguaro.errors import OptionError
 from saguaro.options import Options, flag, is_whole, option, real, whole
 
 MAX_LOOKAHEAD = 32
+MAX_TREE_NODES = 255
 
 
 def _stop_strings(value: Any) -> tuple[str, ...]:

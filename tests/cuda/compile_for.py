@@ -9,7 +9,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from saguaro.kv.batch import Batch, Span
-from saguaro.ops.backend import CacheShape, Draw, HeadNorm
+from saguaro.ops.backend import CacheShape, Draws, HeadNorm
 from saguaro.ops.cuda.backend import CudaBackend
 from saguaro.ops.quantize import Blocks, quantize
 
@@ -49,4 +49,4 @@ for dtype, kv_dtype, count in ((torch.bfloat16, torch.float16, 1), (torch.float3
         return ops.attention(qkv, ops.rotary(torch.ones(64), 1.0), cache, 0, norm)
 
     backend.compile(forward)(Batch.of([Span([0] * count, 0, [0, 1], 1)], 16))
-backend.draw(torch.ones(1, 151936), [Draw(1.0, 0.0, 1)], 2)
+backend.draw(torch.ones(1, 151936), Draws.greedy(1), 2)

@@ -24,7 +24,7 @@ def small(tmp_path_factory):
 def test_every_mode_gives_the_cpus_tokens(backend, small, device, mode):
     with LLM(small, device="cpu") as llm:
         expected = llm.generate(PROMPTS, PARAMS)
-    options = {"lookahead": 2, "cache_budget": 2, "kv_cache_tokens": 256, "draft_quantization": "none"}
+    options = {"lookahead": 2, "tree_nodes": 3, "cache_budget": 2, "kv_cache_tokens": 256, "draft_quantization": "none"}
     with LLM(small, small, mode=mode, backend="triton", device=device, draft_device=device, **options) as llm:
         results = llm.generate(PROMPTS, PARAMS)
     assert tiny.ids(results) == tiny.ids(expected)

@@ -8,9 +8,10 @@ import torch
 
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops import noise
-from saguaro.ops.backend import CacheShape, Draw, Filter, HeadNorm
+from saguaro.ops.backend import CacheShape, Filter, HeadNorm
 from saguaro.ops.quantize import Blocks, quantize
 from saguaro.ops.reference import TorchBackend
+from tests import tiny
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # The interpreter's bfloat16 product is wrong.
@@ -25,7 +26,8 @@ def both(backend, build, batches, dtype):
     """`build` makes a pass for a back end. Compares the two on each batch in turn."""
     runs = [one.compile(build(one)) for one in (backend, TorchBackend())]
     for spans in batches:
-        ours, theirs = (run(Batch.of(spans, 4))[: sum(span.outputs for span in spans)].cpu() for run in runs)
+        batch = spans if isinstance(spans, Batch) else Batch.of(spans, 4)
+        ours, theirs = (run(batch)[: len(batch.outputs)].cpu() for run in runs)
         scale = float(theirs.abs().max()) if len(theirs) else 0
         torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE[dtype] * scale)
 
@@ -77,7 +79,7 @@ def test_a_quantised_embedding_that_holds_some_of_the_tokens(backend, bits):
     both(backend, build, rows(7), torch.float32)
 
 
-PAGES, OTHER = list(range(70, 30, -1)), [3, 9, 1]
+PAGES, OTHER, THIRD = list(range(70, 30, -1)), [3, 9, 1], list(range(75, 107))
 ROUNDS = [
     # A short prompt beside one long enough for flash attention, which then gets a chunk that has a past.
     [Span(list(range(9)), 0, OTHER, 2), Span([i % 50 for i in range(10)], 0, PAGES, 0)],
@@ -85,8 +87,10 @@ ROUNDS = [
     # Verification beside decoding, padded from 5 rows to 8.
     [Span([1, 2, 3, 4], 140, PAGES, 4), Span([8], 10, OTHER, 1)],
     # More branches than a tile holds, at different forks. Then two of them go on, one past a block of slots.
-    [Span([i], 135 + i, PAGES, 1, [i + 48]) for i in range(9)],
-    [Span([5], 136, PAGES, 1, [48, 60]), Span(list(range(17)), 137, PAGES, 2, [49, *range(64, 81)])],
+    tiny.branches(PAGES, [(i, 135 + i, [i + 48]) for i in range(9)], 4),
+    tiny.branches(PAGES, [(5, 135, [48, 60]), *((i, 136, [49, *range(64, 65 + i)]) for i in range(17))], 4),
+    # A tree beside a prompt, which still goes to flash attention.
+    [Span([1, 2, 3, 4, 5, 6], 144, PAGES, 6, [-1, -1, 0, 1, 3]), Span([i % 43 for i in range(128)], 0, THIRD, 1)],
     [Span([2], 11, OTHER, 0)],
 ]
 
@@ -98,7 +102,7 @@ ROUNDS = [
 def test_rope_kv_write_and_attention_with_branches(backend, dtype, heads, kv_heads, dim):
     def build(on):
         table = on.matrix(randn(50, (heads + 2 * kv_heads) * dim, dtype=dtype))
-        cache = on.cache(CacheShape(2, 300, kv_heads, dim, torch.float32 if dtype == torch.float32 else torch.float16))
+        cache = on.cache(CacheShape(2, 428, kv_heads, dim, torch.float32 if dtype == torch.float32 else torch.float16))
         cache.fill_(math.nan)  # what no row has written must never be read
         frequencies = on.vector(0.9 ** torch.arange(dim // 2))
         norm = HeadNorm(on.vector(randn(dim)), on.vector(randn(1, dim)[0]), 1e-6) if heads == 3 else None
@@ -132,15 +136,12 @@ def test_the_draw_has_the_noise_of_the_cpu(backend):
     logits = 3 * randn(5, 2600)
     logits[1, :1500], logits[2, [2400, 7, 1030]], logits[4] = math.nan, 30, math.nan
     floors = (-math.inf, 0.0, -math.inf, float(logits[3, :2500].topk(3).values[-1]), -math.inf)
-    rules = [
-        Draw(t, floor, noise.derive(3, row))
-        for row, (t, floor) in enumerate(zip((1, 0.7, 0, 2, 1), floors, strict=True))
-    ]
+    rules = tiny.draws(zip((1, 0.7, 0, 2, 1), floors, [noise.derive(3, row) for row in range(5)], strict=True))
     ours, theirs = (
         backend.draw(logits.to(backend.device)[:, :2500], rules, 6),
         TorchBackend().draw(logits[:, :2500], rules, 6),
     )
-    assert any(rule.key >= 2**63 for rule in rules)
+    assert (rules.keys >= 2**63).any()
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     np.testing.assert_allclose(ours.scores, theirs.scores, rtol=1e-7)
 

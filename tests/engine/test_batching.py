@@ -8,7 +8,7 @@ import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.launch.drafting import PLANNERS
-from saguaro.speculation.workbench import CHUNK
+from saguaro.speculation.proposer import CHUNK
 from tests import tiny
 from tests.rig import Rig, solo
 
@@ -80,6 +80,7 @@ def test_a_long_prompt_starves_nobody_and_then_speculates_itself():
     assert [one.accepted for round in rig.rounds[-6:-1] for one in round.sequences][-5:] == [3] * 5
 
 
+@pytest.mark.fallback
 @pytest.mark.parametrize("fault", ["dead", "paused"])
 def test_speculation_returns_within_the_same_request(fault):
     rig, params = Rig(blur=0), replace(SAMPLED, max_tokens=200)

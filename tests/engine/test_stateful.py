@@ -1,5 +1,6 @@
 """Requests come and go in pools that are too small, while the speculator fails and repeats itself."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -9,6 +10,8 @@ from saguaro.launch.drafting import PLANNERS
 from tests.rig import Rig, solo
 
 ROWS = 32
+# The speculator is broken on purpose here.
+pytestmark = pytest.mark.fallback
 
 
 class Traffic(RuleBasedStateMachine):
@@ -19,11 +22,11 @@ class Traffic(RuleBasedStateMachine):
         backup=st.sampled_from(["auto", "draft", "ngram", "random", "none"]),
         draft_pages=st.sampled_from([3, 20, 200]),
         adaptive=st.booleans(),
+        nodes=st.sampled_from([None, 4, 15, 40]),
+        in_turns=st.sampled_from([False, False, True]),
     )
-    def start(self, planner, backup, draft_pages, adaptive):
-        self.rig = Rig(
-            planner=planner, backup=backup, pages=20, draft_pages=draft_pages, rows=ROWS, lookahead=6, adaptive=adaptive
-        )
+    def start(self, **options):
+        self.rig = Rig(pages=20, rows=ROWS, lookahead=6, **options)
         self.requests = []
 
     @rule(
@@ -54,11 +57,12 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(fault=st.sampled_from(["dead", "paused"]))
     def break_the_speculator(self, fault):
-        setattr(self.rig.link, fault, True)
+        if self.rig.link:
+            setattr(self.rig.link, fault, True)
 
     @invariant()
     def speculative_rows_count_against_the_budget(self):
-        assert max(self.rig.target.passes, default=0) <= ROWS
+        assert max(self.rig.target.passes + self.rig.draft.passes, default=0) <= ROWS
 
     def teardown(self):
         if self.rig is None:

@@ -63,6 +63,7 @@ def test_the_child_does_not_outlive_a_killed_parent(target, when):
     wait_for(lambda: is_gone(child), 20)
 
 
+@pytest.mark.fallback
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_decoding_goes_on_and_speculation_comes_back(target, plain, blow, caplog):
     with LLM(target, target, mode="ssd", draft_quantization="none", lookahead=3, backup="draft") as llm:
@@ -153,6 +154,7 @@ def test_an_interrupted_command_leaves_no_process_and_no_half_written_file(targe
         assert len(panels) % json.loads(header)["panels"] == 0
 
 
+@pytest.mark.fallback
 def test_a_restart_that_fails_does_not_take_the_engine_with_it(target, draft, plain, monkeypatch):
     monkeypatch.setattr(Layout, "shares_gpu", True)
     with LLM(target, draft, mode="ssd", lookahead=3) as llm:

@@ -3,7 +3,23 @@ import pytest
 from saguaro import LLM, SaguaroError, SamplingParams
 
 PLUGINS = """
+import numpy as np
 from saguaro.extend import Drafter, Guess, Planner
+
+class NumpyEcho(Drafter):
+    def guess(self, branches):
+        return [Guess(np.int64(b.tokens[-1]), np.array([5, 6], np.int32), np.float16([1, 0])) for b in branches]
+
+    def held_pages(self):
+        return np.int64(0)
+
+class NumpyPlanner(Planner):
+    def plan(self, speculation, budget):
+        return np.array([[len(speculation.tokens), 5]])
+
+class Fraction(Drafter):
+    def guess(self, branches):
+        return [Guess(1.5) for branch in branches]
 
 class Echo(Drafter):
     def guess(self, branches):
@@ -45,9 +61,19 @@ def test_a_planner_and_a_backup(target):
         ({"backup": "my_ideas:Absent"}, "cannot load my_ideas:Absent"),
         ({"draft": "__main__:Mine"}, "move the class to a module of its own"),
         ({"draft": "my_ideas:Wild"}, "Wild guessed 1000000"),
+        ({"draft": "my_ideas:Fraction"}, "Fraction guessed 1.5"),
+        ({"tree_nodes": 7, "coupling": "rejection"}, "tree_nodes needs the coupling 'gumbel'"),
         ({"saguaro_c": 0.5}, "only under the coupling 'rejection'"),
     ],
 )
 def test_mistakes_are_named(target, options, message):
     with pytest.raises(SaguaroError, match=message), LLM(target, **{"draft": "ngram", "mode": "sd"} | options) as llm:
         llm.generate("a", CONSTANT)
+
+
+@pytest.mark.parametrize("mode", ["sd", "ssd"])
+def test_numpy_numbers_are_as_good_as_plain_ones(target, mode):
+    with LLM(target, "my_ideas:NumpyEcho", mode=mode, fan_out="my_ideas:NumpyPlanner", lookahead=3) as llm:
+        stats = llm.generate("a", CONSTANT)[0].stats
+    assert stats.accepted_tokens >= 27
+    assert (stats.cache_hits >= 9) == (mode == "ssd")

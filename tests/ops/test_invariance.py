@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from saguaro.kv.batch import Span
+from saguaro.kv.table import PageTable
 from saguaro.ops import _native
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
@@ -46,12 +47,13 @@ def test_a_branch_equals_the_same_tokens_in_a_line(folder, isa):
     free = [*rng.sample(range(64, 120), 20), *range(125, 145)]  # scattered, then running across a page
     branches = [(fork, [], []) for fork in (30, 32, 32, 33, 36)]
     for count in (2, 1, 1, 3):
-        spans = []
-        for fork, tail, slots in branches:
-            tail += rng.choices(range(200), k=count)
-            slots += [free.pop() for _ in range(count)]
-            spans.append(Span(tail[-count:], fork + len(tail) - count, pages, 1, slots))
-        for row, (fork, tail, _) in zip(tiny.forward(runner, spans), branches, strict=True):
+        rows = []
+        for (fork, tail, slots), _ in itertools.product(branches, range(count)):
+            tail.append(rng.randrange(200))
+            slots.append(free.pop())
+            rows.append((tail[-1], fork, list(slots)))
+        logits = torch.as_tensor(runner.run(tiny.branches(pages, rows)))[count - 1 :: count]
+        for row, (fork, tail, _) in zip(logits, branches, strict=True):
             expected = tiny.all_logits(alone, TOKENS[:fork] + tail)[-1]
             torch.testing.assert_close(row, expected, atol=tolerance, rtol=0)
 
@@ -59,6 +61,25 @@ def test_a_branch_equals_the_same_tokens_in_a_line(folder, isa):
     runner.copy_slots(slots, [pages[p // 16] * 16 + p % 16 for p in range(fork, fork + len(tail))])
     [kept] = tiny.forward(runner, [Span([5], fork + len(tail), pages, 1)])
     torch.testing.assert_close(kept, tiny.all_logits(alone, [*TOKENS[:fork], *tail, 5])[-1], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_a_tree_equals_each_of_its_paths_and_commits_any(folder, isa, seed):
+    rng, backend = random.Random(seed), CpuBackend(2, isa=isa)
+    runner, alone = tiny.runner_for(folder, backend), tiny.runner_for(folder, backend)
+    table, parents, paths = PageTable(runner.pool), [rng.randint(-1, node - 1) for node in range(20)], []
+    tokens = rng.choices(range(200), k=len(parents))
+    for node, parent in enumerate(parents):
+        paths.append([*(paths[parent] if parent >= 0 else []), node])
+    table.reserve(64)
+    logits = tiny.forward(runner, [Span(TOKENS[:27] + tokens, 0, table.pages, len(tokens), parents)])
+    lines = [TOKENS[:27] + [tokens[node] for node in path] for path in paths]
+    assert torch.equal(logits, torch.stack([tiny.all_logits(alone, line)[-1] for line in lines]))
+
+    runner.commit([(table, [table.slot(index) for index in (*range(27), *(27 + node for node in paths[-1]))])])
+    [kept] = tiny.forward(runner, [Span([5], table.length, table.pages, 1)])
+    assert torch.equal(kept, tiny.all_logits(alone, [*lines[-1], 5])[-1])
 
 
 @pytest.mark.parametrize("isa", _native.instruction_sets())

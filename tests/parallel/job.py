@@ -13,19 +13,20 @@ PARAMS = [SamplingParams(temperature=t, seed=5, max_tokens=20, ignore_eos=True, 
 
 
 class JitteryDrafter(NgramDrafter):
-    def guess(self, branches):
+    def guess(self, *arguments, **more):
         time.sleep(0.005 * random.random())
-        return super().guess(branches)
+        return super().guess(*arguments, **more)
 
 
 def decode(target, draft, mode, ranks):
-    options = {"lookahead": 3, "backup": "tests.parallel.job:JitteryDrafter"}
+    options = {"lookahead": 3, "tree_nodes": 7, "backup": "tests.parallel.job:JitteryDrafter"}
     with LLM(target, draft, mode=mode, tensor_parallel_size=ranks, **options) as llm:
         abandoned = llm.stream("left half-way", SamplingParams(ignore_eos=True))
         next(abandoned)
         results = llm.generate(PROMPTS[:2], PARAMS[:2])
         abandoned.close()
         results += llm.generate(PROMPTS[2:], PARAMS[2:])
+    assert mode != "ssd" or results[-1].stats.cache_hits + results[-1].stats.cache_misses > 0
     assert (sum(result.stats.accepted_tokens for result in results) > 0) == (mode != "ar")
     return [[result.outputs[0].token_ids, result.outputs[0].cumulative_logprob] for result in results]
 

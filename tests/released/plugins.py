@@ -46,8 +46,9 @@ class Counter(Drafter):
         # A branch comes back as the same object, one guess longer.
         earlier = self.grown[context].setdefault(branch, [])
         assert [guess.token for guess in branch.guesses] == earlier
-        earlier.append(tokens[-1] + 1)
-        return Guess(tokens[-1] + 1, [tokens[-1] + 1, 0, 1], [9.0, 1.0, 0.0])
+        token = (tokens[-1] + 1) % 200
+        earlier.append(token)
+        return Guess(token, [token, 200, 201], [9.0, 1.0, 0.0])
 
 
 class Thorough(Planner):

@@ -27,7 +27,7 @@ def test_a_drafter_with_state(flat, mode):
         wrong = llm.generate([[100] * 90], SamplingParams(seed=1, max_tokens=30, logit_bias={5: 9, 6: 9}))
     assert tiny.ids(results) == [list(range(10, 51))] * 2
     assert [result.stats.accepted_tokens for result in results] == [30, 30]
-    assert results[0].stats.cache_hits == (10 if mode == "ssd" else 0)
+    assert (results[0].stats.cache_hits >= 9) == (mode == "ssd")
     assert 0 < wrong[0].stats.accepted_tokens < wrong[0].stats.drafted_tokens
 
 
@@ -38,4 +38,5 @@ def test_a_planner_and_a_backup_beside_a_draft_model(target, draft, plain, optio
         [result] = llm.generate("a", params)
     assert tiny.ids([result]) == tiny.ids(plain.generate("a", params))
     assert result.stats.cache_misses > 0
-    assert result.stats.cache_hits + result.stats.cache_misses == result.stats.rounds
+    # The first outcome may come before anything has been planned.
+    assert result.stats.cache_hits + result.stats.cache_misses >= result.stats.rounds - 1

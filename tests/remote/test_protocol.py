@@ -74,6 +74,7 @@ class Wire:
         return decode(self.decoder, damaged(message, self.rng) if hurt else msgspec.msgpack.encode(message))
 
 
+@pytest.mark.fallback
 def test_a_damaged_speculator_cannot_break_the_engine(monkeypatch):
     monkeypatch.setattr("saguaro.speculation.remote.logger.disabled", True)
     wire, refused = Wire(FromSpeculator, random.Random(0)), []
@@ -85,7 +86,9 @@ def test_a_damaged_speculator_cannot_break_the_engine(monkeypatch):
             self.receive = lambda timeout_s: (message := receive(link, timeout_s)) and wire.carried(message)
 
     def end(link):
-        return link.__dict__.setdefault("end", protocol.EngineEnd(Inner(link), 6))
+        return link.__dict__.setdefault(
+            "end", protocol.EngineEnd(Inner(link), 6, allows_trees=link is not rigs[1].link)
+        )
 
     def checked(link, timeout_s):
         link.replies.clear()
@@ -95,7 +98,7 @@ def test_a_damaged_speculator_cannot_break_the_engine(monkeypatch):
             refused.append(str(error).partition("(")[0])
             raise
 
-    rigs = [Rig(), Rig(coupling=Rejection())]
+    rigs = [Rig(nodes=6), Rig(coupling=Rejection())]
     expected = rigs[0].generate(PROMPTS, PARAMS)
     monkeypatch.setattr(Loopback, "send", lambda link, message: end(link).send(message))
     monkeypatch.setattr(Loopback, "receive", checked)
@@ -112,7 +115,7 @@ def test_a_damaged_engine_cannot_break_the_speculator(monkeypatch):
     monkeypatch.setattr(
         Loopback, "send", lambda link, message: said.append(copy.deepcopy(message)) or send(link, message)
     )
-    Rig(adaptive=True).generate(PROMPTS, PARAMS)
+    Rig(adaptive=True, nodes=6).generate(PROMPTS, PARAMS)
     wire, refused, replies = Wire(ToSpeculator, random.Random(0)), set(), []
 
     class Script:

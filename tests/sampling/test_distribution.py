@@ -44,8 +44,8 @@ def test_frequencies_match_the_target(speculative, oracle):
 def test_the_same_test_fails_for_a_biased_sampler(plain, oracle, monkeypatch):
     draw = CpuBackend.draw
 
-    def too_cold(self, logits, rules, count):
-        return draw(self, logits, [rule._replace(temperature=0.7 * rule.temperature) for rule in rules], count)
+    def too_cold(self, logits, draws, count):
+        return draw(self, logits, draws._replace(temperatures=0.7 * draws.temperatures), count)
 
     monkeypatch.setattr(CpuBackend, "draw", too_cold)
     assert p_value(plain, oracle) < 1e-4

@@ -62,11 +62,12 @@ def test_a_lookahead_and_a_budget_that_adapt_keep_the_distribution():
 
 def test_dropping_unsure_tokens_after_drawing_them_fails_that_test():
     class Timid(ModelDrafter):
-        def guess(self, branches):
-            def is_sure(guess):
-                return guess.q.probabilities[guess.q.tokens.index(guess.token)] > 0.3
-
-            return [guess if is_sure(guess) else None for guess in super().guess(branches)]
+        def guess(self, forest, nodes, proposing):
+            guesses = super().guess(forest, nodes, proposing)
+            for row, q in enumerate(guesses.q):
+                if q and q.probabilities[q.tokens.index(guesses.tokens[row, 0])] <= 0.3:
+                    guesses.tokens[row], guesses.scores[row] = -1, -np.inf
+            return guesses
 
     assert p_value(rig(drafter=Timid)) < 1e-6
 

@@ -8,13 +8,23 @@ import pytest
 from saguaro.theory.estimates import Curve
 from saguaro.theory.fallback import critical_batch_size
 from saguaro.theory.fan_out import geometric_fan_out, geometric_shares, length_probabilities
-from saguaro.theory.forecast import BACKUPS, Costs, Rates, Recipe, RoundKind, round_kinds, tokens_per_second
-from saguaro.theory.simulation import Simulation
-from saguaro.theory.speedup import long_run_hit_rate, sd_speedup, ssd_speedup
+from saguaro.theory.forecast import Costs, Rates, Recipe, round_kinds, tokens_per_second
+from saguaro.theory.search import AUTOMATIC, Freedom, best_recipe
+from saguaro.theory.simulation import RoundKind, Simulation
+from saguaro.theory.speedup import long_run_hit_rate, sd_speedup, ssd_speedup, tokens_per_round
+from saguaro.theory.trees import Shape, tree_tokens
 
 GPU = Costs(Curve({1: 1.0}), Curve({1: 0.15}))
-CPU = Costs(Curve({1: 0.13, 4: 0.17, 8: 0.29}), Curve({1: 0.006, 8: 0.016}), 0.001)
+CPU = Costs(Curve({1: 0.13, 4: 0.17, 8: 0.29}), Curve({1: 0.006, 8: 0.016}), Curve({1: 0.001}))
 RATES = Rates(0.75, 0.88, 5, 18)
+
+
+def chain(batch, lookahead, budget, backup, interruptible=True):
+    return Recipe("ssd", batch, lookahead, lookahead, 1, budget, 1, backup, lookahead, interruptible)
+
+
+def tokens(kind):
+    return tokens_per_round(kind.acceptance, kind.length)
 
 
 @pytest.mark.parametrize(("acceptance", "power"), list(itertools.product([0.2, 0.6, 0.9], [0.3, 0.5, 1.5])))
@@ -40,25 +50,47 @@ def test_theorem_7_agrees_with_the_simulation(backup, batch):
     hit = RoundKind(5, 0.75, 0.9)
     miss, backup_time = (hit, 0.75) if backup == "draft" else (RoundKind(5, 0.2, 0.6), 0)
     hits = long_run_hit_rate(hit.hit_rate, miss.hit_rate)
-    simulated = Simulation(Recipe("ssd", batch, 5, 18, backup), GPU, hit, miss).tokens_per_second(20_000 // batch)
+    simulated = Simulation(chain(batch, 5, 18, backup), GPU, hit, miss).tokens_per_second(20_000 // batch)
     assert simulated / batch == pytest.approx(
-        ssd_speedup(hits, hit.tokens, miss.tokens, 0.75, backup_time, batch), 0.03
+        ssd_speedup(hits, tokens(hit), tokens(miss), 0.75, backup_time, batch), 0.03
     )
 
 
 @pytest.mark.parametrize("costs", [GPU, CPU, Costs(Curve({1: 1.0}), Curve({1: 0.4}))])
-@pytest.mark.parametrize(("batch", "backup"), list(itertools.product([1, 4], BACKUPS)))
-def test_the_forecast_agrees_with_the_simulation(costs, batch, backup):
-    recipe = Recipe("ssd", batch, 4, 16, backup)
-    simulated = Simulation(recipe, costs, *round_kinds(recipe, RATES)).tokens_per_second(20_000 // batch)
+@pytest.mark.parametrize(("batch", "backup"), list(itertools.product([1, 4], ["draft", "ngram", "none"])))
+@pytest.mark.parametrize("interruptible", [True, False])
+def test_the_forecast_agrees_with_the_simulation(costs, batch, backup, interruptible):
+    recipe = chain(batch, 4, 16, backup, interruptible)
+    rates = (RATES.acceptance, RATES.acceptance if backup == "draft" else RATES.ngram_acceptance)
+    kinds = [RoundKind(int(k.nodes), a, k.hit_rate) for k, a in zip(round_kinds(recipe, RATES), rates, strict=True)]
+    simulated = Simulation(recipe, costs, *kinds).tokens_per_second(20_000 // batch)
     assert simulated == pytest.approx(tokens_per_second(recipe, costs, RATES), rel=0.03)
 
 
 def test_the_forecast_reduces_to_the_papers_formulas():
-    tokens = RoundKind(5, 0.75, 0).tokens
-    assert tokens_per_second(Recipe("sd", 1, 5), GPU, RATES) == pytest.approx(sd_speedup(tokens, 0.75))
-    ours = tokens_per_second(Recipe("ssd", 3, 5, 18, "draft"), GPU, RATES)
-    assert ours == pytest.approx(3 * ssd_speedup(0.88, tokens, tokens, 0.75, 0.75, batch=3))
+    each = tokens_per_round(0.75, 5)
+    assert tokens_per_second(Recipe("sd", 1, 5, 5), GPU, RATES) == pytest.approx(sd_speedup(each, 0.75))
+    ours = tokens_per_second(chain(3, 5, 18, "draft"), GPU, RATES)
+    assert ours == pytest.approx(3 * ssd_speedup(0.88, each, each, 0.75, 0.75, batch=3))
+
+
+@pytest.mark.parametrize(("nodes", "depth", "measured"), [(5, 5, 3.53), (7, 4, 3.68), (15, 5, 4.44), (63, 6, 5.67)])
+def test_a_trees_tokens_follow_those_of_the_real_pair(nodes, depth, measured):
+    assert tree_tokens(0.78, nodes, depth) == pytest.approx(measured, rel=0.04)
+
+
+def test_dear_rows_get_a_chain_and_cheap_ones_a_tree():
+    def best(row_s):
+        return best_recipe(Freedom("sd"), AUTOMATIC, 1, Costs(Curve({1: 1, 2: 1 + row_s}), Curve({1: 0.05})), RATES)
+
+    assert best(0.3).tree_nodes == best(0.3).lookahead
+    assert best(0.002).tree_nodes > 5 * best(0.002).lookahead
+
+
+@pytest.mark.parametrize(("verify_s", "backup"), [(0.018, "ngram"), (1.0, "draft")])
+def test_a_large_batch_waits_for_the_draft_only_if_that_is_quick(verify_s, backup):
+    costs = Costs(Curve({1: verify_s}), Curve({1: 0.0027}))
+    assert best_recipe(Freedom("ssd", budget=18), Shape.chain(5), 16, costs, RATES).backup == backup
 
 
 @pytest.mark.parametrize(("step", "backup_hits"), [(0.15, 0.85), (0.05, 0.8), (0.08, 0.35)])
@@ -66,11 +98,11 @@ def test_the_critical_batch_size_agrees_with_the_simulation(step, backup_hits):
     hit, miss, costs = RoundKind(5, 0.8, 0.85), RoundKind(5, 0.0, backup_hits), Costs(Curve({1: 1}), Curve({1: step}))
 
     def speed(batch, backup, kind):
-        return Simulation(Recipe("ssd", batch, 5, 18, backup), costs, hit, kind).tokens_per_second(40_000 // batch)
+        return Simulation(chain(batch, 5, 18, backup), costs, hit, kind).tokens_per_second(40_000 // batch)
 
     crossing = next(batch for batch in range(1, 30) if speed(batch, "ngram", miss) > speed(batch, "draft", hit))
     hits = long_run_hit_rate(0.85, backup_hits)
-    critical = critical_batch_size(0.85, 5 * step, hit.tokens, hits * hit.tokens + (1 - hits) * miss.tokens)
+    critical = critical_batch_size(0.85, 5 * step, tokens(hit), hits * tokens(hit) + (1 - hits) * tokens(miss))
     assert abs(crossing - math.ceil(critical)) <= 1
 
 

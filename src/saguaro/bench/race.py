@@ -13,7 +13,6 @@ from saguaro.bench.round_log import RoundLog, Source
 from saguaro.config import Settings
 from saguaro.engine.intake import Prompt
 from saguaro.launch.assembly import assemble
-from saguaro.launch.drafting import BUDGETS
 from saguaro.launch.models import Shelf
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
@@ -87,7 +86,10 @@ def race(
             contestant.run(["Warm up."], replace(params, max_tokens=4, min_tokens=4))
             if round_log is not None and isinstance(contestant, Local):
                 parts = contestant.parts
-                sizes = (parts.intake.lookahead, parts.settings.cache_budget or max(BUDGETS))
+                settings = parts.settings
+                shape = parts.intake.shape
+                nodes = 0 if shape.is_chain else shape.nodes
+                sizes = (shape.depth, settings.cache_budget or 0, nodes, settings.interrupt_drafting)
                 source = Source(contestant.name, parts.layout.mode, str(parts.layout.target), *sizes)
                 parts.engine.observers.append(RoundLog(round_log, source))
         for index, group in enumerate(groups):

@@ -1,21 +1,23 @@
 """A benchmark's rounds as JSON Lines, and the latencies and rates that they show."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import mean, median
+from statistics import fmean
 from typing import TextIO
 
 import msgspec
 
+from saguaro.engine.estimates import Estimates
 from saguaro.engine.record import Round
 from saguaro.errors import OptionError
+from saguaro.request import MAX_LOOKAHEAD
 from saguaro.text.prompt_file import read_text
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs, Rates
+from saguaro.theory.forecast import Costs, Rates, Recipe
+from saguaro.theory.trees import Shape
 
-VERSION = 1
+# Version 2 added fields. Their defaults are what version 1 meant, or all that can be said of it.
+VERSION = 2
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -26,6 +28,12 @@ class Source(msgspec.Struct, frozen=True):
     target: str  # the target's hardware
     lookahead: int
     budget: int
+    tree_nodes: int = 0  # 0 for a chain
+    interruptible: bool = True
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.tree(self.tree_nodes, self.lookahead) if self.tree_nodes else Shape.chain(self.lookahead)
 
 
 class _Line(msgspec.Struct):
@@ -54,7 +62,7 @@ class Recording:
     rounds: list[Round] = field(default_factory=list)
 
     def observe(self, round: Round) -> None:
-        if round.sequences and not round.prefill_rows:
+        if round.sequences and not round.prefill_rows and not round.had_spare_cores:
             self.rounds.append(round)
 
     def at_batch(self, batch: int) -> "Recording":
@@ -64,27 +72,44 @@ class Recording:
     def tokens_per_second(self) -> float:
         return sum(round.tokens for round in self.rounds) / sum(round.end_s - round.start_s for round in self.rounds)
 
+    @property
+    def has_drafts(self) -> bool:
+        return any(one.drafted for round in self.rounds for one in round.sequences)
+
+    @property
+    def hits(self) -> list[bool]:
+        return [one.hit for round in self.rounds for one in round.sequences if one.hit is not None]
+
     def costs(self) -> Costs:
-        passes = [(round.rows, round.verified_s - round.proposed_s) for round in self.rounds]
-        steps = [step for round in self.rounds for step in round.draft_steps if step.kind not in ("backup", "prefill")]
-        outside = [(round.asked_s - round.start_s) + (round.end_s - round.verified_s) for round in self.rounds]
-        drafts = [(step.rows, step.end_s - step.start_s) for step in steps] or [(1, 0.0)]
-        return Costs(_curve(passes), _curve(drafts), median(outside))
+        """As the running engine would estimate them."""
+        estimates = Estimates(memory=len(self.rounds) * (MAX_LOOKAHEAD + 2))
+        for round in self.rounds:
+            estimates.observe(round)
+        costs = estimates.refit()
+        assert costs is not None
+        return costs
 
-    def rates(self, lookahead: int, budget: int) -> Rates:
+    def rates(self, source: Source) -> Rates:
         """Its hit rate is 0 if nothing was drafted ahead."""
-        primary = [one for round in self.rounds for one in round.sequences if not one.from_backup]
-        accepted = sum(one.accepted for one in primary)
-        rejected = sum(one.accepted < one.drafted for one in primary)
-        hits = [one.hit for round in self.rounds for one in round.sequences if one.hit is not None]
-        return Rates(accepted / max(1, accepted + rejected), mean(hits) if hits else 0.0, lookahead, budget)
+        if source.tree_nodes:
+            right, tested = sum(round.right for round in self.rounds), sum(round.tested for round in self.rounds)
+        else:
+            primary = [one for round in self.rounds for one in round.sequences if not one.from_backup]
+            right = sum(one.accepted for one in primary)
+            tested = right + sum(one.accepted < one.drafted for one in primary)
+        hit_rate = fmean(self.hits or [0.0])
+        return Rates(right / max(1, tested), hit_rate, source.shape.nodes, max(1, source.budget))
 
-
-def _curve(samples: Iterable[tuple[int, float]]) -> Curve:
-    by_rows = defaultdict(list)
-    for rows, seconds in samples:
-        by_rows[rows].append(seconds)
-    return Curve({rows: median(times) for rows, times in by_rows.items()})
+    def recipe(self, source: Source) -> Recipe:
+        """What the engine did in these rounds, which are of one batch size."""
+        shape, batch = source.shape, len(self.rounds[0].sequences)
+        in_turns = Recipe(source.mode, batch, shape.depth, shape.nodes, shape.width)
+        if source.mode != "ssd":
+            return in_turns
+        missed = [one.from_backup for round in self.rounds for one in round.sequences if one.hit is False]
+        backup = "ngram" if 2 * sum(missed) > len(missed) else "draft"
+        ahead = in_turns._replace(budget=source.budget, ahead_width=shape.width, interruptible=source.interruptible)
+        return ahead._replace(backup=backup, backup_steps=shape.depth)
 
 
 def read_round_log(path: Path) -> dict[Source, Recording]:
@@ -93,10 +118,25 @@ def read_round_log(path: Path) -> dict[Source, Recording]:
         if not text.strip():
             continue
         try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-                raise OptionError(f"{path} is a round log of version {version}; this release reads version {VERSION}")
+            if (version := msgspec.json.decode(text, type=_Versioned).version) not in (1, VERSION):
+                raise OptionError(f"{path} is a round log of version {version}; this release reads 1 and {VERSION}")
             line = msgspec.json.decode(text, type=_Line)
         except msgspec.DecodeError as error:
             raise OptionError(f"{path}, line {number}: not a round from bench --round-log: {error}") from None
+        if not _is_possible(line.engine, line.round):
+            raise OptionError(f"{path}, line {number}: this round has an impossible time or count")
         recordings[line.engine].observe(line.round)
     return {source: recording for source, recording in recordings.items() if recording.rounds}
+
+
+def _is_possible(source: Source, round: Round) -> bool:
+    counts = [source.lookahead, source.budget, source.tree_nodes, round.prefill_rows, round.budget]
+    counts += [round.right, round.tested - round.right, *(step.rows - 1 for step in round.draft_steps)]
+    counts += [count for one in round.sequences for count in (one.accepted, one.drafted - one.accepted)]
+    return (
+        source.mode in ("ar", "sd", "ssd")
+        and (source.mode == "ar" or source.lookahead > 0)
+        and all(0 <= count < 1e9 for count in counts)
+        and round.start_s <= round.asked_s <= round.proposed_s < round.verified_s <= round.end_s
+        and all(step.seconds >= 0 for step in round.draft_steps)
+    )

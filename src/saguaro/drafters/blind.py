@@ -1,25 +1,27 @@
 """The backups that look at nothing, and so take no time."""
 
-from collections.abc import Sequence
-
-from saguaro.drafters.drafter import Branch, Drafter
+from saguaro.arrays import Ints
+from saguaro.drafters.drafter import NodeDrafter, lone_guesses
+from saguaro.drafters.forest import Forest
 from saguaro.ops.noise import derive
-from saguaro.sampling.coupling import Guess
+from saguaro.sampling.coupling import Guesses
 from saguaro.sampling.state import Stream
 
 
-class RandomDrafter(Drafter):
+class RandomDrafter(NodeDrafter):
     """The paper's fast backup, for an engine whose proposals must all have one length."""
 
     def __init__(self, vocab: int) -> None:
         self._vocab = vocab
 
-    def guess(self, branches: Sequence[Branch]) -> list[Guess]:
-        return [Guess(derive(branch.state.key(Stream.DRAFT), branch.origin) % self._vocab) for branch in branches]
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        sites, levels = forest.sites(nodes), forest.nodes.level[nodes].tolist()
+        bits = [derive(sites.key(row, Stream.DRAFT), sites.position(row) - level) for row, level in enumerate(levels)]
+        return lone_guesses(forest, [number % self._vocab for number in bits])
 
 
-class SilentDrafter(Drafter):
+class SilentDrafter(NodeDrafter):
     """Proposes nothing, which wastes no rows."""
 
-    def guess(self, branches: Sequence[Branch]) -> list[None]:
-        return [None] * len(branches)
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        return Guesses.none(len(nodes), forest.candidates)

@@ -1,82 +1,56 @@
-"""What a drafter works on, and its interface."""
+"""The interface of a drafter inside the engine. drafters/plugin.py has the simpler one that users write to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from saguaro.sampling.coupling import Guess
-from saguaro.sampling.state import SamplerState
+import numpy as np
 
-
-@dataclass(eq=False, slots=True)
-class Context:
-    """The speculator's copy of a sequence: its verified tokens, then the proposal that is out."""
-
-    line: list[int]
-    state: SamplerState  # after the verified tokens
-
-    @property
-    def verified(self) -> int:
-        return self.state.position
+from saguaro.arrays import Ints
+from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.sampling.coupling import Guesses
 
 
-@dataclass(eq=False, slots=True)
-class Branch:
-    """One way on: the line up to `fork`, then `tail`.
+class Adoption(NamedTuple):
+    """A sequence has gained verified tokens, and the tree that is left of it is its next proposal."""
 
-    The tail starts with tokens that are assumed to be verified, and ends with those drafted.
-    """
-
-    context: Context
-    fork: int
-    tail: list[int]
-    state: SamplerState  # after the tail
-    fan_outs: Sequence[int] = ()  # the bonus tokens that will be cached at each drafted position
-    guesses: list[Guess] = field(default_factory=list)  # one for each drafted token
-    chances: list[float] = field(default_factory=list)  # that it is accepted that far, where estimated
-    ended: bool = False  # the drafter has no more to offer
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.context.line[: self.fork] + self.tail
-
-    @property
-    def origin(self) -> int:
-        return self.state.position - len(self.guesses)
-
-    @property
-    def fan_out(self) -> int:
-        return self.fan_outs[len(self.guesses)] if len(self.guesses) < len(self.fan_outs) else 0
-
-    def append(self, guess: Guess) -> None:
-        self.tail.append(guess.token)
-        self.guesses.append(guess)
-        self.state = self.state.after(guess.token)
+    owner: int
+    slots: list[int]  # of the accepted path, from the old root up to the new one, which is not among them
 
 
-class Drafter:
-    """Guesses tokens. Only `guess` is required; the rest is for drafters that keep state."""
+class NodeDrafter:
+    """Guesses the tokens after nodes of the forest. Only `guess` is required."""
 
-    def guess(self, branches: Sequence[Branch]) -> Sequence[Guess | None]:
-        """The next token of each branch, or None to end it. All come in one call, as one batch."""
+    has_rivals = False  # its guesses list other tokens than its choice, from which a tree can branch
+
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        """All in one batch. `nodes` are in order of sequence. Without `proposing`, no child will be made."""
         raise NotImplementedError
 
-    def open(self, context: Context) -> None:
+    def open(self, sequence: DraftSequence) -> None:
         """A sequence begins."""
 
-    def close(self, context: Context) -> None:
-        """A sequence ends, with all its branches."""
+    def close(self, forest: Forest, sequence: DraftSequence) -> None:
+        """A sequence has left the forest."""
 
-    def adopt(self, branch: Branch) -> None:
-        """The context's line has just become this branch. Its other branches are over."""
+    def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
+        """The forest has just been cut down to these sequences' proposals."""
 
     def held_pages(self) -> int:
         """KV pages in use, for the server's metrics."""
         return 0
 
-    def backlog(self, context: Context) -> int:
+    def backlog(self, sequence: DraftSequence) -> int:
         """How many verified tokens it has yet to read."""
         return 0
 
-    def catch_up(self, context: Context, tokens: int) -> bool:
+    def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
         """Reads that many of the backlog, or returns False if there is no room for them."""
         return True
+
+
+def lone_guesses(forest: Forest, tokens: Sequence[int] | Ints, scores: Sequence[float] | float = 0.0) -> Guesses:
+    """Guesses without rivals. A token of -1 is none."""
+    guesses = Guesses.none(len(tokens), forest.candidates)
+    guesses.tokens[:, 0] = tokens
+    guesses.scores[:, 0] = np.where(guesses.tokens[:, 0] < 0, -np.inf, scores)
+    return guesses

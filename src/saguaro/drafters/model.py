@@ -1,121 +1,148 @@
-"""Drafts with a small model. A sequence's line lives in a page table, and each branch in private slots."""
+"""Drafts with a small model. A sequence's verified tokens live in its page table, and each node in a private slot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from saguaro.drafters.drafter import Branch, Context, Drafter
-from saguaro.kv.batch import Span
+import numpy as np
+
+from saguaro.arrays import Ints, stacked
+from saguaro.drafters.drafter import Adoption, NodeDrafter
+from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.kv.batch import Batch, BranchRows, Span
 from saguaro.kv.table import PageTable
 from saguaro.runtime.runner import Runner
-from saguaro.sampling.coupling import Coupling, Guess
-from saguaro.sampling.state import rows_of
+from saguaro.sampling.coupling import Coupling, Guesses, Proposing
 
 
-@dataclass
-class _Memory:
-    """One sequence's KV."""
+class ModelDrafter(NodeDrafter):
+    has_rivals = True
 
-    table: PageTable
-    written: int  # positions of the line that the table holds
-    scratch: PageTable  # its slots are dealt out to branches, until one of them is adopted
-    dealt: int = 0
-    private: dict[Branch, list[int]] = field(default_factory=dict)  # a slot for each tail token that ran
-
-
-class ModelDrafter(Drafter):
-    def __init__(self, runner: Runner, coupling: Coupling, vocab: int, candidates: int) -> None:
+    def __init__(self, runner: Runner, coupling: Coupling, vocab: int, most_rows: int) -> None:
         self._runner = runner
         self._coupling = coupling
         self._vocab = vocab  # the target's; ids past it are padding, and never proposed
-        self._candidates = candidates
-        self._memory: dict[Context, _Memory] = {}
+        self._most_rows = most_rows  # in a pass
+        # A node's slot is a position in this table. Those that no node names are free.
+        self._scratch = PageTable(runner.pool)
 
-    def open(self, context: Context) -> None:
-        table = PageTable(self._runner.pool)
-        self._memory[context] = _Memory(table, table.share_prefix(context.line), PageTable(self._runner.pool))
+    def open(self, sequence: DraftSequence) -> None:
+        sequence.table = PageTable(self._runner.pool)
+        sequence.table.share_prefix(sequence.tokens)
 
-    def close(self, context: Context) -> None:
-        memory = self._memory.pop(context)
-        memory.scratch.release()
-        memory.table.release()
+    def close(self, forest: Forest, sequence: DraftSequence) -> None:
+        _table(sequence).release()
+        self._free_scratch(forest)
 
     def held_pages(self) -> int:
         return self._runner.pool.pages - self._runner.pool.free_pages
 
-    def backlog(self, context: Context) -> int:
-        return max(0, context.verified - self._memory[context].written)
+    def backlog(self, sequence: DraftSequence) -> int:
+        """The last verified token is the root of the tree, and runs as a node."""
+        return len(sequence.tokens) - 1 - _table(sequence).length
 
-    def catch_up(self, context: Context, tokens: int) -> bool:
-        memory = self._memory[context]
-        end = memory.written + tokens
-        if context.verified >= self._runner.max_positions or not memory.table.reserve(context.verified):
+    def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
+        if not self._has_room(sequence):
             return False
-        self._runner.forward([Span(context.line[memory.written : end], memory.written, memory.table.pages, 0)])
-        self._wrote(context, end)
+        self._runner.forward([self._read(sequence, tokens)])
         return True
 
-    def adopt(self, branch: Branch) -> None:
-        """Moves the branch's KV into the page table, so that a hit repeats no work."""
-        memory = self._memory[branch.context]
-        slots = memory.private.get(branch, [])
-        end = min(memory.written, branch.fork)
-        if slots and memory.table.reserve(end + len(slots)):
-            self._runner.copy_slots(slots, [memory.table.slot(end + i) for i in range(len(slots))])
-            end += len(slots)
-        self._wrote(branch.context, end)
-        memory.private.clear()
-        memory.scratch.release()
-        memory.dealt = 0
+    def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
+        """Commits as much of each accepted path as has run. The proposal keeps its slots, so a hit repeats no work."""
+        paths = []
+        for owner, slots in adoptions:
+            table = _table(forest.sequences[owner])
+            ran = slots[: slots.index(-1)] if -1 in slots else slots
+            if table.reserve(table.length + len(ran)):
+                paths.append((table, [self._scratch.slot(slot) for slot in ran]))
+            else:
+                forest.nodes.slot[forest.nodes.owner == owner] = -1
+        self._runner.commit(paths)
+        for owner, _ in adoptions:
+            _table(forest.sequences[owner]).publish(forest.sequences[owner].tokens)
+        self._free_scratch(forest)
 
-    def guess(self, branches: Sequence[Branch]) -> list[Guess | None]:
-        families: dict[Context, list[Branch]] = {}
-        for branch in branches:
-            if branch.state.position < self._runner.max_positions:
-                families.setdefault(branch.context, []).append(branch)
-        spans: list[Span] = []
-        rows: dict[Branch, int] = {}  # where each branch's logits will be
-        row = 0
-        for context, family in families.items():
-            row = self._lay_out(context, family, spans, rows, row)
-        if not rows:
-            return [None] * len(branches)
-        logits = rows_of(self._runner.forward(spans), list(rows.values()))
-        if self._runner.vocab > self._vocab:
-            logits = logits[:, : self._vocab]
-        guesses = self._coupling.guess(self._runner.backend, logits, list(rows), self._candidates)
-        found = dict(zip(rows, guesses, strict=True))
-        return [found.get(branch) for branch in branches]
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        owners = forest.nodes.owner[nodes]
+        shared = np.array([len(sequence.tokens) - 1 for sequence in forest.sequences])
+        # Each sequence may lack a few verified tokens, which run in the same pass.
+        spans, fits = [], shared[owners] + forest.nodes.depth[nodes] + 1 < self._runner.max_positions
+        for owner in set(owners.tolist()):
+            sequence = forest.sequences[owner]
+            if self.backlog(sequence) and self._has_room(sequence):
+                spans.append(self._read(sequence, self.backlog(sequence)))
+            elif self.backlog(sequence):
+                fits &= owners != owner
+        batch = Batch.of(spans, self._runner.pool.page_size)
+        rows, is_wanted = self._deal_slots(forest, nodes[fits])
+        if len(rows):
+            batch = batch.with_branches(self._branch_rows(forest, rows, np.flatnonzero(is_wanted), shared))
+        running = rows[is_wanted]
+        found = self._run(forest, batch, running, proposing)
+        if len(running) == len(nodes):
+            return found
+        # The nodes that found no room get no guess.
+        guesses, has_run = Guesses.none(len(nodes), forest.candidates), np.isin(nodes, running)
+        for column, own in zip(guesses, found, strict=True):
+            column[has_run] = own
+        return guesses
 
-    def _lay_out(
-        self, context: Context, family: list[Branch], spans: list[Span], rows: dict[Branch, int], row: int
-    ) -> int:
-        """Adds a span for what the branches lack of the line, and one for each tail. Returns the next row."""
-        memory = self._memory[context]
-        pages, end = memory.table.pages, max(branch.fork for branch in family)
-        if not memory.table.reserve(end):
-            return row
-        # A branch without a tail takes its logits from the line's own row, which runs again if need be.
-        bare = [branch for branch in family if not branch.tail]
-        first = min((branch.fork - 1 for branch in bare), default=end)
-        start = min(memory.written, first)
-        if start < end:
-            outputs = end - first
-            spans.append(Span(context.line[start:end], start, pages, outputs))
-            rows.update({branch: row + branch.fork - 1 - first for branch in bare})
-            row += outputs
-            memory.written = max(memory.written, end)
-        for branch in family:
-            slots = memory.private.setdefault(branch, [])
-            ran, new = len(slots), len(branch.tail) - len(slots)
-            if new and memory.scratch.reserve(memory.dealt + new):
-                slots += map(memory.scratch.slot, range(memory.dealt, memory.dealt + new))
-                memory.dealt += new
-                spans.append(Span(branch.tail[ran:], branch.fork + ran, pages, 1, slots))
-                rows[branch] = row
-                row += 1
-        return row
+    def _run(self, forest: Forest, batch: Batch, nodes: Ints, proposing: bool) -> Guesses:
+        parts, done = [], 0
+        for part in batch.split(self._most_rows) if len(batch.rows) else []:
+            logits = self._runner.run(part)[:, : self._vocab]
+            own, done = nodes[done : done + len(logits)], done + len(logits)
+            if len(own):
+                settled = Proposing(forest.nodes.level[own], [sequence.fan_outs for sequence in forest.sequences])
+                backend, sites = self._runner.backend, forest.sites(own)
+                parts.append(
+                    self._coupling.guess(backend, logits, sites, forest.candidates, settled if proposing else None)
+                )
+        return parts[0] if len(parts) == 1 else stacked(Guesses.none(0, forest.candidates), *parts)
 
-    def _wrote(self, context: Context, end: int) -> None:
-        memory = self._memory[context]
-        memory.written = end
-        memory.table.publish(context.line, min(end, context.verified))
+    def _deal_slots(self, forest: Forest, wanted: Ints) -> tuple[Ints, np.ndarray]:
+        """The nodes to run, and which of them were wanted. The others are ancestors that another drafter made."""
+        nodes, rows = forest.nodes, wanted
+        is_wanted = np.ones(len(rows), np.bool_)
+        if ((nodes.slot[nodes.parent[wanted]] < 0) & (nodes.depth[wanted] > 0)).any():
+            ancestors = forest.lineage(wanted)
+            rows = np.union1d(wanted, ancestors[nodes.slot[ancestors] < 0])
+            rows = rows[nodes.owner[rows].argsort(kind="stable")]
+            is_wanted = np.isin(rows, wanted)
+        lacking = rows[nodes.slot[rows] < 0]
+        # Parents come first, so if the slots run out, no node gets one before its ancestors.
+        free = self._free_slots(forest, len(lacking))
+        nodes.slot[lacking[: len(free)]] = free
+        has_slot = nodes.slot[rows] >= 0
+        return rows[has_slot], is_wanted[has_slot]
+
+    def _free_slots(self, forest: Forest, count: int) -> Ints:
+        is_free = np.ones(self._scratch.capacity + count + 1, np.bool_)
+        is_free[forest.nodes.slot] = False  # -1 marks the last entry, which is spare
+        free = np.flatnonzero(is_free[: self._scratch.reach])[:count]
+        self._scratch.reserve(int(free.max(initial=-1)) + 1)
+        return free
+
+    def _free_scratch(self, forest: Forest) -> None:
+        self._scratch.shrink(int(forest.nodes.slot.max(initial=-1)) + 1)
+
+    def _branch_rows(self, forest: Forest, rows: Ints, outputs: Ints, shared: Ints) -> BranchRows:
+        nodes, size = forest.nodes, self._runner.pool.page_size
+        scratch = (np.array(self._scratch.pages)[:, None] * size + np.arange(size)).ravel()
+        owners, tables = nodes.owner[rows], [_table(sequence).pages for sequence in forest.sequences]
+        slots = scratch[nodes.slot[forest.lineage(rows)]]
+        return BranchRows(tables, owners, nodes.token[rows], shared[owners], nodes.depth[rows], slots, outputs)
+
+    def _has_room(self, sequence: DraftSequence) -> bool:
+        length = len(sequence.tokens)
+        return length < self._runner.max_positions and _table(sequence).reserve(length - 1)
+
+    def _read(self, sequence: DraftSequence, tokens: int) -> Span:
+        """The span of that much backlog, which the table then counts as written."""
+        table = _table(sequence)
+        start, table.length = table.length, table.length + tokens
+        table.publish(sequence.tokens)
+        return Span(sequence.tokens[start : table.length], start, table.pages, 0)
+
+
+def _table(sequence: DraftSequence) -> PageTable:
+    assert sequence.table is not None
+    return sequence.table

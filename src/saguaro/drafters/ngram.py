@@ -3,32 +3,25 @@
 import math
 from collections.abc import Sequence
 
-from saguaro.drafters.drafter import Branch, Context, Drafter
-from saguaro.sampling.coupling import Guess
+from saguaro.arrays import Ints
+from saguaro.drafters.drafter import NodeDrafter, lone_guesses
+from saguaro.drafters.forest import Forest
+from saguaro.sampling.coupling import Guesses
 
 # One token in common says little, and more than 32 say no more.
 SHORTEST, LONGEST = 2, 32
 
 
-class NgramDrafter(Drafter):
-    def __init__(self) -> None:
-        self._lines: dict[Context, str] = {}  # a character for each token, so that searching runs in C
-
-    def open(self, context: Context) -> None:
-        self._lines[context] = _as_text(context.line)
-
-    def close(self, context: Context) -> None:
-        del self._lines[context]
-
-    def adopt(self, branch: Branch) -> None:
-        self._lines[branch.context] = self._text(branch)
-
-    def guess(self, branches: Sequence[Branch]) -> list[Guess | None]:
-        matches = [longest_match(self._text(branch)) for branch in branches]
-        return [Guess(token, [token], [math.log(length)]) if length else None for token, length in matches]
-
-    def _text(self, branch: Branch) -> str:
-        return self._lines[branch.context][: branch.fork] + _as_text(branch.tail)
+class NgramDrafter(NodeDrafter):
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        matches = []
+        for owner, path in zip(forest.nodes.owner[nodes].tolist(), forest.paths(nodes), strict=True):
+            sequence = forest.sequences[owner]
+            # A character for each token, so that searching runs in C.
+            sequence.text += _as_text(sequence.tokens[len(sequence.text) :])
+            matches.append(longest_match(sequence.text + _as_text(path)))
+        scores = [math.log(max(1, length)) for _, length in matches]
+        return lone_guesses(forest, [token for token, _ in matches], scores)
 
 
 def _as_text(tokens: Sequence[int]) -> str:

@@ -16,8 +16,9 @@ from saguaro.options import is_whole
 from saguaro.request import SamplingParams
 from saguaro.results import RequestOutput, Stats
 from saguaro.sampling.grammar import Grammars, as_lark
-from saguaro.sampling.state import Rules, SamplerState
+from saguaro.sampling.state import Rules, Sampler
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.theory.trees import Shape
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,8 @@ class Intake:
     vocab: int
     eos_ids: frozenset[int]
     max_length: int  # never more than the pool holds, so whatever is let in can finish
-    lookahead: int  # 0 where nothing drafts
+    shape: Shape  # of depth 0 where nothing drafts
     defaults: SamplingParams = field(default_factory=SamplingParams)
-    adaptive: bool = False  # the lookahead is only a limit
     grammars: Grammars | None = None
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
@@ -92,18 +92,14 @@ class Intake:
             raise OptionError(
                 f"min_tokens is {params.min_tokens}, but the context has room for {max_length - len(tokens)}"
             )
-        lookahead = self.lookahead if params.lookahead is None or not self.lookahead else params.lookahead
         sequences = [
             Sequence(
                 next(self._numbers),
                 tokens,
                 params,
-                SamplerState.start(
-                    self._rules(params, derive(derive(seed, 0), sample), len(tokens)), tokens, self.grammars
-                ),
+                Sampler(self._rules(params, derive(derive(seed, 0), sample), len(tokens)), tokens, self.grammars),
                 max_length,
-                lookahead,
-                self.adaptive and params.lookahead is None,
+                self._shape(params.lookahead),
                 PageTable(self.pool),
                 self.tokenizer,
             )
@@ -124,6 +120,14 @@ class Intake:
             if raw or not self.tokenizer.has_chat_template
             else Chat([{"role": "user", "content": prompt}], variables)
         )
+
+    def _shape(self, lookahead: int | None) -> Shape:
+        """A request's own lookahead is the depth of the engine's tree, if that has a set size, or else a chain."""
+        if lookahead is None or not self.shape.depth:
+            return self.shape
+        if lookahead and self.shape.fixed_size and not self.shape.is_chain:
+            return Shape.tree(self.shape.nodes, lookahead)
+        return Shape.chain(lookahead)
 
     def _tokens(self, prompt: str | Iterable[int], templated: bool) -> list[int]:
         if isinstance(prompt, str):

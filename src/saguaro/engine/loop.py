@@ -1,24 +1,29 @@
 """The decoding loop. It is the same in every mode: plain decoding is a round with empty proposals."""
 
 import time
+from contextlib import nullcontext
 
-from saguaro.engine.pacing import Pacer
+from saguaro.drafters.proposal import Proposal
+from saguaro.engine.policy import Policy
 from saguaro.engine.record import Observer, Round, SequenceRound
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.sequence import Sequence
 from saguaro.engine.verifier import Verdict, Verifier, Work
-from saguaro.speculation.messages import Ask, Open, Proposal
+from saguaro.speculation.messages import Ask, Open
 from saguaro.speculation.speculator import Speculator
+
+# A pass that reads this much of a prompt takes far longer than the draft needs for the same.
+_LONG_READ_ROWS = 16
 
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, verifier: Verifier, speculator: Speculator, pacer: Pacer | None = None
+        self, scheduler: Scheduler, verifier: Verifier, speculator: Speculator, policy: Policy | None = None
     ) -> None:
         self.scheduler = scheduler
         self.speculator = speculator
-        self._pacer = pacer or Pacer()
-        self.observers: list[Observer] = [self._pacer]
+        self._policy = policy or Policy()
+        self.observers: list[Observer] = [self._policy]
         self.verifier = verifier
         self._speculating: set[Sequence] = set()  # those that the speculator holds
 
@@ -37,50 +42,76 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Runs one round, and returns the sequences that took part."""
         start_s = time.perf_counter()
-        plan = self.scheduler.schedule()
+        plan = self.scheduler.schedule(self._policy.decide(self.scheduler.running, self.speculator.freedom))
         self._brief_speculator()
         asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
-        asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s]) for s in asked]
-        pace = self._pacer.pace(len(plan.rooms))
+        asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s], s.depth_left) for s in asked]
+        prefill_rows = sum(plan.chunks.values())
+        pace = self._policy.pace(len(plan.rooms) + prefill_rows)
         asked_s = time.perf_counter()
         proposals = dict(zip(asked, self.speculator.propose(asks, pace), strict=True))
         proposed_s = time.perf_counter()
 
         works = [Work(s, len(s.tokens), proposals.get(s, Proposal())) for s in plan.rooms]
-        works += [Work(s, s.computed + size, Proposal()) for s, size in plan.chunks.items()]
-        verdicts = self.verifier.verify(works) if works else []
+        works += [Work(s, s.table.length + size, Proposal()) for s, size in plan.chunks.items()]
+        # The draft has nothing to do, or little beside what the target has.
+        is_draft_idle = not asks or prefill_rows >= _LONG_READ_ROWS
+        with self.verifier.runner.backend.spare_cores() if is_draft_idle else nullcontext(False) as had_spare_cores:
+            verdicts = self.verifier.verify(works) if works else []
         verified_s = time.perf_counter()
-        for work, verdict in zip(works, verdicts, strict=True):
-            self._commit(work, verdict, proposed_s - asked_s if work.sequence in proposals else 0.0)
+        self._commit_all(works, verdicts, {sequence: proposed_s - asked_s for sequence in asked})
 
         outcomes = list(map(_outcome, works[: len(plan.rooms)], verdicts))
-        times = (start_s, asked_s, proposed_s, verified_s, time.perf_counter())
-        round = Round(*times, sum(plan.chunks.values()), outcomes, self.speculator.take_steps(), len(plan.preempted))
+        report = self.speculator.take_report()
+        round = Round(
+            *(start_s, asked_s, proposed_s, verified_s, time.perf_counter()),
+            prefill_rows=prefill_rows,
+            sequences=outcomes,
+            draft_steps=report.steps,
+            preempted=len(plan.preempted),
+            tested=report.tested,
+            right=report.right,
+            budget=self.speculator.freedom.budget or pace.budget,
+            had_spare_cores=had_spare_cores,
+        )
         for observer in self.observers:
             observer.observe(round)
         return [work.sequence for work in works]
 
     def _brief_speculator(self) -> None:
         """Has it hold just the running sequences that are to be drafted for."""
-        wanted = self._pacer.speculating(self.scheduler.running)
+        wanted = self._policy.speculating(self.scheduler.running)
         for sequence in self._speculating.difference(wanted):
             self._forget(sequence)
         for one in wanted:
             if one not in self._speculating:
                 output = one.tokens[len(one.prompt) : one.reported]
-                self.speculator.open(Open(one.number, one.prompt, output, one.state.rules, one.lookahead, one.adaptive))
+                self.speculator.open(Open(one.number, one.prompt, output, one.sampler.rules, one.shape))
                 self._speculating.add(one)
 
-    def _commit(self, work: Work, verdict: Verdict, waited_s: float) -> None:
+    def _commit_all(self, works: list[Work], verdicts: list[Verdict], waits_s: dict[Sequence, float]) -> None:
+        """Gives each sequence its tokens, and its cache the KV of the accepted path."""
+        paths = []
+        for work, verdict in zip(works, verdicts, strict=True):
+            kept, table = self._commit(work, verdict, waits_s.get(work.sequence, 0.0)), work.sequence.table
+            # The verified tokens ran in their places, and the nodes in the slots after them.
+            # The last token that is kept runs in the next round.
+            accepted = [work.end + place for place in verdict.path[: max(0, kept - 1)]]
+            paths.append((table, [table.slot(index) for index in (*range(table.length, work.end), *accepted)]))
+        self.verifier.runner.commit(paths)
+        for sequence, _, _ in works:
+            sequence.table.publish(sequence.tokens)
+            sequence.table.shrink(len(sequence.tokens))
+            if sequence.finish_reason:
+                self._retire(sequence)
+
+    def _commit(self, work: Work, verdict: Verdict, waited_s: float) -> int:
+        """Returns how many tokens the sequence kept."""
         sequence, proposal = work.sequence, work.proposal
         is_round = len(sequence.tokens) > len(sequence.prompt)
         sequence.reported = len(sequence.tokens)
         sequence.score_prompt(verdict.prompt_scored)
         kept = sequence.commit(verdict.tokens, verdict.scored) if verdict.tokens else 0
-        # Rolling back is only this: rows past the last kept token are written again later.
-        sequence.computed = work.end + max(0, kept - 1)
-        sequence.table.publish(sequence.tokens, sequence.computed)
-        sequence.table.shrink(len(sequence.tokens))
         if is_round and kept:
             stats = sequence.stats
             stats.rounds += 1
@@ -92,8 +123,7 @@ class Engine:
             stats.cache_hits += proposal.hit is True
             stats.cache_misses += proposal.hit is False
             stats.draft_wait_s += waited_s
-        if sequence.finish_reason:
-            self._retire(sequence)
+        return kept
 
     def _retire(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
@@ -106,6 +136,6 @@ class Engine:
 
 
 def _outcome(work: Work, verdict: Verdict) -> SequenceRound:
-    proposal = work.proposal
-    accepted = len(verdict.tokens) - 1
-    return SequenceRound(work.sequence.number, len(proposal.tokens), accepted, proposal.hit, proposal.from_backup)
+    proposal, number = work.proposal, work.sequence.number
+    depth = max(proposal.depths(), default=0)
+    return SequenceRound(number, len(proposal.tokens), len(verdict.path), proposal.hit, proposal.from_backup, depth)

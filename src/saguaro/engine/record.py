@@ -13,6 +13,7 @@ class SequenceRound(msgspec.Struct):
     accepted: int
     hit: bool | None
     from_backup: bool
+    depth: int = 0  # of the proposal; a log of version 1 has only chains, and does not say
 
 
 class Round(msgspec.Struct):
@@ -27,6 +28,21 @@ class Round(msgspec.Struct):
     sequences: list[SequenceRound]  # those that were decoding
     draft_steps: list[DraftStep]  # since the last round's proposals
     preempted: int = 0
+    tested: int = 0  # first choices of the draft that were judged, and those that were right
+    right: int = 0
+    budget: int = 0  # of the speculation cache, for this round's proposals
+    had_spare_cores: bool = False  # the target ran on the draft's cores too
+
+    @property
+    def verify_s(self) -> float:
+        return self.verified_s - self.proposed_s
+
+    @property
+    def overhead_s(self) -> float:
+        """The time in which the verifier neither ran the target nor waited for a step of the primary drafter."""
+        steps = (step for step in self.draft_steps if step.kind != "backup")
+        waited_s = sum(max(0.0, step.end_s - max(step.start_s, self.asked_s)) for step in steps)
+        return max(0.0, self.end_s - self.start_s - self.verify_s - waited_s)
 
     @property
     def rows(self) -> int:

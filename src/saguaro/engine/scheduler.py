@@ -1,6 +1,7 @@
 """Decides who runs in each round, and finds their pages. First come, first served."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from saguaro.engine.sequence import Sequence
@@ -12,7 +13,7 @@ SCORED_ROWS = 128
 
 @dataclass
 class Schedule:
-    rooms: dict[Sequence, int] = field(default_factory=dict)  # decoding: how long a proposal may be
+    rooms: dict[Sequence, int] = field(default_factory=dict)  # decoding: how many nodes a proposal may have
     chunks: dict[Sequence, int] = field(default_factory=dict)  # prefilling: how many tokens to read
     preempted: list[Sequence] = field(default_factory=list)
 
@@ -32,13 +33,14 @@ class Scheduler:
                 break
         sequence.table.release()
 
-    def schedule(self) -> Schedule:
+    def schedule(self, nodes: Mapping[Sequence, int]) -> Schedule:
+        """`nodes` has the largest proposal of each sequence that is being drafted for."""
         plan = Schedule()
         self._secure_pages(plan)
         plan.rooms = {sequence: 0 for sequence in self.running if sequence.is_decoding}
         spare = self._max_rows - len(plan.rooms)
         # Proposals may take half the spare rows before prompts do, and what prompts leave.
-        wanted = {s: min(s.lookahead, s.max_length - len(s.tokens) - 1) for s in plan.rooms}
+        wanted = {sequence: sequence.useful_nodes(nodes.get(sequence, 0)) for sequence in plan.rooms}
         spare -= self._prefill(plan, spare - min(sum(wanted.values()), spare // 2))
         for index, sequence in enumerate(sorted(wanted, key=wanted.__getitem__)):
             share = spare // (len(wanted) - index)
@@ -65,7 +67,7 @@ class Scheduler:
         while left and (unread or (not plan.preempted and self._admit(plan))):
             sequence = unread.popleft() if unread else self.running[-1]
             left = min(left, SCORED_ROWS) if sequence.is_scoring else left
-            plan.chunks[sequence] = min(left, len(sequence.tokens) - sequence.computed)
+            plan.chunks[sequence] = min(left, len(sequence.tokens) - sequence.table.length)
             left -= plan.chunks[sequence]
         return sum(plan.chunks.values())
 
@@ -86,4 +88,4 @@ class Scheduler:
         end = shared + self.pool.page_size
         if not self.pool.caches_prefixes or end >= len(sequence.tokens) or sequence.is_scoring:
             return False
-        return any(other.computed < end and other.tokens[:end] == sequence.tokens[:end] for other in plan.chunks)
+        return any(other.table.length < end and other.tokens[:end] == sequence.tokens[:end] for other in plan.chunks)

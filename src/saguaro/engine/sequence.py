@@ -8,9 +8,10 @@ from saguaro.kv.table import PageTable
 from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, Logprob, Stats
 from saguaro.sampling.logprobs import Scored
-from saguaro.sampling.state import SamplerState
+from saguaro.sampling.state import Sampler
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
+from saguaro.theory.trees import Shape
 
 _NO_TOKEN = "no token could be drawn: the logits are NaN, or every token is banned (as by min_tokens past a grammar)"
 
@@ -21,10 +22,9 @@ class Sequence:
         number: int,
         prompt: list[int],
         params: SamplingParams,
-        state: SamplerState,
+        sampler: Sampler,
         max_length: int,
-        lookahead: int,
-        adaptive: bool,
+        shape: Shape,
         table: PageTable,
         tokenizer: Tokenizer,
     ) -> None:
@@ -32,10 +32,9 @@ class Sequence:
         self.prompt = prompt
         self.params = params
         self.max_length = max_length
-        self.lookahead = lookahead
-        self.adaptive = adaptive  # the lookahead is only a limit
+        self.shape = shape  # of its proposals
         self.tokens = list(prompt)
-        self.state = state
+        self.sampler = sampler
         self._tokenizer = tokenizer
         decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         self.transcript = Transcript(decode, prompt, params.stop or (), params.include_stop_str_in_output)
@@ -45,7 +44,6 @@ class Sequence:
         self.stop_reason: str | int | None = None
 
         self.table = table
-        self.computed = 0  # leading tokens whose KV the table holds
         self.cached = 0  # of the prompt, at its first admission
         self.reported = 0  # leading tokens that the speculator knows
         self.stats = Stats()
@@ -66,9 +64,17 @@ class Sequence:
         """Its prompt's tokens still want their logprobs."""
         return 0 < len(self.prompt_logprobs) < len(self.prompt)
 
+    @property
+    def depth_left(self) -> int:
+        """How deep a proposal can be of use: a round adds a bonus token to it."""
+        return min(self.shape.depth, self.max_length - len(self.tokens) - 1)
+
+    def useful_nodes(self, nodes: int) -> int:
+        return min(nodes, self.depth_left) if self.shape.is_chain or not self.depth_left else nodes
+
     def admit(self, shared: int) -> None:
         """Starts it, or starts it again, with that many tokens from the prefix cache."""
-        self.computed, self.reported = shared, len(self.tokens)
+        self.reported = len(self.tokens)
         if self.is_scoring:
             del self.prompt_logprobs[1:]
         if not self.queued_s:
@@ -87,7 +93,7 @@ class Sequence:
                 self.finish("error", _NO_TOKEN)
                 break
             self.tokens.append(token)
-            self.state = self.state.after(token)
+            self.sampler.advance(token)
             if scored:
                 self.logprobs.append(self._described(scored[index]))
             self._check_end(token)
@@ -116,7 +122,7 @@ class Sequence:
         )
 
     def _check_end(self, token: int) -> None:
-        rules = self.state.rules
+        rules = self.sampler.rules
         if token in rules.end_ids:
             if self.params.include_stop_str_in_output:
                 self.transcript.push(token, may_stop=False)

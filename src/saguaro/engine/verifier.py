@@ -3,14 +3,16 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
+
+from saguaro.drafters.proposal import Proposal
 from saguaro.engine.sequence import Sequence
 from saguaro.kv.batch import Span
 from saguaro.ops.backend import Logits
 from saguaro.runtime.runner import Runner
 from saguaro.sampling import logprobs
 from saguaro.sampling.coupling import Coupling, Drafted
-from saguaro.sampling.state import SamplerState, rows_of
-from saguaro.speculation.messages import Proposal
+from saguaro.sampling.sites import Sites, rows_of
 
 
 class Work(NamedTuple):
@@ -27,59 +29,64 @@ class Work(NamedTuple):
     def scored(self) -> list[int]:
         """The prompt's tokens that want logprobs. Their rows come before those that choose."""
         sequence = self.sequence
-        return sequence.prompt[sequence.computed + 1 : self.end + 1] if sequence.is_scoring else []
+        return sequence.prompt[sequence.table.length + 1 : self.end + 1] if sequence.is_scoring else []
 
 
 class Verdict(NamedTuple):
     tokens: list[int]  # those accepted, then the bonus token
+    path: list[int]  # the places in the proposal of those accepted
     scored: list[logprobs.Scored]
     prompt_scored: list[logprobs.Scored]
 
 
 class Verifier:
     def __init__(self, runner: Runner, coupling: Coupling) -> None:
-        self._runner = runner
+        self.runner = runner
         self.coupling = coupling
 
     def verify(self, works: list[Work]) -> list[Verdict]:
-        backend, spans = self._runner.backend, [_span(work) for work in works]
-        logits = self._runner.forward(spans)
+        backend, spans = self.runner.backend, [_span(work) for work in works]
+        logits = self.runner.forward(spans)
         ends = list(itertools.accumulate(span.outputs for span in spans))
         rows = [row for work, end in zip(works, ends, strict=True) for row in range(end - work.outputs, end)]
         # The coupling overwrites what logprobs are taken from, so they get a copy.
         raw = logits + 0 if any(work.sequence.params.logprobs is not None for work in works) else logits
-        chosen = iter(self._decide(works, rows_of(logits, rows)) if rows else [])
+        decided = iter(self._decide([work for work in works if work.outputs], rows_of(logits, rows)) if rows else [])
 
         verdicts = []
         for work, span, end in zip(works, spans, ends, strict=True):
-            params, tokens = (
-                work.sequence.params,
-                _accepted_run(work.proposal.tokens, list(itertools.islice(chosen, work.outputs))),
-            )
-            scored = logprobs.score(backend, raw, end - work.outputs, tokens, params.logprobs)
-            prompt_scored = logprobs.score(backend, raw, end - span.outputs, work.scored, params.prompt_logprobs)
-            verdicts.append(Verdict(tokens, scored, prompt_scored))
+            params, chosen = work.sequence.params, list(itertools.islice(decided, work.outputs))
+            path = work.proposal.walk(chosen)
+            # The root's row is the first, and each node's follows.
+            passed = [0, *(place + 1 for place in path)] if chosen else []
+            tokens = [chosen[row] for row in passed]
+            own_rows = [end - len(chosen) + row for row in passed]
+            scored = logprobs.score(backend, raw, own_rows, tokens, params.logprobs)
+            prompt_rows = list(range(end - span.outputs, end - len(chosen)))
+            prompt_scored = logprobs.score(backend, raw, prompt_rows, work.scored, params.prompt_logprobs)
+            verdicts.append(Verdict(tokens, path, scored, prompt_scored))
         return verdicts
 
     def _decide(self, works: list[Work], logits: Logits) -> list[int]:
-        states: list[SamplerState] = []
-        drafted: list[Drafted | None] = []
-        for work in works:
-            if work.outputs:
-                states += work.sequence.state.along(work.proposal.tokens)
-                drafted += [*map(Drafted, work.proposal.tokens, work.proposal.q), None]
-        return self.coupling.decide(self._runner.backend, logits, states, drafted)
+        owners: list[int] = []
+        depths: list[int] = []
+        parents: list[int] = []
+        tokens: list[int] = []
+        drafted: dict[int, Drafted] = {}
+        for owner, (_, _, proposal) in enumerate(works):
+            root = len(owners)
+            owners += [owner] * (len(proposal.tokens) + 1)
+            depths += [0, *proposal.depths()]
+            parents += [root, *[root + 1 + parent for parent in proposal.parents]]
+            tokens += [-1, *proposal.tokens]
+            if not self.coupling.allows_trees:
+                drafted |= enumerate(map(Drafted, proposal.tokens, proposal.q or itertools.repeat(None)), root)
+        columns = np.array([owners, depths, range(len(owners)), parents, tokens], np.int64)
+        sites = Sites([work.sequence.sampler for work in works], *columns)
+        return self.coupling.decide(self.runner.backend, logits, sites, drafted)
 
 
 def _span(work: Work) -> Span:
-    sequence = work.sequence
-    tokens = sequence.tokens[sequence.computed : work.end] + work.proposal.tokens
-    return Span(tokens, sequence.computed, sequence.table.pages, len(work.scored) + work.outputs)
-
-
-def _accepted_run(proposed: list[int], chosen: list[int]) -> list[int]:
-    """The target's tokens up to and including the first that was not proposed."""
-    accepted = 0
-    while accepted < len(proposed) and chosen[accepted] == proposed[accepted]:
-        accepted += 1
-    return chosen[: accepted + 1]
+    sequence, table = work.sequence, work.sequence.table
+    tokens = sequence.tokens[table.length : work.end] + work.proposal.tokens
+    return Span(tokens, table.length, table.pages, len(work.scored) + work.outputs, work.proposal.parents)

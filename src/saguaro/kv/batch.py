@@ -1,5 +1,6 @@
-"""What one pass computes. Prefill, decoding, verification and branches are all spans of rows."""
+"""What one pass computes. Prefill, decoding, verification and branches are all just rows."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,19 +8,34 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from saguaro.arrays import Ints
+
 
 class Span(msgspec.Struct, array_like=True):
-    """Consecutive tokens of one sequence. Plain data, so that a batch can be sent to another rank.
+    """Tokens of one sequence, which go to consecutive slots of its page table.
 
-    Earlier positions are found through `pages`. A branch keeps its last positions, up to and
-    including these tokens, in `private` slots instead.
+    They follow one another, unless the last few are a tree. Each of those names its parent among them,
+    which comes before it, or -1 for the token before the tree. A span is plain data, so that a batch
+    can be sent to another rank.
     """
 
     tokens: list[int]
     start: int  # the position of tokens[0]
     pages: list[int]
     outputs: int  # how many of the last tokens want logits
-    private: list[int] = []
+    parents: list[int] = []
+
+
+class BranchRows(NamedTuple):
+    """Rows that each see a prefix of a page table, and then private slots: their ancestors' and their own."""
+
+    tables: Sequence[list[int]]
+    owners: Ints  # [rows]: each row's table
+    tokens: Ints
+    shared: Ints  # the length of the prefix
+    depths: Ints  # the number of ancestors
+    slots: Ints  # [rows, width]: its own slot, its parent's, and so on; any further ones are ignored
+    outputs: Ints  # the rows that want logits
 
 
 # The columns of Batch.rows; csrc/kernels.h describes them.
@@ -48,19 +64,48 @@ class Batch(NamedTuple):
             if span.pages is not table and span.pages != table:
                 table, pages_at = span.pages, len(pages)
                 pages += table
-            fork = span.start + len(span.tokens) - len(span.private)
-            for position, token in enumerate(span.tokens, span.start):
-                if position < fork:
-                    slot = span.pages[position // page_size] * page_size + position % page_size
-                    rows += (token, position, slot, pages_at, position + 1, 0)
-                else:
-                    rows += (token, position, span.private[position - fork], pages_at, fork, len(slots))
-            slots += span.private
+            line = len(span.tokens) - len(span.parents) + _leading_chain(span.parents)
+            for position, token in enumerate(span.tokens[:line], span.start):
+                slot = span.pages[position // page_size] * page_size + position % page_size
+                rows += (token, position, slot, pages_at, position + 1, 0)
+            if line < len(span.tokens):
+                _add_tree(span, line, page_size, pages_at, rows, slots)
             count += len(span.tokens)
             outputs += range(count - span.outputs, count)
         flat, a = np.array(rows + pages + slots + outputs, np.int32), len(rows)
         b, c = a + len(pages), a + len(pages) + len(slots)
         return Batch(flat[:a].reshape(-1, 6), flat[a:b], flat[b:c], flat[c:], page_size)
+
+    def with_branches(self, branches: BranchRows) -> "Batch":
+        """This batch, and then those rows."""
+        count, width = branches.slots.shape
+        table_starts = np.array([0, *itertools.accumulate(map(len, branches.tables))]) + len(self.pages)
+        rows = np.empty((count, 6), np.int32)
+        rows[:, TOKEN] = branches.tokens
+        rows[:, POSITION] = branches.shared + branches.depths
+        rows[:, SLOT] = branches.slots[:, 0]
+        rows[:, PAGES_AT] = table_starts[branches.owners]
+        rows[:, SHARED] = branches.shared
+        # Reversed, a row of slots ends with the ancestors and the row itself, in order of position.
+        rows[:, PRIVATE_AT] = np.arange(width - 1, count * width, width) + len(self.slots) - branches.depths
+        pages = np.fromiter(itertools.chain.from_iterable(branches.tables), np.int32)
+        return Batch(
+            np.concatenate([self.rows, rows]),
+            np.concatenate([self.pages, pages]),
+            np.concatenate([self.slots, branches.slots[:, ::-1].ravel()], dtype=np.int32),
+            np.concatenate([self.outputs, branches.outputs + len(self.rows)], dtype=np.int32),
+            self.page_size,
+        )
+
+    def split(self, most_rows: int) -> list["Batch"]:
+        """Passes to run in order. A row sees only those before it, so they compute the same."""
+        if len(self.rows) <= most_rows:
+            return [self]
+        parts = []
+        for start in range(0, len(self.rows), most_rows):
+            outputs = self.outputs[(self.outputs >= start) & (self.outputs < start + most_rows)]
+            parts.append(self._replace(rows=self.rows[start : start + most_rows], outputs=outputs - start))
+        return parts
 
     def visible_slots(self, row: int) -> NDArray[np.int32]:
         """The slots that a row attends to, in order of position."""
@@ -68,3 +113,26 @@ class Batch(NamedTuple):
         page, within = np.divmod(np.arange(shared, dtype=np.int32), self.page_size)
         private = self.slots[private_at : private_at + position + 1 - shared]
         return np.concatenate([self.pages[pages_at + page] * self.page_size + within, private])
+
+
+def _leading_chain(parents: list[int]) -> int:
+    """How many of a tree's first nodes follow one another. They lie at their positions, like any other tokens."""
+    count = 0
+    while count < len(parents) and parents[count] == count - 1:
+        count += 1
+    return count
+
+
+def _add_tree(span: Span, line: int, page_size: int, pages_at: int, rows: list[int], slots: list[int]) -> None:
+    """Appends the rows of a span's tokens from `line` on, and their private slots."""
+    first = len(span.tokens) - len(span.parents)
+    # For each node off the line: the positions that it shares with the line, and its slots from there on.
+    forks: dict[int, tuple[int, list[int]]] = {}
+    for index in range(line, len(span.tokens)):
+        place, parent = span.start + index, first + span.parents[index - first]
+        slot = span.pages[place // page_size] * page_size + place % page_size
+        shared, above = forks[parent] if parent >= line else (span.start + parent + 1, [])
+        private = [*above, slot]
+        forks[index] = shared, private
+        rows += (span.tokens[index], shared + len(above), slot, pages_at, shared, len(slots))
+        slots += private

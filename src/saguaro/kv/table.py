@@ -9,6 +9,7 @@ class PageTable:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
         self.pages: list[int] = []
+        self.length = 0  # leading positions that hold the KV of verified tokens
         self._indexed = 0  # leading pages that are known to the prefix index
         self._prefix = EMPTY_PREFIX
 
@@ -41,7 +42,7 @@ class PageTable:
 
     def release(self) -> None:
         self.shrink(0)
-        self._indexed, self._prefix = 0, EMPTY_PREFIX
+        self.length, self._indexed, self._prefix = 0, 0, EMPTY_PREFIX
 
     def share_prefix(self, tokens: Sequence[int]) -> int:
         """Starts an empty table with cached pages, and returns the number of tokens that they hold.
@@ -57,12 +58,16 @@ class PageTable:
             page, self._prefix = found
             self.pages.append(page)
         self._indexed = len(self.pages)
-        return self.capacity
+        self.length = self.capacity
+        return self.length
 
-    def publish(self, tokens: Sequence[int], final: int) -> None:
-        """Offers others the full pages among the first `final` tokens, which are written and verified."""
+    def publish(
+        self,
+        tokens: Sequence[int],
+    ) -> None:
+        """Offers others the pages that are full."""
         size = self._pool.page_size
-        while self._pool.caches_prefixes and (self._indexed + 1) * size <= final:
+        while self._pool.caches_prefixes and (self._indexed + 1) * size <= self.length:
             start = self._indexed * size
             page = self.pages[self._indexed]
             self._prefix = self._pool.publish(self._prefix, tokens[start : start + size], page)

@@ -13,7 +13,7 @@ from saguaro.config import Settings
 from saguaro.engine.driver import Driver
 from saguaro.engine.intake import Intake
 from saguaro.engine.loop import Engine
-from saguaro.engine.pacing import Pacer
+from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.trace import Trace
 from saguaro.engine.verifier import Verifier
@@ -31,6 +31,8 @@ from saguaro.runtime.runner import Runner
 from saguaro.sampling.grammar import Grammars
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.theory.search import proposal_shape
+from saguaro.theory.trees import Shape
 from saguaro.tuning.choice import choose
 
 logger = logging.getLogger(__name__)
@@ -92,14 +94,14 @@ def assemble(
         speculator = stack.enter_context(running)
         # A child process loads the draft meanwhile.
         pool = make_pool(capacity.kv_tokens, capacity.idle_tokens)
-        runner = start_target(pair.target(layout.target.device), layout.target, pool)
+        runner = start_target(pair.target(layout.target.device), layout.target_with_spare_cores(), pool)
         intake = _intake(target, tokenizer.result(), runner, setup, drafts=layout.mode != "ar")
         if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
             speculator.wait_until_ready()
 
         scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows)
-        pacer = Pacer(choice.verify_s, may_pause=settings.mode == "auto")
-        engine = Engine(scheduler, Verifier(runner, drafting.make_coupling(settings)), speculator, pacer)
+        policy = Policy(choice.costs, may_pause=settings.mode == "auto")
+        engine = Engine(scheduler, Verifier(runner, drafting.make_coupling(settings)), speculator, policy)
         engine.observers += [stack.enter_context(closing(trace)) for trace in traces]
         logger.info("Mode %s on %s: %s.", layout.mode, layout, choice.reason)
         return Assembly(engine, intake, Driver(engine), settings, layout, stack.pop_all())
@@ -119,10 +121,9 @@ def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup:
         runner.vocab,
         eos_ids=checkpoint.eos_ids | ({tokenizer.eos_id} if tokenizer.eos_id is not None else set()),
         max_length=setup.capacity.max_length,
-        lookahead=drafting.most_lookahead(setup.settings) if drafts else 0,
+        shape=proposal_shape(setup.settings) if drafts else Shape(),
         defaults=checkpoint.sampling_defaults,
         grammars=Grammars(tokenizer.as_json),
-        adaptive=setup.settings.lookahead is None,
     )
 
 

@@ -5,42 +5,45 @@ from collections.abc import Callable
 import msgspec
 
 from saguaro.config import Settings
+from saguaro.drafters.adapter import PluginDrafter
 from saguaro.drafters.blind import RandomDrafter, SilentDrafter
-from saguaro.drafters.drafter import Drafter
+from saguaro.drafters.drafter import NodeDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
+from saguaro.drafters.plugin import Drafter
 from saguaro.drafters.shortcut import ShortcutDrafter
+from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch import plugins
 from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, Capacity, make_pool
 from saguaro.launch.models import Model, draft_model, open_draft
 from saguaro.machine.placement import Place, is_gpu
+from saguaro.ops.cpu import CpuBackend
 from saguaro.options import names_class
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.rejection import Rejection
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.backup import Backup, FixedBackup, SwitchingBackup
-from saguaro.speculation.budget import Budget
 from saguaro.speculation.inline import InlineSpeculator
+from saguaro.speculation.planners.adapter import ChainPlanner
 from saguaro.speculation.planners.geometric import GeometricPlanner
-from saguaro.speculation.planners.planner import Planner
+from saguaro.speculation.planners.planner import NodePlanner
+from saguaro.speculation.planners.plugin import Planner
 from saguaro.speculation.planners.probability import ProbabilityPlanner
 from saguaro.speculation.planners.uniform import UniformPlanner
+from saguaro.speculation.proposer import CHUNK, Proposer
 from saguaro.text.tokenizer import tokenizer_json
+from saguaro.theory.search import MOST_BUDGET, freedom_of, proposal_shape
 
-# Planners rank at least this many tokens at each position, whatever the budget.
-MIN_CANDIDATES = 9
-# The bounds of a lookahead and of a budget that are chosen at run time.
-MOST_LOOKAHEAD, BUDGETS = 12, (2, 24)
+# Each guess ranks this many tokens, for trees and planners to draw on. Later ones are hardly ever the target's.
+CANDIDATES = 16
+# The draft's KV has slots for the branches of this many outcomes a sequence, unless the budget is given.
+USUAL_BUDGET = 24
 
-PLANNERS: dict[str, type[Planner]] = {
-    "probability": ProbabilityPlanner,
-    "geometric": GeometricPlanner,
-    "uniform": UniformPlanner,
-}
+_CHAIN_PLANNERS: dict[str, type[Planner]] = {"geometric": GeometricPlanner, "uniform": UniformPlanner}
+PLANNERS = ("probability", *_CHAIN_PLANNERS)
 # Each is made from the size of the vocabulary.
-_MODELLESS: dict[str, Callable[[int], Drafter]] = {
+_MODELLESS: dict[str, Callable[[int], NodeDrafter]] = {
     "ngram": lambda vocab: NgramDrafter(),
     "random": RandomDrafter,
     "none": lambda vocab: SilentDrafter(),
@@ -56,19 +59,13 @@ class DraftSetup(msgspec.Struct, frozen=True):
     tokenizer: str | None = None  # a checkpoint to take it from, should a grammar need it
 
 
-def most_lookahead(settings: Settings) -> int:
-    return settings.lookahead or MOST_LOOKAHEAD
-
-
-def budgets(settings: Settings) -> tuple[int, int]:
-    """The least and the most."""
-    return (settings.cache_budget, settings.cache_budget) if settings.cache_budget else BUDGETS
-
-
 def branch_tokens(settings: Settings) -> int:
     """The KV slots that every sequence's branches need, beyond whatever the target holds."""
-    sequences = settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
-    return sequences * (budgets(settings)[1] + 4) * (most_lookahead(settings) + 8)
+    shape, sequences = proposal_shape(settings), settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
+    width = shape.width if shape.fixed_depth else 1
+    each = (settings.cache_budget or USUAL_BUDGET) * width * (shape.depth + 1) + 2 * shape.nodes + 2 * PAGE_SIZE
+    # A sequence on its own gets the largest budget.
+    return max(sequences * each, MOST_BUDGET * (shape.depth + 1))
 
 
 def is_model(draft: str) -> bool:
@@ -77,55 +74,62 @@ def is_model(draft: str) -> bool:
 
 def check_plugins(settings: Settings) -> None:
     """Fails before anything is loaded, and leaves the search path as a child process will need it."""
-    for name, base in ((settings.draft, Drafter), (settings.backup, Drafter), (settings.fan_out, Planner)):
+    for name in (settings.draft, settings.backup):
         if name and names_class(name):
-            plugins.load(name, base)
+            plugins.load(name, Drafter, NodeDrafter)
+    if names_class(settings.fan_out):
+        plugins.load(settings.fan_out, Planner)
 
 
 def make_coupling(settings: Settings) -> Coupling:
     return Rejection(settings.saguaro_c) if settings.coupling == "rejection" else SharedNoise()
 
 
-def _drafter(setup: DraftSetup, candidates: int, model: Model | None) -> Drafter:
-    if not is_model(setup.source):
-        return _modelless(setup.source, setup.vocab)
-    settings = setup.settings
-    model = model or draft_model(settings, open_draft(settings, setup.source), setup.place.device)
-    pool = make_pool(setup.capacity.kv_tokens + branch_tokens(settings), setup.capacity.idle_tokens)
-    return ModelDrafter(model.runner(setup.place, pool), make_coupling(settings), setup.vocab, candidates)
-
-
-def make_backup(name: str, primary: Drafter, vocab: int) -> Backup:
-    if name == "auto":
-        return SwitchingBackup(primary, NgramDrafter())
-    return FixedBackup(primary if name == "draft" else _modelless(name, vocab))
+def make_planner(name: str, vocab: int) -> NodePlanner:
+    if name == "probability":
+        return ProbabilityPlanner(CpuBackend())
+    return ChainPlanner((_CHAIN_PLANNERS.get(name) or plugins.load(name, Planner))(), vocab)
 
 
 def make_inline(setup: DraftSetup, model: Model | None) -> InlineSpeculator:
-    drafter = _drafter(setup, MIN_CANDIDATES, model)
     # Whoever names the mode gets the draft that they named, and nothing else.
-    if setup.settings.mode == "auto" and is_model(setup.source):
-        drafter = ShortcutDrafter(drafter)
-    return InlineSpeculator(drafter, setup.vocab, setup.capacity.max_rows, _grammars(setup))
+    drafter = _drafter(setup, model, ShortcutDrafter if setup.settings.mode == "auto" else ModelDrafter)
+    candidates = max(CANDIDATES, proposal_shape(setup.settings).children)
+    return InlineSpeculator(Proposer(drafter, candidates, grammars=_grammars(setup)), setup.capacity.max_rows)
 
 
 def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator:
-    settings, sizes = setup.settings, budgets(setup.settings)
-    drafter = _drafter(setup, max(MIN_CANDIDATES, sizes[1] + 1), model)
-    planner = (PLANNERS.get(settings.fan_out) or plugins.load(settings.fan_out, Planner))()
-    backup = make_backup(settings.backup, drafter, setup.vocab)
     # On a CPU a longer step would keep the verifier waiting. On a GPU it takes hardly longer.
     prefill_tokens = (GPU_ROWS if is_gpu(setup.place.device) else CPU_ROWS) // 8
-    return AheadSpeculator(
-        drafter,
-        setup.vocab,
-        planner,
-        backup,
-        Budget(*sizes),
-        settings.interrupt_drafting,
-        _grammars(setup),
-        prefill_tokens,
-    )
+    drafter = _drafter(setup, model, ModelDrafter)
+    return ahead_of(drafter, setup.settings, setup.vocab, setup.capacity.max_rows, prefill_tokens, _grammars(setup))
+
+
+def ahead_of(
+    drafter: NodeDrafter,
+    settings: Settings,
+    vocab: int,
+    most_rows: int,
+    prefill_tokens: int = CHUNK,
+    grammars: Grammars | None = None,
+) -> AheadSpeculator:
+    planner = make_planner(settings.fan_out, vocab)
+    fast_name = "ngram" if settings.backup == "auto" else settings.backup
+    fast = None if fast_name == "draft" else _modelless(fast_name, vocab)
+    # A planner may spend its whole budget on one position.
+    candidates = max(CANDIDATES, proposal_shape(settings).children, (settings.cache_budget or 0) + 1)
+    proposer = Proposer(drafter, candidates, [fast] if fast else [], grammars, trees=planner.sees_trees)
+    freedom = freedom_of(settings, "ssd", trees=proposer.grows_trees)
+    return AheadSpeculator(proposer, planner, fast, freedom, most_rows, prefill_tokens)
+
+
+def _drafter(setup: DraftSetup, model: Model | None, kind: type[ModelDrafter]) -> NodeDrafter:
+    if not is_model(setup.source):
+        return _modelless(setup.source, setup.vocab)
+    settings, capacity = setup.settings, setup.capacity
+    model = model or draft_model(settings, open_draft(settings, setup.source), setup.place.device)
+    pool = make_pool(capacity.kv_tokens + branch_tokens(settings), capacity.idle_tokens)
+    return kind(model.runner(setup.place, pool), make_coupling(settings), setup.vocab, capacity.max_rows)
 
 
 def _grammars(setup: DraftSetup) -> Grammars | None:
@@ -133,5 +137,9 @@ def _grammars(setup: DraftSetup) -> Grammars | None:
     return Grammars(lambda: tokenizer_json(open_draft(setup.settings, name).tokenizer_source)) if name else None
 
 
-def _modelless(name: str, vocab: int) -> Drafter:
-    return _MODELLESS[name](vocab) if name in _MODELLESS else plugins.load(name, Drafter)()
+def _modelless(name: str, vocab: int) -> NodeDrafter:
+    if name in _MODELLESS:
+        return _MODELLESS[name](vocab)
+    # The benchmarks name drafters of the engine's own kind, which need no adapter.
+    plugin = plugins.load(name, Drafter, NodeDrafter)()
+    return plugin if isinstance(plugin, NodeDrafter) else PluginDrafter(plugin, vocab)

@@ -3,14 +3,13 @@
 import importlib
 import os
 import sys
-from typing import TypeVar
+from typing import Any
 
 from saguaro.errors import OptionError
 
-T = TypeVar("T")
 
-
-def load(name: str, base: type[T]) -> type[T]:
+def load(name: str, base: type, *others: type) -> type[Any]:
+    """A subclass of `base`, or of one of the `others`, which users are not told of."""
     module, _, attribute = name.partition(":")
     if module == "__main__":
         raise OptionError(f"{name} cannot reach the speculator's process; move the class to a module of its own")
@@ -20,6 +19,6 @@ def load(name: str, base: type[T]) -> type[T]:
         found = getattr(importlib.import_module(module), attribute)
     except Exception as error:  # importing runs the user's code
         raise OptionError(f"cannot load {name}: {type(error).__name__}: {error}") from None
-    if not (isinstance(found, type) and issubclass(found, base)):
+    if not (isinstance(found, type) and issubclass(found, (base, *others))):
         raise OptionError(f"{name} must be a subclass of saguaro.extend.{base.__name__}")
     return found

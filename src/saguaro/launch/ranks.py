@@ -21,7 +21,7 @@ from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Place
 from saguaro.parallel.group import Group
-from saguaro.parallel.runner import Pass, ShardRunner
+from saguaro.parallel.runner import Copy, Pass, ShardRunner
 from saguaro.runtime.runner import Runner
 from saguaro.speculation.channel import ChannelClosed
 
@@ -139,7 +139,7 @@ def follow(settings: Settings, seat: Seat, port: int = 0) -> NoReturn:
 
 
 def _obey(settings: Settings, seat: Seat, group: Group) -> NoReturn:
-    orders, shelf = msgspec.msgpack.Decoder(Build | Pass), Shelf()
+    orders, shelf = msgspec.msgpack.Decoder(Build | Pass | Copy), Shelf()
     runner = None
     while True:
         match orders.decode(group.broadcast()):

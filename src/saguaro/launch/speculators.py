@@ -58,7 +58,7 @@ def distant_speculator(settings: Settings, vocabulary: Vocabulary, vocab: int) -
     def connect() -> Channel:
         channel = EngineChannel(address, keys)
         channel.send(encoded)
-        return protocol.EngineEnd(channel, vocab)
+        return protocol.EngineEnd(channel, vocab, drafting.make_coupling(settings).allows_trees)
 
     speculator = RemoteSpeculator(connect)
     try:

@@ -19,6 +19,7 @@ class Place(msgspec.Struct, frozen=True):
     device: str  # or a remote speculator's address
     threads: int
     cpus: tuple[int, ...] = ()  # those it is pinned to; none leaves it to the system
+    with_spare: tuple[int, tuple[int, ...]] | None = None  # its threads and cpus while it may use a draft's too
 
     def __str__(self) -> str:
         return f"{self.threads} core{'s' * (self.threads > 1)}" if self.device == "cpu" else self.device
@@ -41,6 +42,13 @@ class Layout:
     def __str__(self) -> str:
         spread = f" and the next GPUs ({self.ranks} ranks)" if is_gpu(self.target.device) else f" ({self.ranks} ranks)"
         return f"{self.target}{spread * (self.ranks > 1)}" + f" + {self.draft} for the draft" * (self.mode == "ssd")
+
+    def target_with_spare_cores(self) -> Place:
+        """The target's place, with the cores that it may borrow from a draft beside it."""
+        target, draft = self.target, self.draft
+        if self.mode != "ssd" or self.ranks > 1 or (target.device, draft.device) != ("cpu", "cpu") or not draft.cpus:
+            return target
+        return msgspec.structs.replace(target, with_spare=(target.threads + draft.threads, target.cpus + draft.cpus))
 
     @property
     def shares_gpu(self) -> bool:
@@ -142,4 +150,4 @@ def make_backend(place: Place, kind: str) -> Backend:
         return TorchBackend(place.device)
     from saguaro.ops.cpu import CpuBackend
 
-    return CpuBackend(place.threads, place.cpus)
+    return CpuBackend(place.threads, place.cpus, with_spare=place.with_spare)

@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Floats = NDArray[np.float32]
+_Doubles = NDArray[np.float64]
 _Indices = NDArray[np.int32]
+_Ints = NDArray[np.int64]
 
 LANES: int
 STRIP_PANELS: int
 INPUT_ALIGNMENT: int
 
 def instruction_sets() -> list[str]: ...
+def choose(scores: _Doubles, groups: _Ints, quotas: _Ints, chosen: NDArray[np.bool_], /) -> None: ...
 
 class Storage(enum.Enum):
     float32 = 0
@@ -50,12 +53,17 @@ class Value:
 class Machine:
     def __init__(self, isa: str, threads: int, cores: list[int], /) -> None: ...
     def copy_slots(self, layers: list[Cache], sources: Sequence[int], destinations: Sequence[int], /) -> None: ...
+    def penalize(
+        self, logits: _Floats, owners: _Ints, paths: _Ints, tokens: _Indices, counts: _Floats, amounts: _Floats, /
+    ) -> None: ...
     def cutoffs(self, logits: _Floats, filters: Sequence[tuple[float, int, float, float]], /) -> list[float]: ...
     def normalizers(self, logits: _Floats, rules: Sequence[tuple[float, float]], /) -> list[float]: ...
     def draw(
         self,
         logits: _Floats,
-        rules: Sequence[tuple[float, float, int]],
+        temperatures: _Doubles,
+        floors: _Doubles,
+        keys: NDArray[np.uint64],
         tokens: NDArray[np.int64],
         scores: _Floats,
         /,
@@ -84,6 +92,7 @@ class Program:
     def visit(self, x: Value, visitor: Callable[[_Floats], None], /) -> None: ...
     def run(
         self,
+        machine: Machine,
         rows: _Indices,
         pages: _Indices,
         slots: _Indices,

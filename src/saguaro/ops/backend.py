@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.kv.batch import Batch
 from saguaro.ops.quantize import Blocks
 
@@ -47,10 +48,26 @@ class Filter(NamedTuple):
     min_p: float
 
 
-class Draw(NamedTuple):
-    temperature: float  # scales the noise; 0 adds none
-    floor: float  # lower logits are out
-    key: int  # names the noise; see ops/noise.py
+class Draws(NamedTuple):
+    """How to draw from each row."""
+
+    temperatures: Doubles  # scale the noise; 0 adds none
+    floors: Doubles  # lower logits are out
+    keys: NDArray[np.uint64]  # name the noise; see ops/noise.py
+
+    @staticmethod
+    def greedy(rows: int) -> "Draws":
+        return Draws(np.zeros(rows), np.full(rows, -np.inf), np.zeros(rows, np.uint64))
+
+
+class Penalties(NamedTuple):
+    """A row is penalised for its sequence's history and for its own path. Both are padded with -1."""
+
+    owners: Ints  # [rows]: each row's sequence
+    paths: Ints  # [rows, depth]: the tokens between the history and the row
+    tokens: NDArray[np.int32]  # [sequences, width]: the distinct tokens of each history
+    counts: NDArray[np.float32]  # how often each was generated; 0 if it is only in the prompt
+    amounts: NDArray[np.float32]  # [sequences, 3]: the repetition, frequency and presence penalties
 
 
 class Ranking(NamedTuple):
@@ -88,7 +105,11 @@ class Backend(Protocol):
 
     def cache(self, shape: CacheShape) -> Cache: ...
 
-    def copy_slots(self, cache: Cache, sources: Sequence[int], destinations: Sequence[int]) -> None: ...
+    def copy_slots(self, cache: Cache, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """Adopts a path. No slot is a source after it has been a destination."""
+
+    def spare_cores(self) -> AbstractContextManager[bool]:
+        """Inside it, passes also use the cores that are set aside for a draft. It says whether there are any."""
 
     def compile(self, forward: Forward) -> Callable[[Batch], Logits]:
         """Turns a model's pass into a function from a batch to the logits of its output rows."""
@@ -96,8 +117,14 @@ class Backend(Protocol):
     def own_stream(self) -> AbstractContextManager[object]:
         """Inside it, this thread's work does not queue behind another's on the device."""
 
-    def put(self, logits: Logits, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
-        """Overwrites some logits of one row."""
+    def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
+        """Marks the best `quotas[g]` positive scores of each group g. Ties go to the lower index."""
+
+    def bias(self, logits: Logits, rows: Ints, tokens: Ints, amounts: NDArray[np.float32]) -> None:
+        """Adds an amount to each of these distinct tokens, in each of these rows."""
+
+    def penalize(self, logits: Logits, penalties: Penalties) -> None:
+        """Applies the three penalties in place."""
 
     def keep(self, logits: Logits, row: int, allowed: NDArray[np.bool_]) -> None:
         """Bans every other token in one row."""
@@ -108,5 +135,5 @@ class Backend(Protocol):
     def normalizers(self, logits: Logits, rules: Sequence[tuple[float, float]]) -> list[float]:
         """For each (temperature, floor), the z with log p = (logit - z) / temperature above the floor."""
 
-    def draw(self, logits: Logits, rules: Sequence[Draw], count: int) -> Ranking:
+    def draw(self, logits: Logits, draws: Draws, count: int) -> Ranking:
         """Ranks by logit + temperature * Gumbel noise, so the first is a sample. Ties go to the lower id."""

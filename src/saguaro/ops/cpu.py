@@ -7,18 +7,19 @@ tensor then costs a tenth of a millisecond.
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, from_numpy
 
+from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.errors import OptionError
 from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Matrix, Value
-from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Ranking, Reduce
+from saguaro.ops.backend import CacheShape, Draws, Filter, Forward, HeadNorm, Penalties, Ranking, Reduce
 from saguaro.ops.cpu_layout import Arena, CpuCache, Format, Packed, pack_blocks, pack_dense, pad_outputs
 from saguaro.ops.quantize import Blocks
 
@@ -83,12 +84,20 @@ class Recorder:
 class CpuBackend:
     """Batch-invariant: a row's logits are the same bits in any batch and on any number of threads."""
 
-    def __init__(self, threads: int = 1, cores: Sequence[int] = (), isa: str | None = None) -> None:
+    def __init__(
+        self,
+        threads: int = 1,
+        cores: Sequence[int] = (),
+        isa: str | None = None,
+        with_spare: tuple[int, Sequence[int]] | None = None,
+    ) -> None:
+        """`with_spare` has the threads and the cores to use inside `spare_cores`."""
         supported = _native.instruction_sets()
         self.isa = isa or os.environ.get("SAGUARO_CPU_ISA") or supported[0]
         if self.isa not in supported:
             raise OptionError(f"SAGUARO_CPU_ISA is {self.isa!r}, but this CPU runs {', '.join(supported)}")
         self._machine = _native.Machine(self.isa, threads, list(cores))
+        self._wider = None if with_spare is None else _native.Machine(self.isa, with_spare[0], list(with_spare[1]))
         self.arena = Arena()
 
     def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
@@ -123,16 +132,35 @@ class CpuBackend:
         def run(batch: Batch) -> Floats:
             rows = batch.outputs if result.outputs_only else batch.rows
             logits = np.empty((len(rows), result.width), np.float32)
-            program.run(batch.rows, batch.pages, batch.slots, batch.page_size, batch.outputs, result, logits)
+            program.run(
+                self._machine, batch.rows, batch.pages, batch.slots, batch.page_size, batch.outputs, result, logits
+            )
             return logits
 
         return run
 
+    @contextmanager
+    def spare_cores(self) -> Iterator[bool]:
+        own = self._machine
+        self._machine = self._wider or own
+        try:
+            yield self._wider is not None
+        finally:
+            self._machine = own
+
     def own_stream(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def put(self, logits: Floats, row: int, tokens: NDArray[np.int64], values: Floats) -> None:
-        logits[row, tokens] = values
+    def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
+        chosen = np.empty(len(scores), np.bool_)
+        _native.choose(scores, groups, quotas, chosen)
+        return chosen
+
+    def bias(self, logits: Floats, rows: Ints, tokens: Ints, amounts: Floats) -> None:
+        logits[rows[:, None], tokens] += amounts
+
+    def penalize(self, logits: Floats, penalties: Penalties) -> None:
+        self._machine.penalize(logits, *penalties)
 
     def keep(self, logits: Floats, row: int, allowed: NDArray[np.bool_]) -> None:
         logits[row] = np.where(allowed, logits[row], -np.inf)
@@ -143,8 +171,8 @@ class CpuBackend:
     def normalizers(self, logits: Floats, rules: Sequence[tuple[float, float]]) -> list[float]:
         return self._machine.normalizers(logits, rules)
 
-    def draw(self, logits: Floats, rules: Sequence[Draw], count: int) -> Ranking:
-        shape = (len(rules), count)
+    def draw(self, logits: Floats, draws: Draws, count: int) -> Ranking:
+        shape = (len(logits), count)
         ranking = Ranking(np.empty(shape, np.int64), np.empty(shape, np.float32))
-        self._machine.draw(logits, rules, *ranking)
+        self._machine.draw(logits, *draws, *ranking)
         return ranking

@@ -1,6 +1,8 @@
 """Counter-based noise: a function of a 64-bit key and a token id, the same on every back end."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 _MASK = 2**64 - 1
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
@@ -14,6 +16,15 @@ def derive(key: int, counter: int) -> int:
     for shift, factor in ROUNDS:
         z = (z ^ z >> shift) * factor & _MASK
     return z ^ z >> 31
+
+
+def derive_each(keys: NDArray[np.uint64], counters: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """`derive`, for arrays."""
+    z: NDArray[np.uint64] = keys + (counters + 1).astype(np.uint64) * np.uint64(STEP)
+    for shift, factor in ROUNDS:
+        z = (z ^ z >> np.uint64(shift)) * np.uint64(factor)
+    z ^= z >> np.uint64(31)
+    return z
 
 
 def uniform(key: int) -> float:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.kv.batch import PAGES_AT, POSITION, SLOT, TOKEN, Batch
-from saguaro.ops.backend import CacheShape, Draw, Filter, Forward, HeadNorm, Matrix, Ranking, Reduce
+from saguaro.ops.backend import CacheShape, Draws, Filter, Forward, HeadNorm, Matrix, Penalties, Ranking, Reduce
 from saguaro.ops.noise import gumbel
 from saguaro.ops.quantize import Blocks
 
@@ -138,8 +139,21 @@ class TorchBackend:
         torch.cuda.current_stream(self.device).synchronize()  # loading may still be under way there
         return torch.cuda.stream(torch.cuda.Stream(self.device))
 
-    def put(self, logits: Tensor, row: int, tokens: NDArray[np.int64], values: NDArray[np.float32]) -> None:
-        logits[row, torch.from_numpy(tokens)] = torch.from_numpy(values).to(logits.device)
+    def spare_cores(self) -> AbstractContextManager[bool]:
+        return nullcontext(False)
+
+    def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
+        return _chosen(*self._on_device(scores, groups, quotas)).cpu().numpy()
+
+    def bias(self, logits: Tensor, rows: Ints, tokens: Ints, amounts: NDArray[np.float32]) -> None:
+        which, where, added = self._on_device(rows, tokens, amounts)
+        logits[which[:, None], where] += added
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        logits.copy_(_penalized(logits, *self._on_device(*penalties)))
+
+    def _on_device(self, *arrays: NDArray[np.generic]) -> list[Tensor]:
+        return [torch.from_numpy(array).to(self.device, non_blocking=True) for array in arrays]
 
     def keep(self, logits: Tensor, row: int, allowed: NDArray[np.bool_]) -> None:
         logits[row].masked_fill_(torch.from_numpy(~allowed).to(logits.device, non_blocking=True), -math.inf)
@@ -153,15 +167,40 @@ class TorchBackend:
             for row, (temperature, floor) in zip(_exact(logits), rules, strict=True)
         ]
 
-    def draw(self, logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+    def draw(self, logits: Tensor, draws: Draws, count: int) -> Ranking:
         scores = _exact(logits)
-        for row, rule in zip(scores, rules, strict=True):
-            row[row < rule.floor] = -math.inf
-            if rule.temperature > 0:
-                row += rule.temperature * gumbel(rule.key, len(row))
+        for row, temperature, floor, key in zip(scores, *(column.tolist() for column in draws), strict=True):
+            row[row < floor] = -math.inf
+            if temperature > 0:
+                row += temperature * gumbel(key, len(row))
         scores = functional.pad(scores, (0, max(0, count - scores.shape[1])), value=-math.inf)
         best, tokens = (x[:, :count] for x in scores.sort(descending=True, stable=True))
         return Ranking(tokens.masked_fill(best == -math.inf, -1).numpy(), best.float().numpy())
+
+
+def _chosen(scores: Tensor, groups: Tensor, quotas: Tensor) -> Tensor:
+    """No shape here depends on a value, so a device runs it without waiting for the host."""
+    by_score = scores.argsort(descending=True, stable=True)
+    sorted_groups, by_group = groups[by_score].sort(stable=True)
+    ranks = torch.arange(len(scores), device=scores.device) - torch.searchsorted(sorted_groups, sorted_groups)
+    fits = ranks < quotas[sorted_groups]
+    return torch.empty_like(fits).scatter_(0, by_score[by_group], fits) & (scores > 0)
+
+
+def _penalized(
+    logits: Tensor, owners: Tensor, paths: Tensor, tokens: Tensor, counts: Tensor, amounts: Tensor
+) -> Tensor:
+    vocab = logits.shape[1]
+    listed = torch.cat([tokens[owners], paths], 1)
+    times = torch.cat([counts[owners], torch.ones_like(paths)], 1)
+    # Padding goes to one more column, which is then dropped.
+    listed = listed.masked_fill((listed < 0) | (listed >= vocab), vocab)
+    blank = logits.new_zeros(len(logits), vocab + 1)
+    generated = blank.scatter_add(1, listed, times)[:, :vocab]
+    is_seen = blank.bool().scatter(1, listed, True)[:, :vocab]
+    repetition, frequency, presence = amounts[owners].split(1, 1)
+    scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
+    return torch.where(is_seen, scaled - frequency * generated - presence * generated.sign(), logits)
 
 
 def _exact(logits: Tensor) -> Tensor:

@@ -18,6 +18,11 @@ class Pass(msgspec.Struct, tag=True):
     spans: list[Span]
 
 
+class Copy(msgspec.Struct, tag=True):
+    sources: list[int]
+    destinations: list[int]
+
+
 class ShardRunner(Runner):
     def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool, group: Group) -> None:
         group.barrier()  # ranks load at their own pace, and capturing a graph already needs them all
@@ -33,8 +38,15 @@ class ShardRunner(Runner):
         logits = torch.cat([part[:, :width] for part, width in zip(self._gather(own), self._widths, strict=True)], 1)
         return logits if isinstance(own, torch.Tensor) else logits.numpy()
 
-    def follow(self, order: Pass) -> None:
-        self._gather(super().forward(order.spans))
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        self._group.broadcast(msgspec.msgpack.encode(Copy(list(sources), list(destinations))))
+        super().copy_slots(sources, destinations)
+
+    def follow(self, order: Pass | Copy) -> None:
+        if isinstance(order, Copy):
+            super().copy_slots(order.sources, order.destinations)
+        else:
+            self._gather(super().forward(order.spans))
 
     def _gather(self, own: Logits) -> list[torch.Tensor]:
         return self._group.gather(torch.nn.functional.pad(torch.as_tensor(own), (0, max(self._widths) - own.shape[1])))

@@ -1,13 +1,16 @@
 """The interface of a coupling: how a draft's choice and the target's are tied together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from saguaro.ops.backend import Backend, Logits
-from saguaro.sampling.state import SamplerState
+from saguaro.arrays import Ints
+from saguaro.ops.backend import Backend, Logits, Ranking
+from saguaro.sampling.sites import Sites
 
 
 class Sparse(msgspec.Struct, array_like=True, frozen=True):
@@ -36,43 +39,54 @@ class Drafted(NamedTuple):
     q: Sparse | None
 
 
-class Site(Protocol):
-    """Where a guess is made. All of it is settled before the token is drawn."""
+class Guesses(NamedTuple):
+    """A drafter's guesses in several rows. A row has its choice first, and then its rivals, likeliest first."""
 
-    @property
-    def state(self) -> SamplerState: ...
+    tokens: Ints  # [rows, candidates], padded with -1; all -1 where it has no guess
+    scores: NDArray[np.float32]  # on the scale of logits, padded with minus infinity
+    q: NDArray[np.object_]  # [rows]: the Sparse that the choice was drawn from, or None
 
-    @property
-    def origin(self) -> int:
-        """The position at which the proposal starts, which names its round."""
+    @staticmethod
+    def none(rows: int, candidates: int) -> "Guesses":
+        shape = (rows, candidates)
+        return Guesses(np.full(shape, -1), np.full(shape, -np.inf, np.float32), np.full(rows, None))
 
-    @property
-    def fan_out(self) -> int:
-        """How many bonus tokens will be cached here."""
+    @staticmethod
+    def choosing(choices: Ints, ranking: Ranking) -> "Guesses":
+        """Puts each row's choice before its ranking. One that is not ranked scores just below the last that is."""
+        tokens, scores = ranking
+        for row in np.flatnonzero(choices != tokens[:, 0]).tolist():
+            choice, ranked = choices[row], tokens[row].tolist()
+            if choice < 0:
+                tokens[row], scores[row] = -1, -np.inf
+                continue
+            place = ranked.index(choice) if choice in ranked else len(ranked) - 1
+            score = scores[row, place] if choice in ranked else scores[row][tokens[row] >= 0].min(initial=1) - 1
+            tokens[row, : place + 1] = [choice, *ranked[:place]]
+            scores[row, : place + 1] = [score, *scores[row, :place]]
+        return Guesses(tokens, scores, np.full(len(tokens), None))
+
+
+class Proposing(NamedTuple):
+    """What is settled about each guess before its token is drawn."""
+
+    levels: Ints  # [rows]: how many tokens of the proposal come before it
+    fan_outs: Sequence[Sequence[int]]  # by sequence and level: how many bonus tokens will be cached there
 
 
 class Coupling(Protocol):
     """Both methods may overwrite the logits."""
 
-    def guess(self, backend: Backend, logits: Logits, sites: Sequence[Site], candidates: int) -> list[Guess | None]:
-        """The draft's choice in each row, or None where no token can be drawn."""
+    allows_trees: bool  # the target's token does not depend on what was proposed
 
-    def decide(
-        self,
-        backend: Backend,
-        logits: Logits,
-        states: Sequence[SamplerState],
-        drafted: Sequence[Drafted | None],
-    ) -> list[int]:
+    def guess(
+        self, backend: Backend, logits: Logits, sites: Sites, candidates: int, proposing: Proposing | None
+    ) -> Guesses:
+        """The draft's choice in each row. Without `proposing` only the ranking is wanted, to plan with."""
+
+    def decide(self, backend: Backend, logits: Logits, sites: Sites, drafted: Mapping[int, Drafted]) -> list[int]:
         """The target's token in each row, or -1 where none can be drawn.
 
-        Each has exactly the target's distribution. A drafted token is accepted if it comes back.
+        Each has exactly the target's distribution. `drafted` has the token that a chain proposes after
+        a row, and that token is accepted if it comes back.
         """
-
-
-def ranked_guess(token: int, candidates: list[int], scores: list[float]) -> Guess | None:
-    """A guess from one row of a Ranking, without its empty places."""
-    if token < 0:
-        return None
-    count = candidates.index(-1) if candidates[-1] < 0 else len(candidates)
-    return Guess(token, candidates[:count], scores[:count])

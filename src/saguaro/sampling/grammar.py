@@ -6,7 +6,7 @@ a node of a tree, and one parser for each sequence walks to whichever node is as
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,13 @@ class Prefix:
 
     def after(self, token: int) -> "Prefix":
         return Prefix(self._parser, self, token)
+
+    def along(self, tokens: Iterable[int]) -> "Prefix":
+        return functools.reduce(Prefix.after, tokens, self)
+
+    def admits(self, token: int, end_ids: tuple[int, ...]) -> bool:
+        """Whether the token is worth proposing next."""
+        return token in end_ids or self.after(token).is_legal()
 
     def is_legal(self) -> bool:
         return self._parser.walk_to(self)

@@ -2,7 +2,8 @@
 
 import math
 
-from saguaro.ops.backend import Backend, Draw, Logits
+from saguaro.ops.backend import Backend, Draws, Logits
+from saguaro.sampling.sites import rows_of
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 FLOOR = -9999.0
@@ -11,14 +12,14 @@ FLOOR = -9999.0
 Scored = dict[int, tuple[float, int]]
 
 
-def score(backend: Backend, logits: Logits, first: int, tokens: list[int], top: int | None) -> list[Scored]:
-    """For each row from `first` on, its own token and then the `top` likeliest. None asks for nothing."""
+def score(backend: Backend, logits: Logits, rows: list[int], tokens: list[int], top: int | None) -> list[Scored]:
+    """For each of these rows, its own token and then the `top` likeliest. None asks for nothing."""
     if top is None or not tokens:
         return []
-    logits = logits[first : first + len(tokens)]
+    logits = rows_of(logits, rows)
     totals = backend.normalizers(logits, [(1.0, -math.inf)] * len(tokens))
-    ranking = backend.draw(logits, [Draw(0.0, -math.inf, 0)] * len(tokens), max(top, 1))
-    rows = []
+    ranking = backend.draw(logits, Draws.greedy(len(tokens)), max(top, 1))
+    scored = []
     for row, (token, total) in enumerate(zip(tokens, totals, strict=True)):
         best = enumerate(zip(ranking.tokens[row].tolist(), ranking.scores[row].tolist(), strict=True), 1)
         known = {other: (logit, rank) for rank, (other, logit) in best if other >= 0}
@@ -27,5 +28,5 @@ def score(backend: Backend, logits: Logits, first: int, tokens: list[int], top: 
             1 + int((logits[row] > logits[row, token]).sum()),
         )
         listed = {token: own, **known} if top else {token: own}
-        rows.append({other: (max(FLOOR, logit - total), rank) for other, (logit, rank) in listed.items()})
-    return rows
+        scored.append({other: (max(FLOOR, logit - total), rank) for other, (logit, rank) in listed.items()})
+    return scored

@@ -1,66 +1,73 @@
 """The paper's coupling: accept x with probability min(1, p/q), or else draw from max(p - q, 0).
 
-The distribution is the target's, but the tokens for a seed depend on what was proposed.
+The distribution is the target's, but the tokens for a seed depend on what was proposed. The test
+holds for one drafted token after a position, so proposals are chains.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from saguaro.ops.backend import Backend, Draw, Logits
+from saguaro.ops.backend import Backend, Draws, Logits, Ranking
 from saguaro.ops.noise import derive, uniform
 from saguaro.sampling import saguaro_sampling
-from saguaro.sampling.coupling import Drafted, Guess, Site, Sparse, ranked_guess
-from saguaro.sampling.state import SamplerState, Stream, prepare, rows_of
+from saguaro.sampling.coupling import Drafted, Guesses, Proposing, Sparse
+from saguaro.sampling.sites import Sites, prepare, rows_of
+from saguaro.sampling.state import Stream
 
 # The draft samples among this many top tokens, so that q is small enough to travel whole.
 SUPPORT = 64
 
 
 class Rejection:
+    allows_trees = False
+
     def __init__(self, saguaro_c: float = 1.0) -> None:
         self._c = saguaro_c
 
-    def guess(self, backend: Backend, logits: Logits, sites: Sequence[Site], candidates: int) -> list[Guess | None]:
-        draws = prepare(backend, logits, [site.state for site in sites])
-        count = max(candidates, SUPPORT) if any(draw.temperature for draw in draws) else candidates
-        ranking = backend.draw(logits, [Draw(0.0, -math.inf, 0)] * len(draws), count)
-        guesses = []
-        for site, draw, tokens, scores in zip(sites, draws, *ranking, strict=True):
-            guess = ranked_guess(int(tokens[0]), tokens[:candidates].tolist(), scores[:candidates].tolist())
-            if guess is not None and draw.temperature:
-                kept = scores[(scores >= draw.floor) & (tokens >= 0)][:SUPPORT].astype(np.float64)
-                q = saguaro_sampling.reshape(np.exp((kept - kept[0]) / draw.temperature), site.fan_out, self._c)
-                # A position may be drafted again in a later round. Fresh randomness keeps that draw
-                # independent of whatever the first one led to, such as a hit or a miss.
-                point = uniform(derive(site.state.key(Stream.DRAFT), site.origin))
-                reached = q.cumsum()
-                guess.token = int(tokens[reached.searchsorted(point * reached[-1])])
-                guess.q = Sparse(tokens[: len(q)].tolist(), q.tolist())
-            guesses.append(guess)
-        return guesses
+    def guess(
+        self, backend: Backend, logits: Logits, sites: Sites, candidates: int, proposing: Proposing | None
+    ) -> Guesses:
+        draws = prepare(backend, logits, sites)
+        if proposing is None:
+            return Guesses(*backend.draw(logits, Draws.greedy(len(logits)), candidates), np.full(len(logits), None))
+        count = max(candidates, SUPPORT) if draws.temperatures.any() else candidates
+        tokens, scores = backend.draw(logits, Draws.greedy(len(logits)), count)
+        choices, distributions = tokens[:, 0].copy(), np.full(len(logits), None)
+        for row in np.flatnonzero((draws.temperatures > 0) & (choices >= 0)).tolist():
+            level, fan_outs = int(proposing.levels[row]), proposing.fan_outs[sites.owners[row]]
+            kept = scores[row][(scores[row] >= draws.floors[row]) & (tokens[row] >= 0)][:SUPPORT].astype(np.float64)
+            weights = np.exp((kept - kept[0]) / draws.temperatures[row])
+            q = saguaro_sampling.reshape(weights, fan_outs[level] if level < len(fan_outs) else 0, self._c)
+            # A position may be drafted again in a later round. Keying the draw by where the proposal starts
+            # keeps it independent of whatever the first one led to, such as a hit or a miss.
+            point = uniform(derive(sites.key(row, Stream.DRAFT), sites.position(row) - level))
+            reached = q.cumsum()
+            choices[row] = tokens[row, reached.searchsorted(point * reached[-1])]
+            distributions[row] = Sparse(tokens[row, : len(q)].tolist(), q.tolist())
+        guesses = Guesses.choosing(choices, Ranking(tokens, scores))
+        return Guesses(guesses.tokens[:, :candidates], guesses.scores[:, :candidates], distributions)
 
-    def decide(
-        self, backend: Backend, logits: Logits, states: Sequence[SamplerState], drafted: Sequence[Drafted | None]
-    ) -> list[int]:
-        draws = prepare(backend, logits, states)
-        tested = {row: one for row, one in enumerate(drafted) if one is not None and draws[row].temperature}
+    def decide(self, backend: Backend, logits: Logits, sites: Sites, drafted: Mapping[int, Drafted]) -> list[int]:
+        draws = prepare(backend, logits, sites)
+        rules = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))
+        tested = {row: one for row, one in drafted.items() if draws.temperatures[row]}
         # One more than q has tokens, so that the best token outside q is among them.
         count = 1 + max((len(one.q.tokens) if one.q else 1 for one in tested.values()), default=0)
         ranking = backend.draw(logits, draws, count)
         chosen: list[int] = ranking.tokens[:, 0].tolist()
         if not tested:
             return chosen
-        totals = backend.normalizers(rows_of(logits, list(tested)), [draws[row][:2] for row in tested])
+        totals = backend.normalizers(rows_of(logits, list(tested)), [rules[row] for row in tested])
         for (row, (token, sparse)), total in zip(tested.items(), totals, strict=True):
             if chosen[row] < 0:
                 continue
             q = dict(zip(sparse.tokens, sparse.probabilities, strict=True)) if sparse else {token: 1.0}
-            temperature, floor, _ = draws[row]
+            temperature, floor = rules[row]
             own = zip(q, logits[row, list(q)].tolist(), strict=True)
             p = {other: math.exp((logit - total) / temperature) if logit >= floor else 0.0 for other, logit in own}
-            if uniform(states[row].key(Stream.ACCEPTANCE)) * q[token] < p[token]:
+            if uniform(sites.key(row, Stream.ACCEPTANCE)) * q[token] < p[token]:
                 chosen[row] = token
             else:
                 ranked = zip(ranking.tokens[row].tolist(), ranking.scores[row].tolist(), strict=True)

@@ -4,30 +4,28 @@ Both models take the argmax of their logits under the same noise. The target nev
 proposal, so the text depends on the seed alone.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+
+import numpy as np
 
 from saguaro.ops.backend import Backend, Logits
-from saguaro.sampling.coupling import Drafted, Guess, Site, ranked_guess
-from saguaro.sampling.state import SamplerState, prepare
+from saguaro.sampling.coupling import Drafted, Guesses, Proposing
+from saguaro.sampling.sites import Sites, prepare
 
 
 class SharedNoise:
-    def guess(self, backend: Backend, logits: Logits, sites: Sequence[Site], candidates: int) -> list[Guess | None]:
-        draws = prepare(backend, logits, [site.state for site in sites])
-        # The target's filters keep other tokens than the draft's, so candidates are ranked unfiltered.
-        unfiltered = [draw if draw.floor == -math.inf else draw._replace(floor=-math.inf) for draw in draws]
-        ranking = backend.draw(logits, unfiltered, candidates)
-        chosen = ranking if unfiltered == draws else backend.draw(logits, draws, 1)
-        rows = zip(chosen.tokens[:, 0].tolist(), ranking.tokens.tolist(), ranking.scores.tolist(), strict=True)
-        return [ranked_guess(*row) for row in rows]
+    allows_trees = True
 
-    def decide(
-        self,
-        backend: Backend,
-        logits: Logits,
-        states: Sequence[SamplerState],
-        drafted: Sequence[Drafted | None],
-    ) -> list[int]:
-        tokens: list[int] = backend.draw(logits, prepare(backend, logits, states), 1).tokens[:, 0].tolist()
+    def guess(
+        self, backend: Backend, logits: Logits, sites: Sites, candidates: int, proposing: Proposing | None
+    ) -> Guesses:
+        draws = prepare(backend, logits, sites)
+        if not any(sampler.rules.filters for sampler in sites.samplers):
+            return Guesses(*backend.draw(logits, draws, candidates), np.full(len(logits), None))
+        # The target's filters keep other tokens than the draft's, so candidates are ranked unfiltered.
+        ranking = backend.draw(logits, draws._replace(floors=np.full(len(logits), -np.inf)), candidates)
+        return Guesses.choosing(backend.draw(logits, draws, 1).tokens[:, 0], ranking)
+
+    def decide(self, backend: Backend, logits: Logits, sites: Sites, drafted: Mapping[int, Drafted]) -> list[int]:
+        tokens: list[int] = backend.draw(logits, prepare(backend, logits, sites), 1).tokens[:, 0].tolist()
         return tokens

@@ -72,7 +72,7 @@ class Metrics:
             draft_wait_seconds=round.proposed_s - round.asked_s,
             num_preemptions=round.preempted,
         )
-        for position in range(max((one.drafted for one in sequences), default=0)):
+        for position in range(max((one.depth for one in sequences), default=0)):
             self._by_position.labels(*self._labels, position).inc(sum(one.accepted > position for one in sequences))
         if sequences:
             self._record(inter_token_latency_seconds=round.end_s - round.start_s)

@@ -5,168 +5,140 @@ proposal for each. `propose` then looks the real outcome up, and falls back on t
 here knows of threads or processes: the caller interrupts simply by not calling `work` again.
 """
 
+import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from saguaro.drafters.drafter import Branch, Context, Drafter
-from saguaro.errors import SpeculatorError
-from saguaro.sampling.coupling import Guess
-from saguaro.sampling.grammar import Grammars
-from saguaro.speculation.backup import Backup
-from saguaro.speculation.budget import Budget
-from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
-from saguaro.speculation.planners.planner import Outcome, Planner, Speculation
+import numpy as np
+
+from saguaro.arrays import Flags, Ints
+from saguaro.drafters.drafter import NodeDrafter
+from saguaro.drafters.proposal import Proposal
+from saguaro.speculation.messages import Ask, Open, Pace, Report
+from saguaro.speculation.planners.planner import NodePlanner
+from saguaro.speculation.proposer import CHUNK, Outcomes, Proposer
 from saguaro.speculation.speculator import Status
-from saguaro.speculation.workbench import CHUNK, Workbench
-
-
-@dataclass
-class _Round:
-    """A sequence's proposal while it is being verified."""
-
-    proposal: Proposal
-    guesses: list[Guess]  # the primary's, at as many positions as it has seen
-    speculation: Speculation | None = None  # set by planning, which also fills the cache
-    cache: dict[Outcome, Branch] = field(default_factory=dict)
+from saguaro.theory.search import Freedom
 
 
 class AheadSpeculator:
     def __init__(
         self,
-        drafter: Drafter,
-        vocab: int,
-        planner: Planner,
-        backup: Backup,
-        budget: Budget,
-        interruptible: bool = True,
-        grammars: Grammars | None = None,
+        proposer: Proposer,
+        planner: NodePlanner,
+        fast_backup: NodeDrafter | None,
+        freedom: Freedom,
+        most_rows: int,
         prefill_tokens: int = CHUNK,
     ) -> None:
-        self.bench = Workbench(drafter, vocab, backup.drafters, grammars)
+        self._proposer = proposer
         self._planner = planner
-        self._backup = backup
-        self._budget = budget
-        self._interruptible = interruptible
+        self._fast_backup = fast_backup
+        self.freedom = freedom
+        self._most_rows = most_rows  # in a step
         self.prefill_tokens = prefill_tokens  # read between two looks at the channel
-        self._rounds: dict[Context, _Round] = {}
+        self._pace = Pace()
+        self._unadopted: tuple[Outcomes, list[Proposal], Ints] | None = None
+        self._outcome_due_s = math.inf
 
     def open(self, message: Open) -> None:
         # The target's first token is the outcome of an empty proposal, and is guessed like any other.
-        self._rounds[self.bench.open(message)] = _Round(Proposal(), [])
+        self._adopt()
+        self._proposer.open(message)
 
     def close(self, sequence: int) -> None:
-        del self._rounds[self.bench.close(sequence)]
+        self._adopt()
+        self._proposer.close(sequence)
 
-    def take_steps(self) -> list[DraftStep]:
-        return self.bench.take_steps()
+    def take_report(self) -> Report:
+        return self._proposer.take_report()
 
     def status(self) -> Status:
-        return Status("ready", self.bench.primary.held_pages())
+        return Status("ready", self._proposer.primary.held_pages())
 
     def shutdown(self) -> None:
         pass
 
     def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
-        bench = self.bench
-        while not self._interruptible and self._draft_ahead():
+        proposer = self._proposer
+        self._adopt()
+        while not self.freedom.interruptible and self._draft_ahead():
             pass
-        found = [self._look_up(ask) for ask in asks]
-        if asks:
-            unfinished = set(self._unfinished())
-            self._budget.observe(not unfinished, any(branch in unfinished for branch, _ in found))
-        bench.hear(asks, pace)
-        backup = self._backup.choose(len(asks), pace.verify_s)
-        drafters = [bench.primary if hit else backup for _, hit in found]
-        rooms: dict[Drafter, dict[Branch, int]] = {bench.primary: {}, backup: {}}
-        for ask, (branch, _), drafter in zip(asks, found, drafters, strict=True):
-            if drafter is not bench.primary or bench.is_ready(branch.context):
-                rooms[drafter][branch] = ask.room
-        from_scratch = any(room and not branch.guesses for branch, room in rooms[bench.primary].items())
-        start = time.perf_counter()
-        for drafter, its_rooms in rooms.items():
-            bench.finish(drafter, its_rooms)
-        if from_scratch:
-            self._backup.observe_draft(time.perf_counter() - start)
-
-        proposals = []
-        for ask, (branch, hit), drafter in zip(asks, found, drafters, strict=True):
-            proposals.append(bench.send(drafter, branch, ask, hit))
-            self._rounds[branch.context] = _Round(proposals[-1], branch.guesses if drafter is bench.primary else [])
+        self._pace = pace
+        if not asks:
+            return []
+        outcomes = proposer.locate(asks, pace)
+        planned = [proposer.forest.sequences[owner].is_planned for owner in outcomes.owners.tolist()]
+        hits = [hit if was else None for hit, was in zip(outcomes.is_cached.tolist(), planned, strict=True)]
+        proposals, sent = proposer.send(outcomes, hits, self._finish(outcomes))
+        self._unadopted = outcomes, proposals, sent
+        verify_s = float(proposer.grower.prices.verify_s(pace.other_rows + len(sent)))
+        # About half of a round's overhead passes before the outcome is sent.
+        self._outcome_due_s = time.perf_counter() + verify_s + pace.overhead_s / 2 if verify_s else math.inf
         return proposals
 
     def plan(self) -> bool:
         """Fills the cache with empty branches, for each proposal that has none. Says whether there were any."""
-        rounds = {c: r for c, r in self._rounds.items() if r.speculation is None and self.bench.is_ready(c)}
-        # The primary has not yet seen the position after a proposal, nor any of a backup's.
-        probes = {
-            context: [
-                Branch(context, state.position, [], state)
-                for state in context.state.along(round.proposal.tokens)[len(round.guesses) :]
-            ]
-            for context, round in rounds.items()
-        }
-        if batch := [probe for family in probes.values() for probe in family]:
-            self.bench.step(self.bench.primary, batch, "plan")
-        for context, round in rounds.items():
-            self._fill(context, round, [_scores_of(probe) for probe in probes[context]])
-        return bool(rounds)
+        self._adopt()
+        proposer, forest = self._proposer, self._proposer.forest
+        is_due = proposer.is_ready() & np.array([not sequence.is_planned for sequence in forest.sequences], np.bool_)
+        if not is_due.any():
+            return False
+        proposed = forest.proposed()
+        proposed = proposed[is_due[forest.nodes.owner[proposed]]]
+        # The primary has not yet seen the position after a leaf, nor any in a backup's proposal.
+        from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])
+        unseen = proposed[(forest.nodes.guess[proposed] < 0) | from_backup[forest.nodes.owner[proposed]]]
+        if len(unseen):
+            proposer.grower.score(proposer.primary, unseen)
+        forest.start_branches(*self._planner.plan(forest, proposed, self._budget))
+        for owner in np.flatnonzero(is_due).tolist():
+            sequence = forest.sequences[owner]
+            sequence.is_planned = True
+            sequence.fan_outs = self._planner.fan_outs(sequence.shape.depth, self._budget)
+        return True
 
     def catch_up(self) -> bool:
         """Reads one chunk of a prompt, if any is waiting."""
-        return self.bench.catch_up(self.prefill_tokens, leave=CHUNK)
+        self._adopt()
+        return self._proposer.catch_up(self.prefill_tokens, leave=CHUNK)
 
     def work(self) -> bool:
         """Does one step of whatever is most useful, and says whether there was any."""
         return self.plan() or self._draft_ahead() or self.catch_up()
 
-    def _fill(self, context: Context, round: _Round, probed: list[Guess]) -> None:
-        sent = round.proposal.tokens
-        guesses = (round.guesses + probed)[: len(sent) + 1]
-        round.speculation = Speculation(sent, guesses, round.proposal.from_backup, context.state.rules.temperature > 0)
-        states, fan_outs = context.state.along(sent), self._fan_outs(context)
-        budget = self._budget.outcomes
-        for k, bonus in list(self._planner.plan(round.speculation, budget))[:budget]:
-            if not (0 <= k <= len(sent) and 0 <= bonus < self.bench.vocab):
-                raise SpeculatorError(f"{type(self._planner).__name__} planned the impossible outcome {k, bonus}")
-            branch = Branch(context, context.verified + k, [bonus], states[k].after(bonus), fan_outs)
-            round.cache[Outcome(k, bonus)] = branch
+    @property
+    def _budget(self) -> int:
+        return self.freedom.budget or self._pace.budget
 
-    def _unfinished(self) -> list[Branch]:
-        bench = self.bench
-        return [
-            branch
-            for context, round in self._rounds.items()
-            for branch in round.cache.values()
-            if bench.is_unfinished(bench.primary, branch, bench.lookaheads[context])
-        ]
+    def _finish(self, outcomes: Outcomes) -> Flags:
+        """Completes the branch of each outcome. Returns which of them fell to the fast backup."""
+        proposer, grower, starts = self._proposer, self._proposer.grower, outcomes.starts
+        is_primarys = outcomes.is_cached.copy()
+        if "draft" in self.freedom.backups:
+            # The fallback rule. With a free depth it is applied to each step, and otherwise by the policy.
+            is_slow = self._fast_backup is None or self._pace.backup == "draft"
+            is_primarys |= is_slow | ~outcomes.limits.fixed_depth[outcomes.owners]
+        growing = starts[is_primarys & proposer.is_ready()[outcomes.owners]]
+        grower.finish(proposer.primary, growing, starts, outcomes.limits, "draft", must=self._fast_backup is None)
+        if self._fast_backup is None:
+            return np.zeros(len(starts), np.bool_)
+        is_empty = proposer.forest.nodes.guess[starts] < 0
+        grower.finish(self._fast_backup, starts[is_empty], starts, outcomes.limits, "backup", must=True)
+        return is_empty
+
+    def _adopt(self) -> None:
+        """The bookkeeping that the last reply did not wait for."""
+        if self._unadopted is not None:
+            outcomes, proposals, sent = self._unadopted
+            self._unadopted = None
+            for owner, ask in zip(outcomes.owners.tolist(), outcomes.asks, strict=True):
+                self._planner.observe(self._proposer.forest.sequences[owner], ask.verified)
+            self._proposer.adopt(outcomes, proposals, sent)
 
     def _draft_ahead(self) -> bool:
-        unfinished = self._unfinished()
-        if unfinished:
-            self.bench.step(self.bench.primary, unfinished, "ahead")
-        return bool(unfinished)
-
-    def _look_up(self, ask: Ask) -> tuple[Branch, bool | None]:
-        """The outcome's branch, and whether the cache had it."""
-        round = self._rounds[self.bench.contexts[ask.sequence]]
-        outcome = Outcome(len(ask.verified) - 1, ask.verified[-1])
-        hit = None
-        if round.speculation is not None:
-            hit = outcome in round.cache
-            self._planner.observe(round.speculation, outcome)
-            if round.proposal.tokens or round.proposal.from_backup:
-                self._backup.observe_round(round.proposal.from_backup, len(ask.verified), hit)
-        if hit:
-            return round.cache[outcome], True
-        branch = self.bench.branch_for(ask)
-        branch.fan_outs = self._fan_outs(branch.context)
-        return branch, hit
-
-    def _fan_outs(self, context: Context) -> Sequence[int]:
-        return self._planner.fan_outs(self.bench.lookaheads[context], self._budget.outcomes)
-
-
-def _scores_of(probe: Branch) -> Guess:
-    """Without the token, whose randomness a later proposal may use: a plan must not depend on that."""
-    return Guess(-1, probe.guesses[0].candidates, probe.guesses[0].scores) if probe.guesses else Guess(-1)
+        """A branch whose depth is free gets only steps that end before the outcome is due."""
+        grower = self._proposer.grower
+        most = min(self._most_rows, self._budget * int((~grower.limits.fixed_depth).sum()))
+        rows = grower.prices.rows_within(self._outcome_due_s - time.perf_counter(), most)
+        return grower.grow_ahead(self._proposer.primary, rows, self._most_rows)

@@ -1,96 +1,120 @@
-"""Turns a draft's scores into probabilities of what the target will choose, and learns from what it did.
+"""Turns a draft's scores into the chances of what the target will choose, and learns from what it did choose.
 
-Both models start near a plain softmax of the scores, and are logistic regressions trained online.
+Both models are logistic regressions that are trained online. They start near a plain softmax of the scores.
 """
 
-import math
-import operator
-from collections.abc import Sequence
+import numpy as np
+from numpy.typing import NDArray
 
-from saguaro.sampling.coupling import Guess
+from saguaro.arrays import Doubles, Flags, Ints
+from saguaro.sampling.coupling import Guesses
 
 # AdaGrad's first step, and the decay that keeps later steps from vanishing as the text changes.
 _STEP, _MEMORY = 0.15, 0.998
 # A gap between scores beyond this says nothing more.
-_WIDEST_GAP = 8.0
-# Further candidates add little to the odds against a token.
-_RIVALS = 9
+_WIDEST_GAP = 10.0
+
+Scores = NDArray[np.float32]
 
 
 class _Weights:
-    def __init__(self, *values: float) -> None:
-        self.values = list(values)
-        self._energy = [1.0] * len(values)
+    """One row of weights for each kind of guess."""
 
-    def climb(self, gradient: Sequence[float]) -> None:
-        for index, slope in enumerate(gradient):
-            self._energy[index] = _MEMORY * self._energy[index] + slope * slope + (1 - _MEMORY)
-            self.values[index] += _STEP * slope / math.sqrt(self._energy[index])
+    def __init__(self, kinds: int, *values: float) -> None:
+        self.values = np.tile(values, (kinds, 1))
+        self._energy = np.ones_like(self.values)
 
-
-class Acceptance:
-    """The chance that a token is accepted, given that those before it were."""
-
-    def __init__(self) -> None:
-        self._weights = _Weights(0.3, 0.9, -1.5, 1.2)
-
-    def chance(self, guess: Guess, token: int) -> float:
-        return self._chance(_features(guess, token))
-
-    def observe(self, guess: Guess, token: int, accepted: bool) -> None:
-        features = _features(guess, token)
-        surprise = accepted - self._chance(features)
-        self._weights.climb([surprise * feature for feature in features])
-
-    def _chance(self, features: Sequence[float]) -> float:
-        odds = sum(map(operator.mul, self._weights.values, features))
-        return 0.5 + 0.5 * math.tanh(odds / 2)
+    def climb(self, kinds: Ints, gradients: Doubles) -> None:
+        is_kind = kinds == np.arange(len(self.values))[:, None]
+        kept = _MEMORY ** is_kind.sum(1, keepdims=True)
+        self._energy = kept * self._energy + is_kind @ gradients**2 + (1 - kept)
+        # The steps of a large batch are all taken from one point, so together they could overshoot.
+        self.values += np.clip(_STEP * (is_kind @ gradients) / np.sqrt(self._energy), -2 * _STEP, 2 * _STEP)
 
 
-def _features(guess: Guess, token: int) -> tuple[float, float, float, float]:
-    """A constant and the draft's log odds for the token; or, where it lists no rival, a constant and its score."""
-    rivals = dict(zip(guess.candidates[:_RIVALS], guess.scores, strict=False))
-    own = rivals.pop(token, None)
-    if not rivals:
-        return 0.0, 0.0, 1.0, _bounded(own or 0.0)
-    peak = max(rivals.values())
-    rest = peak + math.log(sum([math.exp(score - peak) for score in rivals.values()]))
-    return 1.0, _bounded((min(rivals.values()) - 1 if own is None else own) - rest), 0.0, 0.0
+class Ranked:
+    """For a guess with rivals: a softmax over its choice, each rival, and all unlisted tokens together.
 
-
-def _bounded(gap: float) -> float:
-    return max(-_WIDEST_GAP, min(_WIDEST_GAP, gap))
-
-
-class Bonus:
-    """The chance that each listed token is the bonus token. What is left over goes to unlisted ones."""
+    Scores mean different things when greedy, under noise and for a choice that was drawn from a q.
+    Those are the three kinds.
+    """
 
     def __init__(self) -> None:
-        # The scale of the scores, a premium for the first token, and one for all unlisted tokens together.
-        self._weights = _Weights(1.0, 0.0, 1.5)
+        # A premium and a scale for the choice, a scale for the rivals, and a premium for the unlisted.
+        self._weights = _Weights(3, 0.3, 0.9, 1.0, 1.5)
 
-    def chances(self, scores: Sequence[float]) -> list[float]:
-        """One for each score, best first, and then that of the unlisted tokens."""
-        if not scores:
-            return [1.0]
-        scale, first, unlisted = self._weights.values
-        logits = [scale * gap for gap in _gaps(scores)]
-        logits[0] += first
-        logits[-1] += unlisted
-        peak = max(logits)
-        weights = [math.exp(logit - peak) for logit in logits]
-        total = sum(weights)
-        return [weight / total for weight in weights]
+    def chances(self, scores: Scores, kinds: Ints) -> Scores:
+        """[rows, candidates + 1], the unlisted tokens last."""
+        weights, gaps = self._weights.values.astype(np.float32)[kinds], _gaps(scores)
+        logits = gaps * weights[:, 2:3]
+        logits[:, 0] = weights[:, 0] + weights[:, 1] * gaps[:, 0]
+        logits[:, -1] += weights[:, 3]
+        shares: Scores = np.exp(logits)
+        shares[:, :-1] *= scores > -np.inf
+        shares /= shares.sum(1, keepdims=True)
+        return shares
 
-    def observe(self, scores: Sequence[float], index: int) -> None:
-        """`index` is the bonus token's, or len(scores) if it was not listed."""
-        if scores:
-            chances, gaps = self.chances(scores), _gaps(scores)
-            expected = sum(chance * gap for chance, gap in zip(chances, gaps, strict=True))
-            self._weights.climb(
-                [gaps[index] - expected, (index == 0) - chances[0], (index == len(scores)) - chances[-1]]
-            )
+    def learn(self, scores: Scores, kinds: Ints, picked: Ints) -> None:
+        """`picked` is the column of the target's token."""
+        surprise, gaps = -self.chances(scores, kinds).astype(np.float64), _gaps(scores)
+        surprise[np.arange(len(picked)), picked] += 1
+        pulls = surprise * gaps
+        self._weights.climb(kinds, np.stack([surprise[:, 0], pulls[:, 0], pulls[:, 1:].sum(1), surprise[:, -1]], 1))
 
 
-def _gaps(scores: Sequence[float]) -> list[float]:
-    return [max(score - scores[0], -2 * _WIDEST_GAP) for score in (*scores, scores[-1])]
+def _gaps(scores: Scores) -> Scores:
+    """From the best rival. The unlisted tokens count as level with the last column."""
+    gaps = np.empty((len(scores), scores.shape[1] + 1), np.float32)
+    np.subtract(scores, scores[:, 1:2], out=gaps[:, :-1])
+    gaps[:, -1] = gaps[:, -2]
+    return np.fmax(np.fmin(gaps, _WIDEST_GAP), -_WIDEST_GAP)
+
+
+class Lone:
+    """For a guess without rivals, such as an n-gram's. The primary's guesses are one kind, and a backup's another."""
+
+    def __init__(self) -> None:
+        self._weights = _Weights(2, -1.5, 1.2)
+
+    def chances(self, scores: Scores, kinds: Ints) -> Doubles:
+        odds = (self._weights.values[kinds] * _features(scores)).sum(1)
+        chances: Doubles = 0.5 + 0.5 * np.tanh(odds / 2)
+        return chances
+
+    def learn(self, scores: Scores, kinds: Ints, accepted: Flags) -> None:
+        self._weights.climb(kinds, (accepted - self.chances(scores, kinds))[:, None] * _features(scores))
+
+
+def _features(scores: Scores) -> Doubles:
+    return np.stack([np.ones(len(scores)), np.fmax(np.fmin(scores, _WIDEST_GAP), -_WIDEST_GAP)], 1)
+
+
+class Calibration:
+    def __init__(self) -> None:
+        self._ranked, self._lone = Ranked(), Lone()
+
+    def odds(self, guesses: Guesses, sampled: Flags, from_backup: bool) -> Scores:
+        """The chance of each listed token."""
+        has_rivals, kinds = guesses.tokens[:, 1] >= 0, _kinds(guesses, sampled)
+        if has_rivals.all():
+            return self._ranked.chances(guesses.scores, kinds)[:, :-1]
+        odds = np.zeros(guesses.scores.shape, np.float32)
+        lone = self._lone.chances(guesses.scores[:, 0], np.full(len(odds), int(from_backup)))
+        odds[:, 0] = lone * (guesses.tokens[:, 0] >= 0)
+        if has_rivals.any():
+            odds[has_rivals] = self._ranked.chances(guesses.scores[has_rivals], kinds[has_rivals])[:, :-1]
+        return odds
+
+    def learn(self, guesses: Guesses, sampled: Flags, from_backup: Flags, tokens: Ints) -> None:
+        """`tokens` are the target's, at the positions of these guesses."""
+        has_rivals, matches = guesses.tokens[:, 1] >= 0, guesses.tokens == tokens[:, None]
+        if has_rivals.any():
+            picked = np.where(matches.any(1), matches.argmax(1), matches.shape[1])
+            self._ranked.learn(guesses.scores[has_rivals], _kinds(guesses, sampled)[has_rivals], picked[has_rivals])
+        is_lone = ~has_rivals & (guesses.tokens[:, 0] >= 0)
+        if is_lone.any():
+            self._lone.learn(guesses.scores[is_lone, 0], from_backup[is_lone].astype(np.int64), matches[is_lone, 0])
+
+
+def _kinds(guesses: Guesses, sampled: Flags) -> Ints:
+    return np.where(guesses.q.astype(np.bool_), 2, sampled)

@@ -2,39 +2,45 @@
 
 from collections.abc import Sequence
 
-from saguaro.drafters.drafter import Drafter
-from saguaro.sampling.grammar import Grammars
-from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
+import numpy as np
+
+from saguaro.drafters.proposal import Proposal
+from saguaro.speculation.messages import Ask, Open, Pace, Report
+from saguaro.speculation.proposer import CHUNK, Proposer
 from saguaro.speculation.speculator import Status
-from saguaro.speculation.workbench import CHUNK, Workbench
+from saguaro.theory.search import Freedom
 
 
 class InlineSpeculator:
-    def __init__(self, drafter: Drafter, vocab: int, prefill_tokens: int, grammars: Grammars | None = None) -> None:
-        self._bench = Workbench(drafter, vocab, grammars=grammars)
+    def __init__(self, proposer: Proposer, prefill_tokens: int) -> None:
+        self._proposer = proposer
         self._prefill_tokens = prefill_tokens  # a round; as many as the target's, so that it keeps pace
+        self.freedom = Freedom("sd", trees=proposer.grows_trees)
 
     def open(self, message: Open) -> None:
-        self._bench.open(message)
+        self._proposer.open(message)
 
     def close(self, sequence: int) -> None:
-        self._bench.close(sequence)
+        self._proposer.close(sequence)
 
     def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
-        bench = self._bench
-        bench.hear(asks, pace)
+        proposer = self._proposer
         # A sequence that is decoding has a few tokens unread at most, and its first step takes those.
-        bench.catch_up(self._prefill_tokens, leave=CHUNK // 2)
-        branches = [bench.branch_for(ask) for ask in asks]
-        rooms = {b: ask.room for b, ask in zip(branches, asks, strict=True) if bench.is_ready(b.context)}
-        bench.finish(bench.primary, rooms)
-        return [bench.send(bench.primary, branch, ask) for branch, ask in zip(branches, asks, strict=True)]
+        proposer.catch_up(self._prefill_tokens, leave=CHUNK // 2)
+        if not asks:
+            return []
+        outcomes = proposer.locate(asks, pace)
+        ready = outcomes.starts[proposer.is_ready()[outcomes.owners]]
+        proposer.grower.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, "draft", must=True)
+        proposals, sent = proposer.send(outcomes, [None] * len(asks), np.zeros(len(asks), np.bool_))
+        proposer.adopt(outcomes, proposals, sent)
+        return proposals
 
-    def take_steps(self) -> list[DraftStep]:
-        return self._bench.take_steps()
+    def take_report(self) -> Report:
+        return self._proposer.take_report()
 
     def status(self) -> Status:
-        return Status("ready", self._bench.primary.held_pages())
+        return Status("ready", self._proposer.primary.held_pages())
 
     def shutdown(self) -> None:
         pass

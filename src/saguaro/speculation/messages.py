@@ -2,8 +2,11 @@
 
 import msgspec
 
-from saguaro.sampling.coupling import Sparse
+from saguaro.drafters.proposal import Proposal
 from saguaro.sampling.state import Rules
+from saguaro.theory.forecast import Rates
+from saguaro.theory.search import Freedom
+from saguaro.theory.trees import Shape
 
 
 class Open(msgspec.Struct, tag=True):
@@ -13,8 +16,7 @@ class Open(msgspec.Struct, tag=True):
     prompt: list[int]
     output: list[int]
     rules: Rules
-    lookahead: int
-    adaptive: bool = False  # the lookahead is only a limit
+    shape: Shape
 
 
 class Close(msgspec.Struct, tag=True):
@@ -26,15 +28,21 @@ class Ask(msgspec.Struct, array_like=True):
 
     sequence: int
     verified: list[int]  # since the last ask: the accepted tokens, then the bonus token
-    room: int  # the most tokens that the verifier can take this round
+    room: int  # the most nodes that the verifier can take this round
+    depth: int  # the most tokens that the sequence can take, beside a bonus token
 
 
 class Pace(msgspec.Struct, frozen=True):
-    """What the engine has measured of the verifier."""
+    """The engine's estimates, and what its policy has chosen from them."""
 
-    verify_s: float = 0.0  # a pass like the next; 0 until known
-    tokens_per_s: float = 0.0
-    row_prices: list[float] = []  # of verifying a proposal's first token, its second... in tokens forgone
+    verify_s: dict[int, float] = {}  # by rows; empty until known
+    draft_s: dict[int, float] = {}
+    other_rows: int = 0  # of the coming pass, beside the proposals' nodes
+    overhead_s: float = 0.0  # of a round
+    tokens_per_s: float = 0.0  # what time is worth
+    acceptance: float = Rates().acceptance
+    budget: int = 4  # until there are estimates
+    backup: str = "draft"
 
 
 class Propose(msgspec.Struct, tag=True):
@@ -43,26 +51,29 @@ class Propose(msgspec.Struct, tag=True):
     pace: Pace
 
 
-class Proposal(msgspec.Struct, array_like=True, frozen=True):
-    """Of any length. An empty one makes the round a plain decoding step."""
-
-    tokens: list[int] = []
-    q: list[Sparse | None] = []  # for each token; None where it was certain
-    hit: bool | None = None  # None where nothing had been drafted ahead
-    from_backup: bool = False
-
-
 class DraftStep(msgspec.Struct):
     kind: str  # prefill, plan, ahead, draft (while the verifier waits) or backup
     rows: int
     start_s: float  # by time.perf_counter
     end_s: float
 
+    @property
+    def seconds(self) -> float:
+        return self.end_s - self.start_s
+
+
+class Report(msgspec.Struct):
+    """What a speculator has done and seen since its last report."""
+
+    steps: list[DraftStep] = []
+    tested: int = 0  # first choices of the draft that the target has since judged
+    right: int = 0
+
 
 class Reply(msgspec.Struct, tag=True):
     round: int
     proposals: list[Proposal]  # one for each ask
-    steps: list[DraftStep]  # since the last reply
+    report: Report
     held_pages: int = 0
 
 
@@ -72,6 +83,7 @@ class Closed(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     steps: list[DraftStep]  # of a rehearsal: the first measure for deadlines
+    freedom: Freedom
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -7,16 +7,18 @@ from typing import Any
 
 import msgspec
 
+from saguaro.drafters.proposal import Proposal
 from saguaro.errors import OptionError, SpeculatorError
-from saguaro.request import MAX_LOOKAHEAD, SamplingParams
+from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.state import Rules
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, DraftStep, Open, Proposal, Propose, Ready, Reply
+from saguaro.speculation.messages import Close, DraftStep, Open, Pace, Propose, Ready, Reply
 from saguaro.text.vocabulary import Vocabulary
+from saguaro.theory.search import MOST_BUDGET, Freedom
 
 # Raise it with any change to Hello or to speculation/messages.py.
-VERSION = 1
+VERSION = 2
 _MOST_TOKENS = 1 << 20  # in a vocabulary, and in a sequence
 _MOST_SEQUENCES = 4096
 _LONGEST_STEP_S = 60.0
@@ -62,8 +64,8 @@ def _are_tokens(tokens: Iterable[int], vocab: int) -> bool:
 class EngineEnd:
     """A channel on which a reply that could mislead the engine counts as a broken link."""
 
-    def __init__(self, channel: Channel, vocab: int) -> None:
-        self._channel, self._vocab = channel, vocab
+    def __init__(self, channel: Channel, vocab: int, allows_trees: bool) -> None:
+        self._channel, self._vocab, self._allows_trees = channel, vocab, allows_trees
         self._asked: Propose | None = None
 
     def send(self, message: Any) -> None:
@@ -76,7 +78,9 @@ class EngineEnd:
         try:
             if isinstance(message, Reply):
                 self._check(message)
-            if isinstance(message, Reply | Ready):
+                _move_to_our_clock(message.report.steps)
+            if isinstance(message, Ready):
+                _check_freedom(message.freedom)
                 _move_to_our_clock(message.steps)
         except SpeculatorError as error:
             raise ChannelClosed(str(error)) from None
@@ -89,8 +93,16 @@ class EngineEnd:
         asked, self._asked = self._asked, None
         if asked is None or (asked.round, len(asked.asks)) != (reply.round, len(reply.proposals)):
             raise SpeculatorError("protocol error: a reply that was not asked for")
+        _require(0 <= reply.report.right <= reply.report.tested <= _MOST_TOKENS, "an impossible count")
         for ask, proposal in zip(asked.asks, reply.proposals, strict=True):
-            _require(len(proposal.q) == len(proposal.tokens) <= ask.room, "a proposal of the wrong length")
+            count, parents = len(proposal.tokens), proposal.parents
+            _require(
+                len(parents) == count <= ask.room and len(proposal.q) in (0, count), "a proposal of the wrong size"
+            )
+            _require(all(-1 <= parent < place for place, parent in enumerate(parents)), "a proposal that is no tree")
+            _require(max(proposal.depths(), default=0) <= ask.depth, "a proposal that is too deep")
+            is_chain = parents == list(range(-1, count - 1))
+            _require(is_chain or (self._allows_trees and not proposal.q), "a tree where only a chain is exact")
             _require(_are_tokens(proposal.tokens, self._vocab), "a token outside the vocabulary")
             _require(all(map(self._could_give, proposal.q, proposal.tokens)), "a q that is no distribution")
 
@@ -107,10 +119,16 @@ class EngineEnd:
         )
 
 
+def _check_freedom(freedom: Freedom) -> None:
+    _require(freedom.mode == "ssd" and 0 <= freedom.budget <= MOST_BUDGET, "an impossible budget or mode")
+    _require(0 < len(freedom.backups) <= 3 and {*freedom.backups} <= {"draft", "ngram", "none"}, "an unknown backup")
+
+
 def _move_to_our_clock(steps: list[DraftStep]) -> None:
     """The other host's clock is unrelated. Its last step is taken to have ended just now."""
     _require(all(0 <= step.end_s - step.start_s <= _LONGEST_STEP_S for step in steps), "an impossible time")
     _require(all(abs(step.end_s) < 1e12 for step in steps), "an impossible time")
+    _require(all(0 < step.rows <= _MOST_TOKENS for step in steps), "an impossible count")
     shift_s = time.perf_counter() - steps[-1].end_s if steps else 0.0
     for step in steps:
         step.start_s += shift_s
@@ -150,7 +168,8 @@ class SpeculatorEnd:
         _require(message.sequence not in self._sent, "a sequence that is already open")
         _require(len(self._sent) < _MOST_SEQUENCES and len(tokens) <= _MOST_TOKENS, "too much to hold")
         _require(bool(message.prompt) and _are_tokens(tokens, self._vocab), "an impossible prompt")
-        _require(0 <= message.lookahead <= MAX_LOOKAHEAD, "an impossible lookahead")
+        shape = message.shape
+        _require(0 <= shape.depth <= MAX_LOOKAHEAD and 0 <= shape.nodes <= MAX_TREE_NODES, "an impossible shape")
         _check_rules(message.rules)
         self._sent[message.sequence], self._lengths[message.sequence] = Proposal(), len(tokens)
 
@@ -159,13 +178,22 @@ class SpeculatorEnd:
         _require(
             len(self._sent.keys() & self._asked) == len(self._asked), "a sequence that is not open, or asked twice"
         )
-        _require(all(abs(x) < 1e9 for x in (pace.verify_s, pace.tokens_per_s, *pace.row_prices)), "an impossible pace")
+        _check_pace(pace)
         for ask in message.asks:
             *accepted, bonus = ask.verified or [-1]
-            sent = self._sent[ask.sequence].tokens
-            _require(accepted == sent[: len(accepted)] and 0 <= bonus < self._vocab, "an impossible outcome")
+            path = self._sent[ask.sequence].path_of(accepted)
+            _require(len(path) == len(accepted) and 0 <= bonus < self._vocab, "an impossible outcome")
             self._lengths[ask.sequence] += len(ask.verified)
-            _require(0 <= ask.room <= MAX_LOOKAHEAD and self._lengths[ask.sequence] <= _MOST_TOKENS, "too much room")
+            _require(0 <= ask.room <= MAX_TREE_NODES and 0 <= ask.depth <= MAX_LOOKAHEAD, "too much room")
+            _require(self._lengths[ask.sequence] <= _MOST_TOKENS, "too much to hold")
+
+
+def _check_pace(pace: Pace) -> None:
+    numbers = [pace.other_rows, pace.overhead_s, pace.tokens_per_s]
+    for curve in (pace.verify_s, pace.draft_s):
+        numbers += [*curve, *curve.values()]
+    _require(len(numbers) < 1000 and all(0 <= number < 1e9 for number in numbers), "an impossible pace")
+    _require(0 <= pace.acceptance <= 1 and 0 <= pace.budget <= MOST_BUDGET, "an impossible pace")
 
 
 def _check_rules(rules: Rules) -> None:
@@ -174,5 +202,6 @@ def _check_rules(rules: Rules) -> None:
         SamplingParams(**shared, seed=rules.key, stop_token_ids=rules.end_ids)
     except OptionError as error:
         raise SpeculatorError(f"protocol error: {error}") from None
-    _require(_are_tokens(rules.logit_bias, _MOST_TOKENS), "an impossible logit_bias")
+    _require(_are_tokens([*rules.logit_bias, *rules.end_ids], _MOST_TOKENS), "an impossible token in the rules")
+    _require(rules.key >= 0 and 0 <= rules.first_end <= 2 * _MOST_TOKENS, "an impossible key or length")
     _require(not 0 < rules.temperature < 1e-6, "an impossible temperature")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from saguaro.drafters.proposal import Proposal
 from saguaro.errors import SpeculatorError
 from saguaro.speculation.channel import Channel, ChannelClosed
 from saguaro.speculation.messages import (
@@ -16,13 +17,14 @@ from saguaro.speculation.messages import (
     Failed,
     Open,
     Pace,
-    Proposal,
     Propose,
     Ready,
     Reply,
+    Report,
 )
+from saguaro.speculation.proposer import CHUNK
 from saguaro.speculation.speculator import Status
-from saguaro.speculation.workbench import CHUNK
+from saguaro.theory.search import Freedom
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +48,8 @@ class RemoteSpeculator:
         self._clock = clock
         self._sequences: dict[int, Open] = {}  # kept up to date, to brief a new speculator
         self._round = 0
-        self._steps: list[DraftStep] = []
+        self._report = Report()
+        self.freedom = Freedom("ssd")  # until the speculator has said
         self._step_s = 0.0  # the longest of the recent steps
         self._compiling_s = 0.0  # allowed for in the next deadline
         self._has_grammars = False
@@ -106,9 +109,9 @@ class RemoteSpeculator:
         except Exception as error:  # a restart in this process may fail in any way, such as for a GPU's memory
             self._give_up(str(error))
 
-    def take_steps(self) -> list[DraftStep]:
-        steps, self._steps = self._steps, []
-        return steps
+    def take_report(self) -> Report:
+        report, self._report = self._report, Report()
+        return report
 
     def status(self) -> Status:
         self._maintain()
@@ -123,7 +126,7 @@ class RemoteSpeculator:
     def _greet(self, timeout_s: float | None) -> bool:
         message = self._receive(timeout_s)
         if isinstance(message, Ready):
-            self.is_ready = True
+            self.is_ready, self.freedom = True, message.freedom
             self._measure(message.steps)
             for sequence in self._sequences.values():
                 self._tell(sequence)
@@ -134,7 +137,7 @@ class RemoteSpeculator:
         self._tell(Propose(self._round, asks, pace))
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
         unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
-        steps = 2 + max(ask.room for ask in asks) + unread
+        steps = 2 + max(min(ask.room, ask.depth) for ask in asks) + unread
         allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s) + self._compiling_s
         self._compiling_s = 0.0
         deadline = self._clock() + allowed_s
@@ -142,14 +145,14 @@ class RemoteSpeculator:
             if (reply := self._receive(max(0.0, deadline - self._clock()))) is None:
                 break
             if isinstance(reply, Reply) and reply.round == self._round:  # any other is stale
-                self._measure(reply.steps)
-                self._steps = reply.steps
+                self._measure(reply.report.steps)
+                self._report = reply.report
                 self._good_rounds += 1
                 return reply.proposals
         raise ChannelClosed(f"it gave no reply within {allowed_s:.1f} s")
 
     def _measure(self, steps: list[DraftStep]) -> None:
-        self._step_s = max([0.99 * self._step_s, *(step.end_s - step.start_s for step in steps)])
+        self._step_s = max([0.99 * self._step_s, *(step.seconds for step in steps)])
 
     def _tell(self, message: Open | Close | Propose) -> None:
         if self.is_ready and self._channel is not None:

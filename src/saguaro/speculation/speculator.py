@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Proposal
+from saguaro.drafters.proposal import Proposal
+from saguaro.speculation.messages import Ask, Open, Pace, Report
+from saguaro.theory.search import Freedom
 
 
 class Status(NamedTuple):
@@ -12,6 +14,8 @@ class Status(NamedTuple):
 
 
 class Speculator(Protocol):
+    freedom: Freedom
+
     def open(self, message: Open) -> None: ...
 
     def close(self, sequence: int) -> None: ...
@@ -19,7 +23,7 @@ class Speculator(Protocol):
     def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         """One proposal for each ask. Called before every target pass, even with no asks."""
 
-    def take_steps(self) -> list[DraftStep]:
+    def take_report(self) -> Report:
         """What it has done since the last call."""
 
     def status(self) -> Status:
@@ -31,6 +35,8 @@ class Speculator(Protocol):
 class NoSpeculator:
     """Plain decoding."""
 
+    freedom = Freedom("ar")
+
     def open(self, message: Open) -> None:
         pass
 
@@ -40,8 +46,8 @@ class NoSpeculator:
     def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
         return [Proposal() for _ in asks]
 
-    def take_steps(self) -> list[DraftStep]:
-        return []
+    def take_report(self) -> Report:
+        return Report()
 
     def status(self) -> Status:
         return Status("none", 0)

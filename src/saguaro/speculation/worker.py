@@ -10,7 +10,8 @@ from saguaro.sampling.state import Rules
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.channel import Channel, ChannelClosed
 from saguaro.speculation.messages import Close, Closed, DraftStep, Failed, Open, Propose, Ready, Reply, ToSpeculator
-from saguaro.speculation.workbench import CHUNK
+from saguaro.speculation.proposer import CHUNK
+from saguaro.theory.trees import Shape
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def reporting_failure(channel: Channel) -> Iterator[None]:
 
 def serve(speculator: AheadSpeculator, channel: Channel) -> NoReturn:
     """Runs until the channel closes."""
-    channel.send(Ready(_rehearse(speculator)))
+    channel.send(Ready(_rehearse(speculator), speculator.freedom))
     busy = False
     while True:
         message = channel.receive(0 if busy else None)
@@ -51,7 +52,7 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
             channel.send(Closed(speculator.status().held_pages))
         case Propose():
             proposals = speculator.propose(message.asks, message.pace)
-            channel.send(Reply(message.round, proposals, speculator.take_steps(), speculator.status().held_pages))
+            channel.send(Reply(message.round, proposals, speculator.take_report(), speculator.status().held_pages))
             # Every round gets these two steps, however soon the outcome comes: hits then do not
             # depend on timing, and a new prompt is read even beside a busy batch.
             speculator.plan()
@@ -61,8 +62,8 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
 def _rehearse(speculator: AheadSpeculator) -> list[DraftStep]:
     """Drafts ahead for a made-up prompt, and returns the steps. They include whatever a first use has to set up."""
     prompt = [0] * (speculator.prefill_tokens + CHUNK // 2)
-    speculator.open(Open(-1, prompt, [], Rules(temperature=1.0, top_p=0.9), lookahead=1))
+    speculator.open(Open(-1, prompt, [], Rules(temperature=1.0, top_p=0.9), Shape.chain(1)))
     while speculator.work():
         pass
     speculator.close(-1)
-    return speculator.take_steps()
+    return speculator.take_report().steps

@@ -1,7 +1,16 @@
 """Measurements in the form that the formulas take them."""
 
-import bisect
-from collections.abc import Mapping
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+
+import numpy as np
+
+from saguaro.theory.trees import Numbers
+
+_FAR_ROWS = 1 << 24
 
 
 class RunningMean:
@@ -12,22 +21,45 @@ class RunningMean:
         self._weight = weight
         self._memory = memory
 
-    def add(self, value: float) -> None:
-        self._weight = min(self._weight + 1, self._memory)
-        self.value += (value - self.value) / self._weight
+    def add(self, value: float, count: int = 1) -> None:
+        """`value` may be the mean of several."""
+        self._weight = min(self._weight + count, self._memory)
+        self.value += (value - self.value) * min(1, count / self._weight)
 
 
 class Curve:
-    """The time of a pass against its rows: straight between known points, and beyond the last two."""
+    """The time of a pass against its rows: straight between known points, and on from the last at its recent slope."""
 
     def __init__(self, points: Mapping[int, float]) -> None:
-        self._rows = sorted(points)
-        self._times = [points[rows] for rows in self._rows]
+        self.points = dict(sorted(points.items()))
+        rows, times = list(self.points), list(self.points.values())
+        # The slope of the last half, since two neighbours would show mostly noise.
+        middle = max(rows[0], rows[-1] / 2)
+        rise = times[-1] - float(np.interp(middle, rows, times))
+        slope = max(0.0, rise / (rows[-1] - middle)) if middle < rows[-1] else 0.0
+        self._rows = np.array([*rows, rows[-1] + _FAR_ROWS], np.float64)
+        self._times = np.array([*times, times[-1] + slope * _FAR_ROWS])
 
-    def __call__(self, rows: float) -> float:
-        if len(self._rows) == 1 or rows <= self._rows[0]:
-            return self._times[0]
-        index = min(bisect.bisect_left(self._rows, rows), len(self._rows) - 1)
-        slope = (self._times[index] - self._times[index - 1]) / (self._rows[index] - self._rows[index - 1])
-        beyond = rows - self._rows[index]
-        return self._times[index] + beyond * (max(0.0, slope) if beyond > 0 else slope)
+    def __call__(self, rows: Numbers) -> Numbers:
+        return np.interp(rows, self._rows, self._times)
+
+    def scaled(self, factor: float) -> "Curve":
+        return Curve({rows: factor * seconds for rows, seconds in self.points.items()})
+
+    @staticmethod
+    def never_falling(points: Mapping[int, float]) -> "Curve":
+        """Noise only adds time, so a point that is slower than one with more rows takes that one's time."""
+        rows = sorted(points, reverse=True)
+        return Curve(dict(zip(rows, itertools.accumulate((points[count] for count in rows), min), strict=True)))
+
+    @staticmethod
+    def fitted(samples: Iterable[tuple[int, float]]) -> "Curve":
+        """From (rows, seconds). Samples of about the same rows make one point, without their slowest tenth."""
+        groups: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
+        for rows, seconds in samples:
+            groups[round(2 * math.log2(rows))].append((seconds, rows))
+        points = {}
+        for group in groups.values():
+            usual = sorted(group)[: max(1, int(0.9 * len(group)))]
+            points[round(fmean([rows for _, rows in usual]))] = fmean([seconds for seconds, _ in usual])
+        return Curve.never_falling(points)

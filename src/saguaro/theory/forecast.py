@@ -1,116 +1,132 @@
-"""This engine's speed, from latencies and rates.
+"""This engine's speed, from latencies and rates. `saguaro plan` prints it, and the running engine steers by it.
 
-It is Theorem 7 with two things that the engine adds: a pass costs more with more rows, and drafting
-ahead is interrupted when the outcome arrives. Where rows are free and the draft fits inside a
-verification, the two agree.
+It is Theorem 7 with what the engine adds: a pass costs more with more rows, a proposal may be a tree,
+and drafting ahead is interrupted when the outcome arrives. For chains, where rows are free and the
+draft fits inside a verification, the two agree.
 """
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from saguaro.theory.estimates import Curve
-from saguaro.theory.fan_out import geometric_shares, length_probabilities
-from saguaro.theory.speedup import long_run_hit_rate, tokens_per_round
+from saguaro.theory.trees import POWER, Numbers, miss_share, tree_tokens
 
-BACKUPS = ("draft", "ngram", "none")
+# An n-gram backup mostly finds no match. Its proposals count as chains of this length.
+_NGRAM_LENGTH = 2
 
 
 @dataclass(frozen=True)
 class Costs:
     verify_s: Curve
     draft_s: Curve  # one step
-    overhead_s: float = 0.0  # of a round, outside both
+    overhead_s: Curve = field(default_factory=lambda: Curve({1: 0.0}))  # of a round outside both, by batch size
+    jitter: float = 0.0  # the share by which a verification is usually shorter or longer
 
 
 @dataclass(frozen=True)
 class Rates:
-    acceptance: float
-    hit_rate: float  # after a primary round, at this lookahead and budget
-    lookahead: int
-    budget: int
-    power: float = 0.5  # r: misses fall as the fan-out to the power of -r
+    """The defaults are those of a small sibling, and are all that the engine assumes before it has drafted."""
+
+    acceptance: float = 0.75  # of the draft's first choice
+    hit_rate: float = 0.87  # after a chain of this lookahead, at this budget
+    lookahead: int = 5
+    budget: int = 18
+    power: float = POWER
     ngram_acceptance: float = 0.2
 
-    def hit_rate_at(self, lookahead: int, budget: int, acceptance: float) -> float:
-        """Scales the known miss rate as geometric fan-out would."""
-        known = self._misses(self.lookahead, self.budget, self.acceptance)
-        return max(0.0, 1 - (1 - self.hit_rate) * self._misses(lookahead, budget, acceptance) / known)
-
-    def _misses(self, lookahead: int, budget: int, acceptance: float) -> float:
-        shares = geometric_shares(budget, lookahead, acceptance, self.power)
-        chances = length_probabilities(acceptance, lookahead)
-        return sum(chance * share**-self.power for chance, share in zip(chances, shares, strict=True) if chance)
+    def hit_rate_at(self, nodes: Numbers, budget: Numbers) -> Numbers:
+        scale = (1 - self.hit_rate) / miss_share(self.lookahead, self.budget)
+        return np.maximum(0, 1 - scale * miss_share(nodes, budget))
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
+    """One way to run. The numbers may be arrays, to weigh many ways at once."""
+
     mode: str
     batch: int = 1
-    lookahead: int = 0
-    budget: int = 0
-    backup: str = ""
+    lookahead: Numbers = 0
+    tree_nodes: Numbers = 0
+    width: Numbers = 1  # rows in a draft step, for each proposal
+    budget: Numbers = 0
+    ahead_width: Numbers = 1  # the same for each cached outcome
+    backup: str = ""  # draft, ngram or none
+    backup_steps: Numbers = 0  # that a miss waits for, if the draft is the backup
+    interruptible: bool = True
 
 
-@dataclass(frozen=True)
-class RoundKind:
+class RoundKind(NamedTuple):
     """A sequence's round after a hit, or after a miss."""
 
-    length: int
-    acceptance: float
-    hit_rate: float
-
-    @property
-    def tokens(self) -> float:
-        return tokens_per_round(self.acceptance, self.length)
+    nodes: Numbers
+    tokens: Numbers
+    hit_rate: Numbers
 
 
 def round_kinds(recipe: Recipe, rates: Rates) -> tuple[RoundKind, RoundKind]:
-    def kind(length: int, acceptance: float) -> RoundKind:
-        return RoundKind(length, acceptance, rates.hit_rate_at(length, recipe.budget, acceptance))
+    def kind(nodes: Numbers, depth: Numbers, acceptance: float) -> RoundKind:
+        return RoundKind(nodes, tree_tokens(acceptance, nodes, depth), rates.hit_rate_at(nodes, recipe.budget))
 
-    primary = kind(recipe.lookahead, rates.acceptance)
+    hit = kind(recipe.tree_nodes, recipe.lookahead, rates.acceptance)
     if recipe.backup == "draft":
-        return primary, primary
-    return primary, kind(recipe.lookahead if recipe.backup == "ngram" else 0, rates.ngram_acceptance)
+        share = recipe.backup_steps / recipe.lookahead
+        return hit, kind(share * recipe.tree_nodes, recipe.backup_steps, rates.acceptance)
+    length = np.minimum(recipe.lookahead, _NGRAM_LENGTH if recipe.backup == "ngram" else 0)
+    return hit, kind(length, length, rates.ngram_acceptance)
 
 
-def tokens_per_second(recipe: Recipe, costs: Costs, rates: Rates) -> float:
+def tokens_per_second(recipe: Recipe, costs: Costs, rates: Rates) -> Numbers:
     """Of the whole batch."""
-    batch, lookahead = recipe.batch, recipe.lookahead
+    batch = recipe.batch
     if recipe.mode != "ssd":
-        round_s = costs.verify_s(batch * (lookahead + 1)) + lookahead * costs.draft_s(batch) + costs.overhead_s
-        return batch * tokens_per_round(rates.acceptance, lookahead) / round_s
+        verify_s = costs.verify_s(batch * (recipe.tree_nodes + 1))
+        round_s = verify_s + _drafting_s(recipe, costs, recipe.lookahead, batch) + costs.overhead_s(batch)
+        return batch * tree_tokens(rates.acceptance, recipe.tree_nodes, recipe.lookahead) / round_s
     hit, miss = round_kinds(recipe, rates)
-    hits = long_run_hit_rate(hit.hit_rate, miss.hit_rate)
+    # A hit leads to the first kind of round and a miss to the second: a Markov chain with two states.
+    hits = miss.hit_rate / np.maximum(1e-9, 1 + miss.hit_rate - hit.hit_rate)
     tokens = batch * (hits * hit.tokens + (1 - hits) * miss.tokens)
-    chances = [math.comb(batch, n) * (1 - hits) ** n * hits ** (batch - n) for n in range(batch + 1)]
-    finishing_s = [
-        sum(chance * _finishing_s(recipe, costs, done, missed) for missed, chance in enumerate(chances))
-        for done in range(lookahead + 1)
-    ]
-    round_s = costs.overhead_s
-    for missed, chance in enumerate(chances):
-        verify_s = costs.verify_s((batch - missed) * (hit.length + 1) + missed * (miss.length + 1))
-        # The speculator scores the last position, then steps all branches until it hears the outcome.
-        scoring_s, ahead_s = costs.draft_s(batch), costs.draft_s(batch * recipe.budget)
-        done = min(lookahead, max(0, math.ceil((verify_s - scoring_s) / ahead_s)))
-        round_s += chance * (max(verify_s, scoring_s + done * ahead_s) + finishing_s[done])
+    all_hit = hits**batch
+    missed = batch * (1 - hits) / np.maximum(1e-9, 1 - all_hit)  # in a round that has any misses
+
+    round_s = costs.overhead_s(batch)
+    for chance, count in ((all_hit, 0), (1 - all_hit, missed)):
+        nodes = (batch - count) * hit.nodes + count * miss.nodes
+        for stretch in (1 - costs.jitter, 1 + costs.jitter):
+            busy_s, done = _drafting_ahead(recipe, costs, nodes, stretch * costs.verify_s(batch + nodes))
+            finishing_s = all_hit * _finishing_s(recipe, costs, done, 0)
+            finishing_s += (1 - all_hit) * _finishing_s(recipe, costs, done, missed)
+            round_s = round_s + chance * (busy_s + finishing_s) / 2
     return tokens / round_s
 
 
-def _finishing_s(recipe: Recipe, costs: Costs, done: int, missed: int) -> float:
-    """Hits lack the last steps. Under the slow backup, misses run beside them and then go on alone."""
-    slow = missed if recipe.backup == "draft" else 0
-    steps = ((recipe.lookahead - done, recipe.batch - missed + slow), (done, slow))
-    return sum(count * costs.draft_s(rows) for count, rows in steps if rows)
+def _drafting_s(recipe: Recipe, costs: Costs, steps: Numbers, proposals: Numbers) -> Numbers:
+    """Proposals from scratch. The first step has only their roots to expand."""
+    later = np.maximum(0, steps - 1)
+    return (steps - later) * costs.draft_s(proposals) + later * costs.draft_s(proposals * recipe.width)
 
 
-def best_recipe(mode: str, batch: int, costs: Costs, rates: Rates, most_lookahead: int = 12) -> Recipe:
-    """The smallest lookahead and budget among the fastest."""
-    lookaheads = range(1, most_lookahead + 1)
-    recipes = {
-        "ar": [Recipe(mode, batch)],
-        "sd": [Recipe(mode, batch, k) for k in lookaheads],
-        "ssd": [Recipe(mode, batch, k, b, backup) for k in lookaheads for b in (2, 4, 8, 16, 32) for backup in BACKUPS],
-    }[mode]
-    return max(recipes, key=lambda recipe: tokens_per_second(recipe, costs, rates))
+def _drafting_ahead(recipe: Recipe, costs: Costs, nodes: Numbers, verify_s: Numbers) -> tuple[Numbers, Numbers]:
+    """When the speculator hears the outcome, and how many steps its branches have had by then."""
+    # It first scores the leaves: one in a chain, and about half of what a tree has beyond a chain.
+    leaves = recipe.batch + np.maximum(0, nodes - recipe.batch * recipe.lookahead) / 2
+    scoring_s = costs.draft_s(leaves)
+    branches = recipe.batch * recipe.budget
+    first_s, later_s = costs.draft_s(branches), costs.draft_s(branches * recipe.ahead_width)
+    done = recipe.lookahead
+    if recipe.interruptible:
+        started = 1 + np.maximum(0, np.ceil((verify_s - scoring_s - first_s) / later_s))
+        done = np.minimum(done, started * (verify_s > scoring_s))
+    drafting_s = scoring_s + np.minimum(1, done) * first_s + np.maximum(0, done - 1) * later_s
+    return np.maximum(verify_s, drafting_s), done
+
+
+def _finishing_s(recipe: Recipe, costs: Costs, done: Numbers, missed: Numbers) -> Numbers:
+    """Hits lack their last steps. If the draft is the backup, misses run beside them and then go on alone."""
+    lacking, hit = recipe.lookahead - done, recipe.batch - missed
+    steps = recipe.backup_steps * (missed > 0) if recipe.backup == "draft" else 0
+    together = np.minimum(lacking, steps)
+    hits_alone = (lacking - together) * (hit > 1e-6) * costs.draft_s(hit * recipe.width)
+    misses_alone = _drafting_s(recipe, costs, steps, missed) - _drafting_s(recipe, costs, together, missed)
+    return together * costs.draft_s(recipe.batch * recipe.width) + hits_alone + misses_alone

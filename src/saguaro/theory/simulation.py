@@ -3,12 +3,21 @@
 import heapq
 import random
 from collections.abc import Callable
+from typing import NamedTuple
 
-from saguaro.theory.forecast import Costs, Recipe, RoundKind
+from saguaro.theory.forecast import Costs, Recipe
+
+
+class RoundKind(NamedTuple):
+    """A sequence's chain after a hit, or after a miss."""
+
+    length: int
+    acceptance: float
+    hit_rate: float
 
 
 class Simulation:
-    """Under ssd. Sequences never end, and each token is accepted by a coin of its own."""
+    """Chains under ssd. Sequences never end, and each token is accepted by a coin of its own."""
 
     def __init__(self, recipe: Recipe, costs: Costs, hit: RoundKind, miss: RoundKind, seed: int = 0) -> None:
         self._recipe, self._costs = recipe, costs
@@ -41,7 +50,8 @@ class Simulation:
 
     def _stepped(self) -> None:
         self._depth += 1
-        self._drafting = self._verifying and self._depth < self._recipe.lookahead
+        may_go_on = self._verifying or not self._recipe.interruptible
+        self._drafting = may_go_on and self._depth < self._recipe.lookahead
         if self._drafting:
             self._after(self._costs.draft_s(self._recipe.batch * self._recipe.budget), self._stepped)
         elif not self._verifying:
@@ -64,4 +74,4 @@ class Simulation:
         lookahead, slow = self._recipe.lookahead, self._recipe.backup == "draft"
         lacking = [lookahead - self._depth if hit else lookahead * slow for hit in self._hits]
         steps = [sum(count > step for count in lacking) for step in range(max(lacking))]
-        self._after(sum(map(self._costs.draft_s, steps)) + self._costs.overhead_s, self._send)
+        self._after(sum(map(self._costs.draft_s, steps)) + self._costs.overhead_s(len(lacking)), self._send)

@@ -8,20 +8,22 @@ from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices, Layout, Place
 from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs, Rates, best_recipe, tokens_per_second
+from saguaro.theory.forecast import Costs, Rates, tokens_per_second
+from saguaro.theory.search import best_recipe, freedom_of, proposal_shape
 
-# Nothing has been drafted yet, so these are a small sibling's usual rates.
-USUAL = Rates(acceptance=0.75, hit_rate=0.9, lookahead=5, budget=18)
+USUAL = Rates()
 # A draft is left out only if it would lose even at this rate. Otherwise the engine finds out as it runs.
 HOPEFUL = replace(USUAL, acceptance=0.9)
 # A later layout must win by this much. The simpler ones come first, and a split costs prefill its cores.
 MARGIN = 1.05
+# Another host's draft cannot be probed. The rounds will show its times.
+_UNKNOWN_STEP = Curve({1: 1e-5})
 
 
 @dataclass(frozen=True)
 class Choice:
     layout: Layout
-    verify_s: Curve | None  # None where nothing needed measuring
+    costs: Costs | None  # None where nothing needed measuring
     reason: str
 
 
@@ -56,27 +58,30 @@ def choose(
         return Choice(plain, None, "as asked" if settings.mode == "ar" else "no draft was given")
     if settings.speculator:
         remote = replace(turns, mode="ssd", draft=Place(settings.speculator, 0))
-        return Choice(remote, None if settings.lookahead else measure(plain).verify_s, "as asked")
+        return Choice(
+            remote, None if settings.lookahead else replace(measure(plain), draft_s=_UNKNOWN_STEP), "as asked"
+        )
     if settings.mode != "auto" and settings.lookahead:
         beside = placement.side_by_side(settings, hardware, likeliest_for_ssd(options))
         return Choice(beside if settings.mode == "ssd" else turns, None, "as asked")
 
     costs = {layout: measure(layout) for layout in candidates(settings, hardware, options)}
-    speeds = {layout: _speed(layout.mode, own, USUAL) for layout, own in costs.items()}
+    speeds = {layout: _speed(settings, layout.mode, own, USUAL) for layout, own in costs.items()}
     best = next(iter(speeds))
     for layout, speed in speeds.items():
         if speed > MARGIN * speeds[best]:
             best = layout
     if settings.mode != "auto":
-        return Choice(best, costs[best].verify_s, "as asked")
-    predicted = {"ar": _speed("ar", next(iter(costs.values())), USUAL)}
-    if _speed(best.mode, costs[best], HOPEFUL) < predicted["ar"]:
+        return Choice(best, costs[best], "as asked")
+    predicted = {"ar": _speed(settings, "ar", next(iter(costs.values())), USUAL)}
+    if _speed(settings, best.mode, costs[best], HOPEFUL) < predicted["ar"]:
         return Choice(plain, None, "this draft is too slow to pay, even if nine guesses in ten were right")
     for layout, speed in speeds.items():
         predicted[layout.mode] = max(speed, predicted.get(layout.mode, 0))
     figures = ", ".join(f"{mode} {speed:.1f}" for mode, speed in predicted.items())
-    return Choice(best, costs[best].verify_s, f"timed passes predict {figures} tokens/s if 3 guesses in 4 are right")
+    return Choice(best, costs[best], f"timed passes predict {figures} tokens/s if 3 guesses in 4 are right")
 
 
-def _speed(mode: str, costs: Costs, rates: Rates) -> float:
-    return tokens_per_second(best_recipe(mode, 1, costs, rates, most_lookahead=8), costs, rates)
+def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates) -> float:
+    freedom = freedom_of(settings, mode, trees=settings.draft != "ngram")
+    return float(tokens_per_second(best_recipe(freedom, proposal_shape(settings), 1, costs, rates), costs, rates))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from saguaro.kv.batch import Span
+from saguaro.ops.backend import Draws
 from saguaro.runtime.runner import Runner
 from saguaro.storage import cache_path, write_atomically
 from saguaro.theory.estimates import Curve
@@ -67,7 +68,7 @@ def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
 def _pass(runner: Runner, rows: int) -> float:
     start = time.perf_counter()
     logits = runner.forward([Span([0] * rows, 0, list(range(runner.pool.pages)), rows)])
-    logits[0, 0].item()  # waits for a GPU
+    runner.backend.draw(logits, Draws.greedy(rows), 1)  # which also waits for a GPU
     return time.perf_counter() - start
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from saguaro.kv.batch import POSITION, TOKEN, Batch
-from saguaro.ops.backend import Draw, Filter, Forward, HeadNorm, Ranking, Reduce
+from saguaro.ops.backend import Draws, Filter, Forward, HeadNorm, Ranking, Reduce
 from saguaro.ops.cuda import attention, draw, product, rows
 from saguaro.ops.cuda.graphs import Passes
 from saguaro.ops.cuda.inputs import Inputs
@@ -110,9 +110,9 @@ class CudaBackend(TorchBackend):
     def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
         return self._by_rows(_normalizers, logits, rules)
 
-    def draw(self, logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+    def draw(self, logits: Tensor, draws: Draws, count: int) -> Ranking:
         with self._current():
-            return draw.draw(logits, rules, count)
+            return draw.draw(logits, draws, count)
 
     def _by_rows(self, op: Callable[..., Tensor], logits: Tensor, rules: Sequence[Sequence[float]]) -> list[float]:
         """`op` takes float64 logits, in which NaN is a token that cannot be drawn, and a column for each field."""

@@ -1,7 +1,5 @@
 """The draw over the vocabulary, under the noise of ops/noise.py: each chunk ranks its own, and the ranks are merged."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 import triton
@@ -9,12 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from saguaro.ops import noise
-from saguaro.ops.backend import Draw, Ranking
+from saguaro.ops.backend import Draws, Ranking
 
 _CHUNK = 1024
 _STEP = tl.constexpr(noise.STEP)
 _SHIFT_1, _FACTOR_1, _SHIFT_2, _FACTOR_2 = (tl.constexpr(number) for pair in noise.ROUNDS for number in pair)
-_RULE = np.dtype([("temperature", "f8"), ("floor", "f8"), ("key", "u8")])
 
 
 @triton.jit
@@ -59,10 +56,10 @@ def _merge(ranked: tl.tensor, out: tl.tensor, chunks: int, count: int, BLOCK: tl
         heads += tl.where(lanes == at, 2, 0)
 
 
-def draw(logits: Tensor, rules: Sequence[Draw], count: int) -> Ranking:
+def draw(logits: Tensor, draws: Draws, count: int) -> Ranking:
     """Reading the result is the only wait for the device in a draft step or a verification."""
     (rows, vocab), chunks = logits.shape, triton.cdiv(logits.shape[1], _CHUNK)
-    table = torch.from_numpy(np.array([tuple(rule) for rule in rules], _RULE).view(np.int64))
+    table = torch.from_numpy(np.stack([column.view(np.int64) for column in draws], 1))
     # Pairs of a score and a token.
     ranked, out = (logits.new_empty(rows, length, 2, dtype=torch.float64) for length in (chunks * count, count))
     on_device = table.to(logits.device, non_blocking=True)

@@ -69,10 +69,13 @@ class Passes:
     def _prompts(self, batch: Batch) -> tuple[Prompt, ...]:
         """The runs of consecutive rows from the first long one on. The scheduler puts prompts last."""
         rows = batch.rows
-        if len(rows) < PROMPT_ROWS or (rows[:, SHARED] != rows[:, POSITION] + 1).any():
+        # Rows with private slots belong to trees, and flash attention cannot take them.
+        start = int(np.flatnonzero(rows[:, SHARED] != rows[:, POSITION] + 1).max(initial=-1)) + 1
+        if len(rows) - start < PROMPT_ROWS:
             return ()
-        breaks = np.flatnonzero((np.diff(rows[:, PAGES_AT]) != 0) | (np.diff(rows[:, POSITION]) != 1)) + 1
-        runs = list(map(slice, [0, *breaks.tolist()], [*breaks.tolist(), len(rows)]))
+        is_break = (np.diff(rows[start:, PAGES_AT]) != 0) | (np.diff(rows[start:, POSITION]) != 1)
+        breaks = np.flatnonzero(is_break) + start + 1
+        runs = list(map(slice, [start, *breaks.tolist()], [*breaks.tolist(), len(rows)]))
         first = next((index for index, run in enumerate(runs) if run.stop - run.start >= PROMPT_ROWS), len(runs))
         slots = [torch.from_numpy(batch.visible_slots(run.stop - 1)).to(self._device) for run in runs[first:]]
         return tuple(map(Prompt, runs[first:], slots))

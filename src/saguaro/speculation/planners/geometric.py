@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from saguaro.speculation.planners.planner import Outcome, Planner, Speculation, top_rivals
+from saguaro.speculation.planners.plugin import Outcome, Planner, Speculation, top_rivals
 from saguaro.theory.fan_out import geometric_fan_out
 
 # An observation loses this share of its weight each round, so the rates follow the text.

@@ -1,48 +1,33 @@
-"""What a planner sees, and its interface."""
+"""The interface of a planner inside the engine. planners/plugin.py has the simpler one, for chains."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from saguaro.sampling.coupling import Guess
-
-
-class Outcome(NamedTuple):
-    accepted: int
-    bonus: int
+from saguaro.arrays import Doubles, Ints
+from saguaro.drafters.forest import DraftSequence, Forest
 
 
-@dataclass(frozen=True)
-class Speculation:
-    """A proposal that is being verified."""
+class Plan(NamedTuple):
+    """Outcomes. Each is the last accepted node, and the bonus token after it."""
 
-    tokens: Sequence[int]
-    guesses: Sequence[Guess]  # the primary drafter's, at each token and at the position after them
-    from_backup: bool  # a drafter other than the primary chose the tokens
-    sampled: bool  # the temperature is above 0
-
-    def rivals(self, accepted: int) -> list[int]:
-        """The possible bonus tokens after that many acceptances, likeliest first."""
-        # Had the target chosen the token that was sent, it would have accepted one more.
-        sent = self.tokens[accepted] if accepted < len(self.tokens) else None
-        return [token for token in self.guesses[accepted].candidates if token != sent]
+    nodes: Ints
+    tokens: Ints
+    weights: Doubles  # positive; the likelier outcomes are drafted for first, and further
 
 
-class Planner:
-    """Chooses the outcomes to draft ahead for. Only `plan` is required."""
+class NodePlanner(Protocol):
+    sees_trees: bool
 
-    def plan(self, speculation: Speculation, budget: int) -> Sequence[Outcome]:
-        """At most `budget` outcomes."""
-        raise NotImplementedError
+    def plan(self, forest: Forest, proposed: Ints, budget: int) -> Plan:
+        """At most `budget` outcomes for each sequence. `proposed` are the roots and nodes of whole proposals."""
 
-    def observe(self, speculation: Speculation, outcome: Outcome) -> None:
-        """Learns what came of a speculation that it planned for."""
+    def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
+        """Learns what came of a sequence's proposal."""
 
     def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
         """How many bonus tokens it expects to cache at each accepted length, before any token is drawn."""
-        share, extra = divmod(budget, lookahead + 1)
-        return [share + (k < extra) for k in range(lookahead + 1)]
 
 
-def top_rivals(speculation: Speculation, fan_outs: Sequence[int]) -> list[Outcome]:
-    return [Outcome(k, bonus) for k, count in enumerate(fan_outs) for bonus in speculation.rivals(k)[:count]]
+def even_fan_outs(lookahead: int, budget: int) -> list[int]:
+    share, extra = divmod(budget, lookahead + 1)
+    return [share + 1] * extra + [share] * (lookahead + 1 - extra)

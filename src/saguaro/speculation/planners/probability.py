@@ -1,42 +1,45 @@
-"""Caches the likeliest outcomes of this very round, judged by the draft's own scores.
+"""Caches the likeliest outcomes of this very round, judged by the draft's own calibrated scores.
 
-An outcome's probability is the chance that exactly its prefix is accepted, times that of its bonus token.
+An outcome's probability is the chance that the accepted path ends at its node, times that of its bonus token.
 """
 
-import heapq
-from collections import defaultdict
+from collections.abc import Sequence
 
-from saguaro.speculation.calibration import Acceptance, Bonus
-from saguaro.speculation.planners.planner import Outcome, Planner, Speculation
+import numpy as np
+
+from saguaro.arrays import Ints
+from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.ops.backend import Backend
+from saguaro.speculation.planners.planner import Plan, even_fan_outs
+
+# Rounding must not make an outcome impossible.
+_LEAST = 1e-12
 
 
-class ProbabilityPlanner(Planner):
-    def __init__(self) -> None:
-        # Scores mean different things with and without noise, and for a backup's tokens.
-        self._acceptance: defaultdict[tuple[bool, bool], Acceptance] = defaultdict(Acceptance)
-        self._bonus: defaultdict[tuple[bool, bool], Bonus] = defaultdict(Bonus)
+class ProbabilityPlanner:
+    sees_trees = True
 
-    def plan(self, speculation: Speculation, budget: int) -> list[Outcome]:
-        acceptance = self._acceptance[speculation.sampled, speculation.from_backup]
-        weighed: list[tuple[float, int, int]] = []
-        reached = 1.0
-        for k, guess in enumerate(speculation.guesses):
-            onward = acceptance.chance(guess, speculation.tokens[k]) if k < len(speculation.tokens) else 0.0
-            model, rivals = self._rivals(speculation, k)
-            chances = zip(model.chances(list(rivals.values())), rivals, strict=False)
-            weighed += [(reached * (1 - onward) * chance, k, token) for chance, token in chances]
-            reached *= onward
-        return [Outcome(k, token) for _, k, token in heapq.nlargest(budget, weighed)]
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
-    def observe(self, speculation: Speculation, outcome: Outcome) -> None:
-        acceptance = self._acceptance[speculation.sampled, speculation.from_backup]
-        for k, token in enumerate(speculation.tokens[: outcome.accepted + 1]):
-            acceptance.observe(speculation.guesses[k], token, k < outcome.accepted)
-        model, rivals = self._rivals(speculation, outcome.accepted)
-        model.observe(list(rivals.values()), [*rivals, outcome.bonus].index(outcome.bonus))
+    def plan(self, forest: Forest, proposed: Ints, budget: int) -> Plan:
+        nodes, rows = forest.nodes, forest.nodes.guess[proposed]
+        tokens, odds = forest.guesses.tokens[rows], forest.odds[rows]
+        children = proposed[nodes.depth[proposed] > 0]
+        parents = proposed.searchsorted(nodes.parent[children])
+        # Had the target chosen a token that was sent, it would have accepted one more.
+        is_possible = tokens >= 0
+        matches, ranks = (tokens[parents] == nodes.token[children, None]).nonzero()
+        is_possible[parents[matches], ranks] = False
+        ends_here = nodes.chance[proposed] - np.bincount(parents, nodes.chance[children], len(proposed))
+        unsent = np.maximum(_LEAST, 1 - (odds * ~is_possible).sum(1, np.float64))
+        weights = (np.maximum(_LEAST, np.minimum(1, odds / unsent[:, None]) * ends_here[:, None]) * is_possible).ravel()
+        owners = nodes.owner[proposed].repeat(forest.candidates)
+        best = np.flatnonzero(self._backend.choose(weights, owners, np.full(len(forest.sequences), budget)))
+        return Plan(proposed[best // forest.candidates], tokens.ravel()[best], weights[best])
 
-    def _rivals(self, speculation: Speculation, accepted: int) -> tuple[Bonus, dict[int, float]]:
-        guess = speculation.guesses[accepted]
-        scores = dict(zip(guess.candidates, guess.scores, strict=False))
-        model = self._bonus[speculation.sampled, accepted == len(speculation.tokens)]
-        return model, {token: scores.get(token, 0.0) for token in speculation.rivals(accepted)}
+    def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
+        """The odds are calibrated where they are made."""
+
+    def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
+        return even_fan_outs(lookahead, budget)

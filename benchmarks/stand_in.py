@@ -1,0 +1,100 @@
+"""Models that take an assumed time and replay scores recorded from a real pair.
+
+The draft's scores depend on the text and the position alone. Every node at one depth gets those that the
+real draft had there on the target's text, so nothing tells the speculator which of them is on that text.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.recording import Scored
+from saguaro.kv.batch import PAGES_AT, POSITION, TOKEN, Batch
+from saguaro.launch.capacity import make_pool
+from saguaro.ops.backend import Draws, Ranking
+from saguaro.ops.cpu import CpuBackend
+from saguaro.runtime.runner import Runner
+
+POOL_TOKENS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Latency:
+    base_s: float
+    row_s: float
+
+    def __call__(self, rows: int) -> float:
+        return self.base_s + rows * self.row_s
+
+
+# Assumed: about the paper's Llama-3.1-70B on four H100s, and its 1B draft on one.
+VERIFY, DRAFT_STEP = Latency(0.018, 0.00003), Latency(0.0027, 0.000003)
+
+
+class Replay:
+    """The recording over a small vocabulary, since on a GPU the draw is part of the model's time.
+
+    A text's prompt starts with its index, by which a stand-in knows it. Tokens that the text never
+    holds cannot be right, and share a few spare ids.
+    """
+
+    def __init__(self, recorded: list[Scored]) -> None:
+        spare = len(recorded) + len(recorded[0].tokens[0])
+        used = [sorted({*one.text.prompt, *one.text.output}) for one in recorded]
+        self.vocab, self.length = spare + max(map(len, used)), len(recorded[0].text.output)
+        self.target, self.draft = np.full((2, len(recorded), self.length, self.vocab), -np.inf, np.float32)
+        self.prompts, self.outputs = [], []
+        for index, one in enumerate(recorded):
+            ids = {token: spare + place for place, token in enumerate(used[index])}
+            self.prompts.append([index, *(ids[token] for token in one.text.prompt)])
+            self.outputs.append([ids[token] for token in one.text.output])
+            self.target[index, range(self.length), self.outputs[-1]] = 0
+            for place, (tokens, logits) in enumerate(zip(one.tokens, one.logits, strict=True)):
+                self.draft[index, place, [ids.get(t, len(recorded) + rank) for rank, t in enumerate(tokens)]] = logits
+
+
+class PacedBackend(CpuBackend):
+    """Its draw returns when the pass's time is up, as a host waits for a GPU. It adds no noise: that is recorded."""
+
+    owed_s = 0.0  # of the last pass
+
+    def draw(self, logits: np.ndarray, draws: Draws, count: int) -> Ranking:
+        start_s = time.perf_counter()
+        ranking = super().draw(logits, Draws.greedy(len(logits)), count)
+        self.wait(start_s)
+        return ranking
+
+    def wait(self, start_s: float) -> None:
+        done_s, self.owed_s = start_s + self.owed_s, 0.0
+        while time.perf_counter() < done_s:
+            pass
+
+
+class PacedRunner(Runner):
+    """Looking the scores up and drawing count as the model's time. Whatever the engine does between them does not."""
+
+    backend: PacedBackend
+
+    def __init__(self, replay: Replay, logits: np.ndarray, latency: Latency, backend: PacedBackend) -> None:
+        self.backend, self.vocab, self.max_positions = backend, replay.vocab, 8192
+        self.pool = make_pool(POOL_TOKENS, None)
+        self._logits, self._latency = logits, latency
+        self._starts = np.array([len(prompt) - 1 for prompt in replay.prompts])
+        self._texts = np.zeros(self.pool.pages, np.int64)  # by first page
+
+    def run(self, batch: Batch) -> np.ndarray:
+        start_s, rows = time.perf_counter(), batch.rows
+        first_pages = batch.pages[rows[:, PAGES_AT]]
+        self._texts[first_pages[rows[:, POSITION] == 0]] = rows[rows[:, POSITION] == 0, TOKEN] % len(self._starts)
+        texts = self._texts[first_pages[batch.outputs]]
+        places = rows[batch.outputs, POSITION] - self._starts[texts]
+        logits = self._logits[texts, places.clip(0, self._logits.shape[1] - 1)]
+        self.backend.owed_s = self._latency(len(rows)) - (time.perf_counter() - start_s)
+        if not len(logits):
+            self.backend.wait(time.perf_counter())
+        return logits
+
+    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        pass

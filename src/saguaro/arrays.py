@@ -1,0 +1,21 @@
+"""Names for the arrays of bookkeeping, and the operations on tables whose columns are such arrays."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Doubles = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+# A named tuple of arrays that have the same length.
+Table = TypeVar("Table", bound=tuple[Any, ...])
+
+
+def stacked(*tables: Table) -> Table:
+    return type(tables[0])(*[np.concatenate(columns) for columns in zip(*tables, strict=True)])
+
+
+def taken(table: Table, rows: Ints) -> Table:
+    return type(table)(*[column[rows] for column in table])

@@ -1,0 +1,143 @@
+"""The times and rates that `saguaro plan` starts from: given, recorded in a run, or estimated from names."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from saguaro.errors import OptionError
+from saguaro.theory.cards import CARDS, Card, pass_times
+from saguaro.theory.estimates import Curve
+from saguaro.theory.forecast import Costs, Rates, Recipe, tokens_per_second
+from saguaro.theory.search import AUTOMATIC, Freedom, best_recipe
+
+# The engine's own time, which a model's time leaves out, as the paced benchmark shows it on one Zen 4 core.
+_OWN_ROUND_S = Curve({1: 0.0012, 16: 0.0027})  # by batch size
+_OWN_STEP_S = Curve({1: 0.0004, 256: 0.0008})  # by rows
+
+
+@dataclass(frozen=True)
+class Basis:
+    costs: Callable[[int], Costs]  # by batch size
+    rates: Rates
+    notes: list[str] = field(default_factory=list)
+    checks: list[dict[str, Any]] = field(default_factory=list)  # predictions beside what a run measured
+    has_hit_rate: bool = False
+    interruptible: bool = True
+
+    def with_times(self, verify_ms: str | None, draft_ms: str | None) -> "Basis":
+        changes: dict[str, Any] = {}
+        if verify_ms is not None:
+            changes["verify_s"] = _curve(verify_ms)
+        if draft_ms is not None:
+            changes["draft_s"] = _with_own_time(_curve(draft_ms))
+        return replace(self, costs=lambda batch: replace(self.costs(batch), **changes))
+
+    def with_rates(self, acceptance: float | None, hit_rate: float | None, lookahead: int, budget: int) -> "Basis":
+        rates = replace(self.rates, acceptance=_share("acceptance", acceptance, self.rates.acceptance))
+        if hit_rate is not None or not self.has_hit_rate:
+            hit_rate = _share("hit-rate", hit_rate, Rates().hit_rate)
+            rates = replace(rates, hit_rate=hit_rate, lookahead=lookahead, budget=budget)
+        return replace(self, rates=rates)
+
+    def best(self, mode: str, batch: int, trees: bool) -> dict[str, Any]:
+        costs = self.costs(batch)
+        if mode == "ar":  # most of the engine's own time goes to drafted tokens
+            costs = Costs(costs.verify_s, costs.draft_s)
+        freedom = Freedom(mode, trees, interruptible=self.interruptible)
+        return _row(best_recipe(freedom, AUTOMATIC, batch, costs, self.rates), costs, self.rates)
+
+
+def given(verify_ms: str | None, draft_ms: str | None, acceptance: float | None) -> Basis:
+    if verify_ms is None or draft_ms is None or acceptance is None:
+        raise OptionError(
+            "give a MODEL with --draft and --gpu; or --verify-ms, --draft-ms and --acceptance; or a recorded --run"
+        )
+    return Basis(lambda batch: Costs(_curve(verify_ms), _with_own_time(_curve(draft_ms)), _OWN_ROUND_S), Rates())
+
+
+def card_of(name: str | None, gb_per_s: float | None, tflops: float | None) -> Card:
+    for flag, value in (("gb-per-s", gb_per_s), ("tflops", tflops)):
+        if value is not None and not 1e-3 <= value <= 1e9:
+            raise OptionError(f"--{flag} must be a positive number, not {value}")
+    known = CARDS.get("".join(filter(str.isalnum, name or "")).lower())
+    if known is not None:
+        return Card(gb_per_s or known.gb_per_s, tflops or known.tflops, known.memory_gb)
+    if gb_per_s is None or tflops is None:
+        unknown = f"the card {name!r} is not known; " if name else ""
+        raise OptionError(f"{unknown}give --gpu as one of {', '.join(CARDS)}, or both --gb-per-s and --tflops")
+    return Card(gb_per_s, tflops, math.inf)
+
+
+def estimated(
+    model: str, draft: str | None, card: Card, ranks: int, quantization: str | None, context: int, run: Path | None
+) -> Basis:
+    """A recorded run gives the rates, which do not depend on the hardware."""
+    if draft is None:
+        raise OptionError("give the --draft to go with the model")
+    from saguaro.launch.workloads import workload_of
+
+    big, small = workload_of(model, quantization, context), workload_of(draft, None, context)
+
+    def costs(batch: int) -> Costs:
+        draft_s = _with_own_time(pass_times(small, card, 1, batch))
+        return Costs(pass_times(big, card, ranks, batch), draft_s, _OWN_ROUND_S)
+
+    times_ms = [1000 * float(curve(1)) for curve in (costs(1).verify_s, costs(1).draft_s)]
+    notes = [
+        "These figures are estimates, from the two configs and the card's data sheet. Nothing was run.",
+        "A target pass would take {:.1f} ms, and a draft step {:.1f} ms.".format(*times_ms),
+    ]
+    if big.weight_bytes > ranks * card.memory_gb * 1e9:
+        need, have = big.weight_bytes / 1e9, ranks * card.memory_gb
+        notes.append(f"The target does not fit: its weights take {need:.0f} GB, and the cards hold {have:.0f} GB.")
+    if run is not None:
+        return replace(recorded(run), costs=costs, notes=notes)
+    return Basis(costs, Rates(), [*notes, "Rates that are not given are those of a usual small sibling."])
+
+
+def recorded(path: Path) -> Basis:
+    """A run's costs and rates, and the prediction beside the measurement for each engine in it."""
+    from saguaro.bench.round_log import Recording, read_round_log
+
+    recordings = read_round_log(path)
+    drafting = [source for source, one in recordings.items() if source.mode != "ar" and one.has_drafts]
+    if not drafting:
+        raise OptionError(f"{path} has no round of sd or ssd in which anything was drafted")
+    checks = []
+    for source, whole in recordings.items():
+        part = whole.at_batch(max(len(round.sequences) for round in whole.rounds))
+        row = _row(part.recipe(source), whole.costs(), part.rates(source))
+        checks.append({"target on": source.target, **row, "measured": part.tokens_per_second})
+    chosen = max(reversed(drafting), key=lambda source: source.mode)
+    alike = [round for source, one in recordings.items() if source.target == chosen.target for round in one.rounds]
+    costs, own = Recording(alike).costs(), recordings[chosen]
+    return Basis(lambda batch: costs, own.rates(chosen), [], checks, bool(own.hits), chosen.interruptible)
+
+
+def _row(recipe: Recipe, costs: Costs, rates: Rates) -> dict[str, Any]:
+    shown = {name: getattr(recipe, name) for name in ("mode", "batch", "lookahead", "tree_nodes", "budget", "backup")}
+    return shown | {"predicted": float(tokens_per_second(recipe, costs, rates))}
+
+
+def _with_own_time(step_s: Curve) -> Curve:
+    rows = {*step_s.points, *_OWN_STEP_S.points}
+    return Curve({count: float(step_s(count) + _OWN_STEP_S(count)) for count in (*rows, 2 * max(rows))})
+
+
+def _share(name: str, value: float | None, default: float) -> float:
+    if value is not None and not 0 <= value <= 1:
+        raise OptionError(f"--{name} must be from 0 to 1, not {value}")
+    return default if value is None else value
+
+
+def _curve(text: str) -> Curve:
+    try:
+        pairs = [part.split(":") for part in text.split(",")] if ":" in text else [["1", text]]
+        points = {int(rows): float(ms) / 1000 for rows, ms in pairs}
+    except ValueError:
+        points = {}
+    if not points or not all(0 < rows < 1e9 and 1e-12 < seconds < 1e6 for rows, seconds in points.items()):
+        raise OptionError(f"a time is a positive MS, or ROWS:MS,ROWS:MS where rows are not free, not {text!r}")
+    return Curve(points)

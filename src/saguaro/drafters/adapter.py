@@ -1,0 +1,106 @@
+"""Runs a user's `Drafter` on the forest. It sees each branch as a chain, in an object that grows a guess at a time."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from saguaro.arrays import Ints
+from saguaro.drafters.drafter import Adoption, NodeDrafter
+from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.drafters.plugin import Branch, Context, Drafter, SamplerState
+from saguaro.errors import SpeculatorError
+from saguaro.sampling.coupling import Guess, Guesses, Sparse
+
+
+class PluginDrafter(NodeDrafter):
+    def __init__(self, plugin: Drafter, vocab: int) -> None:
+        self._plugin = plugin
+        self._vocab = vocab
+        self._contexts: dict[DraftSequence, Context] = {}
+        # For each sequence, by the unverified tokens up to where they start.
+        self._branches: dict[DraftSequence, dict[tuple[int, ...], Branch]] = {}
+
+    def open(self, sequence: DraftSequence) -> None:
+        self._contexts[sequence] = Context(list(sequence.tokens), SamplerState.of(sequence.sampler))
+        self._branches[sequence] = {}
+        self._plugin.open(self._contexts[sequence])
+
+    def close(self, forest: Forest, sequence: DraftSequence) -> None:
+        del self._branches[sequence]
+        self._plugin.close(self._contexts.pop(sequence))
+
+    def held_pages(self) -> int:
+        return int(self._plugin.held_pages())
+
+    def backlog(self, sequence: DraftSequence) -> int:
+        return int(self._plugin.backlog(self._contexts[sequence]))
+
+    def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
+        return bool(self._plugin.catch_up(self._contexts[sequence], tokens))
+
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        branches = []
+        for node, path in zip(nodes.tolist(), forest.paths(nodes), strict=True):
+            sequence, level = forest.sequences[forest.nodes.owner[node]], int(forest.nodes.level[node])
+            if proposing and level:
+                branches.append(self._branches[sequence][tuple(path[:-level])])
+            else:
+                branches.append(self._new_branch(sequence, path))
+            if proposing and not level:
+                self._branches[sequence][tuple(path)] = branches[-1]
+        answers = list(self._plugin.guess(branches))
+        if len(answers) != len(branches):
+            raise SpeculatorError(f"{self._name} gave {len(answers)} guesses for {len(branches)} branches")
+        guesses = Guesses.none(len(nodes), forest.candidates)
+        for row, (branch, guess) in enumerate(zip(branches, answers, strict=True)):
+            if guess is None:
+                branch.ended = True
+            else:
+                self._write(guess, guesses, row)
+                if proposing:
+                    branch.append(guess)
+        return guesses
+
+    def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
+        for owner, _ in adoptions:
+            sequence = forest.sequences[owner]
+            context, verified = self._contexts[sequence], sequence.tokens[self._contexts[sequence].verified :]
+            sent = forest.nodes.token[forest.likeliest_chain(owner)[1:]].tolist()
+            branch = self._branches[sequence].get(tuple(verified))
+            if branch is None or [guess.token for guess in branch.guesses[: len(sent)]] != sent:
+                branch = self._new_branch(sequence, verified)  # another drafter made the proposal
+                for token in sent:
+                    branch.append(Guess(token))
+            self._branches[sequence].clear()
+            context.state = SamplerState.of(sequence.sampler)
+            context.line[branch.fork :] = branch.tail
+            self._plugin.adopt(branch)
+
+    @property
+    def _name(self) -> str:
+        return type(self._plugin).__name__
+
+    def _new_branch(self, sequence: DraftSequence, path: list[int]) -> Branch:
+        context, shared = self._contexts[sequence], 0
+        for on_line, on_path in zip(context.line[context.verified :], path, strict=False):
+            if on_line != on_path:
+                break
+            shared += 1
+        state = context.state.along(path)[-1]
+        return Branch(context, context.verified + shared, path[shared:], state, sequence.fan_outs)
+
+    def _write(self, guess: Guess, guesses: Guesses, row: int) -> None:
+        """Whatever kind of numbers the plug-in used, plain ones go on from here."""
+        token, candidates = self._token(guess.token), [self._token(candidate) for candidate in guess.candidates]
+        # Candidates without scores keep their order.
+        scores = dict(zip(candidates, [*map(float, guess.scores), *[0.0] * len(candidates)], strict=False))
+        own = scores.pop(token, min(scores.values(), default=1.0) - 1)
+        ranked = [(token, own), *scores.items()][: guesses.tokens.shape[1]]
+        guesses.tokens[row, : len(ranked)], guesses.scores[row, : len(ranked)] = zip(*ranked, strict=True)
+        if guess.q is not None:
+            guesses.q[row] = Sparse(list(map(self._token, guess.q.tokens)), list(map(float, guess.q.probabilities)))
+
+    def _token(self, value: Any) -> int:
+        if not hasattr(value, "__index__") or not 0 <= operator.index(value) < self._vocab:
+            raise SpeculatorError(f"{self._name} guessed {value}, which is no token id")
+        return operator.index(value)

@@ -1,0 +1,171 @@
+"""All that the speculator holds: its sequences, and every token that it has drafted for them, as arrays.
+
+Each sequence has one tree, whose root is its last verified token. A *branch* is a part of that tree
+which could become a proposal. One starts at the root, and is the proposal that is out. In SSD another
+starts at each cached outcome.
+
+    root - the - cat - sat          the proposal
+            |     `- [ran] - off    the branch of the outcome (cat, ran)
+             `- [dog] - barked      the branch of the outcome (the, dog)
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from saguaro.arrays import Doubles, Ints, stacked, taken
+from saguaro.drafters.proposal import Proposal
+from saguaro.kv.table import PageTable
+from saguaro.kv.trees import lineage
+from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.sites import Sites
+from saguaro.sampling.state import Sampler
+from saguaro.theory.trees import Shape
+
+
+@dataclass(eq=False)
+class DraftSequence:
+    """The speculator's side of a sequence."""
+
+    tokens: list[int]  # the verified ones
+    sampler: Sampler
+    shape: Shape
+    table: PageTable | None = None  # a draft model's KV
+    text: str = ""  # the n-gram drafter's form of the first tokens, a character for each
+    proposal: Proposal = field(default_factory=Proposal)  # the one that is out
+    is_planned: bool = False  # that proposal's outcomes are in the cache
+    fan_outs: Sequence[int] = ()  # how many bonus tokens its planner expects to cache at each depth
+
+
+class Nodes(NamedTuple):
+    """A column for each field, with an entry for each node. A parent comes before its children."""
+
+    owner: Ints  # its sequence's place in Forest.sequences
+    parent: Ints  # a root is its own
+    token: Ints
+    depth: Ints  # below the root
+    branch: Ints  # the node at which its branch starts
+    level: Ints  # below that node
+    chance: Doubles  # that the target follows its branch as far as this node, having come to the branch
+    weight: Doubles  # the chance of its branch's outcome; 0 for a branch that is not in the cache
+    steps: Ints  # at the start of a branch: the draft steps that the branch has had
+    slot: Ints  # where a draft model keeps its KV; -1 until it has run
+    source: Ints  # the row of Forest.guesses that its token came from, or -1
+    guess: Ints  # the row of Forest.guesses for the position after it; -1 until it is expanded
+
+
+class Forest:
+    def __init__(self, candidates: int) -> None:
+        self.candidates = candidates  # tokens in each guess
+        self.sequences: list[DraftSequence] = []
+        self.roots: Ints = np.empty(0, np.int64)  # by sequence; the proposal's nodes follow its root, in order
+        self.nodes = _branch_starts(self.roots, self.roots, self.roots, self.roots, self.roots, np.empty(0))
+        self.guesses = Guesses.none(0, candidates)
+        self.odds = np.empty((0, candidates), np.float32)  # for each guess: that the target picks each token
+
+    def __len__(self) -> int:
+        return len(self.nodes.token)
+
+    def open(self, sequence: DraftSequence) -> None:
+        root, owner, token = np.array([[len(self)], [len(self.sequences)], sequence.tokens[-1:]])
+        self.nodes = stacked(self.nodes, _branch_starts(root, owner, root, token, np.zeros(1, np.int64), np.zeros(1)))
+        self.roots = np.append(self.roots, root)
+        self.sequences.append(sequence)
+
+    def close(self, sequence: DraftSequence) -> None:
+        owner = self.sequences.index(sequence)
+        del self.sequences[owner]
+        self.roots = np.delete(self.roots, owner)
+        self._keep(np.flatnonzero(self.nodes.owner != owner))
+        self.nodes.owner[self.nodes.owner > owner] -= 1
+
+    def start_branches(self, parents: Ints, tokens: Ints, weights: Doubles) -> Ints:
+        """Adds the outcomes in which each token comes after its parent, and returns their nodes."""
+        nodes, starts = self.nodes, np.arange(len(self), len(self) + len(tokens))
+        added = _branch_starts(starts, nodes.owner[parents], parents, tokens, nodes.depth[parents] + 1, weights)
+        self.nodes = stacked(nodes, added)
+        return starts
+
+    def note_guesses(self, expanded: Ints, guesses: Guesses, odds: np.ndarray) -> None:
+        self.nodes.guess[expanded] = np.arange(len(self.odds), len(self.odds) + len(expanded))
+        self.guesses = stacked(self.guesses, guesses)
+        self.odds = np.concatenate([self.odds, odds])
+
+    def add_children(self, parents: Ints, tokens: Ints, chances: Doubles) -> None:
+        """They come from their parents' guesses, and join their parents' branches."""
+        above, blank = taken(self.nodes, parents), np.full(len(parents), -1)
+        children = above._replace(
+            parent=parents,
+            token=tokens,
+            depth=above.depth + 1,
+            level=above.level + 1,
+            chance=chances,
+            slot=blank,
+            source=above.guess,
+            guess=blank,
+        )
+        self.nodes = stacked(self.nodes, children)
+
+    def adopt(self, starts: Ints, sent: Ints) -> None:
+        """Makes each of these branches its sequence's whole tree, cut down to the nodes that were sent."""
+        nodes = self.nodes
+        is_replaced = np.zeros(len(self.sequences), np.bool_)
+        is_replaced[nodes.owner[starts]] = True
+        adopted = np.concatenate([starts, sent])
+        adopted = adopted[nodes.owner[adopted].argsort(kind="stable")]
+        nodes.parent[starts] = self.roots[nodes.owner[starts]] = starts
+        nodes.depth[adopted] = nodes.level[adopted]
+        nodes.weight[adopted] = 0
+        self._keep(np.concatenate([np.flatnonzero(~is_replaced[nodes.owner]), adopted]))
+
+    def proposed(self) -> Ints:
+        """The roots, and the nodes of the proposals that are out."""
+        return np.flatnonzero(self.nodes.branch == self.roots[self.nodes.owner])
+
+    def likeliest_chain(self, owner: int) -> list[int]:
+        """A sequence's root, and the chain in its proposal that takes the first child of each node."""
+        chain = [int(self.roots[owner])]
+        for node in np.flatnonzero(self.nodes.branch == chain[0])[1:].tolist():
+            if self.nodes.parent[node] == chain[-1]:
+                chain.append(node)
+        return chain
+
+    def lineage(self, nodes: Ints) -> Ints:
+        return lineage(self.nodes.parent, nodes, int(self.nodes.depth[nodes].max()) + 1)
+
+    def paths(self, nodes: Ints) -> list[list[int]]:
+        """For each node, the tokens after the verified ones up to and including its own."""
+        rows = zip(self.nodes.token[self.lineage(nodes)].tolist(), self.nodes.depth[nodes].tolist(), strict=True)
+        return [tokens[:depth][::-1] for tokens, depth in rows]
+
+    def sites(self, nodes: Ints) -> Sites:
+        samplers = [sequence.sampler for sequence in self.sequences]
+        owner, depth = self.nodes.owner[nodes], self.nodes.depth[nodes]
+        return Sites(samplers, owner, depth, nodes, self.nodes.parent, self.nodes.token)
+
+    def _keep(self, kept: Ints) -> None:
+        """Drops all other nodes, and the guesses that only they used."""
+        renumbered = np.empty(len(self), np.int64)
+        renumbered[kept] = np.arange(len(kept))
+        nodes = taken(self.nodes, kept)
+        # The last entry stands for -1, which stays as it is.
+        is_used = np.zeros(len(self.odds) + 1, np.bool_)
+        is_used[nodes.guess] = is_used[nodes.source] = True
+        used = np.flatnonzero(is_used[:-1])
+        new_rows = is_used.cumsum() - 1
+        new_rows[-1] = -1
+        self.nodes = nodes._replace(
+            parent=renumbered[nodes.parent],
+            branch=renumbered[nodes.branch],
+            source=new_rows[nodes.source],
+            guess=new_rows[nodes.guess],
+        )
+        self.roots = renumbered[self.roots]
+        self.guesses, self.odds = taken(self.guesses, used), self.odds[used]
+
+
+def _branch_starts(starts: Ints, owner: Ints, parent: Ints, token: Ints, depth: Ints, weight: Doubles) -> Nodes:
+    zeros, blank = np.zeros(len(starts), np.int64), np.full(len(starts), -1)
+    return Nodes(owner, parent, token, depth, starts, zeros, np.ones(len(starts)), weight, zeros, blank, blank, blank)

@@ -1,0 +1,48 @@
+"""What a speculator asks the target to verify."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from saguaro.sampling.coupling import Sparse
+
+
+class Proposal(msgspec.Struct, array_like=True, frozen=True):
+    """A tree of tokens below the last verified one. An empty one makes the round a plain decoding step."""
+
+    tokens: list[int] = []
+    parents: list[int] = []  # for each token, the place of an earlier one, or -1 for the last verified token
+    q: list[Sparse | None] = []  # for each token of a chain, None where it was certain; empty if all were
+    hit: bool | None = None  # None where nothing had been drafted ahead
+    from_backup: bool = False
+
+    def depths(self) -> list[int]:
+        depths = [0] * (len(self.parents) + 1)  # the last entry is the root's, which -1 finds
+        for place, parent in enumerate(self.parents):
+            depths[place] = depths[parent] + 1
+        return depths[:-1]
+
+    def path_of(self, tokens: Sequence[int]) -> list[int]:
+        """The places of these tokens, from the root down, as far as the tree has them."""
+        path: list[int] = []
+        last = -1
+        for place, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
+            if len(path) == len(tokens):
+                break
+            if parent == last and token == tokens[len(path)]:
+                path.append(place)
+                last = place
+        return path
+
+    def walk(self, chosen: Sequence[int]) -> list[int]:
+        """The accepted path, given the target's token after the root and after each node.
+
+        From the root, it follows the child that is the target's token until there is none.
+        """
+        path: list[int] = []
+        last = -1
+        for place, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True)):
+            if parent == last and token == chosen[last + 1]:
+                path.append(place)
+                last = place
+        return path

@@ -1,0 +1,90 @@
+"""What the rounds so far say of this machine and this pair of models. The engine keeps no other estimates."""
+
+from collections import deque
+
+from saguaro.engine.record import Round
+from saguaro.theory.estimates import Curve, RunningMean
+from saguaro.theory.forecast import Costs, Rates
+from saguaro.theory.trees import miss_share
+
+_USUAL = Rates()
+# No round counts as further than this from the usual time, so that one stall is soon forgotten.
+_WORST_RATIO = 2.0
+
+
+class Estimates:
+    def __init__(self, probed: Costs | None = None, memory: int = 200) -> None:
+        """Times are those of the last `memory` samples, and rates those of about as many rounds.
+
+        A probe has timed more sizes of verification than the rounds show. Its shape is then kept, and
+        only its scale follows them.
+        """
+        self._probed = probed
+        self._scale = RunningMean(1.0, weight=0, memory=8)
+        self._jitter = RunningMean(0.02, weight=2, memory=50)
+        self._passes: deque[tuple[int, float]] = deque(maxlen=memory)
+        self._steps: deque[tuple[int, float]] = deque(probed.draft_s.points.items() if probed else (), memory)
+        self._overheads: deque[tuple[int, float]] = deque(maxlen=memory)
+        self._acceptance = RunningMean(_USUAL.acceptance, weight=20, memory=3 * memory)
+        self._ngram_tokens = RunningMean(1 / (1 - _USUAL.ngram_acceptance), memory=memory)
+        self._misses = RunningMean(1 - _USUAL.hit_rate, weight=20, memory=2 * memory)
+        self._miss_share = RunningMean(miss_share(_USUAL.lookahead, _USUAL.budget), weight=20, memory=2 * memory)
+        self._shares: dict[int, float] = {}  # by sequence: the miss share of the proposal that was last verified
+        self._fitted: Curve | None = None
+        self.rounds = 0
+
+    @property
+    def largest_step(self) -> int:
+        """The most rows that a draft step has lately been timed with."""
+        return max((rows for rows, _ in self._steps), default=0)
+
+    def verify_s(self) -> Curve | None:
+        """None until a pass has been timed."""
+        shape = self._probed.verify_s if self._probed else self._fitted
+        return None if shape is None else shape.scaled(self._scale.value)
+
+    def refit(self) -> Costs | None:
+        """Fits the curves to the latest samples."""
+        if self._passes and not self._probed:
+            self._fitted, self._scale.value = Curve.fitted(self._passes), 1.0
+        verify_s = self.verify_s()
+        if verify_s is None:
+            return None
+        draft_s, overhead_s = (Curve.fitted(samples or [(1, 1e-6)]) for samples in (self._steps, self._overheads))
+        return Costs(verify_s, draft_s, overhead_s, self._jitter.value)
+
+    def rates(self) -> Rates:
+        """The hit rate is scaled to the usual lookahead and budget."""
+        misses = self._misses.value * miss_share(_USUAL.lookahead, _USUAL.budget) / self._miss_share.value
+        return Rates(self._acceptance.value, max(0.0, 1 - misses), ngram_acceptance=1 - 1 / self._ngram_tokens.value)
+
+    def observe(self, round: Round) -> None:
+        self._steps += [(step.rows, step.seconds) for step in round.draft_steps if step.kind in _MODEL_STEPS]
+        if round.tested:
+            self._acceptance.add(round.right / round.tested, round.tested)
+        self._observe_outcomes(round)
+        if not round.sequences or round.prefill_rows or round.had_spare_cores:
+            return
+        self.rounds += 1
+        self._passes.append((round.rows, round.verify_s))
+        self._overheads.append((len(round.sequences), round.overhead_s))
+        shape = self._probed.verify_s if self._probed else self._fitted
+        if shape is not None:
+            scale = round.verify_s / float(shape(round.rows))
+            if self.rounds > 2:
+                scale = min(scale, _WORST_RATIO * self._scale.value)
+                self._jitter.add(min(0.5, abs(scale / self._scale.value - 1)))
+            self._scale.add(scale)
+
+    def _observe_outcomes(self, round: Round) -> None:
+        for one in round.sequences:
+            if one.from_backup:
+                self._ngram_tokens.add(one.accepted + 1)
+            # A round's hit or miss is that of the proposal before.
+            if one.hit is not None and one.sequence in self._shares:
+                self._misses.add(not one.hit)
+                self._miss_share.add(self._shares[one.sequence])
+        self._shares = {one.sequence: miss_share(one.drafted, round.budget) for one in round.sequences}
+
+
+_MODEL_STEPS = ("plan", "ahead", "draft")

@@ -1,0 +1,110 @@
+"""Steers speculation: who is drafted for, how large a proposal may be, the cache's budget and the backup.
+
+All of it follows from one set of estimates, through the forecast that `saguaro plan` prints.
+"""
+
+from collections.abc import Sequence as Many
+from typing import NamedTuple
+
+from saguaro.engine.estimates import Estimates
+from saguaro.engine.pausing import Pausing
+from saguaro.engine.record import Round
+from saguaro.engine.sequence import Sequence
+from saguaro.speculation.messages import Pace
+from saguaro.theory.estimates import RunningMean
+from saguaro.theory.forecast import Costs, Recipe, tokens_per_second
+from saguaro.theory.search import MOST_BUDGET, MOST_DEPTH, Freedom, best_recipe
+from saguaro.theory.trees import Shape
+
+# A decision holds for this many rounds, or for fewer while the estimates are young.
+_REVIEW_ROUNDS = 32
+# The forecast is for the usual round. In one where the draft is unsure, a larger tree may pay.
+_ROOM_FACTOR = 1.5
+# The budget grows no faster than draft steps of its size are timed.
+_GROWTH = 2
+
+
+class Decision(NamedTuple):
+    recipe: Recipe
+    costs: Costs
+    tokens_per_s: float
+    acceptance: float
+    made_at: int  # the round
+
+
+class Policy:
+    def __init__(self, probed: Costs | None = None, may_pause: bool = False) -> None:
+        self.estimates = Estimates(probed)
+        self._pausing = Pausing() if may_pause else None
+        self._decisions: dict[tuple[int, Shape], Decision] = {}
+        self._decision: Decision | None = None
+        # Of a plain round with the draft's cores, against one without.
+        self._time_with_spare_cores = RunningMean(1.0, weight=0, memory=16)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pausing is not None and self._pausing.is_paused
+
+    def speculating(self, running: Many[Sequence]) -> Many[Sequence]:
+        """Those to draft for. After a pause a few go first, so that a useless draft reads few prompts."""
+        if self.is_paused:
+            return []
+        able = [sequence for sequence in running if sequence.shape.depth]
+        if self._pausing is not None and self._pausing.is_on_trial:
+            return able[: max(1, len(able) // 4)]
+        return able
+
+    def decide(self, running: Many[Sequence], freedom: Freedom) -> dict[Sequence, int]:
+        """Settles the coming round, and returns the most nodes that each sequence's proposal should have."""
+        drafted = self.speculating(running)
+        if not drafted:
+            return {}
+        # Requests seldom differ in shape, so the first stands for all.
+        self._decision = self._decision_for(len(running), drafted[0].shape, freedom)
+        usual = self._decision.recipe.tree_nodes if self._decision else 0
+        room = max(MOST_DEPTH, round(_ROOM_FACTOR * usual))
+        return {one: one.shape.nodes if one.shape.fixed_size else min(one.shape.nodes, room) for one in drafted}
+
+    def pace(self, other_rows: int) -> Pace:
+        """What the speculator is told. `other_rows` are those of the pass that are not proposed."""
+        verify_s = self.estimates.verify_s()
+        if self._decision is None or verify_s is None:
+            return Pace()
+        recipe, costs, tokens_per_s, acceptance, _ = self._decision
+        overhead_s = float(costs.overhead_s(recipe.batch))
+        curves = (verify_s.points, costs.draft_s.points)
+        return Pace(*curves, other_rows, overhead_s, tokens_per_s, acceptance, recipe.budget, recipe.backup)
+
+    def observe(self, round: Round) -> None:
+        self.estimates.observe(round)
+        verify_s = self.estimates.verify_s() if self._pausing else None
+        if self._pausing is None or verify_s is None:
+            return
+        batch = len(round.sequences)
+        plain_s = float(verify_s(batch))
+        is_decoding = batch and not round.prefill_rows
+        if self._pausing.is_paused:
+            if is_decoding and round.had_spare_cores:
+                self._time_with_spare_cores.add(round.verify_s / plain_s)
+            self._pausing.wait(1 if is_decoding else max(1.0, round.verify_s / plain_s))
+        elif is_decoding:
+            # This very pass shows best how fast the machine is just now.
+            plain_s *= self._time_with_spare_cores.value * round.verify_s / float(verify_s(round.rows))
+            reading_s = sum(step.seconds for step in round.draft_steps if step.kind == "prefill")
+            spent_s = round.verified_s - min(round.proposed_s, round.asked_s + reading_s)
+            self._pausing.judge(round.tokens / batch - spent_s / plain_s, reading_s / plain_s)
+
+    def _decision_for(self, batch: int, shape: Shape, freedom: Freedom) -> Decision | None:
+        estimates, known = self.estimates, self._decisions.get((batch, shape))
+        if known is not None and estimates.rounds - known.made_at <= min(_REVIEW_ROUNDS, known.made_at // 4):
+            return known
+        costs, rates = estimates.refit(), estimates.rates()
+        if costs is None:
+            return None
+        rows_each = batch * (shape.width if shape.fixed_depth else 1)
+        most_budget = min(MOST_BUDGET, max(Pace().budget, _GROWTH * estimates.largest_step // rows_each))
+        recipe = best_recipe(freedom, shape, batch, costs, rates, most_budget)
+        # Time is worth what the faster of drafting and plain decoding makes of it.
+        speed = max(float(tokens_per_second(one, costs, rates)) for one in (recipe, Recipe("ar", batch)))
+        self._decisions[batch, shape] = Decision(recipe, costs, speed, rates.acceptance, estimates.rounds)
+        return self._decisions[batch, shape]

@@ -1,0 +1,103 @@
+"""The places at which the rows of a pass choose a token, and the adjustments that their logits get there."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from saguaro.arrays import Ints
+from saguaro.kv.trees import lineage
+from saguaro.ops.backend import Backend, Draws, Filter, Logits, Penalties
+from saguaro.ops.noise import derive_each
+from saguaro.sampling.state import Sampler, Stream
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Each row follows a node of a tree, whose root is its sequence's last verified token."""
+
+    samplers: Sequence[Sampler]
+    owners: Ints  # [rows]: each row's sampler
+    depths: Ints  # [rows]: the tokens between the verified ones and the row
+    nodes: Ints  # [rows]: where its node is in the next two
+    parents: Ints
+    tokens: Ints
+
+    @cached_property
+    def paths(self) -> Ints:
+        """[rows, depth]: each row's unverified tokens, last first, padded with -1."""
+        width = int(self.depths.max())
+        tokens = self.tokens[lineage(self.parents, self.nodes, width)]
+        return np.ascontiguousarray(np.where(np.arange(width) < self.depths[:, None], tokens, -1))
+
+    def path(self, row: int) -> list[int]:
+        tokens: list[int] = self.paths[row, : self.depths[row]].tolist()
+        return tokens[::-1]
+
+    def position(self, row: int) -> int:
+        return self.samplers[int(self.owners[row])].position + int(self.depths[row])
+
+    def key(self, row: int, stream: Stream) -> int:
+        return self.samplers[int(self.owners[row])].rules.key_at(self.position(row), stream)
+
+
+def prepare(backend: Backend, logits: Logits, sites: Sites) -> Draws:
+    """Applies bias, then penalties, then bans, in place. Returns the draws that sample each row as the target does."""
+    for owner, sampler in enumerate(sites.samplers):
+        if bias := sampler.rules.logit_bias:
+            _add(backend, logits, np.flatnonzero(sites.owners == owner), list(bias), list(bias.values()))
+    if any(sampler.history is not None for sampler in sites.samplers):
+        backend.penalize(logits, _penalties(sites))
+    for owner, sampler in enumerate(sites.samplers):
+        rules = sampler.rules
+        if sampler.parsed is not None:
+            for row in np.flatnonzero(sites.owners == owner).tolist():
+                backend.keep(logits, row, sampler.parsed.along(sites.path(row)).allowed(logits.shape[1], rules.end_ids))
+        if rules.end_ids and sampler.position < rules.first_end:
+            early = np.flatnonzero((sites.owners == owner) & (sites.depths < rules.first_end - sampler.position))
+            _add(backend, logits, early, rules.end_ids, [-math.inf] * len(rules.end_ids))
+    return _draws(backend, logits, sites)
+
+
+def _add(backend: Backend, logits: Logits, rows: Ints, tokens: Sequence[int], amounts: Sequence[float]) -> None:
+    ids = np.array(tokens)
+    known = ids < logits.shape[1]  # a draft may lack the target's padding tokens
+    backend.bias(logits, rows, ids[known].astype(np.int64), np.array(amounts, np.float32)[known])
+
+
+def _penalties(sites: Sites) -> Penalties:
+    histories = [sampler.history for sampler in sites.samplers]
+    shape = (len(histories), max(len(history.tokens) for history in histories if history is not None))
+    tokens, counts = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
+    for owner, history in enumerate(histories):
+        if history is not None:
+            tokens[owner, : len(history.tokens)] = history.tokens
+            counts[owner, : len(history.counts)] = history.counts
+    rules = [sampler.rules for sampler in sites.samplers]
+    amounts = [(one.repetition_penalty, one.frequency_penalty, one.presence_penalty) for one in rules]
+    return Penalties(sites.owners, sites.paths, tokens, counts, np.array(amounts, np.float32))
+
+
+def _draws(backend: Backend, logits: Logits, sites: Sites) -> Draws:
+    rules, owners = [sampler.rules for sampler in sites.samplers], sites.owners
+    if not any(one.temperature for one in rules):
+        return Draws.greedy(len(owners))
+    floors = np.full(len(owners), -np.inf)
+    filters = [Filter(one.temperature, one.top_k, one.top_p, one.min_p) if one.filters else None for one in rules]
+    if any(filters):
+        filtered = {row: own for row, owner in enumerate(owners.tolist()) if (own := filters[owner])}
+        if filtered:
+            floors[list(filtered)] = backend.cutoffs(rows_of(logits, list(filtered)), list(filtered.values()))
+    positions = np.array([sampler.position for sampler in sites.samplers])[owners] + sites.depths
+    keys = derive_each(np.array([one.key for one in rules], np.uint64)[owners], len(Stream) * positions + Stream.TARGET)
+    return Draws(np.array([one.temperature for one in rules], np.float64)[owners], floors, keys)
+
+
+def rows_of(logits: Logits, rows: list[int]) -> Logits:
+    """The given rows; a view where they are consecutive."""
+    start, end = rows[0], rows[0] + len(rows)
+    if rows != list(range(start, end)):
+        return logits[rows]
+    return logits if len(rows) == len(logits) else logits[start:end]

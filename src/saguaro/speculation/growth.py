@@ -1,0 +1,187 @@
+"""Grows branches best first, and picks the nodes that are worth sending.
+
+A node's chance is that of its whole path being accepted, so it is also the tokens that the node is
+expected to yield. A step expands the likeliest nodes of each branch, all in one batch.
+
+Every decision about a position is taken before its token is drawn, unless the token carries no q.
+Dropping a token that was drawn from a q would bias the output.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from saguaro.arrays import Doubles, Flags, Ints
+from saguaro.drafters.drafter import NodeDrafter
+from saguaro.drafters.forest import Forest
+from saguaro.ops.backend import Backend
+from saguaro.sampling.coupling import Guesses
+from saguaro.speculation.calibration import Calibration
+from saguaro.speculation.messages import DraftStep, Pace
+from saguaro.speculation.prices import Prices
+from saguaro.theory.trees import expansion_gain
+
+# Where the size is free, a rival that is less likely than this does not become a node.
+LEAST_CHANCE = 0.004
+# A score of 0 is never chosen, so no chance falls to it.
+_TINY = 1e-300
+
+
+class Limits(NamedTuple):
+    """By sequence: its shape, and then what this round allows."""
+
+    width: Ints
+    children: Ints
+    fixed_depth: Flags
+    fixed_size: Flags
+    depth: Ints
+    nodes: Ints
+
+
+class Selection(NamedTuple):
+    sent: Ints
+    prices: Doubles  # by sequence: the chance that a further node would have to beat
+
+
+class Grower:
+    def __init__(self, forest: Forest, backend: Backend) -> None:
+        """`backend` works where the forest's arrays lie."""
+        self._forest = forest
+        self._backend = backend
+        self.calibration = Calibration()
+        self.prices = Prices(Pace())
+        self.steps: list[DraftStep] = []
+        self.read_shapes()
+
+    def read_shapes(self) -> None:
+        """To be called when a sequence has come or gone."""
+        sequences = self._forest.sequences
+        fields = [[getattr(sequence.shape, name) for sequence in sequences] for name in Limits._fields]
+        width, children, fixed_depth, fixed_size, depth, nodes = np.array(fields, np.int64)
+        self.limits = Limits(width, children, fixed_depth > 0, fixed_size > 0, depth, nodes)
+        self.sampled = np.array([sequence.sampler.rules.temperature > 0 for sequence in sequences], np.bool_)
+        self._has_grammars = any(sequence.sampler.parsed is not None for sequence in sequences)
+
+    def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
+        """Has the drafter rank the tokens after each node, to plan with."""
+        start_s = time.perf_counter()
+        self._guess(drafter, nodes, "plan")
+        self.steps.append(DraftStep("plan", len(nodes), start_s, time.perf_counter()))
+
+    def grow_ahead(self, drafter: NodeDrafter, rows: int, most_rows: int) -> bool:
+        """One step for the cached branches, if any has a node to expand. Those whose depth is free share `rows`."""
+        start_s, nodes = time.perf_counter(), self._forest.nodes
+        frontier = self._frontier(nodes.weight > 0, self.limits)
+        is_fixed = self.limits.fixed_depth[nodes.owner[frontier]]
+        # What a node adds is of use only if its outcome comes true. Fixed shapes go first, and as wholes.
+        price = self.prices.row * (nodes.level[frontier] > 0)
+        worth = nodes.weight[frontier] * (nodes.chance[frontier] - price)
+        worth = np.where(is_fixed, 1 + nodes.weight[frontier], worth)
+        quota = np.array([min(most_rows, int(is_fixed.sum()) + rows)])
+        chosen = frontier[self._backend.choose(worth, np.zeros(len(frontier), np.int64), quota)]
+        if len(chosen):
+            self._expand(drafter, chosen, "ahead", start_s)
+        return bool(len(chosen))
+
+    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, kind: str, must: bool) -> None:
+        """Drafts while the verifier waits, until no step is worth its time.
+
+        `starts` are the branches that will be sent, and `growing` those of them that are this drafter's.
+        With `must`, each of those gets a first step whatever it costs.
+        """
+        while len(growing):
+            start_s, nodes = time.perf_counter(), self._forest.nodes
+            frontier = self._frontier(self._in_branches(growing), limits)
+            is_due = limits.fixed_depth[nodes.owner[frontier]] | (must & (nodes.level[frontier] == 0))
+            if not is_due.all():
+                frontier = self._worth_expanding(frontier, is_due, self.select(starts, limits), kind == "backup")
+            if not len(frontier):
+                break
+            self._expand(drafter, frontier, kind, start_s)
+
+    def select(self, starts: Ints, limits: Limits) -> Selection:
+        """The nodes of these branches that are worth verifying, by sequence, the likeliest first."""
+        nodes, forest = self._forest.nodes, self._forest
+        drafted = np.flatnonzero(self._in_branches(starts) & (nodes.level > 0))
+        drafted = drafted[nodes.level[drafted] <= limits.depth[nodes.owner[drafted]]]
+        drafted = drafted[self._backend.choose(nodes.chance[drafted], nodes.owner[drafted], limits.nodes)]
+        owners, chances = nodes.owner[drafted], nodes.chance[drafted]
+        is_whole = limits.fixed_size.copy()
+        is_whole[owners[forest.guesses.q[nodes.source[drafted]].astype(np.bool_)]] = True
+        is_sent = is_whole[owners]
+        purchase = self.prices.buy_rows(chances[~is_sent], int(is_sent.sum()))
+        is_sent[~is_sent] = purchase.bought
+        drafted, owners, chances = drafted[is_sent], owners[is_sent], chances[is_sent]
+        # In a proposal that is full, a further node would push out the weakest.
+        weakest = np.ones(len(limits.nodes))
+        np.minimum.at(weakest, owners, chances)
+        is_full = np.bincount(owners, minlength=len(weakest)) >= limits.nodes
+        prices = np.maximum(weakest * is_full, purchase.price * ~limits.fixed_size)
+        # No child is likelier than its parent and ties keep their order, so parents stay first.
+        return Selection(drafted[np.lexsort((-chances, owners))], prices)
+
+    def _in_branches(self, starts: Ints) -> Flags:
+        is_start = np.zeros(len(self._forest), np.bool_)
+        is_start[starts] = True
+        return is_start[self._forest.nodes.branch]
+
+    def _frontier(self, among: Flags, limits: Limits) -> Ints:
+        """The nodes that each branch would expand next."""
+        nodes = self._forest.nodes
+        unexpanded = np.flatnonzero(among & (nodes.guess < 0))
+        owners, branches = nodes.owner[unexpanded], nodes.branch[unexpanded]
+        progress = np.where(limits.fixed_depth[owners], nodes.steps[branches], nodes.level[unexpanded])
+        chances = nodes.chance[unexpanded] * (progress < limits.depth[owners])
+        return unexpanded[self._backend.choose(chances, branches, limits.width[nodes.owner])]
+
+    def _worth_expanding(self, frontier: Ints, is_due: Flags, selection: Selection, is_free: bool) -> Ints:
+        """The nodes that pay for their rows in a step, if together they pay for the step."""
+        nodes, prices = self._forest.nodes, self.prices
+        owners = nodes.owner[frontier]
+        children = self.limits.children[owners]
+        gains = expansion_gain(nodes.chance[frontier], selection.prices[owners], prices.pace.acceptance, children)
+        if is_free:
+            return frontier[np.flatnonzero(is_due | (gains > 0))]
+        gains[is_due] = np.inf
+        row_price = (prices.step(len(frontier)) - prices.step(1)) / len(frontier)
+        pays = gains > row_price
+        return frontier[pays] if gains[pays].sum() > prices.step(int(pays.sum())) else frontier[:0]
+
+    def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:
+        """Runs one draft step, and adds each node's likeliest tokens as its children."""
+        forest, limits = self._forest, self.limits
+        frontier, guesses, odds = self._guess(drafter, frontier, kind)
+        nodes = forest.nodes
+        owners = nodes.owner[frontier]
+        most = min(forest.candidates, int(limits.children[owners].max()))
+        chances = nodes.chance[frontier, None] * odds[:, :most]
+        is_child = (chances >= LEAST_CHANCE) | limits.fixed_size[owners, None]
+        is_child[:, 0] = True
+        is_child &= (guesses.tokens[:, :most] >= 0) & (np.arange(most) < limits.children[owners, None])
+        rows, ranks = is_child.nonzero()
+        nodes.steps[nodes.branch[frontier]] += 1
+        forest.add_children(frontier[rows], guesses.tokens[rows, ranks], np.maximum(_TINY, chances[rows, ranks]))
+        self.steps.append(DraftStep(kind, len(frontier), start_s, time.perf_counter()))
+
+    def _guess(self, drafter: NodeDrafter, nodes: Ints, kind: str) -> tuple[Ints, Guesses, np.ndarray]:
+        """The nodes in order of sequence, with their guesses and the odds of each listed token."""
+        forest = self._forest
+        nodes = nodes[forest.nodes.owner[nodes].argsort(kind="stable")]
+        owners = forest.nodes.owner[nodes]
+        guesses = drafter.guess(forest, nodes, proposing=kind != "plan")
+        if self._has_grammars:
+            self._drop_illegal(guesses, owners.tolist(), forest.paths(nodes))
+        odds = self.calibration.odds(guesses, self.sampled[owners], from_backup=kind == "backup")
+        forest.note_guesses(nodes, guesses, odds)
+        return nodes, guesses, odds
+
+    def _drop_illegal(self, guesses: Guesses, owners: Sequence[int], paths: Sequence[list[int]]) -> None:
+        """A drafter without a model knows nothing of grammars."""
+        for row, (owner, path) in enumerate(zip(owners, paths, strict=True)):
+            sampler, token = self._forest.sequences[owner].sampler, int(guesses.tokens[row, 0])
+            if sampler.parsed is None or token < 0 or guesses.q[row] is not None:
+                continue
+            if not sampler.parsed.along(path).admits(token, sampler.rules.end_ids):
+                guesses.tokens[row], guesses.scores[row] = -1, -np.inf

@@ -1,0 +1,66 @@
+"""Runs a planner for chains, the paper's or a user's, on the forest. Of a tree it sees the likeliest chain."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from saguaro.arrays import Ints
+from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.errors import SpeculatorError
+from saguaro.sampling.coupling import Guess
+from saguaro.speculation.planners.planner import Plan
+from saguaro.speculation.planners.plugin import Outcome, Planner, Speculation
+
+
+class ChainPlanner:
+    sees_trees = False
+
+    def __init__(self, planner: Planner, vocab: int) -> None:
+        self._planner = planner
+        self._vocab = vocab
+        self._shown: WeakKeyDictionary[DraftSequence, Speculation] = WeakKeyDictionary()
+
+    def plan(self, forest: Forest, proposed: Ints, budget: int) -> Plan:
+        planned: list[tuple[int, int]] = []
+        for owner in np.unique(forest.nodes.owner[proposed]).tolist():
+            sequence, chain = forest.sequences[owner], forest.likeliest_chain(owner)
+            speculation = self._shown[sequence] = _speculation(forest, sequence, chain)
+            outcomes = [
+                self._checked(one, len(chain)) for one in list(self._planner.plan(speculation, budget))[:budget]
+            ]
+            planned += [(chain[accepted], bonus) for accepted, bonus in dict.fromkeys(outcomes)]
+        nodes, tokens = np.array(planned, np.int64).reshape(-1, 2).T
+        return Plan(nodes, tokens, np.ones(len(planned)))
+
+    def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
+        speculation = self._shown.pop(sequence, None)
+        if speculation is not None:
+            accepted = 0
+            while accepted < len(verified) - 1 and speculation.tokens[accepted : accepted + 1] == [verified[accepted]]:
+                accepted += 1
+            self._planner.observe(speculation, Outcome(accepted, verified[accepted]))
+
+    def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
+        return self._planner.fan_outs(lookahead, budget)
+
+    def _checked(self, outcome: Any, positions: int) -> Outcome:
+        accepted, bonus = outcome
+        if not all(hasattr(number, "__index__") for number in outcome) or not (
+            0 <= accepted < positions and 0 <= bonus < self._vocab
+        ):
+            raise SpeculatorError(
+                f"{type(self._planner).__name__} planned the impossible outcome ({accepted}, {bonus})"
+            )
+        return Outcome(operator.index(accepted), operator.index(bonus))
+
+
+def _speculation(forest: Forest, sequence: DraftSequence, chain: list[int]) -> Speculation:
+    rows, guesses = forest.nodes.guess[chain], []
+    for tokens, scores, q in zip(*(column[rows].tolist() for column in forest.guesses), strict=True):
+        ranked = sorted((pair for pair in zip(tokens, scores, strict=True) if pair[0] >= 0), key=lambda pair: -pair[1])
+        guesses.append(Guess(tokens[0], [token for token, _ in ranked], [score for _, score in ranked], q))
+    sent = forest.nodes.token[chain[1:]].tolist()
+    return Speculation(sent, guesses, sequence.proposal.from_backup, sequence.sampler.rules.temperature > 0)

@@ -1,0 +1,191 @@
+"""The way from an outcome to the next proposal, which drafting in turns and drafting ahead share.
+
+`locate` finds each outcome in the forest, the grower finishes its branch, `send` cuts a proposal from
+that, and `adopt` makes it the sequence's whole tree.
+"""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from saguaro.arrays import Flags, Ints, taken
+from saguaro.drafters.drafter import Adoption, NodeDrafter
+from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.drafters.proposal import Proposal
+from saguaro.ops.cpu import CpuBackend
+from saguaro.sampling.grammar import Grammars
+from saguaro.sampling.state import Sampler
+from saguaro.speculation.growth import Grower, Limits
+from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Report
+from saguaro.speculation.prices import Prices
+from saguaro.theory.trees import Shape
+
+# A sequence this far behind reads its backlog within its next draft step. One further behind gets
+# empty proposals until it has caught up, so that it delays nobody.
+CHUNK = 32
+
+
+class Outcomes(NamedTuple):
+    """A round's asks, as places in the forest."""
+
+    asks: Sequence[Ask]
+    owners: Ints
+    paths: list[list[int]]  # the old root and the accepted nodes
+    starts: Ints  # the bonus token's node, at which the next proposal's branch starts
+    is_cached: Flags
+    limits: Limits
+
+
+class Proposer:
+    def __init__(
+        self,
+        primary: NodeDrafter,
+        candidates: int,
+        others: Iterable[NodeDrafter] = (),
+        grammars: Grammars | None = None,
+        trees: bool = True,
+    ) -> None:
+        """Without `trees`, a proposal whose shape is free is a chain."""
+        self.grows_trees = trees and primary.has_rivals
+        self.primary = primary
+        self.forest = Forest(candidates)
+        self.grower = Grower(self.forest, CpuBackend())
+        self._drafters = [primary, *others]
+        self._grammars = grammars
+        self._numbers: dict[int, int] = {}  # the engine's number of each sequence, to its place in the forest
+        self._tested = self._right = 0
+
+    def open(self, message: Open) -> None:
+        sampler = Sampler(message.rules, message.prompt, self._grammars)
+        for token in message.output:
+            sampler.advance(token)
+        shape = message.shape
+        if not (self.grows_trees or shape.fixed_size):
+            shape = Shape.chain(shape.depth, fixed=False)
+        sequence = DraftSequence(message.prompt + message.output, sampler, shape)
+        self._numbers[message.sequence] = len(self._numbers)
+        self.forest.open(sequence)
+        self.grower.read_shapes()
+        for drafter in self._drafters:
+            drafter.open(sequence)
+
+    def close(self, number: int) -> None:
+        sequence = self.forest.sequences[self._numbers.pop(number)]
+        self._numbers = {other: owner for owner, other in enumerate(self._numbers)}
+        self.forest.close(sequence)
+        self.grower.read_shapes()
+        for drafter in self._drafters:
+            drafter.close(self.forest, sequence)
+
+    def take_report(self) -> Report:
+        report = Report(self.grower.steps, self._tested, self._right)
+        self.grower.steps, self._tested, self._right = [], 0, 0
+        return report
+
+    def is_ready(self) -> Flags:
+        """By sequence: whether the primary has read enough of it to draft."""
+        return np.array([self.primary.backlog(sequence) <= CHUNK for sequence in self.forest.sequences], np.bool_)
+
+    def catch_up(self, tokens: int, leave: int = 0) -> bool:
+        """Reads up to `tokens` for sequences more than `leave` behind, oldest first. Says whether it read any."""
+        left = tokens
+        for sequence in self.forest.sequences:
+            backlog = self.primary.backlog(sequence)
+            start_s = time.perf_counter()
+            if left and backlog > leave and self.primary.catch_up(sequence, min(left, backlog)):
+                self.grower.steps.append(DraftStep("prefill", min(left, backlog), start_s, time.perf_counter()))
+                left -= min(left, backlog)
+        return left < tokens
+
+    def locate(self, asks: Sequence[Ask], pace: Pace) -> Outcomes:
+        """Looks each outcome up in the speculation cache. One that is not there starts a new branch."""
+        forest = self.forest
+        self.grower.prices = Prices(pace)
+        owners = np.array([self._numbers[ask.sequence] for ask in asks], np.int64)
+        paths = [self._walk(owner, ask.verified[:-1]) for owner, ask in zip(owners.tolist(), asks, strict=True)]
+        # By sequence. One that was not asked about has no outcome and no room.
+        ends, bonus, depth, room = np.full((4, len(forest.sequences)), -1)
+        ends[owners], bonus[owners] = [path[-1] for path in paths], [ask.verified[-1] for ask in asks]
+        depth[owners], room[owners] = [ask.depth for ask in asks], [ask.room for ask in asks]
+
+        nodes = forest.nodes
+        cached = np.flatnonzero((nodes.weight > 0) & (nodes.level == 0))
+        whose = nodes.owner[cached]
+        hits = cached[(nodes.parent[cached] == ends[whose]) & (nodes.token[cached] == bonus[whose])]
+        starts = np.full(len(forest.sequences), -1)
+        starts[nodes.owner[hits]] = hits
+        is_cached = starts[owners] >= 0
+        if len(hits) < len(asks):
+            missed = owners[~is_cached]
+            starts[missed] = forest.start_branches(ends[missed], bonus[missed], np.zeros(len(missed)))
+        # The other branches are over, and finishing these may need their slots.
+        nodes = forest.nodes
+        nodes.slot[(nodes.weight > 0) & (ends[nodes.owner] >= 0) & (nodes.branch != starts[nodes.owner])] = -1
+
+        limits = self.grower.limits
+        room = np.minimum(room, limits.nodes)
+        limits = limits._replace(depth=np.minimum(np.minimum(depth, limits.depth), room), nodes=room)
+        return Outcomes(asks, owners, paths, starts[owners], is_cached, limits)
+
+    def send(self, outcomes: Outcomes, hits: Sequence[bool | None], from_backup: Flags) -> tuple[list[Proposal], Ints]:
+        """The proposals, and their nodes."""
+        forest, nodes = self.forest, self.forest.nodes
+        sent = self.grower.select(outcomes.starts, outcomes.limits).sent
+        owners = nodes.owner[sent]
+        bounds = owners.searchsorted(np.arange(len(forest.sequences) + 1))
+        places = np.full(len(forest), -1)  # within its proposal
+        places[sent] = np.arange(len(sent)) - bounds[owners]
+        tokens, parents = nodes.token[sent].tolist(), places[nodes.parent[sent]].tolist()
+        distributions, starts = forest.guesses.q[nodes.source[sent]].tolist(), bounds.tolist()
+        proposals = []
+        for owner, hit, is_backups in zip(outcomes.owners.tolist(), hits, from_backup.tolist(), strict=True):
+            own = slice(starts[owner], starts[owner + 1])
+            q = distributions[own]
+            proposals.append(Proposal(tokens[own], parents[own], q if any(q) else [], hit, is_backups))
+        return proposals, sent
+
+    def adopt(self, outcomes: Outcomes, proposals: Sequence[Proposal], sent: Ints) -> None:
+        """Commits the outcomes. Nothing here is needed for the reply, so it can follow that."""
+        forest = self.forest
+        self._learn(outcomes)
+        slots = forest.nodes.slot
+        adoptions = []
+        each = zip(outcomes.owners.tolist(), outcomes.paths, outcomes.asks, proposals, strict=True)
+        for owner, path, ask, proposal in each:
+            sequence = forest.sequences[owner]
+            sequence.tokens += ask.verified
+            for token in ask.verified:
+                sequence.sampler.advance(token)
+            sequence.proposal, sequence.is_planned = proposal, False
+            adoptions.append(Adoption(owner, slots[path].tolist()))
+        forest.adopt(outcomes.starts, sent)
+        for drafter in self._drafters:
+            drafter.adopt(forest, adoptions)
+
+    def _walk(self, owner: int, accepted: list[int]) -> list[int]:
+        """The root and the nodes of these tokens."""
+        root = int(self.forest.roots[owner])
+        path = [root, *(root + 1 + place for place in self.forest.sequences[owner].proposal.path_of(accepted))]
+        # A speculator that has just been restarted hears of tokens that its predecessor proposed.
+        for token in accepted[len(path) - 1 :]:
+            path += self.forest.start_branches(np.array(path[-1:]), np.array([token]), np.zeros(1)).tolist()
+        return path
+
+    def _learn(self, outcomes: Outcomes) -> None:
+        """Each guess on an accepted path has now been tested."""
+        forest, nodes = self.forest, self.forest.nodes
+        passed = np.array([node for path in outcomes.paths for node in path], np.int64)
+        tokens = np.array([token for ask in outcomes.asks for token in ask.verified], np.int64)
+        rows, sampled = nodes.guess[passed], self.grower.sampled[nodes.owner[passed]]
+        is_tested = rows >= 0
+        self._tested += int(is_tested.sum())
+        self._right += int((forest.guesses.tokens[rows[is_tested], 0] == tokens[is_tested]).sum())
+        # A backup's guess is known only as the source of the node that it made, which follows its parent.
+        following = np.minimum(passed + 1, len(forest) - 1)
+        from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])[nodes.owner[passed]]
+        from_backup &= (nodes.parent[following] == passed) & (nodes.level[following] > 0)
+        every = np.concatenate([np.flatnonzero(is_tested), np.flatnonzero(from_backup)])
+        guesses = taken(forest.guesses, np.concatenate([rows[is_tested], nodes.source[following[from_backup]]]))
+        self.grower.calibration.learn(guesses, sampled[every], np.arange(len(every)) >= is_tested.sum(), tokens[every])

@@ -1,0 +1,90 @@
+"""The recipe that the forecast finds fastest, among those that the settings leave open."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from saguaro.config import Settings
+from saguaro.theory.forecast import Costs, Rates, Recipe, tokens_per_second
+from saguaro.theory.trees import Shape, tree_width
+
+# The limits of what is chosen at run time.
+MOST_DEPTH, MOST_NODES, MOST_BUDGET = 12, 127, 256
+AUTOMATIC = Shape.tree(MOST_NODES, MOST_DEPTH, fixed_depth=False, fixed_size=False)
+
+_DEPTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)
+_NODES_PER_DEPTH = (1, 1.4, 2, 3, 4, 6, 9, 14, 24)
+_BUDGETS = (1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 90, 128, 180, 256)
+
+
+class Freedom(msgspec.Struct, frozen=True):
+    """What a speculator lets the policy choose."""
+
+    mode: str = "ar"
+    trees: bool = True  # its drafter and its planner are of use for trees
+    budget: int = 0  # the size of its cache, if that is fixed
+    backups: tuple[str, ...] = ("draft", "ngram")
+    interruptible: bool = True
+
+
+def proposal_shape(settings: Settings) -> Shape:
+    if settings.tree_nodes:
+        depth = settings.lookahead or MOST_DEPTH
+        return Shape.tree(settings.tree_nodes, depth, fixed_depth=settings.lookahead is not None)
+    if settings.lookahead:
+        return Shape.chain(settings.lookahead)
+    return Shape.chain(MOST_DEPTH, fixed=False) if settings.coupling == "rejection" else AUTOMATIC
+
+
+def freedom_of(settings: Settings, mode: str, trees: bool = True) -> Freedom:
+    """Any backup that takes no time but proposes something is forecast as the n-gram drafter."""
+    named = {"auto": ("draft", "ngram"), "draft": ("draft",), "none": ("none",)}
+    backups = named.get(settings.backup, ("ngram",))
+    return Freedom(mode, trees, settings.cache_budget or 0, backups, settings.interrupt_drafting)
+
+
+def best_recipe(
+    freedom: Freedom, shape: Shape, batch: int, costs: Costs, rates: Rates, most_budget: int = MOST_BUDGET
+) -> Recipe:
+    """The smallest among the fastest."""
+    if freedom.mode == "ar":
+        return Recipe("ar", batch)
+    found = []
+    for recipes in _recipes(freedom, shape, batch, most_budget):
+        speeds = tokens_per_second(recipes, costs, rates)
+        best = np.unravel_index(speeds.argmax(), speeds.shape)
+        found.append((speeds[best], Recipe(*(_at(field, speeds.shape, best) for field in recipes))))
+    return max(found, key=lambda pair: pair[0])[1]
+
+
+def _recipes(freedom: Freedom, shape: Shape, batch: int, most_budget: int) -> list[Recipe]:
+    """Their arrays have an axis each for the backup's steps, the depth, the size and the budget."""
+    is_chain = shape.is_chain or not (freedom.trees or shape.fixed_size)
+    depths = [shape.depth] if shape.fixed_depth else [depth for depth in _DEPTHS if depth <= shape.depth]
+    depth = np.array(depths)[:, None, None]
+    if is_chain:
+        nodes = depth
+    elif shape.fixed_size:
+        nodes = np.full_like(depth, shape.nodes)
+    else:
+        nodes = np.minimum(shape.nodes, np.round(depth * np.array(_NODES_PER_DEPTH)[:, None]))
+    width = np.ones_like(nodes) if is_chain else tree_width(nodes)
+    if not shape.fixed_depth:
+        # It expands only the nodes that are likely to be sent.
+        width = np.minimum(width, np.ceil(nodes / depth))
+    in_turns = Recipe(freedom.mode, batch, depth, nodes, width)
+    if freedom.mode == "sd":
+        return [in_turns]
+    ahead = in_turns._replace(
+        budget=np.array([freedom.budget] if freedom.budget else [size for size in _BUDGETS if size <= most_budget]),
+        # Where the depth is free, a step has as many rows as there are outcomes, and the likeliest nodes get them.
+        ahead_width=width if shape.fixed_depth else 1,
+        interruptible=freedom.interruptible,
+    )
+    steps = depth if shape.fixed_depth else np.minimum(depth, np.array([1, 2, 4, MOST_DEPTH])[:, None, None, None])
+    return [ahead._replace(backup=name, backup_steps=steps if name == "draft" else 0) for name in freedom.backups]
+
+
+def _at(field: Any, shape: tuple[int, ...], index: tuple[np.intp, ...]) -> Any:
+    return int(np.broadcast_to(field, shape)[index]) if isinstance(field, np.ndarray) else field
