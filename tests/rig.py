@@ -111,11 +111,11 @@ class FicklePolicy(Policy):
         super().__init__()
         self.rng = rng
 
-    def pace(self, other_rows):
+    def pace(self):
         rng = self.rng
         verify_s, draft_s = {1: 100, 101: 100 + 50 * rng.random() ** 2}, {1: 0.5 * rng.random()}
         budget, backup = rng.randint(1, 2), rng.choice(["draft", "ngram"])
-        return Pace(verify_s, draft_s, other_rows, tokens_per_s=1.0, budget=budget, backup=backup)
+        return Pace(verify_s, draft_s, tokens_per_s=1.0, budget=budget, backup=backup)
 
     def speculating(self, running):
         return [sequence for sequence in super().speculating(running) if self.rng.random() > 0.05]

@@ -45,8 +45,8 @@ def proposal(drafter, shape, prices, step_price=0.0):
     speculator = InlineSpeculator(Proposer(drafter, 8), 99)
     speculator.open(Open(0, [1], [], Rules(), shape))
     verify_s = {1 + rows: 1 + sum((prices + prices[-1:] * 99)[:rows]) for rows in range(99)}
-    pace = Pace(verify_s, {1: step_price}, other_rows=1, tokens_per_s=1.0)
-    return speculator.propose([Ask(0, [1], shape.nodes, shape.depth)], pace)[0]
+    pace = Pace(verify_s, {1: step_price}, tokens_per_s=1.0)
+    return speculator.propose([Ask(0, [1], shape.nodes, shape.depth)], pace, 1)[0]
 
 
 def length(gaps, prices, q=None, fixed=False, step_price=0.0):
@@ -133,7 +133,7 @@ def test_a_paused_draft_leaves_its_rows_to_prompts():
 def test_the_probes_curve_follows_the_machine():
     policy = Policy(PROBED)
     simulate(policy, 1, 50, accepted=1)
-    assert policy.pace(1).verify_s == pytest.approx(CURVE.scaled(1.5).points)
+    assert policy.pace().verify_s == pytest.approx(CURVE.scaled(1.5).points)
 
 
 def run_ahead(policy, rounds, verify_s, step_s, batch=1, stall_s=0.0):
@@ -141,7 +141,7 @@ def run_ahead(policy, rounds, verify_s, step_s, batch=1, stall_s=0.0):
     running, paces = [Running(number, Shape.chain(3)) for number in range(batch)], []
     for index in range(rounds):
         policy.decide(running, Freedom("ssd"))
-        paces.append(pace := policy.pace(batch))
+        paces.append(pace := policy.pace())
         rows = batch * pace.budget
         steps = [DraftStep("plan", batch, -9, step_s(batch) - 9), *[DraftStep("ahead", rows, -9, step_s(rows) - 9)] * 3]
         steps += [DraftStep("draft", 1, -9, stall_s - 9)] * (stall_s > 0)

@@ -47,9 +47,9 @@ class Engine:
         asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
         asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s], s.depth_left) for s in asked]
         prefill_rows = sum(plan.chunks.values())
-        pace = self._policy.pace(len(plan.rooms) + prefill_rows)
+        pace = self._policy.pace()
         asked_s = time.perf_counter()
-        proposals = dict(zip(asked, self.speculator.propose(asks, pace), strict=True))
+        proposals = dict(zip(asked, self.speculator.propose(asks, pace, len(plan.rooms) + prefill_rows), strict=True))
         proposed_s = time.perf_counter()
 
         works = [Work(s, len(s.tokens), proposals.get(s, Proposal())) for s in plan.rooms]

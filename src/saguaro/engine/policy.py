@@ -3,6 +3,7 @@
 All of it follows from one set of estimates, through the forecast that `saguaro plan` prints.
 """
 
+import math
 from collections.abc import Sequence as Many
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from saguaro.theory.search import MOST_BUDGET, MOST_DEPTH, Freedom, best_recipe
 from saguaro.theory.trees import Shape
 
 # A decision holds for this many rounds, or for fewer while the estimates are young.
-_REVIEW_ROUNDS = 32
+_REVIEW_ROUNDS = 48
 # The forecast is for the usual round. In one where the draft is unsure, a larger tree may pay.
 _ROOM_FACTOR = 1.5
 # The budget grows no faster than draft steps of its size are timed.
@@ -25,10 +26,8 @@ _GROWTH = 2
 
 
 class Decision(NamedTuple):
-    recipe: Recipe
-    costs: Costs
-    tokens_per_s: float
-    acceptance: float
+    nodes: int  # of the usual proposal
+    pace: Pace
     made_at: int  # the round
 
 
@@ -61,19 +60,13 @@ class Policy:
             return {}
         # Requests seldom differ in shape, so the first stands for all.
         self._decision = self._decision_for(len(running), drafted[0].shape, freedom)
-        usual = self._decision.recipe.tree_nodes if self._decision else 0
+        usual = self._decision.nodes if self._decision else 0
         room = max(MOST_DEPTH, round(_ROOM_FACTOR * usual))
         return {one: one.shape.nodes if one.shape.fixed_size else min(one.shape.nodes, room) for one in drafted}
 
-    def pace(self, other_rows: int) -> Pace:
-        """What the speculator is told. `other_rows` are those of the pass that are not proposed."""
-        verify_s = self.estimates.verify_s()
-        if self._decision is None or verify_s is None:
-            return Pace()
-        recipe, costs, tokens_per_s, acceptance, _ = self._decision
-        overhead_s = float(costs.overhead_s(recipe.batch))
-        curves = (verify_s.points, costs.draft_s.points)
-        return Pace(*curves, other_rows, overhead_s, tokens_per_s, acceptance, recipe.budget, recipe.backup)
+    def pace(self) -> Pace:
+        """What the speculator is told."""
+        return self._decision.pace if self._decision else Pace()
 
     def observe(self, round: Round) -> None:
         self.estimates.observe(round)
@@ -95,8 +88,10 @@ class Policy:
             self._pausing.judge(round.tokens / batch - spent_s / plain_s, reading_s / plain_s)
 
     def _decision_for(self, batch: int, shape: Shape, freedom: Freedom) -> Decision | None:
-        estimates, known = self.estimates, self._decisions.get((batch, shape))
-        if known is not None and estimates.rounds - known.made_at <= min(_REVIEW_ROUNDS, known.made_at // 4):
+        # Batches of about one size share a decision, since sequences come and go all the time.
+        key = (round(2 * math.log2(batch)), shape)
+        estimates, known = self.estimates, self._decisions.get(key)
+        if known is not None and estimates.rounds - known.made_at <= min(_REVIEW_ROUNDS, known.made_at // 2):
             return known
         costs, rates = estimates.refit(), estimates.rates()
         if costs is None:
@@ -106,5 +101,14 @@ class Policy:
         recipe = best_recipe(freedom, shape, batch, costs, rates, most_budget)
         # Time is worth what the faster of drafting and plain decoding makes of it.
         speed = max(float(tokens_per_second(one, costs, rates)) for one in (recipe, Recipe("ar", batch)))
-        self._decisions[batch, shape] = Decision(recipe, costs, speed, rates.acceptance, estimates.rounds)
-        return self._decisions[batch, shape]
+        pace = Pace(
+            verify_s=costs.verify_s.points,
+            draft_s=costs.draft_s.points,
+            overhead_s=float(costs.overhead_s(batch)),
+            tokens_per_s=speed,
+            acceptance=rates.acceptance,
+            budget=recipe.budget,
+            backup=recipe.backup,
+        )
+        self._decisions[key] = Decision(recipe.tree_nodes, pace, estimates.rounds)
+        return self._decisions[key]

@@ -58,13 +58,15 @@ class Verifier:
             params, chosen = work.sequence.params, list(itertools.islice(decided, work.outputs))
             path = work.proposal.walk(chosen)
             # The root's row is the first, and each node's follows.
-            passed = [0, *(place + 1 for place in path)] if chosen else []
-            tokens = [chosen[row] for row in passed]
-            own_rows = [end - len(chosen) + row for row in passed]
-            scored = logprobs.score(backend, raw, own_rows, tokens, params.logprobs)
-            prompt_rows = list(range(end - span.outputs, end - len(chosen)))
-            prompt_scored = logprobs.score(backend, raw, prompt_rows, work.scored, params.prompt_logprobs)
-            verdicts.append(Verdict(tokens, path, scored, prompt_scored))
+            passed = [0, *[place + 1 for place in path]] if chosen else []
+            verdict = Verdict([chosen[row] for row in passed], path, [], [])
+            if params.logprobs is not None:
+                own_rows = [end - len(chosen) + row for row in passed]
+                verdict.scored.extend(logprobs.score(backend, raw, own_rows, verdict.tokens, params.logprobs))
+            if params.prompt_logprobs is not None:
+                own_rows = list(range(end - span.outputs, end - len(chosen)))
+                verdict.prompt_scored.extend(logprobs.score(backend, raw, own_rows, work.scored, params.prompt_logprobs))
+            verdicts.append(verdict)
         return verdicts
 
     def _decide(self, works: list[Work], logits: Logits) -> list[int]:

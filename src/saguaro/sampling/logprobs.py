@@ -12,9 +12,9 @@ FLOOR = -9999.0
 Scored = dict[int, tuple[float, int]]
 
 
-def score(backend: Backend, logits: Logits, rows: list[int], tokens: list[int], top: int | None) -> list[Scored]:
-    """For each of these rows, its own token and then the `top` likeliest. None asks for nothing."""
-    if top is None or not tokens:
+def score(backend: Backend, logits: Logits, rows: list[int], tokens: list[int], top: int) -> list[Scored]:
+    """For each of these rows, its own token and then the `top` likeliest."""
+    if not tokens:
         return []
     logits = rows_of(logits, rows)
     totals = backend.normalizers(logits, [(1.0, -math.inf)] * len(tokens))

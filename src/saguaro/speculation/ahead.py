@@ -59,7 +59,7 @@ class AheadSpeculator:
     def shutdown(self) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
         proposer = self._proposer
         self._adopt()
         while not self.freedom.interruptible and self._draft_ahead():
@@ -67,12 +67,12 @@ class AheadSpeculator:
         self._pace = pace
         if not asks:
             return []
-        outcomes = proposer.locate(asks, pace)
+        outcomes = proposer.locate(asks, pace, other_rows)
         planned = [proposer.forest.sequences[owner].is_planned for owner in outcomes.owners.tolist()]
         hits = [hit if was else None for hit, was in zip(outcomes.is_cached.tolist(), planned, strict=True)]
         proposals, sent = proposer.send(outcomes, hits, self._finish(outcomes))
         self._unadopted = outcomes, proposals, sent
-        verify_s = float(proposer.grower.prices.verify_s(pace.other_rows + len(sent)))
+        verify_s = proposer.grower.prices.verify_s(other_rows + len(sent))
         # About half of a round's overhead passes before the outcome is sent.
         self._outcome_due_s = time.perf_counter() + verify_s + pace.overhead_s / 2 if verify_s else math.inf
         return proposals
@@ -114,17 +114,18 @@ class AheadSpeculator:
     def _finish(self, outcomes: Outcomes) -> Flags:
         """Completes the branch of each outcome. Returns which of them fell to the fast backup."""
         proposer, grower, starts = self._proposer, self._proposer.grower, outcomes.starts
-        is_primarys = outcomes.is_cached.copy()
-        if "draft" in self.freedom.backups:
-            # The fallback rule. With a free depth it is applied to each step, and otherwise by the policy.
-            is_slow = self._fast_backup is None or self._pace.backup == "draft"
-            is_primarys |= is_slow | ~outcomes.limits.fixed_depth[outcomes.owners]
-        growing = starts[is_primarys & proposer.is_ready()[outcomes.owners]]
-        grower.finish(proposer.primary, growing, starts, outcomes.limits, "draft", must=self._fast_backup is None)
+        # The fallback rule: the policy says whether the batch should wait for the draft.
+        may_wait = "draft" in self.freedom.backups and (self._fast_backup is None or self._pace.backup == "draft")
+        is_primarys = np.ones(len(starts), np.bool_) if may_wait else outcomes.is_cached
+        if not may_wait and "draft" in self.freedom.backups:
+            is_primarys = is_primarys & outcomes.limits.fixed_depth[outcomes.owners]
+        if is_primarys.any():
+            growing = starts[is_primarys & proposer.is_ready()[outcomes.owners]]
+            grower.finish(proposer.primary, growing, starts, outcomes.limits, must=self._fast_backup is None)
         if self._fast_backup is None:
             return np.zeros(len(starts), np.bool_)
         is_empty = proposer.forest.nodes.guess[starts] < 0
-        grower.finish(self._fast_backup, starts[is_empty], starts, outcomes.limits, "backup", must=True)
+        grower.back_up(self._fast_backup, starts[is_empty], outcomes.limits)
         return is_empty
 
     def _adopt(self) -> None:

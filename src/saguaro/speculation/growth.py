@@ -41,8 +41,8 @@ class Limits(NamedTuple):
 
 
 class Selection(NamedTuple):
-    sent: Ints
-    prices: Doubles  # by sequence: the chance that a further node would have to beat
+    sent: Ints  # the likeliest first
+    price: float  # the chance that a further node would have to beat, to get a row
 
 
 class Grower:
@@ -52,6 +52,7 @@ class Grower:
         self._backend = backend
         self.calibration = Calibration()
         self.prices = Prices(Pace())
+        self._other_rows = 0  # of the coming pass, beside the proposals' nodes
         self.steps: list[DraftStep] = []
         self.read_shapes()
 
@@ -63,6 +64,11 @@ class Grower:
         self.limits = Limits(width, children, fixed_depth > 0, fixed_size > 0, depth, nodes)
         self.sampled = np.array([sequence.sampler.rules.temperature > 0 for sequence in sequences], np.bool_)
         self._has_grammars = any(sequence.sampler.parsed is not None for sequence in sequences)
+
+    def start_round(self, pace: Pace, other_rows: int) -> None:
+        if pace != self.prices.pace:
+            self.prices = Prices(pace)
+        self._other_rows = other_rows
 
     def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
         """Has the drafter rank the tokens after each node, to plan with."""
@@ -76,7 +82,7 @@ class Grower:
         frontier = self._frontier(nodes.weight > 0, self.limits)
         is_fixed = self.limits.fixed_depth[nodes.owner[frontier]]
         # What a node adds is of use only if its outcome comes true. Fixed shapes go first, and as wholes.
-        price = self.prices.row * (nodes.level[frontier] > 0)
+        price = self.prices.row(self._other_rows) * (nodes.level[frontier] > 0)
         worth = nodes.weight[frontier] * (nodes.chance[frontier] - price)
         worth = np.where(is_fixed, 1 + nodes.weight[frontier], worth)
         quota = np.array([min(most_rows, int(is_fixed.sum()) + rows)])
@@ -85,7 +91,7 @@ class Grower:
             self._expand(drafter, chosen, "ahead", start_s)
         return bool(len(chosen))
 
-    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, kind: str, must: bool) -> None:
+    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, must: bool) -> None:
         """Drafts while the verifier waits, until no step is worth its time.
 
         `starts` are the branches that will be sent, and `growing` those of them that are this drafter's.
@@ -94,33 +100,52 @@ class Grower:
         while len(growing):
             start_s, nodes = time.perf_counter(), self._forest.nodes
             frontier = self._frontier(self._in_branches(growing), limits)
-            is_due = limits.fixed_depth[nodes.owner[frontier]] | (must & (nodes.level[frontier] == 0))
+            is_due = limits.fixed_depth[nodes.owner[frontier]]
+            if must:
+                is_due |= nodes.level[frontier] == 0
             if not is_due.all():
-                frontier = self._worth_expanding(frontier, is_due, self.select(starts, limits), kind == "backup")
+                frontier = self._worth_expanding(frontier, is_due, starts, limits)
             if not len(frontier):
                 break
-            self._expand(drafter, frontier, kind, start_s)
+            self._expand(drafter, frontier, "draft", start_s)
+
+    def back_up(self, drafter: NodeDrafter, starts: Ints, limits: Limits) -> None:
+        """Grows a chain from each start, with a drafter that takes no time."""
+        frontier = starts[limits.depth[self._forest.nodes.owner[starts]] > 0]
+        while len(frontier):
+            first = len(self._forest)
+            self._expand(drafter, frontier, "backup", time.perf_counter())
+            if len(self._forest) == first:
+                break
+            nodes = self._forest.nodes
+            owners = nodes.owner[first:]
+            pays = nodes.chance[first:] * self.prices.pace.acceptance > self.prices.row(self._other_rows)
+            goes_on = (nodes.level[first:] < limits.depth[owners]) & (limits.fixed_depth[owners] | pays)
+            frontier = first + goes_on.nonzero()[0]
 
     def select(self, starts: Ints, limits: Limits) -> Selection:
-        """The nodes of these branches that are worth verifying, by sequence, the likeliest first."""
-        nodes, forest = self._forest.nodes, self._forest
-        drafted = np.flatnonzero(self._in_branches(starts) & (nodes.level > 0))
-        drafted = drafted[nodes.level[drafted] <= limits.depth[nodes.owner[drafted]]]
-        drafted = drafted[self._backend.choose(nodes.chance[drafted], nodes.owner[drafted], limits.nodes)]
-        owners, chances = nodes.owner[drafted], nodes.chance[drafted]
-        is_whole = limits.fixed_size.copy()
-        is_whole[owners[forest.guesses.q[nodes.source[drafted]].astype(np.bool_)]] = True
-        is_sent = is_whole[owners]
-        purchase = self.prices.buy_rows(chances[~is_sent], int(is_sent.sum()))
-        is_sent[~is_sent] = purchase.bought
-        drafted, owners, chances = drafted[is_sent], owners[is_sent], chances[is_sent]
-        # In a proposal that is full, a further node would push out the weakest.
-        weakest = np.ones(len(limits.nodes))
-        np.minimum.at(weakest, owners, chances)
-        is_full = np.bincount(owners, minlength=len(weakest)) >= limits.nodes
-        prices = np.maximum(weakest * is_full, purchase.price * ~limits.fixed_size)
+        """The nodes of these branches that are worth verifying."""
+        nodes = self._forest.nodes
+        drafted = self._in_branches(starts).nonzero()[0]
+        owners, levels = nodes.owner[drafted], nodes.level[drafted]
+        chances = nodes.chance[drafted] * ((levels > 0) & (levels <= limits.depth[owners]))
+        drafted = drafted[self._backend.choose(chances, owners, limits.nodes)]
         # No child is likelier than its parent and ties keep their order, so parents stay first.
-        return Selection(drafted[np.lexsort((-chances, owners))], prices)
+        drafted = drafted[(-nodes.chance[drafted]).argsort(kind="stable")]
+        owners, is_whole = nodes.owner[drafted], limits.fixed_size.copy()
+        is_whole[owners[self._forest.guesses.q[nodes.source[drafted]].astype(np.bool_)]] = True
+        is_due = is_whole[owners]
+        due, optional = drafted[is_due], drafted[~is_due]
+        rows, price = self.prices.buy_rows(nodes.chance[optional], self._other_rows + len(due))
+        return Selection(np.concatenate([due, optional[:rows]]), price)
+
+    def _node_prices(self, selection: Selection, limits: Limits) -> Doubles:
+        """By sequence. In a proposal that is full, a further node would push out the weakest."""
+        owners = self._forest.nodes.owner[selection.sent]
+        weakest = np.ones(len(limits.nodes))
+        np.minimum.at(weakest, owners, self._forest.nodes.chance[selection.sent])
+        is_full = np.bincount(owners, minlength=len(weakest)) >= limits.nodes
+        return np.maximum(weakest * is_full, selection.price * ~limits.fixed_size)
 
     def _in_branches(self, starts: Ints) -> Flags:
         is_start = np.zeros(len(self._forest), np.bool_)
@@ -136,17 +161,14 @@ class Grower:
         chances = nodes.chance[unexpanded] * (progress < limits.depth[owners])
         return unexpanded[self._backend.choose(chances, branches, limits.width[nodes.owner])]
 
-    def _worth_expanding(self, frontier: Ints, is_due: Flags, selection: Selection, is_free: bool) -> Ints:
+    def _worth_expanding(self, frontier: Ints, is_due: Flags, starts: Ints, limits: Limits) -> Ints:
         """The nodes that pay for their rows in a step, if together they pay for the step."""
         nodes, prices = self._forest.nodes, self.prices
-        owners = nodes.owner[frontier]
-        children = self.limits.children[owners]
-        gains = expansion_gain(nodes.chance[frontier], selection.prices[owners], prices.pace.acceptance, children)
-        if is_free:
-            return frontier[np.flatnonzero(is_due | (gains > 0))]
+        owners, chances = nodes.owner[frontier], nodes.chance[frontier]
+        row_prices = self._node_prices(self.select(starts, limits), limits)[owners]
+        gains = expansion_gain(chances, row_prices, prices.pace.acceptance, limits.children[owners])
         gains[is_due] = np.inf
-        row_price = (prices.step(len(frontier)) - prices.step(1)) / len(frontier)
-        pays = gains > row_price
+        pays = gains > (prices.step(len(frontier)) - prices.step(1)) / len(frontier)
         return frontier[pays] if gains[pays].sum() > prices.step(int(pays.sum())) else frontier[:0]
 
     def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:

@@ -23,15 +23,15 @@ class InlineSpeculator:
     def close(self, sequence: int) -> None:
         self._proposer.close(sequence)
 
-    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
         proposer = self._proposer
         # A sequence that is decoding has a few tokens unread at most, and its first step takes those.
         proposer.catch_up(self._prefill_tokens, leave=CHUNK // 2)
         if not asks:
             return []
-        outcomes = proposer.locate(asks, pace)
+        outcomes = proposer.locate(asks, pace, other_rows)
         ready = outcomes.starts[proposer.is_ready()[outcomes.owners]]
-        proposer.grower.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, "draft", must=True)
+        proposer.grower.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, must=True)
         proposals, sent = proposer.send(outcomes, [None] * len(asks), np.zeros(len(asks), np.bool_))
         proposer.adopt(outcomes, proposals, sent)
         return proposals

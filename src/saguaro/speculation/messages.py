@@ -37,7 +37,6 @@ class Pace(msgspec.Struct, frozen=True):
 
     verify_s: dict[int, float] = {}  # by rows; empty until known
     draft_s: dict[int, float] = {}
-    other_rows: int = 0  # of the coming pass, beside the proposals' nodes
     overhead_s: float = 0.0  # of a round
     tokens_per_s: float = 0.0  # what time is worth
     acceptance: float = Rates().acceptance
@@ -49,6 +48,7 @@ class Propose(msgspec.Struct, tag=True):
     round: int
     asks: list[Ask]
     pace: Pace
+    other_rows: int  # of the coming pass, beside the proposals' nodes
 
 
 class DraftStep(msgspec.Struct):

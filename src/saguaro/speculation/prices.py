@@ -1,52 +1,65 @@
 """What rows and draft steps cost, in tokens: those that the engine would otherwise make in the time that they take."""
 
-import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from saguaro.arrays import Doubles, Flags
+from saguaro.arrays import Doubles
 from saguaro.speculation.messages import Pace
 from saguaro.theory.estimates import Curve
 
 # Where a pass gets dearer in steps, a row's price is the best average over up to this many more.
-_FURTHER_ROWS = np.arange(1, 9)
+_FURTHER_ROWS = 8
 
 
 class Purchase(NamedTuple):
-    bought: Flags
+    rows: int
     price: float  # that a further node would have to beat
 
 
 class Prices:
-    def __init__(self, pace: Pace) -> None:
+    """Tables by the number of rows, made once for each of the policy's decisions."""
+
+    def __init__(self, pace: Pace, rows: int = 64) -> None:
         self.pace = pace
-        self.verify_s = Curve(pace.verify_s or {1: 0.0})
-        self.draft_s = Curve(pace.draft_s or {1: 0.0})
+        self._fill(rows)
 
-    def buy_rows(self, chances: Doubles, taken: int) -> Purchase:
-        """The nodes whose chances together exceed by most the price of their rows, beside `taken` other nodes."""
-        order = (-chances).argsort(kind="stable")
-        rows = np.arange(len(chances) + 1 + len(_FURTHER_ROWS)) + self.pace.other_rows + taken
-        costs = self.pace.tokens_per_s * self.verify_s(rows)
-        profits = -costs[: len(chances) + 1]
-        profits[1:] += chances[order].cumsum()
-        count = int(profits.argmax())
-        bought = np.zeros(len(chances), np.bool_)
-        bought[order[:count]] = True
-        # A further node takes a new row, or that of the weakest node.
-        new_row = float(((costs[count + _FURTHER_ROWS] - costs[count]) / _FURTHER_ROWS).min())
-        return Purchase(bought, min(new_row, float(chances[order[count - 1]]) if count else math.inf))
+    def verify_s(self, rows: int) -> float:
+        self._cover(rows)
+        return float(self._verify_s[rows])
 
-    @cached_property
-    def row(self) -> float:
-        """A drafted row's, where it is cheapest."""
-        return self.buy_rows(np.empty(0), 0).price
+    def row(self, taken: int) -> float:
+        """Of one more row, in a pass that has that many."""
+        self._cover(taken)
+        return float(self._next_row[taken])
 
     def step(self, rows: int) -> float:
-        return self.pace.tokens_per_s * float(self.draft_s(rows))
+        self._cover(rows)
+        return self.pace.tokens_per_s * float(self._draft_s[rows])
+
+    def buy_rows(self, chances: Doubles, taken: int) -> Purchase:
+        """How many of these falling chances to verify, in a pass that has `taken` rows already."""
+        self._cover(taken + len(chances))
+        profits = -self._passes[taken : taken + len(chances) + 1]
+        profits[1:] += chances.cumsum()
+        rows = int(profits.argmax())
+        # A further node takes a new row, or that of the weakest node.
+        price = self.row(taken + rows)
+        return Purchase(rows, min(price, float(chances[rows - 1])) if rows else price)
 
     def rows_within(self, seconds: float, most: int) -> int:
         """The largest draft step that fits."""
-        return int(self.draft_s(np.arange(1, most + 1)).searchsorted(seconds, "right"))
+        self._cover(most)
+        return int(self._draft_s[1 : most + 1].searchsorted(seconds, "right"))
+
+    def _cover(self, rows: int) -> None:
+        if rows >= len(self._next_row):
+            self._fill(2 * rows)
+
+    def _fill(self, size: int) -> None:
+        rows = np.arange(size + _FURTHER_ROWS)
+        self._verify_s: Doubles = Curve(self.pace.verify_s or {1: 0.0})(rows)
+        self._draft_s: Doubles = Curve(self.pace.draft_s or {1: 0.0})(rows)
+        self._passes = passes = self.pace.tokens_per_s * self._verify_s
+        averages = [(passes[more : size + more] - passes[:size]) / more for more in range(1, _FURTHER_ROWS + 1)]
+        self._next_row: Doubles = np.min(averages, 0)

@@ -19,7 +19,6 @@ from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.state import Sampler
 from saguaro.speculation.growth import Grower, Limits
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Report
-from saguaro.speculation.prices import Prices
 from saguaro.theory.trees import Shape
 
 # A sequence this far behind reads its backlog within its next draft step. One further behind gets
@@ -99,10 +98,10 @@ class Proposer:
                 left -= min(left, backlog)
         return left < tokens
 
-    def locate(self, asks: Sequence[Ask], pace: Pace) -> Outcomes:
+    def locate(self, asks: Sequence[Ask], pace: Pace, other_rows: int) -> Outcomes:
         """Looks each outcome up in the speculation cache. One that is not there starts a new branch."""
         forest = self.forest
-        self.grower.prices = Prices(pace)
+        self.grower.start_round(pace, other_rows)
         owners = np.array([self._numbers[ask.sequence] for ask in asks], np.int64)
         paths = [self._walk(owner, ask.verified[:-1]) for owner, ask in zip(owners.tolist(), asks, strict=True)]
         # By sequence. One that was not asked about has no outcome and no room.
@@ -133,6 +132,7 @@ class Proposer:
         """The proposals, and their nodes."""
         forest, nodes = self.forest, self.forest.nodes
         sent = self.grower.select(outcomes.starts, outcomes.limits).sent
+        sent = sent[nodes.owner[sent].argsort(kind="stable")]
         owners = nodes.owner[sent]
         bounds = owners.searchsorted(np.arange(len(forest.sequences) + 1))
         places = np.full(len(forest), -1)  # within its proposal

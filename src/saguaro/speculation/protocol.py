@@ -20,7 +20,7 @@ from saguaro.theory.search import MOST_BUDGET, Freedom
 # Raise it with any change to Hello or to speculation/messages.py.
 VERSION = 2
 _MOST_TOKENS = 1 << 20  # in a vocabulary, and in a sequence
-_MOST_SEQUENCES = 4096
+_MOST_SEQUENCES, _MOST_ROWS = 4096, 1 << 16
 _LONGEST_STEP_S = 60.0
 
 
@@ -179,6 +179,7 @@ class SpeculatorEnd:
             len(self._sent.keys() & self._asked) == len(self._asked), "a sequence that is not open, or asked twice"
         )
         _check_pace(pace)
+        _require(0 <= message.other_rows <= _MOST_ROWS, "an impossible pass")
         for ask in message.asks:
             *accepted, bonus = ask.verified or [-1]
             path = self._sent[ask.sequence].path_of(accepted)
@@ -189,7 +190,7 @@ class SpeculatorEnd:
 
 
 def _check_pace(pace: Pace) -> None:
-    numbers = [pace.other_rows, pace.overhead_s, pace.tokens_per_s]
+    numbers = [pace.overhead_s, pace.tokens_per_s]
     for curve in (pace.verify_s, pace.draft_s):
         numbers += [*curve, *curve.values()]
     _require(len(numbers) < 1000 and all(0 <= number < 1e9 for number in numbers), "an impossible pace")

@@ -78,12 +78,12 @@ class RemoteSpeculator:
         del self._sequences[sequence]
         self._tell(Close(sequence))
 
-    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
         proposals = [Proposal() for _ in asks]
         self._maintain()
         if self.is_ready and asks:
             try:
-                proposals = self._exchange(list(asks), pace)
+                proposals = self._exchange(list(asks), pace, other_rows)
             except ChannelClosed as error:
                 self._give_up(str(error))
         for ask in asks:
@@ -132,9 +132,9 @@ class RemoteSpeculator:
                 self._tell(sequence)
         return self.is_ready
 
-    def _exchange(self, asks: list[Ask], pace: Pace) -> list[Proposal]:
+    def _exchange(self, asks: list[Ask], pace: Pace, other_rows: int) -> list[Proposal]:
         self._round += 1
-        self._tell(Propose(self._round, asks, pace))
+        self._tell(Propose(self._round, asks, pace, other_rows))
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
         unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
         steps = 2 + max(min(ask.room, ask.depth) for ask in asks) + unread

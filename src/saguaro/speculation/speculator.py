@@ -20,7 +20,7 @@ class Speculator(Protocol):
 
     def close(self, sequence: int) -> None: ...
 
-    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
         """One proposal for each ask. Called before every target pass, even with no asks."""
 
     def take_report(self) -> Report:
@@ -43,7 +43,7 @@ class NoSpeculator:
     def close(self, sequence: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
         return [Proposal() for _ in asks]
 
     def take_report(self) -> Report:

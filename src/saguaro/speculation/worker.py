@@ -51,7 +51,7 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
             speculator.close(message.sequence)
             channel.send(Closed(speculator.status().held_pages))
         case Propose():
-            proposals = speculator.propose(message.asks, message.pace)
+            proposals = speculator.propose(message.asks, message.pace, message.other_rows)
             channel.send(Reply(message.round, proposals, speculator.take_report(), speculator.status().held_pages))
             # Every round gets these two steps, however soon the outcome comes: hits then do not
             # depend on timing, and a new prompt is read even beside a busy batch.
