@@ -69,7 +69,7 @@ def measure(
             engine = Engine(scheduler, Verifier(target, SharedNoise()), speculator, Policy(costs))
             engine.observers.append(recording := Recording())
             # Plain decoding takes the same time on any text. Larger batches go round the texts more than once.
-            texts = list(range(batch)) if settings.mode == "ar" else list(range(len(recorded))) * (1 + batch)
+            texts = list(range(batch)) if settings.mode == "ar" else list(range(len(recorded))) * (1 + batch // 2)
             requests = intake.requests([replay.prompts[text] for text in texts], [params] * len(texts))
             list(Driver(engine).finished(requests))
             if [request.sequences[0].output for request in requests] != [replay.outputs[text] for text in texts]:

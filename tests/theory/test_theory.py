@@ -1,5 +1,6 @@
 import itertools
 import math
+import random
 import subprocess
 import sys
 
@@ -116,3 +117,12 @@ def test_plan_runs_without_torch():
     assert " torch\n" not in done.stderr
     speeds = [float(line.split()[-1]) for line in done.stdout.splitlines()[-3:]]
     assert speeds[0] == 55.6 < speeds[1] < speeds[2]
+
+
+@pytest.mark.parametrize("stretch", [0.6, 1, 1.6])
+def test_a_probed_curve_is_stretched_to_where_the_rounds_turn(stretch):
+    probed, rng = Curve({1: 1, 8: 1, 16: 2, 32: 4}), random.Random(0)
+    sizes = [rng.randint(2, 14) for _ in range(100)]
+    # The machine slows down by half meanwhile.
+    samples = [(n, probed(n / stretch) * (1 + i / 200) * rng.uniform(0.97, 1.03)) for i, n in enumerate(sizes)]
+    assert probed.stretched_to(samples)(20) == pytest.approx(probed(20 / stretch), rel=0.1)

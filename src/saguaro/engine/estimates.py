@@ -1,6 +1,7 @@
 """What the rounds so far say of this machine and this pair of models. The engine keeps no other estimates."""
 
 from collections import deque
+from statistics import median
 
 from saguaro.engine.record import Round
 from saguaro.theory.estimates import Curve, RunningMean
@@ -10,17 +11,20 @@ from saguaro.theory.trees import miss_share
 _USUAL = Rates()
 # No round counts as further than this from the usual time, so that one stall is soon forgotten.
 _WORST_RATIO = 2.0
+# The passes that say how fast the machine is just now.
+_RECENT = 12
+_MODEL_STEPS = ("plan", "ahead", "draft")
 
 
 class Estimates:
     def __init__(self, probed: Costs | None = None, memory: int = 200) -> None:
         """Times are those of the last `memory` samples, and rates those of about as many rounds.
 
-        A probe has timed more sizes of verification than the rounds show. Its shape is then kept, and
-        only its scale follows them.
+        A probe has timed more sizes of verification than the rounds show. Its curve is then kept, and
+        only stretched and scaled to follow them.
         """
         self._probed = probed
-        self._scale = RunningMean(1.0, weight=0, memory=8)
+        self._scale = RunningMean(1.0, weight=0, memory=_RECENT)
         self._jitter = RunningMean(0.02, weight=2, memory=50)
         self._passes: deque[tuple[int, float]] = deque(maxlen=memory)
         self._steps: deque[tuple[int, float]] = deque(probed.draft_s.points.items() if probed else (), memory)
@@ -30,7 +34,7 @@ class Estimates:
         self._misses = RunningMean(1 - _USUAL.hit_rate, weight=20, memory=2 * memory)
         self._miss_share = RunningMean(miss_share(_USUAL.lookahead, _USUAL.budget), weight=20, memory=2 * memory)
         self._shares: dict[int, float] = {}  # by sequence: the miss share of the proposal that was last verified
-        self._fitted: Curve | None = None
+        self._shape = probed.verify_s if probed else None
         self.rounds = 0
 
     @property
@@ -38,20 +42,23 @@ class Estimates:
         """The most rows that a draft step has lately been timed with."""
         return max((rows for rows, _ in self._steps), default=0)
 
-    def verify_s(self) -> Curve | None:
+    def verify_s(self, rows: int) -> float | None:
         """None until a pass has been timed."""
-        shape = self._probed.verify_s if self._probed else self._fitted
-        return None if shape is None else shape.scaled(self._scale.value)
+        return None if self._shape is None else self._scale.value * float(self._shape(rows))
 
     def refit(self) -> Costs | None:
         """Fits the curves to the latest samples."""
-        if self._passes and not self._probed:
-            self._fitted, self._scale.value = Curve.fitted(self._passes), 1.0
-        verify_s = self.verify_s()
-        if verify_s is None:
+        if self._passes:
+            probed, passes = self._probed, list(self._passes)
+            self._shape = probed.verify_s.stretched_to(passes) if probed else Curve.fitted(passes)
+            if probed:
+                self._scale.value = median(seconds / float(self._shape(rows)) for rows, seconds in passes[-_RECENT:])
+            else:
+                self._scale.value = 1.0
+        if self._shape is None:
             return None
         draft_s, overhead_s = (Curve.fitted(samples or [(1, 1e-6)]) for samples in (self._steps, self._overheads))
-        return Costs(verify_s, draft_s, overhead_s, self._jitter.value)
+        return Costs(self._shape.scaled(self._scale.value), draft_s, overhead_s, self._jitter.value)
 
     def rates(self) -> Rates:
         """The hit rate is scaled to the usual lookahead and budget."""
@@ -68,9 +75,8 @@ class Estimates:
         self.rounds += 1
         self._passes.append((round.rows, round.verify_s))
         self._overheads.append((len(round.sequences), round.overhead_s))
-        shape = self._probed.verify_s if self._probed else self._fitted
-        if shape is not None:
-            scale = round.verify_s / float(shape(round.rows))
+        if self._shape is not None:
+            scale = round.verify_s / float(self._shape(round.rows))
             if self.rounds > 2:
                 scale = min(scale, _WORST_RATIO * self._scale.value)
                 self._jitter.add(min(0.5, abs(scale / self._scale.value - 1)))
@@ -85,6 +91,3 @@ class Estimates:
                 self._misses.add(not one.hit)
                 self._miss_share.add(self._shares[one.sequence])
         self._shares = {one.sequence: miss_share(one.drafted, round.budget) for one in round.sequences}
-
-
-_MODEL_STEPS = ("plan", "ahead", "draft")

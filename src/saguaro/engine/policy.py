@@ -70,11 +70,12 @@ class Policy:
 
     def observe(self, round: Round) -> None:
         self.estimates.observe(round)
-        verify_s = self.estimates.verify_s() if self._pausing else None
-        if self._pausing is None or verify_s is None:
+        if self._pausing is None:
             return
         batch = len(round.sequences)
-        plain_s = float(verify_s(batch))
+        plain_s, usual_s = self.estimates.verify_s(batch), self.estimates.verify_s(round.rows)
+        if plain_s is None or usual_s is None:
+            return
         is_decoding = batch and not round.prefill_rows
         if self._pausing.is_paused:
             if is_decoding and round.had_spare_cores:
@@ -82,7 +83,7 @@ class Policy:
             self._pausing.wait(1 if is_decoding else max(1.0, round.verify_s / plain_s))
         elif is_decoding:
             # This very pass shows best how fast the machine is just now.
-            plain_s *= self._time_with_spare_cores.value * round.verify_s / float(verify_s(round.rows))
+            plain_s *= self._time_with_spare_cores.value * round.verify_s / usual_s
             reading_s = sum(step.seconds for step in round.draft_steps if step.kind == "prefill")
             spent_s = round.verified_s - min(round.proposed_s, round.asked_s + reading_s)
             self._pausing.judge(round.tokens / batch - spent_s / plain_s, reading_s / plain_s)

@@ -83,7 +83,7 @@ class Pair:
         target, draft = self.target(layout.target.device), self.draft(layout.draft.device)
 
         def measure() -> probe.Timing:
-            tokens = max(probe.TARGET_ROWS)
+            tokens = probe.MOST_ROWS
             big = start_target(target, layout.target, make_pool(tokens, None))
             small = draft.runner(layout.draft, make_pool(tokens, None)) if draft else None
             settle()  # nothing else may run beside the probe

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -11,6 +11,9 @@ import numpy as np
 from saguaro.theory.trees import Numbers
 
 _FAR_ROWS = 1 << 24
+_STRETCHES = 1.1 ** np.arange(-7, 8)
+# Keeps a curve as it is until the samples speak against it.
+_STRETCH_PRIOR = 0.5
 
 
 class RunningMean:
@@ -45,6 +48,20 @@ class Curve:
 
     def scaled(self, factor: float) -> "Curve":
         return Curve({rows: factor * seconds for rows, seconds in self.points.items()})
+
+    def stretched_to(self, samples: Sequence[tuple[int, float]]) -> "Curve":
+        """This curve, with its rows scaled to fit consecutive samples of (rows, seconds).
+
+        A pass waits for memory up to some number of rows, and multiplies from there on. Where that turn
+        lies shifts with the clock rate, the other load on the machine and the length of the context.
+        """
+        rows, seconds = np.array(samples).T
+        errors = np.log(seconds) - np.log(self(rows / _STRETCHES[:, None]))
+        # Differences between neighbours leave out the machine's slow drift.
+        losses = np.abs(np.diff(errors)).sum(1) + _STRETCH_PRIOR * np.abs(np.log(_STRETCHES))
+        stretch = float(_STRETCHES[losses.argmin()])
+        sizes = sorted({1, *(round(count * stretch) for count in self.points)})
+        return Curve({count: float(self(count / stretch)) for count in sizes})
 
     @staticmethod
     def never_falling(points: Mapping[int, float]) -> "Curve":

@@ -1,7 +1,6 @@
 """Times passes against their rows on this machine, and keeps the result for the next start."""
 
 import contextlib
-import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +16,13 @@ from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 
 # Raise it when the kernels' speed changes enough to change a choice.
-VERSION = 1
+VERSION = 2
 # Closest together around where a CPU turns from waiting for memory to multiplying. Larger batches
-# follow the slope of the last two, so those must lie past that turn.
-TARGET_ROWS = (1, 4, 6, 8, 16, 32)
+# follow the slope of the last half, so the sizes go on doubling until they are past that turn.
+TARGET_ROWS = (1, 4, 6, 8, 10, 12, 16, 32)
 DRAFT_ROWS = (1, 4, 16)
+MOST_ROWS = 512
+_PAST_THE_TURN = 1.5  # times one row's time
 _REPEATS = 5
 # A large model gets fewer repeats.
 _ENOUGH_S = 3.0
@@ -73,13 +74,19 @@ def _pass(runner: Runner, rows: int) -> float:
 
 
 def _time(runner: Runner, sizes: Sequence[int]) -> dict[int, float]:
-    """The best of a few turns, as noise only adds time. More rows never count as quicker."""
-    turns: list[list[float]] = []
     _pass(runner, sizes[0])
+    times = _best_times(runner, sizes)
+    while max(times) < MOST_ROWS and times[max(times)] < _PAST_THE_TURN * times[1]:
+        times |= _best_times(runner, [2 * max(times)])
+    return Curve.never_falling(times).points
+
+
+def _best_times(runner: Runner, sizes: Sequence[int]) -> dict[int, float]:
+    """The best of a few turns, as noise only adds time."""
+    turns: list[list[float]] = []
     while len(turns) < _REPEATS and sum(map(sum, turns)) < _ENOUGH_S:
         turns.append([_pass(runner, rows) for rows in sizes])
-    best = [min(times) for times in zip(*turns, strict=True)]
-    return dict(zip(sizes, reversed(list(itertools.accumulate(reversed(best), min))), strict=True))
+    return dict(zip(sizes, map(min, zip(*turns, strict=True)), strict=True))
 
 
 @contextlib.contextmanager
