@@ -41,7 +41,7 @@ def recorded_tokens(recording: Path, count: int) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores.json"), help="from studies.py")
+    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores-0.0.json"), help="from studies.py")
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--python", help="one that has llama-cpp-python")
     parser.add_argument("--gguf", nargs="*", default=[], help="the same model, quantised by llama.cpp")

@@ -40,7 +40,7 @@ def step_s(runner: Runner) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores.json"), help="from studies.py")
+    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores-0.0.json"), help="from studies.py")
     parser.add_argument("--verify-ms", type=float, nargs="+", default=[120, 40], help="for the predicted speed")
     options = parser.parse_args()
 

@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+")
     parser.add_argument("--python", required=True, help="one that has llama-cpp-python")
     parser.add_argument("--prompts", type=Path, nargs="*", default=[], help="more text to tokenize")
-    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores.json"), help="from studies.py")
+    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores-0.0.json"), help="from studies.py")
     parser.add_argument("--tokens", type=int, default=512)
     options = parser.parse_args()
     texts = TEXTS + [str(prompt) for file in options.prompts for prompt in read_prompts(file)]

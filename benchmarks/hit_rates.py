@@ -1,91 +1,122 @@
-"""Hit rates and tokens a round on real models, for each coupling, planner and budget.
+"""Hit rates and tokens a round on real models, for each coupling, shape, planner and budget.
 
-With the draft as backup, a planner changes neither text nor proposals. So a run notes each round's
-speculation and outcome, and every planner and budget is then replayed on those, learning as it goes.
+With the draft as backup, a planner changes neither text nor proposals. So one run asks every planner,
+at every budget, what it would have cached, and notes whether that came true.
 Saguaro sampling is the exception, since it reshapes q by the planner's fan-out: it is run for one planner.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
-from benchmarks.paced import DRAFT_STEP_S, VERIFY_S
+import numpy as np
+
 from benchmarks.recording import Pair, Text
+from benchmarks.stand_in import DRAFT_STEP, VERIFY
+from saguaro.arrays import Ints
+from saguaro.drafters.forest import DraftSequence, Forest
 from saguaro.drafters.model import ModelDrafter
-from saguaro.launch.drafting import MIN_CANDIDATES, PLANNERS
-from saguaro.sampling.coupling import Coupling, Guess
+from saguaro.drafters.proposal import Proposal
+from saguaro.launch.capacity import CPU_ROWS
+from saguaro.launch.drafting import PLANNERS, make_planner
+from saguaro.runtime.runner import Runner
+from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.backup import FixedBackup
-from saguaro.speculation.budget import Budget
-from saguaro.speculation.messages import Ask, Open, Pace, Proposal
-from saguaro.speculation.planners.geometric import GeometricPlanner
-from saguaro.speculation.planners.planner import Outcome, Speculation
+from saguaro.speculation.messages import Ask, Open, Pace
+from saguaro.speculation.planners.planner import Plan
+from saguaro.speculation.proposer import Proposer
+from saguaro.theory.search import Freedom
 from saguaro.theory.speedup import ssd_speedup
+from saguaro.theory.trees import Shape
 
 LOOKAHEAD, BUDGET = 5, 18
 BUDGETS = (6, 12, 18, 24, 36, 48)
+CHAIN = Shape.chain(LOOKAHEAD)
 
 
-class Witness(GeometricPlanner):
-    def __init__(self) -> None:
-        super().__init__()
-        self.rounds: list[tuple[Speculation, Outcome]] = []
+class Witness:
+    """A planner that caches nothing itself."""
 
-    def observe(self, speculation: Speculation, outcome: Outcome) -> None:
-        super().observe(speculation, outcome)
-        if len(speculation.tokens) == LOOKAHEAD:
-            self.rounds.append((speculation, outcome))
+    sees_trees = True
+
+    def __init__(self, vocab: int) -> None:
+        self._planners = {(name, budget): make_planner(name, vocab) for name in PLANNERS for budget in BUDGETS}
+        self._cached: defaultdict[DraftSequence, set[tuple[Any, ...]]] = defaultdict(set)
+        self._hits: defaultdict[tuple[str, int], list[bool]] = defaultdict(list)
+        self._tokens: list[int] = []
+
+    def plan(self, forest: Forest, proposed: Ints, budget: int) -> Plan:
+        for key, planner in self._planners.items():
+            nodes, tokens, _ = planner.plan(forest, proposed, key[1])
+            for node, token in zip(nodes.tolist(), tokens.tolist(), strict=True):
+                self._cached[forest.sequences[forest.nodes.owner[node]]].add((key, *forest.path(node), token))
+        return Plan(proposed[:0], proposed[:0], np.empty(0))
+
+    def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
+        cached = self._cached.pop(sequence, set())
+        # The first round of a text has no proposal, and the last few have no room for a whole one.
+        is_whole = len(sequence.proposal.tokens) == sequence.shape.nodes
+        self._tokens += [len(verified)] * is_whole
+        for key, planner in self._planners.items():
+            planner.observe(sequence, verified)
+            self._hits[key] += [(key, *verified) in cached] * is_whole
+
+    def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
+        return self._planners["geometric", BUDGET].fan_outs(lookahead, BUDGET)
+
+    def points(self) -> list[dict[str, Any]]:
+        """`predicted` is by Theorem 7, at the stand-ins' latencies with free rows."""
+        tokens, draft_time = fmean(self._tokens), LOOKAHEAD * DRAFT_STEP(0) / VERIFY(0)
+        points = []
+        for (planner, budget), hits in self._hits.items():
+            speed = ssd_speedup(fmean(hits), tokens, tokens, draft_time, draft_time) / VERIFY(0)
+            figures = {"hit_rate": fmean(hits), "tokens_per_round": tokens, "predicted": speed}
+            points.append({"planner": planner, "budget": budget, **figures})
+        return points
 
 
 class Unhurried(AheadSpeculator):
     """Plans every round, and drafts only the branch that comes true."""
 
-    def __init__(self, pair: Pair, coupling: Coupling) -> None:
-        drafter = ModelDrafter(pair.draft, coupling, pair.target.vocab, max(BUDGETS) + 1)
-        self.witness = Witness()
-        super().__init__(drafter, pair.target.vocab, self.witness, FixedBackup(drafter), Budget(BUDGET, BUDGET))
+    def __init__(self, draft: Runner, coupling: Coupling) -> None:
+        self.witness = Witness(draft.vocab)
+        proposer = Proposer(ModelDrafter(draft, coupling, draft.vocab, CPU_ROWS), max(BUDGETS) + 1)
+        super().__init__(proposer, self.witness, None, Freedom("ssd", budget=BUDGET, backups=("draft",)), CPU_ROWS)
 
-    def propose(self, asks: Sequence[Ask], pace: Pace) -> list[Proposal]:
+    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+        pass
+
+    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
         while self.catch_up():
             pass
         self.plan()
-        return super().propose(asks, pace)
+        return super().propose(asks, pace, other_rows)
 
 
-@dataclass(frozen=True)
-class Rounds:
-    seen: list[tuple[Speculation, Outcome]]
-
-    def point(self, planner_name: str, budget: int = BUDGET) -> dict[str, Any]:
-        planner, hits, listed = PLANNERS[planner_name](), 0, max(MIN_CANDIDATES, budget + 1)
-        for full, outcome in self.seen:
-            guesses = [Guess(guess.token, guess.candidates[:listed], guess.scores[:listed]) for guess in full.guesses]
-            speculation = Speculation(full.tokens, guesses, full.from_backup, full.sampled)
-            hits += outcome in planner.plan(speculation, budget)
-            planner.observe(speculation, outcome)
-        total = sum(outcome.accepted + 1 for _, outcome in self.seen)
-        hit_rate, tokens = hits / len(self.seen), total / len(self.seen)
-        draft_time = LOOKAHEAD * DRAFT_STEP_S / VERIFY_S
-        speed = ssd_speedup(hit_rate, tokens, tokens, draft_time, draft_time) / VERIFY_S
-        figures = {"hit_rate": hit_rate, "tokens_per_round": tokens, "predicted": speed, "tokens": total}
-        return {"planner": planner_name, "budget": budget, **figures}
-
-
-def draft_along(pair: Pair, texts: list[Text]) -> Rounds:
+def draft_along(draft: Runner, texts: list[Text], shape: Shape) -> list[dict[str, Any]]:
     """Under shared noise the target accepts just what agrees with its text, so only the draft has to run."""
-    speculator = Unhurried(pair, SharedNoise())
+    speculator = Unhurried(draft, SharedNoise())
     for index, text in enumerate(texts):
-        speculator.open(Open(index, text.prompt, [], text.rules, LOOKAHEAD))
+        speculator.open(Open(index, text.prompt, [], text.rules, shape))
     spans = dict.fromkeys(range(len(texts)), (0, 1))  # of the output: what the last round verified
     while spans:
-        rooms = {index: min(LOOKAHEAD, len(texts[index].output) - end - 1) for index, (_, end) in spans.items()}
-        asks = [Ask(index, texts[index].output[slice(*span)], rooms[index]) for index, span in spans.items()]
+        asks = []
+        for index, (start, end) in spans.items():
+            fits = len(texts[index].output) - end > shape.depth
+            asks.append(Ask(index, texts[index].output[start:end], shape.nodes * fits, shape.depth))
         for ask, proposal in zip(asks, speculator.propose(asks, Pace()), strict=True):
-            output, start = texts[ask.sequence].output, spans.pop(ask.sequence)[1]
-            if start == len(output):
+            start = spans.pop(ask.sequence)[1]
+            if ask.room:
+                spans[ask.sequence] = (start, start + len(proposal.path_of(texts[ask.sequence].output[start:])) + 1)
+            else:
                 speculator.close(ask.sequence)
-                continue
-            agreed = [token == output[start + k] for k, token in enumerate(proposal.tokens)]
-            spans[ask.sequence] = (start, start + [*agreed, False].index(False) + 1)
-    return Rounds(speculator.witness.rounds)
+    return speculator.witness.points()
+
+
+def decode_with(pair: Pair, prompts: Any, tokens: int, temperature: float, coupling: Coupling) -> list[dict[str, Any]]:
+    """For rejection, whose text depends on the proposals."""
+    speculator = Unhurried(pair.draft, coupling)
+    pair.generate(prompts, tokens, temperature, speculator, coupling)
+    return speculator.witness.points()

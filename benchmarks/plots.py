@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from benchmarks.paced import BUDGET
+from benchmarks.hit_rates import BUDGET
 
 Points = list[dict[str, Any]]
 _COLOURS = {"probability": "C0", "geometric": "C1", "uniform": "C2"}
@@ -84,12 +84,10 @@ def hit_rates(points: Points, folder: Path) -> None:
 def speeds(points: Points, folder: Path) -> None:
     points = [point | {"each": point["tokens_per_second"] / point["batch"]} for point in points]
     points = [point | {"latency_ms": 1000 / point["each"]} for point in points]
-    figure, (left, right) = _figure("Simulated model time: 18 ms a verification, 2.7 ms a draft step", 2)
-    for mode, backup in dict.fromkeys((point["mode"], point["backup"]) for point in points):
-        where = {"mode": mode, "backup": backup}
-        style = {"label": f"ssd, backup {backup}"} if mode == "ssd" else {"label": mode, "linestyle": "--"}
-        _line(left, points, "batch", "each", where, **style)
-        _line(right, points, "latency_ms", "tokens_per_second", where, **style)
+    figure, (left, right) = _figure("Simulated model time: 18 ms + 0.03 a row to verify, 2.7 + 0.003 to draft", 2)
+    for name in dict.fromkeys(point["name"] for point in points):
+        _line(left, points, "batch", "each", {"name": name}, label=name)
+        _line(right, points, "latency_ms", "tokens_per_second", {"name": name}, label=name)
     _log_x(left, {point["batch"] for point in points})
     left.set(title="Speed against batch size", ylim=(0, None))
     right.set(title="Throughput against latency")

@@ -8,25 +8,40 @@ Each stage keeps its results in --work, and is skipped while they are there.
 import argparse
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import msgspec
 
 from benchmarks import paced, plots
-from benchmarks.hit_rates import BUDGETS, LOOKAHEAD, Rounds, Unhurried, draft_along
-from benchmarks.recording import Pair, Text
-from saguaro.launch.drafting import PLANNERS
+from benchmarks.hit_rates import BUDGET, BUDGETS, CHAIN, decode_with, draft_along
+from benchmarks.recording import Pair, Scored, Text
+from benchmarks.stand_in import Latency, PacedBackend, PacedRunner, Replay
 from saguaro.models.sources import open_model
 from saguaro.sampling.rejection import Rejection
 from saguaro.text.prompt_file import read_prompts
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.theory.trees import Shape
 
 TEMPERATURES = (0.0, 0.7, 1.0)
 SAGUARO_CS = (0.5, 0.2)
+SHAPES = (CHAIN, Shape.tree(7, 4), Shape.tree(15, 5), Shape.tree(31, 5), Shape.tree(63, 6))
 BATCHES = (1, 2, 4, 8, 16)
-BACKUPS = ("auto", "draft", "ngram", "random", "none")
+# Beside the free shape, sd gets the fixed chains and trees that come nearest to it.
+CONTESTANTS: dict[str, dict[str, Any]] = {
+    "ssd": {"mode": "ssd"},
+    "sd": {"mode": "sd"},
+    "sd, chain of 4": {"mode": "sd", "lookahead": 4},
+    "ar": {"mode": "ar"},
+}
+OTHER_SHAPES: dict[str, dict[str, Any]] = {
+    **{f"sd, chain of {depth}": {"mode": "sd", "lookahead": depth} for depth in (3, 5, 6)},
+    **{f"sd, {n} nodes, depth {d}": {"mode": "sd", "tree_nodes": n, "lookahead": d} for n, d in ((15, 5), (63, 6))},
+}
+
+Points = list[dict[str, Any]]
 
 
 class Studies:
@@ -34,7 +49,41 @@ class Studies:
         self._options = options
         each = -(-options.num_prompts // len(options.prompts))
         self._prompts = [prompt for file in options.prompts for prompt in read_prompts(file)[:each]]
-        self._pair = cache(lambda: Pair.load(options.model, options.draft, LOOKAHEAD))
+        self._pair = cache(lambda: Pair.load(options.model, options.draft, CHAIN))
+
+    def hit_rates(self) -> Points:
+        runs = [(coupling, temperature, 1.0) for coupling in ("gumbel", "rejection") for temperature in TEMPERATURES]
+        points = []
+        for coupling, temperature, c in runs + [("rejection", 1.0, c) for c in SAGUARO_CS]:
+            # When greedy, both couplings are the same test of equality.
+            if coupling == "gumbel" or temperature == 0:
+                found = self._along(temperature, CHAIN)
+            else:
+                found = self._kept(f"rejection-{temperature}-{c}", partial(self._rejecting, temperature, c))
+            where = {"coupling": coupling, "temperature": temperature, "c": c}
+            points += [where | point for point in found if c == 1 or point["planner"] == "geometric"]
+        return points
+
+    def trees(self) -> Points:
+        """Each shape with the real draft, and with its stand-in."""
+        points = []
+        for temperature in TEMPERATURES[:2]:
+            for shape in SHAPES:
+                for draft, found in (("real", self._along), ("stand-in", self._along_stand_in)):
+                    where = {"temperature": temperature, "nodes": shape.nodes, "depth": shape.depth, "draft": draft}
+                    points += [where | one for one in found(temperature, shape) if one["planner"] == "probability"]
+        return points
+
+    def speeds(self) -> Points:
+        """The contestants take turns, and each figure is the median of its turns."""
+        runs = [(name, temperature, BATCHES, 1.0) for temperature in TEMPERATURES[:2] for name in CONTESTANTS]
+        runs += [("ssd", 0.0, (16,), 1.1), *((name, 0.0, (1, 16), 1.0) for name in OTHER_SHAPES)]
+        turns = [[self._paced(turn, *run) for run in runs] for turn in range(self._options.turns)]
+        points = []
+        for alike in zip(*([point for run in turn for point in run] for turn in turns), strict=True):
+            numbers = [key for key, value in alike[0].items() if isinstance(value, float)]
+            points.append(alike[0] | {key: median(point[key] for point in alike) for key in numbers})
+        return points
 
     def _kept(self, name: str, make: Callable[[], Any], kind: Any = Any) -> Any:
         path = self._options.work / f"{name}.json"
@@ -49,38 +98,35 @@ class Studies:
 
         return self._kept(f"texts-{temperature}", record, list[Text])
 
-    def _rounds(self, coupling: str, temperature: float, c: float) -> Rounds:
-        def run() -> Rounds:
-            if coupling == "gumbel":
-                return draft_along(self._pair(), self._texts(temperature))
-            speculator = Unhurried(self._pair(), Rejection(c))
-            self._pair().generate(self._prompts, self._options.tokens, temperature, speculator, Rejection(c))
-            return Rounds(speculator.witness.rounds)
+    def _scores(self, temperature: float) -> list[Scored]:
+        def record() -> list[Scored]:
+            return [self._pair().score(text, max(BUDGETS) + 1) for text in self._texts(temperature)]
 
-        if coupling == "rejection" and temperature == 0:  # both couplings are then the same test of equality
-            return self._rounds("gumbel", temperature, c)
-        return self._kept(f"rounds-{coupling}-{temperature}-{c}", run, Rounds)
+        return self._kept(f"scores-{temperature}", record, list[Scored])
 
-    def hit_rates(self) -> list[dict[str, Any]]:
-        runs = [(coupling, temperature, 1.0) for coupling in ("gumbel", "rejection") for temperature in TEMPERATURES]
-        points = []
-        for coupling, temperature, c in runs + [("rejection", 1.0, c) for c in SAGUARO_CS]:
-            rounds = self._rounds(coupling, temperature, c)
-            variants = [(name, budget) for name in PLANNERS for budget in BUDGETS] if c == 1 else [("geometric",)]
-            points += [{"coupling": coupling, "temperature": temperature, "c": c, **rounds.point(*v)} for v in variants]
-        return points
+    def _rejecting(self, temperature: float, c: float) -> Points:
+        return decode_with(self._pair(), self._prompts, self._options.tokens, temperature, Rejection(c))
 
-    def speeds(self) -> list[dict[str, Any]]:
-        self._kept("scores", lambda: [self._pair().score(text, paced.BUDGET + 1) for text in self._texts(0.0)])
-        tokenizer = Tokenizer.load(open_model(self._options.model).location)
-        path = self._options.work / "scores.json"
-        return [
-            point
-            for mode, backup in [("ar", "none"), ("sd", "none"), *(("ssd", backup) for backup in BACKUPS)]
-            for point in self._kept(
-                f"paced-{mode}-{backup}", lambda m=mode, b=backup: paced.measure(path, tokenizer, m, b, BATCHES)
-            )
-        ]
+    def _along(self, temperature: float, shape: Shape) -> Points:
+        name = f"along-{temperature}-{shape.nodes}-{shape.depth}"
+        return self._kept(name, lambda: draft_along(self._pair().draft, self._texts(temperature), shape))
+
+    def _along_stand_in(self, temperature: float, shape: Shape) -> Points:
+        scored = self._scores(temperature)
+        replay = Replay(scored)
+        rules = [msgspec.structs.replace(one.text.rules, end_ids=()) for one in scored]
+        draft = PacedRunner(replay, replay.draft, Latency(0, 0), PacedBackend())
+        return draft_along(draft, list(map(Text, replay.prompts, replay.outputs, rules)), shape)
+
+    def _paced(self, turn: int, name: str, temperature: float, batches: tuple[int, ...], penalty: float) -> Points:
+        def run() -> Points:
+            self._scores(temperature)
+            tokenizer = Tokenizer.load(open_model(self._options.model).location)
+            path = self._options.work / f"scores-{temperature}.json"
+            found = paced.measure(path, tokenizer, batches, penalty, **(CONTESTANTS | OTHER_SHAPES)[name])
+            return [{"name": name} | point for point in found]
+
+        return self._kept(f"paced-{name}-{temperature}-{penalty}-{turn}", run)
 
 
 def main() -> None:
@@ -90,21 +136,25 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, nargs="+", required=True, help="each file gives its first few")
     parser.add_argument("--num-prompts", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=104, help="for each prompt")
+    parser.add_argument("--turns", type=int, default=1, help="of each timed run")
     parser.add_argument("--work", type=Path, default=Path("build/studies"))
     parser.add_argument("--out", type=Path, default=Path("docs/plots"))
-    parser.add_argument("--only", choices=["hit-rates", "speeds"])
+    parser.add_argument("--only", choices=["hit-rates", "trees", "speeds"])
     options = parser.parse_args()
     for folder in (options.work, options.out):
         folder.mkdir(parents=True, exist_ok=True)
 
     studies, shown = Studies(options), []
-    if options.only != "speeds":
+    if options.only in (None, "hit-rates"):
         points = studies.hit_rates()
         plots.hit_rates(points, options.out)
-        shown += [point for point in points if point["budget"] == paced.BUDGET]
-    if options.only != "hit-rates":
+        shown += [point for point in points if point["budget"] == BUDGET]
+    if options.only in (None, "trees"):
+        shown += [point for point in studies.trees() if point["budget"] in (BUDGET, max(BUDGETS))]
+    if options.only in (None, "speeds"):
         points = studies.speeds()
-        plots.speeds(points, options.out)
+        is_plotted = [one["name"] in CONTESTANTS and (one["temperature"], one["penalty"]) == (0, 1) for one in points]
+        plots.speeds([point for point, plotted in zip(points, is_plotted, strict=True) if plotted], options.out)
         shown += points
     for point in shown:
         print(json.dumps({key: round(x, 3) if isinstance(x, float) else x for key, x in point.items()}))

@@ -7,44 +7,42 @@ guesses and the draft's margin there. `python -m benchmarks.gpu.replay SCORES` w
 import json
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
-from saguaro.launch.capacity import make_pool
+from saguaro.launch.capacity import GPU_ROWS, make_pool
 from saguaro.launch.drafting import branch_tokens
 from saguaro.launch.models import draft_model, open_draft
 from saguaro.machine.placement import Place
-from saguaro.sampling.coupling import Guess, Site
+from saguaro.sampling.coupling import Guesses, Proposing
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.state import SamplerState
+from saguaro.sampling.sites import Sites
 
 PATTERN = Path(__file__).with_name("pattern.json")
 SETTINGS_VARIABLE = "REPLAY_SETTINGS"  # how the drafter, in whichever process, finds its model
-CANDIDATES = 19
 _TOKEN = 40  # the target's, at every position
 
 
 class Replay(SharedNoise):
     def __init__(self) -> None:
         pattern = json.loads(PATTERN.read_text())
-        self._pattern = list(zip(pattern["ranks"], pattern["margins"], strict=True))
+        self._ranks, self._margins = np.array(pattern["ranks"]), np.array(pattern["margins"], np.float32)
 
-    def guess(self, backend: Any, logits: Any, sites: Sequence[Site], candidates: int) -> list[Guess | None]:
-        super().guess(backend, logits, sites, candidates)
-        return [self._recorded(site.state) for site in sites]
+    def guess(self, backend: Any, logits: Any, sites: Sites, candidates: int, proposing: Proposing | None) -> Guesses:
+        guesses = super().guess(backend, logits, sites, candidates, proposing)
+        starts = np.array([(sampler.rules.key + sampler.position) % len(self._ranks) for sampler in sites.samplers])
+        places, ranks = (starts[sites.owners] + sites.depths) % len(self._ranks), np.arange(candidates)
+        guesses.tokens[:] = np.where(ranks == self._ranks[places, None], _TOKEN, ranks)
+        guesses.scores[:] = (ranks > 0) * (-self._margins[places, None] - 0.4 * (ranks - 1))
+        return guesses
 
-    def decide(self, backend: Any, logits: Any, states: Sequence[SamplerState], drafted: Any) -> list[int]:
-        return [_TOKEN for _ in super().decide(backend, logits, states, drafted)]
-
-    def _recorded(self, state: SamplerState) -> Guess:
-        rank, margin = self._pattern[(state.rules.key + state.position) % len(self._pattern)]
-        tokens = [_TOKEN if place == rank else place for place in range(CANDIDATES)]
-        return Guess(tokens[0], tokens, [0.0, *(-margin - 0.4 * place for place in range(CANDIDATES - 1))])
+    def decide(self, backend: Any, logits: Any, sites: Sites, drafted: Any) -> list[int]:
+        return [_TOKEN for _ in super().decide(backend, logits, sites, drafted)]
 
 
 class ReplayDrafter(ModelDrafter):
@@ -53,7 +51,7 @@ class ReplayDrafter(ModelDrafter):
         place = Place(str(settings.draft_device), 1)
         model = draft_model(settings, open_draft(settings, str(settings.draft)), place.device)
         runner = model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
-        super().__init__(runner, Replay(), runner.vocab, CANDIDATES)
+        super().__init__(runner, Replay(), runner.vocab, GPU_ROWS)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ def test_speculation_returns_within_the_same_request(fault):
     while rig.engine.is_busy:
         rig.engine.step()
     assert request.sequences[0].output == solo([1, 2], params)
-    assert (tokens_per_round(rig.rounds[15:17]), tokens_per_round(rig.rounds[-10:-1])) == (1, 4)
+    # The next round's proposal may have been made already.
+    assert (tokens_per_round(rig.rounds[16:18]), tokens_per_round(rig.rounds[-10:-1])) == (1, 4)
 
 
 def test_speculation_returns_when_the_draft_pool_has_room_again():

@@ -88,7 +88,8 @@ def simulate(policy, batch, rounds, accepted):
     running = [Running(number, Shape.chain(2)) for number in range(batch)]
     tokens = seconds = 0
     for _ in range(rounds):
-        drafting = policy.decide(running, Freedom("sd"))
+        policy.decide(running, Freedom("sd"))
+        drafting = policy.speculating(running)
         each = [SequenceRound(s.number, 2 * (s in drafting), accepted * (s in drafting), None, False) for s in running]
         proposed = 0.01 * bool(drafting)
         end = proposed + 1.5 * CURVE(batch + 2 * len(drafting))

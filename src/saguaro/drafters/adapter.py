@@ -40,7 +40,8 @@ class PluginDrafter(NodeDrafter):
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
         branches = []
-        for node, path in zip(nodes.tolist(), forest.paths(nodes), strict=True):
+        for node in nodes.tolist():
+            path = forest.path(node)
             sequence, level = forest.sequences[forest.nodes.owner[node]], int(forest.nodes.level[node])
             if proposing and level:
                 branches.append(self._branches[sequence][tuple(path[:-level])])

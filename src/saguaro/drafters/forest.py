@@ -135,10 +135,13 @@ class Forest:
     def lineage(self, nodes: Ints) -> Ints:
         return lineage(self.nodes.parent, nodes, int(self.nodes.depth[nodes].max()) + 1)
 
-    def paths(self, nodes: Ints) -> list[list[int]]:
-        """For each node, the tokens after the verified ones up to and including its own."""
-        rows = zip(self.nodes.token[self.lineage(nodes)].tolist(), self.nodes.depth[nodes].tolist(), strict=True)
-        return [tokens[:depth][::-1] for tokens, depth in rows]
+    def path(self, node: int) -> list[int]:
+        """The tokens after the verified ones, up to and including the node's own."""
+        tokens = []
+        for _ in range(self.nodes.depth[node]):
+            tokens.append(int(self.nodes.token[node]))
+            node = self.nodes.parent[node]
+        return tokens[::-1]
 
     def sites(self, nodes: Ints) -> Sites:
         samplers = [sequence.sampler for sequence in self.sequences]

@@ -74,7 +74,7 @@ class ModelDrafter(NodeDrafter):
         batch = Batch.of(spans, self._runner.pool.page_size)
         rows, is_wanted = self._deal_slots(forest, nodes[fits])
         if len(rows):
-            batch = batch.with_branches(self._branch_rows(forest, rows, np.flatnonzero(is_wanted), shared))
+            batch = batch.with_branches(self._branch_rows(forest, rows, is_wanted.nonzero()[0], shared))
         running = rows[is_wanted]
         found = self._run(forest, batch, running, proposing)
         if len(running) == len(nodes):
@@ -87,7 +87,7 @@ class ModelDrafter(NodeDrafter):
 
     def _run(self, forest: Forest, batch: Batch, nodes: Ints, proposing: bool) -> Guesses:
         parts, done = [], 0
-        for part in batch.split(self._most_rows) if len(batch.rows) else []:
+        for part in batch.split(self._most_rows):
             logits = self._runner.run(part)[:, : self._vocab]
             own, done = nodes[done : done + len(logits)], done + len(logits)
             if len(own):
@@ -103,10 +103,11 @@ class ModelDrafter(NodeDrafter):
         nodes, rows = forest.nodes, wanted
         is_wanted = np.ones(len(rows), np.bool_)
         if ((nodes.slot[nodes.parent[wanted]] < 0) & (nodes.depth[wanted] > 0)).any():
-            ancestors = forest.lineage(wanted)
-            rows = np.union1d(wanted, ancestors[nodes.slot[ancestors] < 0])
+            is_among, is_ancestor = np.zeros((2, len(forest)), np.bool_)
+            is_among[wanted] = is_ancestor[forest.lineage(wanted)] = True
+            rows = (is_among | (is_ancestor & (nodes.slot < 0))).nonzero()[0]
             rows = rows[nodes.owner[rows].argsort(kind="stable")]
-            is_wanted = np.isin(rows, wanted)
+            is_wanted = is_among[rows]
         lacking = rows[nodes.slot[rows] < 0]
         # Parents come first, so if the slots run out, no node gets one before its ancestors.
         free = self._free_slots(forest, len(lacking))
@@ -117,8 +118,9 @@ class ModelDrafter(NodeDrafter):
     def _free_slots(self, forest: Forest, count: int) -> Ints:
         is_free = np.ones(self._scratch.capacity + count + 1, np.bool_)
         is_free[forest.nodes.slot] = False  # -1 marks the last entry, which is spare
-        free = np.flatnonzero(is_free[: self._scratch.reach])[:count]
-        self._scratch.reserve(int(free.max(initial=-1)) + 1)
+        free = is_free[: self._scratch.reach].nonzero()[0][:count]
+        if len(free):
+            self._scratch.reserve(int(free[-1]) + 1)
         return free
 
     def _free_scratch(self, forest: Forest) -> None:

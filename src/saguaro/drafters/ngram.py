@@ -1,7 +1,7 @@
 """Drafts without a model: finds the longest suffix of the text earlier in it, and copies what followed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from saguaro.arrays import Ints
 from saguaro.drafters.drafter import NodeDrafter, lone_guesses
@@ -14,14 +14,20 @@ SHORTEST, LONGEST = 2, 32
 
 class NgramDrafter(NodeDrafter):
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        matches = []
-        for owner, path in zip(forest.nodes.owner[nodes].tolist(), forest.paths(nodes), strict=True):
-            sequence = forest.sequences[owner]
-            # A character for each token, so that searching runs in C.
-            sequence.text += _as_text(sequence.tokens[len(sequence.text) :])
-            matches.append(longest_match(sequence.text + _as_text(path)))
-        scores = [math.log(max(1, length)) for _, length in matches]
-        return lone_guesses(forest, [token for token, _ in matches], scores)
+        return as_guesses(forest, list(matches(forest, nodes)))
+
+
+def matches(forest: Forest, nodes: Ints) -> Iterator[tuple[int, int]]:
+    """The longest match after each node."""
+    for node in nodes.tolist():
+        sequence = forest.sequences[forest.nodes.owner[node]]
+        # A character for each token, so that searching runs in C.
+        sequence.text += _as_text(sequence.tokens[len(sequence.text) :])
+        yield longest_match(sequence.text + _as_text(forest.path(node)))
+
+
+def as_guesses(forest: Forest, found: Sequence[tuple[int, int]]) -> Guesses:
+    return lone_guesses(forest, [token for token, _ in found], [math.log(max(1, length)) for _, length in found])
 
 
 def _as_text(tokens: Sequence[int]) -> str:

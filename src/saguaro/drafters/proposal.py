@@ -16,6 +16,12 @@ class Proposal(msgspec.Struct, array_like=True, frozen=True):
     hit: bool | None = None  # None where nothing had been drafted ahead
     from_backup: bool = False
 
+    def cut(self, nodes: int) -> "Proposal":
+        """Its first nodes, which are its likeliest and form a tree too."""
+        if len(self.tokens) <= nodes:
+            return self
+        return Proposal(self.tokens[:nodes], self.parents[:nodes], self.q[:nodes], self.hit, self.from_backup)
+
     def depths(self) -> list[int]:
         depths = [0] * (len(self.parents) + 1)  # the last entry is the root's, which -1 finds
         for place, parent in enumerate(self.parents):

@@ -1,11 +1,11 @@
 """Skips a draft model's step wherever the text is plainly repeating itself."""
 
-import math
+import itertools
 
 from saguaro.arrays import Ints
+from saguaro.drafters import ngram
 from saguaro.drafters.forest import Forest
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.ngram import NgramDrafter
 from saguaro.sampling.coupling import Guesses
 
 # From this length on, a copied token is right about as often as a small model's.
@@ -17,8 +17,7 @@ class ShortcutDrafter(ModelDrafter):
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
         # A step that one node needs costs the others little, and the model is the better guesser.
-        for part in (nodes[:1], nodes):
-            copied = NgramDrafter().guess(forest, part, proposing)
-            if copied.scores[:, 0].min() < math.log(SURE_MATCH - 0.5):
-                return super().guess(forest, nodes, proposing)
-        return copied
+        sure = list(itertools.takewhile(lambda match: match[1] >= SURE_MATCH, ngram.matches(forest, nodes)))
+        if len(sure) == len(nodes):
+            return ngram.as_guesses(forest, sure)
+        return super().guess(forest, nodes, proposing)

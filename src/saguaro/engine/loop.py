@@ -1,6 +1,7 @@
 """The decoding loop. It is the same in every mode: plain decoding is a round with empty proposals."""
 
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 from saguaro.drafters.proposal import Proposal
@@ -42,10 +43,12 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Runs one round, and returns the sequences that took part."""
         start_s = time.perf_counter()
-        plan = self.scheduler.schedule(self._policy.decide(self.scheduler.running, self.speculator.freedom))
+        self._policy.decide(self.scheduler.running, self.speculator.freedom)
+        drafted = self._policy.speculating(self.scheduler.running)
+        plan = self.scheduler.schedule({sequence: self._policy.most_nodes(sequence) for sequence in drafted})
         self._brief_speculator()
         asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
-        asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s], s.depth_left) for s in asked]
+        asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s], s.depth_left()) for s in asked]
         prefill_rows = sum(plan.chunks.values())
         pace = self._policy.pace()
         asked_s = time.perf_counter()
@@ -59,10 +62,12 @@ class Engine:
         with self.verifier.runner.backend.spare_cores() if is_draft_idle else nullcontext(False) as had_spare_cores:
             verdicts = self.verifier.verify(works) if works else []
         verified_s = time.perf_counter()
+        report = self.speculator.take_report()
+        if not plan.is_crowded:
+            self.speculator.announce(self._coming_asks(works, verdicts), pace, len(works))
         self._commit_all(works, verdicts, {sequence: proposed_s - asked_s for sequence in asked})
 
         outcomes = list(map(_outcome, works[: len(plan.rooms)], verdicts))
-        report = self.speculator.take_report()
         round = Round(
             *(start_s, asked_s, proposed_s, verified_s, time.perf_counter()),
             prefill_rows=prefill_rows,
@@ -77,6 +82,15 @@ class Engine:
         for observer in self.observers:
             observer.observe(round)
         return [work.sequence for work in works]
+
+    def _coming_asks(self, works: list[Work], verdicts: list[Verdict]) -> Iterator[Ask]:
+        """Those of the next round, if it is not crowded and no stop string ends a sequence first."""
+        for (sequence, _, _), (tokens, *_) in zip(works, verdicts, strict=True):
+            depth = sequence.depth_left(len(tokens))
+            ends = depth < 0 or -1 in tokens or not set(tokens).isdisjoint(sequence.sampler.rules.end_ids)
+            if tokens and not ends and sequence in self._speculating:
+                room = sequence.shape.useful_nodes(self._policy.most_nodes(sequence), depth)
+                yield Ask(sequence.number, tokens, room, depth)
 
     def _brief_speculator(self) -> None:
         """Has it hold just the running sequences that are to be drafted for."""

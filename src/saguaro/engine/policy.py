@@ -53,16 +53,17 @@ class Policy:
             return able[: max(1, len(able) // 4)]
         return able
 
-    def decide(self, running: Many[Sequence], freedom: Freedom) -> dict[Sequence, int]:
-        """Settles the coming round, and returns the most nodes that each sequence's proposal should have."""
+    def decide(self, running: Many[Sequence], freedom: Freedom) -> None:
+        """Settles the coming round."""
         drafted = self.speculating(running)
-        if not drafted:
-            return {}
-        # Requests seldom differ in shape, so the first stands for all.
-        self._decision = self._decision_for(len(running), drafted[0].shape, freedom)
+        if drafted:  # requests seldom differ in shape, so the first stands for all
+            self._decision = self._decision_for(len(running), drafted[0].shape, freedom)
+
+    def most_nodes(self, sequence: Sequence) -> int:
+        if sequence.shape.fixed_size:
+            return sequence.shape.nodes
         usual = self._decision.nodes if self._decision else 0
-        room = max(MOST_DEPTH, round(_ROOM_FACTOR * usual))
-        return {one: one.shape.nodes if one.shape.fixed_size else min(one.shape.nodes, room) for one in drafted}
+        return min(sequence.shape.nodes, max(MOST_DEPTH, round(_ROOM_FACTOR * usual)))
 
     def pace(self) -> Pace:
         """What the speculator is told."""

@@ -16,6 +16,7 @@ class Schedule:
     rooms: dict[Sequence, int] = field(default_factory=dict)  # decoding: how many nodes a proposal may have
     chunks: dict[Sequence, int] = field(default_factory=dict)  # prefilling: how many tokens to read
     preempted: list[Sequence] = field(default_factory=list)
+    is_crowded: bool = False  # proposals are short of rows or pages
 
 
 class Scheduler:
@@ -40,7 +41,7 @@ class Scheduler:
         plan.rooms = {sequence: 0 for sequence in self.running if sequence.is_decoding}
         spare = self._max_rows - len(plan.rooms)
         # Proposals may take half the spare rows before prompts do, and what prompts leave.
-        wanted = {sequence: sequence.useful_nodes(nodes.get(sequence, 0)) for sequence in plan.rooms}
+        wanted = {s: s.shape.useful_nodes(nodes.get(s, 0), s.depth_left()) for s in plan.rooms}
         spare -= self._prefill(plan, spare - min(sum(wanted.values()), spare // 2))
         for index, sequence in enumerate(sorted(wanted, key=wanted.__getitem__)):
             share = spare // (len(wanted) - index)
@@ -49,6 +50,7 @@ class Scheduler:
             sequence.table.reserve(len(sequence.tokens) + room)
             plan.rooms[sequence] = room
             spare -= room
+        plan.is_crowded = plan.rooms != wanted
         return plan
 
     def _secure_pages(self, plan: Schedule) -> None:

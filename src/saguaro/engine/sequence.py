@@ -64,13 +64,9 @@ class Sequence:
         """Its prompt's tokens still want their logprobs."""
         return 0 < len(self.prompt_logprobs) < len(self.prompt)
 
-    @property
-    def depth_left(self) -> int:
-        """How deep a proposal can be of use: a round adds a bonus token to it."""
-        return min(self.shape.depth, self.max_length - len(self.tokens) - 1)
-
-    def useful_nodes(self, nodes: int) -> int:
-        return min(nodes, self.depth_left) if self.shape.is_chain or not self.depth_left else nodes
+    def depth_left(self, gained: int = 0) -> int:
+        """How deep a proposal can be of use, once it has gained that many tokens. A round adds a bonus token."""
+        return min(self.shape.depth, self.max_length - len(self.tokens) - gained - 1)
 
     def admit(self, shared: int) -> None:
         """Starts it, or starts it again, with that many tokens from the prefix cache."""

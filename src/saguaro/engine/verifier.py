@@ -65,7 +65,9 @@ class Verifier:
                 verdict.scored.extend(logprobs.score(backend, raw, own_rows, verdict.tokens, params.logprobs))
             if params.prompt_logprobs is not None:
                 own_rows = list(range(end - span.outputs, end - len(chosen)))
-                verdict.prompt_scored.extend(logprobs.score(backend, raw, own_rows, work.scored, params.prompt_logprobs))
+                verdict.prompt_scored.extend(
+                    logprobs.score(backend, raw, own_rows, work.scored, params.prompt_logprobs)
+                )
             verdicts.append(verdict)
         return verdicts
 

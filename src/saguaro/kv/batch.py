@@ -99,7 +99,7 @@ class Batch(NamedTuple):
 
     def split(self, most_rows: int) -> list["Batch"]:
         """Passes to run in order. A row sees only those before it, so they compute the same."""
-        if len(self.rows) <= most_rows:
+        if 0 < len(self.rows) <= most_rows:
             return [self]
         parts = []
         for start in range(0, len(self.rows), most_rows):

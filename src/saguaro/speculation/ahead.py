@@ -81,6 +81,8 @@ class AheadSpeculator:
         """Fills the cache with empty branches, for each proposal that has none. Says whether there were any."""
         self._adopt()
         proposer, forest = self._proposer, self._proposer.forest
+        if all(sequence.is_planned for sequence in forest.sequences):
+            return False
         is_due = proposer.is_ready() & np.array([not sequence.is_planned for sequence in forest.sequences], np.bool_)
         if not is_due.any():
             return False

@@ -7,8 +7,8 @@ Every decision about a position is taken before its token is drawn, unless the t
 Dropping a token that was drawn from a q would bias the output.
 """
 
+import functools
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from saguaro.sampling.coupling import Guesses
 from saguaro.speculation.calibration import Calibration
 from saguaro.speculation.messages import DraftStep, Pace
 from saguaro.speculation.prices import Prices
-from saguaro.theory.trees import expansion_gain
+from saguaro.theory.trees import Shape, expansion_gain
 
 # Where the size is free, a rival that is less likely than this does not become a node.
 LEAST_CHANCE = 0.004
@@ -38,6 +38,11 @@ class Limits(NamedTuple):
     fixed_size: Flags
     depth: Ints
     nodes: Ints
+
+
+@functools.lru_cache(256)
+def _limits_of(shape: Shape) -> tuple[int, ...]:
+    return tuple(getattr(shape, name) for name in Limits._fields)
 
 
 class Selection(NamedTuple):
@@ -59,8 +64,8 @@ class Grower:
     def read_shapes(self) -> None:
         """To be called when a sequence has come or gone."""
         sequences = self._forest.sequences
-        fields = [[getattr(sequence.shape, name) for sequence in sequences] for name in Limits._fields]
-        width, children, fixed_depth, fixed_size, depth, nodes = np.array(fields, np.int64)
+        rows = np.array([_limits_of(sequence.shape) for sequence in sequences], np.int64)
+        width, children, fixed_depth, fixed_size, depth, nodes = rows.reshape(-1, len(Limits._fields)).T.copy()
         self.limits = Limits(width, children, fixed_depth > 0, fixed_size > 0, depth, nodes)
         self.sampled = np.array([sequence.sampler.rules.temperature > 0 for sequence in sequences], np.bool_)
         self._has_grammars = any(sequence.sampler.parsed is not None for sequence in sequences)
@@ -145,7 +150,8 @@ class Grower:
         weakest = np.ones(len(limits.nodes))
         np.minimum.at(weakest, owners, self._forest.nodes.chance[selection.sent])
         is_full = np.bincount(owners, minlength=len(weakest)) >= limits.nodes
-        return np.maximum(weakest * is_full, selection.price * ~limits.fixed_size)
+        prices: Doubles = np.maximum(weakest * is_full, selection.price * ~limits.fixed_size)
+        return prices
 
     def _in_branches(self, starts: Ints) -> Flags:
         is_start = np.zeros(len(self._forest), np.bool_)
@@ -155,7 +161,7 @@ class Grower:
     def _frontier(self, among: Flags, limits: Limits) -> Ints:
         """The nodes that each branch would expand next."""
         nodes = self._forest.nodes
-        unexpanded = np.flatnonzero(among & (nodes.guess < 0))
+        unexpanded = (among & (nodes.guess < 0)).nonzero()[0]
         owners, branches = nodes.owner[unexpanded], nodes.branch[unexpanded]
         progress = np.where(limits.fixed_depth[owners], nodes.steps[branches], nodes.level[unexpanded])
         chances = nodes.chance[unexpanded] * (progress < limits.depth[owners])
@@ -194,16 +200,17 @@ class Grower:
         owners = forest.nodes.owner[nodes]
         guesses = drafter.guess(forest, nodes, proposing=kind != "plan")
         if self._has_grammars:
-            self._drop_illegal(guesses, owners.tolist(), forest.paths(nodes))
+            self._drop_illegal(guesses, nodes)
         odds = self.calibration.odds(guesses, self.sampled[owners], from_backup=kind == "backup")
         forest.note_guesses(nodes, guesses, odds)
         return nodes, guesses, odds
 
-    def _drop_illegal(self, guesses: Guesses, owners: Sequence[int], paths: Sequence[list[int]]) -> None:
+    def _drop_illegal(self, guesses: Guesses, nodes: Ints) -> None:
         """A drafter without a model knows nothing of grammars."""
-        for row, (owner, path) in enumerate(zip(owners, paths, strict=True)):
-            sampler, token = self._forest.sequences[owner].sampler, int(guesses.tokens[row, 0])
+        forest = self._forest
+        for row, node in enumerate(nodes.tolist()):
+            sampler, token = forest.sequences[forest.nodes.owner[node]].sampler, int(guesses.tokens[row, 0])
             if sampler.parsed is None or token < 0 or guesses.q[row] is not None:
                 continue
-            if not sampler.parsed.along(path).admits(token, sampler.rules.end_ids):
+            if not sampler.parsed.along(forest.path(node)).admits(token, sampler.rules.end_ids):
                 guesses.tokens[row], guesses.scores[row] = -1, -np.inf

@@ -1,6 +1,6 @@
 """Speculative decoding: the draft and the target take turns on the same hardware."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -22,6 +22,9 @@ class InlineSpeculator:
 
     def close(self, sequence: int) -> None:
         self._proposer.close(sequence)
+
+    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+        pass
 
     def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
         proposer = self._proposer

@@ -69,6 +69,9 @@ class Report(msgspec.Struct):
     tested: int = 0  # first choices of the draft that the target has since judged
     right: int = 0
 
+    def __add__(self, later: "Report") -> "Report":
+        return Report(self.steps + later.steps, self.tested + later.tested, self.right + later.right)
+
 
 class Reply(msgspec.Struct, tag=True):
     round: int

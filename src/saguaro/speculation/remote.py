@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -48,6 +48,9 @@ class RemoteSpeculator:
         self._clock = clock
         self._sequences: dict[int, Open] = {}  # kept up to date, to brief a new speculator
         self._round = 0
+        self._unanswered: list[int] = []  # the sequences of that round's asks, until the reply comes
+        self._allowed_s = 0.0  # for that reply
+        self._proposals: dict[int, Proposal] = {}  # by sequence, until the engine takes them
         self._report = Report()
         self.freedom = Freedom("ssd")  # until the speculator has said
         self._step_s = 0.0  # the longest of the recent steps
@@ -76,19 +79,25 @@ class RemoteSpeculator:
 
     def close(self, sequence: int) -> None:
         del self._sequences[sequence]
+        self._proposals.pop(sequence, None)
         self._tell(Close(sequence))
 
+    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+        if self.is_ready:
+            self._ask(list(asks), pace, other_rows)
+
     def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
-        proposals = [Proposal() for _ in asks]
         self._maintain()
-        if self.is_ready and asks:
-            try:
-                proposals = self._exchange(list(asks), pace, other_rows)
-            except ChannelClosed as error:
-                self._give_up(str(error))
+        try:
+            self._await_reply()
+            if self.is_ready:
+                self._ask([ask for ask in asks if ask.sequence not in self._proposals], pace, other_rows)
+                self._await_reply()
+        except ChannelClosed as error:
+            self._give_up(str(error))
         for ask in asks:
             self._sequences[ask.sequence].output += ask.verified
-        return proposals
+        return [self._proposals.pop(ask.sequence, Proposal()).cut(ask.room) for ask in asks]
 
     def _maintain(self) -> None:
         """Notices a failure and moves a restart along, without waiting for anything."""
@@ -119,6 +128,7 @@ class RemoteSpeculator:
 
     def shutdown(self) -> None:
         self.is_ready, self._has_grammars, self._held_pages = False, False, 0
+        self._unanswered, self._proposals = [], {}
         channel, self._channel = self._channel, None
         if channel is not None:
             channel.close()
@@ -132,24 +142,33 @@ class RemoteSpeculator:
                 self._tell(sequence)
         return self.is_ready
 
-    def _exchange(self, asks: list[Ask], pace: Pace, other_rows: int) -> list[Proposal]:
+    def _ask(self, asks: list[Ask], pace: Pace, other_rows: int) -> None:
+        if not asks:
+            return
         self._round += 1
         self._tell(Propose(self._round, asks, pace, other_rows))
+        self._unanswered = [ask.sequence for ask in asks]
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
         unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
         steps = 2 + max(min(ask.room, ask.depth) for ask in asks) + unread
-        allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s) + self._compiling_s
+        self._allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s) + self._compiling_s
         self._compiling_s = 0.0
-        deadline = self._clock() + allowed_s
+
+    def _await_reply(self) -> None:
+        deadline = self._clock() + self._allowed_s
         for _ in range(_MOST_UNREAD):
-            if (reply := self._receive(max(0.0, deadline - self._clock()))) is None:
+            if not self._unanswered or self._receive(max(0.0, deadline - self._clock())) is None:
                 break
-            if isinstance(reply, Reply) and reply.round == self._round:  # any other is stale
-                self._measure(reply.report.steps)
-                self._report = reply.report
-                self._good_rounds += 1
-                return reply.proposals
-        raise ChannelClosed(f"it gave no reply within {allowed_s:.1f} s")
+        if self._unanswered:
+            raise ChannelClosed(f"it gave no reply within {self._allowed_s:.1f} s")
+
+    def _accept(self, reply: Reply) -> None:
+        answers = zip(self._unanswered, reply.proposals, strict=True)
+        self._proposals |= {sequence: proposal for sequence, proposal in answers if sequence in self._sequences}
+        self._unanswered = []
+        self._measure(reply.report.steps)
+        self._report += reply.report
+        self._good_rounds += 1
 
     def _measure(self, steps: list[DraftStep]) -> None:
         self._step_s = max([0.99 * self._step_s, *(step.seconds for step in steps)])
@@ -168,6 +187,8 @@ class RemoteSpeculator:
             raise ChannelClosed(message.reason[:1000])
         if isinstance(message, Reply | Closed):
             self._held_pages = message.held_pages
+        if isinstance(message, Reply) and message.round == self._round and self._unanswered:  # any other is stale
+            self._accept(message)
         return message
 
     def _give_up(self, reason: str) -> None:

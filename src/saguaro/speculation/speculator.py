@@ -1,6 +1,6 @@
 """The engine's view of speculation. Which implementation it is given is what the mode means."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from saguaro.drafters.proposal import Proposal
@@ -20,8 +20,17 @@ class Speculator(Protocol):
 
     def close(self, sequence: int) -> None: ...
 
+    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+        """Hears the coming asks early, so that it can answer them while the engine commits the round.
+
+        Each of these sequences will be asked about or closed. Its room may then turn out smaller.
+        """
+
     def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
-        """One proposal for each ask. Called before every target pass, even with no asks."""
+        """One proposal for each ask. Called before every target pass, even with no asks.
+
+        `other_rows` are those of the pass beside the proposals' nodes.
+        """
 
     def take_report(self) -> Report:
         """What it has done since the last call."""
@@ -41,6 +50,9 @@ class NoSpeculator:
         pass
 
     def close(self, sequence: int) -> None:
+        pass
+
+    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
         pass
 
     def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:

@@ -90,15 +90,14 @@ def tokens_per_second(recipe: Recipe, costs: Costs, rates: Rates) -> Numbers:
     all_hit = hits**batch
     missed = batch * (1 - hits) / np.maximum(1e-9, 1 - all_hit)  # in a round that has any misses
 
-    round_s = costs.overhead_s(batch)
+    round_s, steps_done = costs.overhead_s(batch), 0
     for chance, count in ((all_hit, 0), (1 - all_hit, missed)):
         nodes = (batch - count) * hit.nodes + count * miss.nodes
         for stretch in (1 - costs.jitter, 1 + costs.jitter):
             busy_s, done = _drafting_ahead(recipe, costs, nodes, stretch * costs.verify_s(batch + nodes))
-            finishing_s = all_hit * _finishing_s(recipe, costs, done, 0)
-            finishing_s += (1 - all_hit) * _finishing_s(recipe, costs, done, missed)
-            round_s = round_s + chance * (busy_s + finishing_s) / 2
-    return tokens / round_s
+            round_s, steps_done = round_s + chance * busy_s / 2, steps_done + chance * done / 2
+    round_s = round_s + all_hit * _finishing_s(recipe, costs, steps_done, 0)
+    return tokens / (round_s + (1 - all_hit) * _finishing_s(recipe, costs, steps_done, missed))
 
 
 def _drafting_s(recipe: Recipe, costs: Costs, steps: Numbers, proposals: Numbers) -> Numbers:

@@ -13,8 +13,9 @@ from saguaro.theory.trees import Shape, tree_width
 MOST_DEPTH, MOST_NODES, MOST_BUDGET = 12, 127, 256
 AUTOMATIC = Shape.tree(MOST_NODES, MOST_DEPTH, fixed_depth=False, fixed_size=False)
 
-_DEPTHS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12)
-_NODES_PER_DEPTH = (1, 1.4, 2, 3, 4, 6, 9, 14, 24)
+_DEPTHS = (1, 2, 3, 4, 5, 6, 8, 12)
+_NODES_PER_DEPTH = (1, 1.4, 2, 3, 5, 9, 16)
+_BACKUP_STEPS = (1, 3, MOST_DEPTH)
 _BUDGETS = (1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 90, 128, 180, 256)
 
 
@@ -82,7 +83,7 @@ def _recipes(freedom: Freedom, shape: Shape, batch: int, most_budget: int) -> li
         ahead_width=width if shape.fixed_depth else 1,
         interruptible=freedom.interruptible,
     )
-    steps = depth if shape.fixed_depth else np.minimum(depth, np.array([1, 2, 4, MOST_DEPTH])[:, None, None, None])
+    steps = depth if shape.fixed_depth else np.minimum(depth, np.array(_BACKUP_STEPS)[:, None, None, None])
     return [ahead._replace(backup=name, backup_steps=steps if name == "draft" else 0) for name in freedom.backups]
 
 

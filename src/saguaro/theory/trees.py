@@ -42,6 +42,10 @@ class Shape(msgspec.Struct, frozen=True):
         """The most children that a node gets. A shallow tree needs many to reach its size."""
         return 1 if self.is_chain else max(6, 2 * math.ceil(self.nodes / max(1, self.depth)))
 
+    def useful_nodes(self, nodes: int, depth: int) -> int:
+        """How many of that many nodes fit into that depth."""
+        return min(nodes, depth) if self.is_chain or not depth else nodes
+
 
 def tree_width(nodes: Numbers) -> Numbers:
     """Wider steps than this add next to nothing to a tree of that size."""
