@@ -13,7 +13,10 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.inside_s = 0.0
-        for owner, name in [(_native.Program, "run"), *((_native.Machine, name) for name in ("draw", "copy_slots"))]:
+        for owner, name in [
+            (_native.Program, "run"),
+            *((_native.Machine, name) for name in ("draw", "copy_slots", "penalize")),
+        ]:
             setattr(owner, name, self._timed(getattr(owner, name)))
 
     def _timed(self, function: Any) -> Any:

@@ -37,7 +37,7 @@ CONTESTANTS: dict[str, dict[str, Any]] = {
     "ar": {"mode": "ar"},
 }
 OTHER_SHAPES: dict[str, dict[str, Any]] = {
-    **{f"sd, chain of {depth}": {"mode": "sd", "lookahead": depth} for depth in (3, 5, 6)},
+    **{f"sd, chain of {depth}": {"mode": "sd", "lookahead": depth} for depth in (3, 5)},
     **{f"sd, {n} nodes, depth {d}": {"mode": "sd", "tree_nodes": n, "lookahead": d} for n, d in ((15, 5), (63, 6))},
 }
 
@@ -76,7 +76,8 @@ class Studies:
 
     def speeds(self) -> Points:
         """The contestants take turns, and each figure is the median of its turns."""
-        runs = [(name, temperature, BATCHES, 1.0) for temperature in TEMPERATURES[:2] for name in CONTESTANTS]
+        runs = [(name, 0.0, BATCHES, 1.0) for name in CONTESTANTS]
+        runs += [("ssd", 0.7, BATCHES, 1.0), ("sd", 0.7, BATCHES, 1.0), ("sd, chain of 4", 0.7, (1,), 1.0)]
         runs += [("ssd", 0.0, (16,), 1.1), *((name, 0.0, (1, 16), 1.0) for name in OTHER_SHAPES)]
         turns = [[self._paced(turn, *run) for run in runs] for turn in range(self._options.turns)]
         points = []

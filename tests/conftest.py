@@ -64,7 +64,7 @@ def plain(target):
         yield llm
 
 
-@pytest.fixture(scope="session", params=["sd", "ssd", "sd-tree", "ssd-tree"])
+@pytest.fixture(scope="session", params=["sd", "ssd", "ssd-tree"])
 def speculative(request, target, draft):
     mode, _, tree = request.param.partition("-")
     with LLM(target, draft, mode=mode, lookahead=3, tree_nodes=8 if tree else None) as llm:

@@ -111,7 +111,7 @@ def test_a_file_of_mixed_types_on_one_rank_and_on_four(tmp_path):
         with LLM(path, tensor_parallel_size=ranks) as llm:
             # Activations are rounded to eight bits, which is all that differs.
             assert (
-                tiny.all_logits(tiny.engine_of(llm).verifier._runner, range(30)) - expected
+                tiny.all_logits(tiny.engine_of(llm).verifier.runner, range(30)) - expected
             ).norm() < 0.02 * expected.norm()
     with pytest.raises(SaguaroError, match="already quantised, and keeps its values"):
         LLM(path, quantization="int4")

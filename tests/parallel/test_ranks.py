@@ -28,7 +28,7 @@ def test_logits_match_one_rank(tmp_path, ranks, options):
     folder, logits = tiny.save(tiny.random_model(**shape), tmp_path), []
     for size in (1, ranks):
         with LLM(folder, tensor_parallel_size=size, **options) as llm:
-            logits.append(tiny.all_logits(tiny.engine_of(llm).verifier._runner, range(0, 267, 13)))
+            logits.append(tiny.all_logits(tiny.engine_of(llm).verifier.runner, range(0, 267, 13)))
     torch.testing.assert_close(*logits, atol=2e-4, rtol=0)
 
 

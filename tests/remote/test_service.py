@@ -67,7 +67,7 @@ def test_the_handshake_checks_the_tokenizer_and_the_version(oracle, target, addr
     with pytest.raises(SaguaroError, match=r"tokenizer of the draft .* token 5 is"):
         LLM(tiny.save(oracle, tmp_path, tiny.byte_tokenizer(swap=(5, 9))), speculator=address)
     monkeypatch.setattr(protocol, "VERSION", 99)
-    with pytest.raises(SaguaroError, match="speaks protocol 99 and the speculator 1"):
+    with pytest.raises(SaguaroError, match="speaks protocol 99 and the speculator 2"):
         LLM(target, speculator=address)
 
 

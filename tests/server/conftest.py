@@ -80,8 +80,9 @@ def says(served, monkeypatch):
         engine, tokenizer = served.parts.engine, served.parts.intake.tokenizer
         tokens = [*tokenizer.encode(text, special_tokens=False), *[tokenizer.eos_id] * 9]
 
-        def decide(backend, logits, states, drafted):
-            return [tokens[state.position - state.rules.first_end] for state in states]
+        def decide(backend, logits, sites, drafted):
+            starts = [sites.samplers[owner].rules.first_end for owner in sites.owners]
+            return [tokens[sites.position(row) - start] for row, start in enumerate(starts)]
 
         monkeypatch.setattr(engine.verifier.coupling, "decide", decide)
 

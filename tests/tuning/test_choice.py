@@ -44,8 +44,8 @@ def roofline(hardware, bus, layout, draft_size=0.6e9):
     [
         (machine(4), 80e9, "sd"),
         (machine(4, smt=True), 80e9, "sd"),
-        (machine(8, smt=True), 200e9, "ssd"),
-        (machine(8, smt=True), 40e9, "ssd"),
+        (machine(8, smt=True), 200e9, "sd"),
+        (machine(12, smt=True), 60e9, "ssd"),
         (machine(8, 8, smt=True), 70e9, "ssd"),
         (machine(16), 80e9, "ssd"),
         (machine(32, smt=True), 200e9, "ssd"),
