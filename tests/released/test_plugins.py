@@ -40,3 +40,12 @@ def test_a_planner_and_a_backup_beside_a_draft_model(target, draft, plain, optio
     assert result.stats.cache_misses > 0
     # The first outcome may come before anything has been planned.
     assert result.stats.cache_hits + result.stats.cache_misses >= result.stats.rounds - 1
+
+
+@pytest.mark.parametrize("tree_nodes", [None, 7])
+@pytest.mark.parametrize("role", ["draft", "backup"])
+def test_a_drafter_sees_only_chains_in_an_engine_that_grows_trees(flat, draft, role, tree_nodes):
+    with LLM(flat, **{"draft": draft, role: COUNTER}, mode="ssd", tree_nodes=tree_nodes, cache_budget=1) as llm:
+        [result] = llm.generate([9], COUNTING)
+    assert result.outputs[0].token_ids == list(range(10, 51))
+    assert result.stats.accepted_tokens > 0

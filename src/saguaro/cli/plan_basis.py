@@ -13,8 +13,8 @@ from saguaro.theory.forecast import Costs, Rates, Recipe, tokens_per_second
 from saguaro.theory.search import AUTOMATIC, Freedom, best_recipe
 
 # The engine's own time, which a model's time leaves out, as the paced benchmark shows it on one Zen 4 core.
-_OWN_ROUND_S = Curve({1: 0.0012, 16: 0.0027})  # by batch size
-_OWN_STEP_S = Curve({1: 0.0004, 256: 0.0008})  # by rows
+_OWN_ROUND_S = Curve({1: 0.0013, 16: 0.0026})  # by batch size
+_OWN_STEP_S = Curve({1: 0.00065, 256: 0.001})  # by rows
 
 
 @dataclass(frozen=True)

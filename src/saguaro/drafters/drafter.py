@@ -20,7 +20,7 @@ class Adoption(NamedTuple):
 class NodeDrafter:
     """Guesses the tokens after nodes of the forest. Only `guess` is required."""
 
-    has_rivals = False  # its guesses list other tokens than its choice, from which a tree can branch
+    has_rivals = False  # its guesses list other tokens than its choice, and it can go on from any of them
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
         """All in one batch. `nodes` are in order of sequence. Without `proposing`, no child will be made."""

@@ -63,9 +63,9 @@ def branch_tokens(settings: Settings) -> int:
     """The KV slots that every sequence's branches need, beyond whatever the target holds."""
     shape, sequences = proposal_shape(settings), settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
     width = shape.width if shape.fixed_depth else 1
-    each = (settings.cache_budget or USUAL_BUDGET) * width * (shape.depth + 1) + 2 * shape.nodes + 2 * PAGE_SIZE
-    # A sequence on its own gets the largest budget.
-    return max(sequences * each, MOST_BUDGET * (shape.depth + 1))
+    # A sequence on its own gets the largest budget, and no step has more rows than a pass.
+    rows = min(GPU_ROWS, max(MOST_BUDGET, sequences * (settings.cache_budget or USUAL_BUDGET) * width))
+    return rows * (shape.depth + 1) + sequences * 2 * (shape.nodes + PAGE_SIZE)
 
 
 def is_model(draft: str) -> bool:

@@ -183,7 +183,7 @@ class Grower:
         frontier, guesses, odds = self._guess(drafter, frontier, kind)
         nodes = forest.nodes
         owners = nodes.owner[frontier]
-        most = min(forest.candidates, int(limits.children[owners].max()))
+        most = min(forest.candidates, int(limits.children[owners].max())) if drafter.has_rivals else 1
         chances = nodes.chance[frontier, None] * odds[:, :most]
         is_child = (chances >= LEAST_CHANCE) | limits.fixed_size[owners, None]
         is_child[:, 0] = True
