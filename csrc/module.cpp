@@ -205,7 +205,7 @@ NB_MODULE(_native, module) {
     if (groups.size() != scores.size() || chosen.size() != scores.size()) throw std::invalid_argument("bad groups");
     choose({scores.data(), scores.size()}, groups.data(), {quotas.data(), quotas.size()}, chosen.data());
   });
-  nb::class_<Machine>(module, "Machine")
+  nb::class_<Machine>(module, "Machine", nb::is_weak_referenceable())
       .def(nb::init<const std::string&, int, std::vector<int>>())
       .def("copy_slots", &Machine::copy_slots, Unlocked())
       .def("penalize", &Machine::penalize, Unlocked())

@@ -11,7 +11,7 @@ namespace {
 // Most waits end within the tail of one product. After that, other threads may have the core.
 constexpr auto kSpin = std::chrono::microseconds(50);
 // Long enough to bridge the Python between two passes, since waking a sleeper is slow.
-constexpr auto kStayAwake = std::chrono::milliseconds(1);
+constexpr auto kStayAwake = std::chrono::milliseconds(4);
 
 void relax() {
 #if defined(__x86_64__)

@@ -81,6 +81,17 @@ class Recorder:
         return x
 
 
+_PINNED: weakref.WeakValueDictionary[tuple[object, ...], _native.Machine] = weakref.WeakValueDictionary()
+
+
+def _machine(isa: str, threads: int, cores: Sequence[int]) -> _native.Machine:
+    """Models that take turns on the same cores share their threads, which then stay awake from pass to pass."""
+    if not cores:
+        return _native.Machine(isa, threads, [])
+    key = (os.getpid(), isa, threads, tuple(cores))
+    return _PINNED.get(key) or _PINNED.setdefault(key, _native.Machine(isa, threads, list(cores)))
+
+
 class CpuBackend:
     """Batch-invariant: a row's logits are the same bits in any batch and on any number of threads."""
 
@@ -96,8 +107,8 @@ class CpuBackend:
         self.isa = isa or os.environ.get("SAGUARO_CPU_ISA") or supported[0]
         if self.isa not in supported:
             raise OptionError(f"SAGUARO_CPU_ISA is {self.isa!r}, but this CPU runs {', '.join(supported)}")
-        self._machine = _native.Machine(self.isa, threads, list(cores))
-        self._wider = None if with_spare is None else _native.Machine(self.isa, with_spare[0], list(with_spare[1]))
+        self._machine = _machine(self.isa, threads, cores)
+        self._wider = None if with_spare is None else _machine(self.isa, *with_spare)
         self.arena = Arena()
 
     def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
