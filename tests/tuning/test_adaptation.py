@@ -157,7 +157,7 @@ def test_the_budget_settles_where_the_work_fits(verify_s):
         return 0.008 + 0.002 * rows
 
     for pace in run_ahead(Policy(), 200, verify_s, step_s)[50:]:
-        assert 0.6 * verify_s < step_s(1) + 3 * step_s(pace.budget) <= verify_s
+        assert 0.4 * verify_s < step_s(1) + 3 * step_s(pace.budget) <= 0.8 * verify_s
 
 
 def test_one_stall_does_not_decide_the_backup():

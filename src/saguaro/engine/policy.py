@@ -5,6 +5,7 @@ All of it follows from one set of estimates, through the forecast that `saguaro 
 
 import math
 from collections.abc import Sequence as Many
+from dataclasses import replace
 from typing import NamedTuple
 
 from saguaro.engine.estimates import Estimates
@@ -23,6 +24,9 @@ _REVIEW_ROUNDS = 48
 _ROOM_FACTOR = 1.5
 # The budget grows no faster than draft steps of its size are timed.
 _GROWTH = 2
+# A fixed depth is drafted whatever the clock says. A step that overruns costs far more than a few more
+# outcomes gain, so the budget leaves room for this much jitter even while the machine is quiet.
+_LEAST_JITTER = 0.1
 
 
 class Decision(NamedTuple):
@@ -98,6 +102,8 @@ class Policy:
         costs, rates = estimates.refit(), estimates.rates()
         if costs is None:
             return None
+        if shape.fixed_depth:
+            costs = replace(costs, jitter=max(costs.jitter, _LEAST_JITTER))
         rows_each = batch * (shape.width if shape.fixed_depth else 1)
         most_budget = min(MOST_BUDGET, max(Pace().budget, _GROWTH * estimates.largest_step // rows_each))
         recipe = best_recipe(freedom, shape, batch, costs, rates, most_budget)

@@ -15,6 +15,9 @@ from saguaro.theory.trees import POWER, Numbers, miss_share, tree_tokens
 
 # An n-gram backup mostly finds no match. Its proposals count as chains of this length.
 _NGRAM_LENGTH = 2
+# Now and then a verification is short, or the draft slow, by several times the usual jitter, and the verifier
+# then waits. These are the shares of two kinds of round, and how many jitters each lies from the mean.
+_VERIFICATIONS = ((0.2, -4.0), (0.8, 1.0))
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,10 @@ def tokens_per_second(recipe: Recipe, costs: Costs, rates: Rates) -> Numbers:
     round_s, steps_done = costs.overhead_s(batch), 0
     for chance, count in ((all_hit, 0), (1 - all_hit, missed)):
         nodes = (batch - count) * hit.nodes + count * miss.nodes
-        for stretch in (1 - costs.jitter, 1 + costs.jitter):
-            busy_s, done = _drafting_ahead(recipe, costs, nodes, stretch * costs.verify_s(batch + nodes))
-            round_s, steps_done = round_s + chance * busy_s / 2, steps_done + chance * done / 2
+        for share, jitters in _VERIFICATIONS:
+            verify_s = max(0.1, 1 + jitters * costs.jitter) * costs.verify_s(batch + nodes)
+            busy_s, done = _drafting_ahead(recipe, costs, nodes, verify_s)
+            round_s, steps_done = round_s + chance * share * busy_s, steps_done + chance * share * done
     round_s = round_s + all_hit * _finishing_s(recipe, costs, steps_done, 0)
     return tokens / (round_s + (1 - all_hit) * _finishing_s(recipe, costs, steps_done, missed))
 
