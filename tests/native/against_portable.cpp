@@ -49,7 +49,8 @@ std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half
   const Weights angles(Storage::kFloat16, 0, false, 64, kHeadDim);
   const std::vector<float> ones(kWidth, 1.0f);
   std::vector<float> kv(48 * 2 * kHeadDim), out(kRows * kHeadDim / 2);
-  Program program(kernels, std::make_shared<Pool>(threads, std::vector<int>{}));
+  Pool pool(threads, std::vector<int>{});
+  Program program(kernels);
   const Value x{0, kWidth, false}, product{1, kWidth, false}, qkv{2, kWidth, false}, cos_sin{3, kHeadDim, false};
   const Value mixed{4, kHeadDim, false}, result{5, kHeadDim / 2, false};
   program.embed(weights.matrix, 0, x);
@@ -64,7 +65,7 @@ std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half
   std::vector<Row> rows;
   for (int i = 0; i < kRows; ++i) rows.push_back({i, i, i, 0, i + 1, 0});
   for (int first = 0; first < kRows; first += chunk) {
-    program.run({&rows[first], pages, pages, 16}, std::min(chunk, kRows - first), nullptr, 0, result,
+    program.run(pool, {&rows[first], pages, pages, 16}, std::min(chunk, kRows - first), nullptr, 0, result,
                 &out[first * result.width]);
   }
   return out;
