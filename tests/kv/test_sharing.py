@@ -22,7 +22,8 @@ def test_a_page_that_was_found_is_no_longer_idle():
     pool, tokens = PagePool(2, 4, idle_limit=0), [1, 2, 3, 4, 5]
     first, second = PageTable(pool), PageTable(pool)
     first.reserve(4)
-    first.publish(tokens, 4)
+    first.length = 4
+    first.publish(tokens)
     first.release()
     assert second.share_prefix(tokens) == 4
     assert pool.allocate() not in second.pages

@@ -121,9 +121,16 @@ def test_a_speculator_that_shares_the_device_is_a_thread(target, draft, plain, m
 
 def test_ctrl_c_waits_for_the_round_and_leaves_the_engine_usable(speculative, plain, monkeypatch):
     engine = tiny.engine_of(speculative)
-    commit, done, press = engine._commit, [], lambda: signal.raise_signal(signal.SIGINT)
+    commit, done = engine._commit, []
+
+    def commit_and_press(*args):
+        done.append(commit(*args))
+        if len(done) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return done[-1]
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "_commit", lambda *args: done.append(commit(*args)) or (len(done) == 1 and press()))
+        patch.setattr(engine, "_commit", commit_and_press)
         speculative.generate(["a", "b"], LONG)
     assert len(done) == 2
     assert not engine.is_busy
