@@ -23,7 +23,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/pool.cpp csrc/program.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/pool.cpp csrc/program.cpp csrc/mixers.cpp csrc/experts.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One kernel source, compiled for each instruction set. csrc/dispatch.h picks one at run time.

@@ -12,7 +12,8 @@ from benchmarks.recording import read_scored
 from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
-from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.loader import load_decoder
+from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner

@@ -15,7 +15,8 @@ from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
 from saguaro.models.architecture import EMBEDDING
-from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.loader import load_decoder
+from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize

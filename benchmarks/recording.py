@@ -16,7 +16,8 @@ from saguaro.kv.batch import Span
 from saguaro.launch.capacity import CPU_ROWS, make_pool
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.loader import load_decoder
+from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
 from saguaro.ops.backend import Draws
 from saguaro.request import SamplingParams

@@ -19,7 +19,8 @@ from saguaro.kv.batch import Span
 from saguaro.kv.pages import PAGE_SIZE, PagePool
 from saguaro.launch.capacity import CPU_ROWS
 from saguaro.machine.hardware import Hardware, cpu_name
-from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.loader import load_decoder
+from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.cpu_layout import Arena

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.recording import Scored
 from saguaro.kv.batch import PAGES_AT, POSITION, TOKEN, Batch
+from saguaro.kv.changes import Changes
 from saguaro.launch.capacity import make_pool
 from saguaro.ops.backend import Draws, Ranking
 from saguaro.ops.cpu import CpuBackend
@@ -96,5 +97,5 @@ class PacedRunner(Runner):
             self.backend.wait(time.perf_counter())
         return logits
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def apply(self, changes: Changes) -> None:
         pass

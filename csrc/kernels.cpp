@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <initializer_list>
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -18,11 +19,14 @@ namespace {
 #include "kernels/rows.h"
 #include "kernels/product.h"
 #include "kernels/attention.h"
+#include "kernels/recurrence.h"
 #include "kernels/draw.h"
 // clang-format on
 }  // namespace
 
 extern const Kernels SAGUARO_TABLE;
-const Kernels SAGUARO_TABLE = {product, add, norm, gate, rotate_and_store, copy_slot, attend, cutoff, normalizer, draw};
+const Kernels SAGUARO_TABLE = {product,          add,        norm,   activate, gate,       add_weighted,
+                               rotate_and_store, copy_slot,  attend, convolve, delta_head, fold,
+                               cutoff,           normalizer, draw};
 
 }  // namespace saguaro

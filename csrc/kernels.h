@@ -38,6 +38,9 @@ struct Row {
   int32_t pages_at;    // where its page table starts in Batch::pages
   int32_t shared;      // positions below this are found through the page table
   int32_t private_at;  // the slots of the remaining positions start here in Batch::slots
+  int32_t state;       // its sequence's recurrent state
+  int32_t settled;     // positions below this are verified, and go straight into that state
+  int32_t save;        // a state that gets a copy of it after this row, or -1
 };
 
 struct Batch {
@@ -45,6 +48,12 @@ struct Batch {
   const int32_t* pages;
   const int32_t* slots;
   int page_size;
+
+  // Where a row finds a position that it sees.
+  __attribute__((always_inline)) int slot_at(const Row& row, int position) const {
+    if (position >= row.shared) return slots[row.private_at + position - row.shared];
+    return pages[row.pages_at + position / page_size] * page_size + position % page_size;
+  }
 };
 
 // One layer's keys and values: [slot / kLanes][kv head][keys, values][kLanes * padded_dim].
@@ -52,13 +61,81 @@ struct Batch {
 struct Cache {
   uint8_t* data;
   bool half;  // float16, else float32
-  int kv_heads, head_dim, padded_dim;
+  int slots, kv_heads, head_dim, padded_dim;
 };
 
-struct HeadNorm {
-  const float* query;  // both null, or both of head_dim values
-  const float* key;
+// ops/rules.py describes these four.
+struct Attending {
+  int heads;
+  float scale;
+  int window;
+  bool stores;
+  const float *query_norm, *key_norm, *value_norm;
   float eps;
+  const float* sinks;
+  float growth;
+  int growth_period;
+};
+
+enum class Curve { kSilu, kGelu, kSigmoid, kTanh };
+
+struct Activation {
+  Curve curve;
+  float slope, limit, shift;
+};
+
+struct Routing {
+  int chosen;
+  bool is_sigmoid, renormalizes;
+  float scale;
+  const float *selection_bias, *expert_scales;
+};
+
+struct DeltaRule {
+  const float *taps, *rates, *step_bias, *norm;
+  float eps;
+  int key_heads;
+  bool is_tiled;
+};
+
+// Values that share a tile of a delta net's state. A tile then fits the first cache.
+constexpr int kTileValues = 2 * kLanes;
+constexpr int kMostTaps = 16;
+
+// One recurrent layer's memory. A plain convolution has no heads.
+//
+// A state is the last inputs as [position % taps][channel], then [head][tile][key][kTileValues].
+// A slot logs what an unverified row would add to it: the input, then for each head the key, the
+// correction of the values, and the decay.
+struct Memory {
+  float* states;
+  float* logs;
+  int state_count, slots;
+  int channels, taps, heads, key_dim, value_dim;
+
+#define SAGUARO_LAYOUT __attribute__((always_inline))
+  SAGUARO_LAYOUT static size_t padded(int count) { return (count + kTileValues - 1) / kTileValues * kTileValues; }
+  SAGUARO_LAYOUT size_t head_floats() const { return key_dim * padded(value_dim); }
+  SAGUARO_LAYOUT size_t entry_floats() const { return padded(key_dim) + padded(value_dim) + kLanes; }
+  SAGUARO_LAYOUT size_t state_floats() const { return taps * padded(channels) + heads * head_floats(); }
+  SAGUARO_LAYOUT size_t log_floats() const { return padded(channels) + heads * entry_floats(); }
+  SAGUARO_LAYOUT float* input_in_state(int state, int position) const {
+    return states + state * state_floats() + (position + taps) % taps * padded(channels);
+  }
+  SAGUARO_LAYOUT float* head_in_state(int state, int head) const {
+    return states + state * state_floats() + taps * padded(channels) + head * head_floats();
+  }
+  SAGUARO_LAYOUT float* input_in_log(int slot) const { return logs + slot * log_floats(); }
+  SAGUARO_LAYOUT float* entry_in_log(int slot, int head) const {
+    return input_in_log(slot) + padded(channels) + head * entry_floats();
+  }
+#undef SAGUARO_LAYOUT
+};
+
+// The rows of a batch that belong to one sequence, in order.
+struct Sequence {
+  const int* rows;
+  int count;
 };
 
 struct Filter {
@@ -83,6 +160,7 @@ struct Rows {
 // A matrix product, for one storage format. Inputs are first rewritten, one tile of rows at a time.
 struct Product {
   int tile_rows;
+  int piece_bytes;  // a prepared tile lies as [piece][row]
   size_t (*row_bytes)(const Matrix&);
   void (*prepare)(const Matrix&, Rows tile, uint8_t* prepared);
   // Computes kStripPanels panels, `step` apart from `panel` on, for one prepared tile.
@@ -94,12 +172,21 @@ struct Kernels {
   Product (*product)(const Matrix&);
   void (*add)(const float* a, const float* b, float* out, int width);
   void (*norm)(const float* x, const float* weight, float eps, float* out, int width);
-  void (*gate)(const float* gate_up, float* out, int width);
+  void (*activate)(const Activation&, const float* x, float* out, int width);
+  void (*gate)(const Activation&, const float* gate_up, float* out, int width);
+  void (*add_weighted)(const float* x, float weight, float* sums, int width);
   // Normalises and rotates one row's queries and keys in place, then stores its keys and values.
-  void (*rotate_and_store)(const Cache&, const HeadNorm&, int heads, const float* cos_sin, int slot, float* qkv);
+  void (*rotate_and_store)(const Cache&, const Attending&, const float* cos_sin, int pairs, int slot, float* qkv);
   void (*copy_slot)(const Cache&, int from, int to);
   // Attention of one KV head for rows that share a page table.
-  void (*attend)(const Cache&, const Batch&, int heads, int kv_head, Rows qkv, Rows out);
+  void (*attend)(const Cache&, const Batch&, const Attending&, int kv_head, Rows qkv, Rows out);
+  // The causal convolution of the channels [first, end). `taps` lies as [tap][channel], oldest first.
+  void (*convolve)(const Memory&, const Batch&, Sequence, const float* taps, int first, int end, Rows x, Rows out);
+  // One value head of the delta net. `x` has the op's input, and `convolved` its first channels.
+  void (*delta_head)(const Memory&, const Batch&, Sequence, const DeltaRule&, int head, Rows x, Rows convolved,
+                     Rows out);
+  // Moves accepted rows from the log into a state. The first of them is at `position`.
+  void (*fold)(const Memory&, int state, int position, const int* slots, int count);
   float (*cutoff)(const float* logits, int vocab, const Filter&);
   double (*normalizer)(const float* logits, int vocab, double temperature, float floor);
   void (*draw)(const float* logits, int vocab, const Draw&, int count, int64_t* tokens, float* scores);

@@ -1,4 +1,4 @@
-// The Python binding. ops/cpu.py is its only caller; it checks indices and keeps arrays alive.
+// The Python binding. ops/cpu.py is its only caller; it checks shapes, and keeps alive what a program was given.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -29,6 +30,12 @@ using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;  // rows 
 using WritableLogits = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
+void check_copies(const std::vector<int>& from, const std::vector<int>& to, int limit) {
+  if (from.size() != to.size() || !all_below(from, limit) || !all_below(to, limit)) {
+    throw std::out_of_range("a copy names a slot or state that does not exist");
+  }
+}
+
 // An instruction set and the threads that run it.
 struct Machine {
   const Kernels* kernels = nullptr;
@@ -51,11 +58,32 @@ struct Machine {
   }
 
   void copy_slots(const std::vector<Cache>& layers, const std::vector<int>& from, const std::vector<int>& to) {
-    if (from.size() != to.size()) throw std::invalid_argument("bad slots");
+    for (const Cache& layer : layers) check_copies(from, to, layer.slots);
     const Pool::Turn turn = pool->take_turn();
     pool->for_each(layers.size(), [&](int layer) {
       for (size_t i = 0; i < from.size(); ++i) kernels->copy_slot(layers[layer], from[i], to[i]);
     });
+  }
+
+  void copy_states(const std::vector<Memory>& layers, const std::vector<int>& from, const std::vector<int>& to) {
+    for (const Memory& layer : layers) check_copies(from, to, layer.state_count);
+    const Pool::Turn turn = pool->take_turn();
+    pool->for_each(layers.size(), [&](int layer) {
+      float* states = layers[layer].states;
+      const size_t size = layers[layer].state_floats();
+      for (size_t i = 0; i < from.size(); ++i) std::memmove(states + to[i] * size, states + from[i] * size, 4 * size);
+    });
+  }
+
+  void fold(const std::vector<Memory>& layers, int state, int position, const std::vector<int>& slots) {
+    for (const Memory& layer : layers) {
+      if (position < 0 || !is_below(state, layer.state_count) || !all_below(slots, layer.slots)) {
+        throw std::out_of_range("the path names a slot or state that does not exist");
+      }
+    }
+    const Pool::Turn turn = pool->take_turn();
+    pool->for_each(layers.size(),
+                   [&](int layer) { kernels->fold(layers[layer], state, position, slots.data(), slots.size()); });
   }
 
   void penalize(const WritableLogits& logits, const Array<const int64_t, 1>& owners,
@@ -99,7 +127,43 @@ struct Machine {
   }
 };
 
-const float* data_or_null(const std::optional<Vector>& vector) { return vector ? vector->data() : nullptr; }
+// The rules of ops/rules.py, and a batch, as the tuples that they are.
+using Optional = std::optional<Vector>;
+using AttendingFields = std::tuple<int, float, int, bool, Optional, Optional, Optional, float, Optional, float, int>;
+using RoutingFields = std::tuple<int, bool, bool, float, Optional, Optional>;
+using DeltaFields = std::tuple<Vector, Vector, Vector, Vector, float, int, bool>;
+using TablesFields = std::tuple<Array<const int32_t, 2>, Indices, Indices, int>;
+
+const float* data_or_null(const Optional& vector) { return vector ? vector->data() : nullptr; }
+
+template <typename T>
+T plain(T field) {
+  return field;
+}
+const float* plain(const Vector& field) { return field.data(); }
+const float* plain(const Optional& field) { return data_or_null(field); }
+
+template <typename Rule, typename Fields>
+Rule rule_of(const Fields& fields) {
+  return std::apply([](const auto&... field) { return Rule{plain(field)...}; }, fields);
+}
+
+Tables tables_of(const TablesFields& fields) {
+  const auto& [rows, pages, slots, page_size] = fields;
+  if (rows.shape(1) * sizeof(int32_t) != sizeof(Row)) throw std::invalid_argument("bad rows");
+  const Row* first = reinterpret_cast<const Row*>(rows.data());
+  return {{first, rows.shape(0)}, {pages.data(), pages.size()}, {slots.data(), slots.size()}, page_size};
+}
+
+void check_format(const Bank& bank, size_t experts) {
+  const auto format = [](const Matrix& m) {
+    return std::tie(m.storage, m.block, m.has_offset, m.wide_scales, m.outputs, m.inputs);
+  };
+  const auto is_like_first = [&](const Matrix& matrix) { return format(matrix) == format(bank[0]); };
+  if (bank.size() != experts || !std::all_of(bank.begin(), bank.end(), is_like_first)) {
+    throw std::invalid_argument("experts differ in shape or format");
+  }
+}
 
 void bind_data(nb::module_& module) {
   nb::enum_<Storage>(module, "Storage")
@@ -125,12 +189,37 @@ void bind_data(nb::module_& module) {
   nb::class_<Cache>(module, "Cache")
       .def(
           "__init__",
-          [](Cache* self, const Array<uint8_t, 1>& data, bool half, int kv_heads, int dim, int padded) {
-            new (self) Cache{data.data(), half, kv_heads, dim, padded};
+          [](Cache* self, const Array<uint8_t, 1>& data, bool half, int slots, int kv_heads, int dim, int padded) {
+            new (self) Cache{data.data(), half, slots, kv_heads, dim, padded};
           },
           nb::keep_alive<1, 2>())
       .def_ro("kv_heads", &Cache::kv_heads)
       .def_ro("head_dim", &Cache::head_dim);
+  nb::class_<Memory>(module, "Memory")
+      .def("__init__",
+           [](Memory* self, int states, int slots, int channels, int taps, int heads, int key_dim, int value_dim) {
+             if (taps > kMostTaps) throw std::invalid_argument("too many taps");
+             new (self) Memory{nullptr, nullptr, states, slots, channels, taps, heads, key_dim, value_dim};
+           })
+      .def_prop_ro(
+          "floats",
+          [](const Memory& self) { return self.state_count * self.state_floats() + self.slots * self.log_floats(); })
+      .def(
+          "place",
+          [](Memory& self, const Array<float, 1>& data) {
+            self.states = data.data();
+            self.logs = self.states + self.state_count * self.state_floats();
+          },
+          nb::keep_alive<1, 2>())
+      .def_ro("channels", &Memory::channels)
+      .def_ro("heads", &Memory::heads)
+      .def_ro("value_dim", &Memory::value_dim);
+  nb::enum_<Curve>(module, "Curve")
+      .value("silu", Curve::kSilu)
+      .value("gelu", Curve::kGelu)
+      .value("sigmoid", Curve::kSigmoid)
+      .value("tanh", Curve::kTanh);
+  nb::class_<Activation>(module, "Activation").def(nb::init<Curve, float, float, float>());
   nb::class_<Value>(module, "Value", nb::is_weak_referenceable())
       .def(nb::init<int, int, bool>())
       .def_ro("width", &Value::width)
@@ -140,30 +229,36 @@ void bind_data(nb::module_& module) {
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__", [](Program* self, const Machine& on) { new (self) Program(*on.kernels); })
-      .def("embed", &Program::embed, nb::keep_alive<1, 2>())
-      .def(
-          "rotary",
-          [](Program& self, const Vector& frequencies, float scale, Value out) {
-            self.rotary(frequencies.data(), scale, out);
-          },
-          nb::keep_alive<1, 2>())
+      .def("embed", &Program::embed)
+      .def("rotary", [](Program& self, const Vector& frequencies, float scale,
+                        Value out) { self.rotary(frequencies.data(), scale, out); })
       .def("add", &Program::add)
+      .def("multiply", &Program::multiply)
+      .def("scale", &Program::scale)
       .def("join", &Program::join)
-      .def(
-          "norm",
-          [](Program& self, Value x, const Vector& weight, float eps, Value out) {
-            self.norm(x, weight.data(), eps, out);
-          },
-          nb::keep_alive<1, 3>())
-      .def("linear", &Program::linear, nb::keep_alive<1, 3>())
+      .def("columns", &Program::columns)
+      .def("norm", [](Program& self, Value x, const Vector& weight, float eps,
+                      Value out) { self.norm(x, weight.data(), weight.size(), eps, out); })
+      .def("linear", &Program::linear)
+      .def("activate", &Program::activate)
       .def("gate", &Program::gate)
+      .def("experts",
+           [](Program& self, Value x, Value scores, const std::vector<Bank>& gate_up, const Bank& down,
+              const RoutingFields& routing, const Activation& activation, Value out) {
+             for (const Bank& bank : gate_up) check_format(bank, scores.width);
+             check_format(down, scores.width);
+             self.experts(x, scores, {gate_up, down, rule_of<Routing>(routing), activation}, out);
+           })
+      .def("attention", [](Program& self, Value qkv, Value cos_sin, const Cache& cache, const AttendingFields& rule,
+                           Value out) { self.attention(qkv, cos_sin, cache, rule_of<Attending>(rule), out); })
       .def(
-          "attention",
-          [](Program& self, Value qkv, Value cos_sin, const Cache& cache, const std::optional<Vector>& query,
-             const std::optional<Vector>& key, float eps,
-             Value out) { self.attention(qkv, cos_sin, cache, {data_or_null(query), data_or_null(key), eps}, out); },
-          "qkv"_a, "cos_sin"_a, "cache"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a, "out"_a,
-          nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+          "convolve",
+          [](Program& self, Value x, const Memory& memory, const Vector& taps, const Optional& bias, Value out) {
+            self.convolve(x, memory, taps.data(), data_or_null(bias), out);
+          },
+          "x"_a, "memory"_a, "taps"_a, "bias"_a.none(), "out"_a)
+      .def("delta_net", [](Program& self, Value x, const Memory& memory, const DeltaFields& rule,
+                           Value out) { self.delta_net(x, memory, rule_of<DeltaRule>(rule), out); })
       .def("outputs", &Program::outputs)
       .def("visit",
            [](Program& self, Value x, nb::callable visitor) {
@@ -174,15 +269,12 @@ void bind_program(nb::module_& module) {
                visitor(nb::cast(view, nb::rv_policy::reference));
              });
            })
-      .def(
-          "run",
-          [](Program& self, const Machine& on, const Array<const int32_t, 2>& rows, const Indices& pages,
-             const Indices& slots, int page_size, const Indices& outputs, Value result,
-             const Array<float, 2>& destination) {
-            const Batch batch{reinterpret_cast<const Row*>(rows.data()), pages.data(), slots.data(), page_size};
-            self.run(*on.pool, batch, rows.shape(0), outputs.data(), outputs.size(), result, destination.data());
-          },
-          Unlocked());
+      .def("run", [](Program& self, const Machine& on, const TablesFields& whole, const TablesFields& recent,
+                     const Indices& outputs, Value result, const Array<float, 2>& destination) {
+        const Pass pass{tables_of(whole), tables_of(recent), {outputs.data(), outputs.size()}};
+        const nb::gil_scoped_release unlocked;
+        self.run(*on.pool, pass, result, destination.data());
+      });
 }
 
 }  // namespace
@@ -208,6 +300,8 @@ NB_MODULE(_native, module) {
   nb::class_<Machine>(module, "Machine", nb::is_weak_referenceable())
       .def(nb::init<const std::string&, int, std::vector<int>>())
       .def("copy_slots", &Machine::copy_slots, Unlocked())
+      .def("copy_states", &Machine::copy_states, Unlocked())
+      .def("fold", &Machine::fold, Unlocked())
       .def("penalize", &Machine::penalize, Unlocked())
       .def("cutoffs", &Machine::cutoffs, Unlocked())
       .def("normalizers", &Machine::normalizers, Unlocked())

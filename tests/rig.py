@@ -53,7 +53,7 @@ class TableRunner(Runner):
         self.slots = np.full(pool.pages * pool.page_size, 255, np.uint8)
         self.passes = []
 
-    def run(self, batch):
+    def compute(self, batch):
         self.passes.append(len(batch.rows))
         self.slots[batch.rows[:, SLOT]] = batch.rows[:, TOKEN]
         rows = [
@@ -61,8 +61,9 @@ class TableRunner(Runner):
         ]
         return np.array(rows, np.float32).reshape(-1, self.vocab)
 
-    def copy_slots(self, sources, destinations):
-        self.slots[destinations] = self.slots[sources]
+    def apply(self, changes):
+        for source, destination in changes.moves:
+            self.slots[destination] = self.slots[source]
 
 
 class Loopback:

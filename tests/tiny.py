@@ -8,8 +8,10 @@ import torch
 import transformers
 
 from saguaro.kv.batch import Batch, BranchRows, Span
-from saguaro.kv.pages import PagePool
-from saguaro.models.loader import Precision, load_decoder
+from saguaro.kv.hybrid import pool_of
+from saguaro.kv.pages import Seating
+from saguaro.models.loader import load_decoder
+from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
 from saguaro.ops.backend import Draws
 from saguaro.ops.cpu import CpuBackend
@@ -52,15 +54,19 @@ def random_model(family="llama", seed=0, **changes):
         "head_dim": 12,
         "max_position_embeddings": 1024,
         "initializer_range": 0.25,
+        "pad_token_id": None,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **settings | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
-            parameter += 0.2 * torch.randn_like(parameter)
+    for name, tensor in model.state_dict().items():
+        # Norms and scales start as ones, and biases and some routers as zeros, which would hide mistakes.
+        if tensor.dim() == 1 or not tensor.any():
+            tensor += 0.2 * torch.randn_like(tensor)
+        if name.endswith("A_log"):
+            tensor -= 3  # or the state would decay within a token
     return model
 
 
@@ -82,7 +88,9 @@ def save(model, folder, tokenizer=None, **options):
 def runner_for(folder, backend=None, pages=64, page_size=16, **precision):
     backend = backend or CpuBackend()
     decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision))
-    return Runner(decoder, backend, PagePool(pages, page_size))
+    shape = decoder.architecture
+    seating = Seating(shape.window, shape.is_recurrent, 4, 3, pages * page_size)
+    return Runner(decoder, backend, pool_of(pages, page_size, None, seating if shape.window or shape.is_recurrent else None))
 
 
 def forward(runner, spans):
@@ -101,7 +109,7 @@ def branches(pages, rows, page_size=16):
     width = max(map(len, private))
     slots = [[*reversed(own), *[0] * (width - len(own))] for own in private]
     columns = ([0] * len(rows), tokens, shared, [len(own) - 1 for own in private], slots, range(len(rows)))
-    return Batch.of([], page_size).with_branches(BranchRows([pages], *map(np.array, columns)))
+    return Batch.of([], page_size).with_branches(BranchRows([pages], np.array([0]), *map(np.array, columns)))
 
 
 def all_logits(runner, tokens):

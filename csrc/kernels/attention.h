@@ -2,7 +2,8 @@
 //
 // A score is one lane's sum over the head's dimensions. Scores are laid out by position, the
 // softmax reduces them in a fixed shape, and values are added in order of position. None of this
-// depends on which slots hold the keys or on the other rows.
+// depends on which slots hold the keys or on the other rows. A position that has left a row's window
+// has the weight zero, which changes no sum.
 #pragma once
 
 template <typename T>
@@ -28,20 +29,31 @@ void store_head(const Cache& cache, int slot, int kv_head, const float* key, con
   }
 }
 
-void rotate_and_store(const Cache& cache, const HeadNorm& norms, int heads, const float* cos_sin, int slot,
+// Turns the first `pairs` dimensions of a head together with the next `pairs`.
+INLINE void rotate(float* x, const float* cos_sin, int pairs) {
+  for (int i = 0; i < pairs; ++i) {
+    const float a = x[i], b = x[pairs + i], cos = cos_sin[i], sin = cos_sin[pairs + i];
+    x[i] = a * cos - b * sin;
+    x[pairs + i] = b * cos + a * sin;
+  }
+}
+
+void rotate_and_store(const Cache& cache, const Attending& rule, const float* cos_sin, int pairs, int slot,
                       float* qkv) {
-  const int dim = cache.head_dim, half = dim / 2;
-  for (int head = 0; head < heads + cache.kv_heads; ++head) {
-    float* x = qkv + head * dim;
-    if (norms.query) norm(x, head < heads ? norms.query : norms.key, norms.eps, x, dim);
-    for (int i = 0; i < half; ++i) {
-      const float a = x[i], b = x[half + i], cos = cos_sin[i], sin = cos_sin[half + i];
-      x[i] = a * cos - b * sin;
-      x[half + i] = b * cos + a * sin;
-    }
-    if (head < heads) continue;
-    const auto store_as = cache.half ? store_head<Half> : store_head<float>;
-    store_as(cache, slot, head - heads, x, x + cache.kv_heads * dim);
+  const int dim = cache.head_dim;
+  for (int head = 0; head < rule.heads; ++head) {
+    float* query = qkv + head * dim;
+    if (rule.query_norm) norm(query, rule.query_norm, rule.eps, query, dim);
+    rotate(query, cos_sin, pairs);
+  }
+  if (!rule.stores) return;
+  for (int head = 0; head < cache.kv_heads; ++head) {
+    float* key = qkv + (rule.heads + head) * dim;
+    float* value = key + cache.kv_heads * dim;
+    if (rule.key_norm) norm(key, rule.key_norm, rule.eps, key, dim);
+    if (rule.value_norm) norm(value, rule.value_norm, rule.eps, value, dim);
+    rotate(key, cos_sin, pairs);
+    (cache.half ? store_head<Half> : store_head<float>)(cache, slot, head, key, value);
   }
 }
 
@@ -79,9 +91,9 @@ INLINE void each_shared_run(const Batch& batch, const Row& row, int from, int to
 }
 
 template <typename Visit>
-INLINE void each_private_run(const Batch& batch, const Row& row, Visit visit) {
+INLINE void each_private_run(const Batch& batch, const Row& row, int from, Visit visit) {
   const int32_t* slots = batch.slots + row.private_at;
-  for (int i = 0, total = row.position + 1 - row.shared; i < total;) {
+  for (int i = larger(0, from - row.shared), total = row.position + 1 - row.shared; i < total;) {
     int count = 1;
     while (i + count < total && slots[i + count] == slots[i] + count && slots[i + count] % kLanes) ++count;
     visit(Run{row.shared + i, slots[i], count, slots[i]});
@@ -99,6 +111,7 @@ struct Attention {
 
   const Cache& cache;
   int kv_head;
+  int origin;  // the position of the first score
   Rows queries, scores, mixed;
 
   template <int Q>
@@ -116,7 +129,7 @@ struct Attention {
       }
     }
     UNROLL for (int q = 0; q < Q; ++q) {
-      float* to = scores[query + q] + run.position;
+      float* to = scores[query + q] + (run.position - origin);
       float lanes[2 * kLanes] = {};
       store(run.count == kLanes ? to : lanes, sums[q][0] + sums[q][1]);
       // Lanes past the run land on later positions, which are written afterwards or never read.
@@ -144,7 +157,7 @@ struct Attention {
         if (v % 2 == 0 || sizeof(T) == 4) __builtin_prefetch(later + v * kLanes);
         const Floats value = load(values + v * kLanes);
         UNROLL for (int q = 0; q < Q; ++q) {
-          sums[q][v] = fma(value, splat(scores[query + q][run.position + i]), sums[q][v]);
+          sums[q][v] = fma(value, splat(scores[query + q][run.position - origin + i]), sums[q][v]);
         }
       }
     }
@@ -166,10 +179,11 @@ struct Attention {
   }
 };
 
-// Replaces scores by unnormalised weights, and returns their sum.
-float soften(float* scores, int count) {
+// Replaces scores by unnormalised weights, and returns their sum. A sink is one more score, with no value.
+float soften(float* scores, int count, const float* sink) {
   store(scores + count, splat(-kInfinity));
-  const Floats peak = splat(largest_of(scores, (count + kLanes - 1) / kLanes * kLanes));
+  Floats peak = splat(largest_of(scores, (count + kLanes - 1) / kLanes * kLanes));
+  if (sink) peak = max(splat(*sink), peak);
   Floats total = {};
   for (int i = 0; i < count; i += kLanes) {
     // Weights under e^-60 change no sum, and their products could be slow subnormals.
@@ -179,47 +193,65 @@ float soften(float* scores, int count) {
     store(scores + i, kept);
     total = total + kept;
   }
-  return sum(total);
+  return sum(total) + (sink ? lane_of(exp(splat(*sink) - peak), 0) : 0);
+}
+
+INLINE int first_seen(const Attending& rule, const Row& row) {
+  return rule.window ? larger(0, row.position + 1 - rule.window) : 0;
+}
+
+INLINE float query_scale(const Attending& rule, const Row& row) {
+  if (rule.growth == 0) return rule.scale;
+  return rule.scale * (1 + rule.growth * __builtin_logf(1 + row.position / rule.growth_period));
 }
 
 template <typename T>
-void attend_as(const Cache& cache, const Batch& batch, int heads, int kv_head, Rows qkv, Rows out) {
+void attend_as(const Cache& cache, const Batch& batch, const Attending& rule, int kv_head, Rows qkv, Rows out) {
   const Row* rows = batch.rows + qkv.first;
-  const int group = heads / cache.kv_heads, count = qkv.count * group, dim = cache.head_dim;
-  int common = rows[0].shared, widest = 0, longest = 0;
+  const int group = rule.heads / cache.kv_heads, count = qkv.count * group, dim = cache.head_dim;
+  int first = first_seen(rule, rows[0]), common = rows[0].shared, widest = 0, longest = 0;
   for (int r = 0; r < qkv.count; ++r) {
+    first = smaller(first, first_seen(rule, rows[r]));
     common = smaller(common, rows[r].shared);
     widest = larger(widest, rows[r].shared);
     longest = larger(longest, rows[r].position + 1);
   }
+  // A position keeps its lane, wherever the window starts.
+  const int origin = first / kLanes * kLanes;
   // Room for one vector past the end, in an odd number of cache lines so that rows share no set.
-  const size_t span = ((longest / kLanes + 2) | 1) * kLanes, padded = cache.padded_dim;
-  static thread_local Scratch scratch;
+  const size_t span = (((longest - origin) / kLanes + 2) | 1) * kLanes, padded = cache.padded_dim;
+  static thread_local Scratch<float> scratch;
   float* memory = scratch.reserve(count * (2 * padded + span + 1));
   const Attention<T> head{cache,
                           kv_head,
+                          origin,
                           {memory, padded, 0, count},
                           {memory + 2 * count * padded, span, 0, count},
                           {memory + count * padded, padded, 0, count}};
   float* totals = memory + count * (2 * padded + span);
 
-  const float scale = 1 / __builtin_sqrtf(dim);
-  const auto at = [&](Rows array, int q) { return array[q / group] + (kv_head * group + q % group) * dim; };
+  const auto head_of = [&](int q) { return kv_head * group + q % group; };
+  const auto at = [&](Rows array, int q) { return array[q / group] + head_of(q) * dim; };
   for (int q = 0; q < count; ++q) {
     const float* query = at(qkv, q);
+    const float scale = query_scale(rule, rows[q / group]);
     for (int d = 0; d < dim; ++d) head.queries[q][d] = query[d] * scale;
     __builtin_memset(head.mixed[q], 0, padded * sizeof(float));
   }
-  each_shared_run(batch, rows[0], 0, widest, [&](Run run) { head.score(0, count, run); });
+  each_shared_run(batch, rows[0], first, widest, [&](Run run) { head.score(0, count, run); });
   for (int r = 0; r < qkv.count; ++r) {
-    each_private_run(batch, rows[r], [&](Run run) { head.score(r * group, group, run); });
+    each_private_run(batch, rows[r], first, [&](Run run) { head.score(r * group, group, run); });
   }
-  for (int q = 0; q < count; ++q) totals[q] = soften(head.scores[q], rows[q / group].position + 1);
-  each_shared_run(batch, rows[0], 0, common, [&](Run run) { head.mix(0, count, run); });
+  for (int q = 0; q < count; ++q) {
+    const Row& row = rows[q / group];
+    for (int i = 0; i < first_seen(rule, row) - origin; ++i) head.scores[q][i] = -kInfinity;
+    totals[q] = soften(head.scores[q], row.position + 1 - origin, rule.sinks ? rule.sinks + head_of(q) : nullptr);
+  }
+  each_shared_run(batch, rows[0], first, common, [&](Run run) { head.mix(0, count, run); });
   for (int r = 0; r < qkv.count; ++r) {
     const auto mix = [&](Run run) { head.mix(r * group, group, run); };
-    each_shared_run(batch, rows[r], common, rows[r].shared, mix);
-    each_private_run(batch, rows[r], mix);
+    each_shared_run(batch, rows[r], larger(first, common), rows[r].shared, mix);
+    each_private_run(batch, rows[r], first, mix);
   }
   for (int q = 0; q < count; ++q) {
     float* to = at(out, q);
@@ -227,6 +259,6 @@ void attend_as(const Cache& cache, const Batch& batch, int heads, int kv_head, R
   }
 }
 
-void attend(const Cache& cache, const Batch& batch, int heads, int kv_head, Rows qkv, Rows out) {
-  (cache.half ? attend_as<Half> : attend_as<float>)(cache, batch, heads, kv_head, qkv, out);
+void attend(const Cache& cache, const Batch& batch, const Attending& rule, int kv_head, Rows qkv, Rows out) {
+  (cache.half ? attend_as<Half> : attend_as<float>)(cache, batch, rule, kv_head, qkv, out);
 }

@@ -7,6 +7,7 @@ template <Storage S>
 struct Dense {
   // More rows than this would leave AVX-512 one panel, and one broadcast for each multiply.
   static constexpr int kTileRows = kAccumulators < 12 ? kAccumulators : 12;
+  static constexpr int kPieceBytes = kLanes * sizeof(float);
   static constexpr int kPairBytes = 2 * kLanes * (S == Storage::kFloat32 ? 4 : 2);
 
   // A panel's weights for the first or the second input of a pair.

@@ -25,7 +25,7 @@ INLINE Floats score_bounds(Floats logits, const Draw& rule, int first) {
 }
 
 void draw(const float* logits, int vocab, const Draw& rule, int count, int64_t* tokens, float* scores) {
-  static thread_local Scratch scratch;
+  static thread_local Scratch<float> scratch;
   double* best = reinterpret_cast<double*>(scratch.reserve(2 * count));  // descending
   for (int i = 0; i < count; ++i) best[i] = -kInfinity, tokens[i] = -1;
   const bool noisy = rule.temperature > 0;
@@ -77,7 +77,7 @@ double normalizer(const float* logits, int vocab, double temperature, float floo
 }
 
 float cutoff(const float* logits, int vocab, const Filter& filter) {
-  static thread_local Scratch scratch;
+  static thread_local Scratch<float> scratch;
   float* kept = scratch.reserve(vocab);
   const auto descending = [](float a, float b) { return a > b; };
   const float peak = largest_of(logits, vocab);

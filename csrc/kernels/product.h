@@ -23,8 +23,8 @@ INLINE void store_panel(const Matrix& matrix, int panel, Floats sums, float* row
 #include "quantized.h"
 
 template <typename Format>
-constexpr Product kProduct = {Format::kTileRows, Format::row_bytes, Format::prepare, Format::multiply,
-                              Format::read_channel};
+constexpr Product kProduct = {Format::kTileRows, Format::kPieceBytes, Format::row_bytes,
+                              Format::prepare,   Format::multiply,    Format::read_channel};
 
 template <int Bits, int Block, typename Scale>
 Product with_offset(const Matrix& matrix) {

@@ -29,6 +29,8 @@ struct Quantized {
     int32_t correction;  // minus the zero point times the sum of the values
   };
 
+  static constexpr int kPieceBytes = sizeof(Inputs);
+
   static size_t row_bytes(const Matrix& matrix) { return matrix.padded_inputs / Block * sizeof(Inputs); }
 
   static INLINE void round_block(const float* from, int count, Inputs& to) {

@@ -25,7 +25,7 @@ class ModelDrafter(NodeDrafter):
         self._scratch = PageTable(runner.pool)
 
     def open(self, sequence: DraftSequence) -> None:
-        sequence.table = PageTable(self._runner.pool)
+        sequence.table = self._runner.pool.table()
         sequence.table.share_prefix(sequence.tokens)
 
     def close(self, forest: Forest, sequence: DraftSequence) -> None:
@@ -42,7 +42,10 @@ class ModelDrafter(NodeDrafter):
     def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
         if not self._has_room(sequence):
             return False
-        self._runner.forward([self._read(sequence, tokens)])
+        for done in range(0, tokens, self._most_rows):
+            span = _backlog_span(sequence, min(self._most_rows, tokens - done))
+            self._runner.forward([span])
+            self._commit_read([(sequence, span)])
         return True
 
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
@@ -64,19 +67,25 @@ class ModelDrafter(NodeDrafter):
         owners = forest.nodes.owner[nodes]
         shared = np.array([len(sequence.tokens) - 1 for sequence in forest.sequences])
         # Each sequence may lack a few verified tokens, which run in the same pass.
-        spans, fits = [], shared[owners] + forest.nodes.depth[nodes] + 1 < self._runner.max_positions
+        reads: list[tuple[DraftSequence, Span]] = []
+        fits = shared[owners] + forest.nodes.depth[nodes] + 1 < self._runner.max_positions
         for owner in set(owners.tolist()):
             sequence = forest.sequences[owner]
-            if self.backlog(sequence) and self._has_room(sequence):
-                spans.append(self._read(sequence, self.backlog(sequence)))
-            elif self.backlog(sequence):
+            backlog = self.backlog(sequence)
+            if not self._has_room(sequence):
                 fits &= owners != owner
-        batch = Batch.of(spans, self._runner.pool.page_size)
+            elif backlog + sum(len(span.tokens) for _, span in reads) > self._most_rows:
+                self.catch_up(sequence, backlog)
+            elif backlog:
+                reads.append((sequence, _backlog_span(sequence, backlog)))
+        batch = Batch.of([span for _, span in reads], self._runner.pool.page_size)
         rows, is_wanted = self._deal_slots(forest, nodes[fits])
         if len(rows):
             batch = batch.with_branches(self._branch_rows(forest, rows, is_wanted.nonzero()[0], shared))
         running = rows[is_wanted]
         found = self._run(forest, batch, running, proposing)
+        if reads:
+            self._commit_read(reads)
         if len(running) == len(nodes):
             return found
         # The nodes that found no room get no guess.
@@ -118,7 +127,7 @@ class ModelDrafter(NodeDrafter):
     def _free_slots(self, forest: Forest, count: int) -> Ints:
         is_free = np.ones(self._scratch.capacity + count + 1, np.bool_)
         is_free[forest.nodes.slot] = False  # -1 marks the last entry, which is spare
-        free = is_free[: self._scratch.reach].nonzero()[0][:count]
+        free = is_free[: min(self._scratch.reach, self._runner.pool.scratch_tokens)].nonzero()[0][:count]
         if len(free):
             self._scratch.reserve(int(free[-1]) + 1)
         return free
@@ -129,20 +138,26 @@ class ModelDrafter(NodeDrafter):
     def _branch_rows(self, forest: Forest, rows: Ints, outputs: Ints, shared: Ints) -> BranchRows:
         nodes, size = forest.nodes, self._runner.pool.page_size
         scratch = (np.array(self._scratch.pages)[:, None] * size + np.arange(size)).ravel()
-        owners, tables = nodes.owner[rows], [_table(sequence).pages for sequence in forest.sequences]
+        owners, tables = nodes.owner[rows], [_table(sequence) for sequence in forest.sequences]
+        pages, states = [table.pages for table in tables], np.array([table.state for table in tables])
         slots = scratch[nodes.slot[forest.lineage(rows)]]
-        return BranchRows(tables, owners, nodes.token[rows], shared[owners], nodes.depth[rows], slots, outputs)
+        return BranchRows(pages, states, owners, nodes.token[rows], shared[owners], nodes.depth[rows], slots, outputs)
 
     def _has_room(self, sequence: DraftSequence) -> bool:
         length = len(sequence.tokens)
         return length < self._runner.max_positions and _table(sequence).reserve(length - 1)
 
-    def _read(self, sequence: DraftSequence, tokens: int) -> Span:
-        """The span of that much backlog, which the table then counts as written."""
-        table = _table(sequence)
-        start, table.length = table.length, table.length + tokens
-        table.publish(sequence.tokens)
-        return Span(sequence.tokens[start : table.length], start, table.pages, 0)
+    def _commit_read(self, reads: list[tuple[DraftSequence, Span]]) -> None:
+        """Verified tokens have run in their own places."""
+        tables = [(_table(sequence), range(span.start, span.settled)) for sequence, span in reads]
+        self._runner.commit((table, list(map(table.slot, positions))) for table, positions in tables)
+        for sequence, _ in reads:
+            _table(sequence).publish(sequence.tokens)
+
+
+def _backlog_span(sequence: DraftSequence, tokens: int) -> Span:
+    table = _table(sequence)
+    return table.span(sequence.tokens[table.length : table.length + tokens], 0)
 
 
 def _table(sequence: DraftSequence) -> PageTable:

@@ -10,7 +10,6 @@ from typing import Any
 from saguaro.engine.sequence import Sequence
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.kv.pages import PagePool
-from saguaro.kv.table import PageTable
 from saguaro.ops.noise import derive
 from saguaro.options import is_whole
 from saguaro.request import SamplingParams
@@ -100,7 +99,7 @@ class Intake:
                 Sampler(self._rules(params, derive(derive(seed, 0), sample), len(tokens)), tokens, self.grammars),
                 max_length,
                 self._shape(params.lookahead),
-                PageTable(self.pool),
+                self.pool.table(),
                 self.tokenizer,
             )
             for sample in range(params.n)

@@ -78,16 +78,16 @@ class Scheduler:
             return False
         sequence = self.waiting[0]
         shared = 0 if sequence.is_scoring else sequence.table.share_prefix(sequence.tokens)
-        if self._is_being_read(sequence, shared, plan) or not sequence.table.reserve(len(sequence.tokens)):
+        if self._is_being_read(sequence, plan) or not sequence.table.reserve(len(sequence.tokens)):
             sequence.table.release()
             return False
         sequence.admit(shared)
         self.running.append(self.waiting.popleft())
         return True
 
-    def _is_being_read(self, sequence: Sequence, shared: int, plan: Schedule) -> bool:
+    def _is_being_read(self, sequence: Sequence, plan: Schedule) -> bool:
         """Whether this round computes its next page for another sequence, so that waiting saves the work."""
-        end = shared + self.pool.page_size
+        end = sequence.table.matched + self.pool.page_size
         if not self.pool.caches_prefixes or end >= len(sequence.tokens) or sequence.is_scoring:
             return False
         return any(other.table.length < end and other.tokens[:end] == sequence.tokens[:end] for other in plan.chunks)

@@ -93,4 +93,4 @@ class Verifier:
 def _span(work: Work) -> Span:
     sequence, table = work.sequence, work.sequence.table
     tokens = sequence.tokens[table.length : work.end] + work.proposal.tokens
-    return Span(tokens, table.length, table.pages, len(work.scored) + work.outputs, work.proposal.parents)
+    return table.span(tokens, len(work.scored) + work.outputs, work.proposal.parents)

@@ -1,1 +1,1 @@
-"""Where keys and values live: pages, page tables and batches. Integers only."""
+"""Where keys, values and states live: pages, page tables and batches. Integers only."""

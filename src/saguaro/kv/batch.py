@@ -15,8 +15,7 @@ class Span(msgspec.Struct, array_like=True):
     """Tokens of one sequence, which go to consecutive slots of its page table.
 
     They follow one another, unless the last few are a tree. Each of those names its parent among them,
-    which comes before it, or -1 for the token before the tree. A span is plain data, so that a batch
-    can be sent to another rank.
+    which comes before it, or -1 for the token before the tree.
     """
 
     tokens: list[int]
@@ -24,12 +23,20 @@ class Span(msgspec.Struct, array_like=True):
     pages: list[int]
     outputs: int  # how many of the last tokens want logits
     parents: list[int] = []
+    state: int = 0  # in recurrent layers; the tokens before the tree go straight into it
+    saves: dict[int, int] = {}  # by position, the states that get a copy of it after that token
+
+    @property
+    def settled(self) -> int:
+        """The position after its last verified token."""
+        return self.start + len(self.tokens) - len(self.parents)
 
 
 class BranchRows(NamedTuple):
     """Rows that each see a prefix of a page table, and then private slots: their ancestors' and their own."""
 
     tables: Sequence[list[int]]
+    states: Ints  # [tables]: the recurrent state after each one's prefix
     owners: Ints  # [rows]: each row's table
     tokens: Ints
     shared: Ints  # the length of the prefix
@@ -39,17 +46,19 @@ class BranchRows(NamedTuple):
 
 
 # The columns of Batch.rows; csrc/kernels.h describes them.
-TOKEN, POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT = range(6)
+FIELDS = 9
+TOKEN, POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT, STATE, SETTLED, SAVE = range(FIELDS)
 
 
 class Batch(NamedTuple):
     """Spans, flattened for the kernels."""
 
-    rows: NDArray[np.int32]  # [rows, 6]
+    rows: NDArray[np.int32]  # [rows, FIELDS]
     pages: NDArray[np.int32]  # page tables, end to end
     slots: NDArray[np.int32]  # private slots, end to end
     outputs: NDArray[np.int32]  # the rows that want logits
     page_size: int
+    recent: "Batch | None" = None  # the same rows in the recent pages, where a pool has those; see kv/hybrid.py
 
     @staticmethod
     def of(spans: Sequence[Span], page_size: int) -> "Batch":
@@ -65,27 +74,31 @@ class Batch(NamedTuple):
                 table, pages_at = span.pages, len(pages)
                 pages += table
             line = len(span.tokens) - len(span.parents) + _leading_chain(span.parents)
+            settled = span.settled
             for position, token in enumerate(span.tokens[:line], span.start):
                 slot = span.pages[position // page_size] * page_size + position % page_size
-                rows += (token, position, slot, pages_at, position + 1, 0)
+                save = span.saves.get(position, -1)
+                rows += (token, position, slot, pages_at, position + 1, 0, span.state, settled, save)
             if line < len(span.tokens):
                 _add_tree(span, line, page_size, pages_at, rows, slots)
             count += len(span.tokens)
             outputs += range(count - span.outputs, count)
         flat, a = np.array(rows + pages + slots + outputs, np.int32), len(rows)
         b, c = a + len(pages), a + len(pages) + len(slots)
-        return Batch(flat[:a].reshape(-1, 6), flat[a:b], flat[b:c], flat[c:], page_size)
+        return Batch(flat[:a].reshape(-1, FIELDS), flat[a:b], flat[b:c], flat[c:], page_size)
 
     def with_branches(self, branches: BranchRows) -> "Batch":
         """This batch, and then those rows."""
         count, width = branches.slots.shape
         table_starts = np.array([0, *itertools.accumulate(map(len, branches.tables))]) + len(self.pages)
-        rows = np.empty((count, 6), np.int32)
+        rows = np.empty((count, FIELDS), np.int32)
         rows[:, TOKEN] = branches.tokens
         rows[:, POSITION] = branches.shared + branches.depths
         rows[:, SLOT] = branches.slots[:, 0]
         rows[:, PAGES_AT] = table_starts[branches.owners]
-        rows[:, SHARED] = branches.shared
+        rows[:, SHARED] = rows[:, SETTLED] = branches.shared
+        rows[:, STATE] = branches.states[branches.owners]
+        rows[:, SAVE] = -1
         # Reversed, a row of slots ends with the ancestors and the row itself, in order of position.
         rows[:, PRIVATE_AT] = np.arange(width - 1, count * width, width) + len(self.slots) - branches.depths
         pages = np.fromiter(itertools.chain.from_iterable(branches.tables), np.int32)
@@ -107,9 +120,13 @@ class Batch(NamedTuple):
             parts.append(self._replace(rows=self.rows[start : start + most_rows], outputs=outputs - start))
         return parts
 
+    def for_recent(self) -> "Batch":
+        """As windows and recurrent layers see it."""
+        return self.recent or self
+
     def visible_slots(self, row: int) -> NDArray[np.int32]:
         """The slots that a row attends to, in order of position."""
-        _, position, _, pages_at, shared, private_at = self.rows[row]
+        position, pages_at, shared, private_at = self.rows[row, [POSITION, PAGES_AT, SHARED, PRIVATE_AT]]
         page, within = np.divmod(np.arange(shared, dtype=np.int32), self.page_size)
         private = self.slots[private_at : private_at + position + 1 - shared]
         return np.concatenate([self.pages[pages_at + page] * self.page_size + within, private])
@@ -134,5 +151,15 @@ def _add_tree(span: Span, line: int, page_size: int, pages_at: int, rows: list[i
         shared, above = forks[parent] if parent >= line else (span.start + parent + 1, [])
         private = [*above, slot]
         forks[index] = shared, private
-        rows += (span.tokens[index], shared + len(above), slot, pages_at, shared, len(slots))
+        rows += (
+            span.tokens[index],
+            shared + len(above),
+            slot,
+            pages_at,
+            shared,
+            len(slots),
+            span.state,
+            span.settled,
+            -1,
+        )
         slots += private

@@ -3,13 +3,50 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+from saguaro.kv.batch import Batch
+from saguaro.kv.changes import Changes
+from saguaro.kv.table import EMPTY_PREFIX, PageTable
 
 PAGE_SIZE = 16
 
 # A full page's contents: the name of the prefix before it, and its own tokens. Names are never
 # reused and keys are compared whole, so a match is exact.
 _Key = tuple[int, tuple[int, ...]]
-EMPTY_PREFIX = 0
+
+
+@dataclass(frozen=True)
+class Seating:
+    """What a pool holds for windows and recurrent layers. kv/hybrid.py explains the words."""
+
+    window: int  # the widest; 0 if no layer has one
+    is_recurrent: bool
+    seats: int
+    resume_points: int  # that stay once their sequences have left
+    pass_rows: int  # the most that run between two commits, outside the scratch slots
+    scratch_tokens: int = 0  # the most slots that a draft's branches may take
+
+    @property
+    def states(self) -> int:
+        return self.seats + self.resume_points + 1
+
+    def seat_pages(self, page_size: int) -> int:
+        """A window may start and end inside a page, and so may the rows of a pass."""
+        return self.window // page_size + 3
+
+    def live_pages(self, page_size: int) -> int:
+        """The most recent pages that can be in use at once."""
+        # A window's rows are copied out of the scratch slots when they are accepted.
+        loose_tokens = self.pass_rows + self.scratch_tokens * (2 if self.window else 1)
+        return self.seats * self.seat_pages(page_size) + loose_tokens // page_size + 2
+
+    def recent_pages(self, page_size: int) -> int:
+        return self.live_pages(page_size) + self.kept_pages(page_size)
+
+    def kept_pages(self, page_size: int) -> int:
+        """The most that stay for resume points."""
+        return self.resume_points * -(-self.window // page_size)
 
 
 class PagePool:
@@ -19,9 +56,13 @@ class PagePool:
     while more than `idle_limit` indexed pages lie idle. With a limit of None nothing is indexed.
     """
 
+    seating: Seating | None = None
+
     def __init__(self, pages: int, page_size: int = PAGE_SIZE, idle_limit: int | None = None) -> None:
         self.pages = pages
         self.page_size = page_size
+        self.scratch_tokens = pages * page_size  # the most slots that a draft's branches may take
+        self.recent_slots = self.state_count = 0
         self._idle_limit = idle_limit
         self._opened = 0
         self._blank: list[int] = []
@@ -39,6 +80,21 @@ class PagePool:
     def caches_prefixes(self) -> bool:
         return self._idle_limit is not None
 
+    def table(self) -> PageTable:
+        """For a new sequence."""
+        return PageTable(self)
+
+    def locate(self, batch: Batch) -> Batch:
+        """The batch, with wherever else its rows lie in this pool."""
+        return batch
+
+    def take_changes(self) -> Changes:
+        """Whatever its tables have asked of the caches since the last call."""
+        return Changes()
+
+    def is_indexed(self, page: int) -> bool:
+        return page in self._keys
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
@@ -52,6 +108,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._index[self._keys.pop(page)]
+            self._on_emptied(page)
         self._references[page] = 1
         return page
 
@@ -64,7 +121,7 @@ class PagePool:
                 if page in self._keys:
                     self._idle[page] = None
                 else:
-                    self._blank.append(page)
+                    self._empty(page)
 
     def find(self, prefix: int, tokens: Sequence[int]) -> tuple[int, int] | None:
         """Takes a reference to the page that holds `tokens` after `prefix`; gives it and the new name."""
@@ -81,4 +138,21 @@ class PagePool:
         if key not in self._index:
             self._index[key] = (page, next(self._names))
             self._keys[page] = key
-        return self._index[key][1]
+        indexed, name = self._index[key]
+        if self._is_better(page, indexed):
+            self._index[key], self._keys[page] = (page, name), self._keys.pop(indexed)
+            if indexed in self._idle:
+                del self._idle[indexed]
+                self._empty(indexed)
+        return name
+
+    def _empty(self, page: int) -> None:
+        self._blank.append(page)
+        self._on_emptied(page)
+
+    def _on_emptied(self, page: int) -> None:
+        """A page's contents are gone."""
+
+    def _is_better(self, page: int, indexed: int) -> bool:
+        """Whether a page should take the place of the indexed one with the same tokens."""
+        return False

@@ -1,15 +1,25 @@
-"""One sequence's pages."""
+"""One sequence's cache. A round takes a `span` from it, runs that, and then has it `advance` and `publish`."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from saguaro.kv.pages import EMPTY_PREFIX, PagePool
+from saguaro.kv.batch import Span
+from saguaro.kv.changes import Changes
+
+if TYPE_CHECKING:
+    from saguaro.kv.pages import PagePool
+
+# The name of the prefix with no tokens.
+EMPTY_PREFIX = 0
 
 
 class PageTable:
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: "PagePool") -> None:
         self._pool = pool
         self.pages: list[int] = []
         self.length = 0  # leading positions that hold the KV of verified tokens
+        self.matched = 0  # leading tokens that had pages in the prefix cache when it started
+        self.state = 0  # in recurrent layers
         self._indexed = 0  # leading pages that are known to the prefix index
         self._prefix = EMPTY_PREFIX
 
@@ -42,32 +52,54 @@ class PageTable:
 
     def release(self) -> None:
         self.shrink(0)
-        self.length, self._indexed, self._prefix = 0, 0, EMPTY_PREFIX
+        self.matched = 0
+        self._start_after([])
 
     def share_prefix(self, tokens: Sequence[int]) -> int:
         """Starts an empty table with cached pages, and returns the number of tokens that they hold.
 
         The last token is never among them: it has to run, for its logits.
         """
-        assert not self.pages
-        size = self._pool.page_size
-        for end in range(size, len(tokens), size):
-            found = self._pool.find(self._prefix, tokens[end - size : end])
-            if found is None:
-                break
-            page, self._prefix = found
-            self.pages.append(page)
-        self._indexed = len(self.pages)
-        self.length = self.capacity
+        self._start_after(self._find_prefix(tokens))
         return self.length
 
-    def publish(
-        self,
-        tokens: Sequence[int],
-    ) -> None:
+    def span(self, tokens: list[int], outputs: int, parents: Sequence[int] = ()) -> Span:
+        """Rows for the tokens that come next. Those before the tree must be committed before it is asked again."""
+        return Span(tokens, self.length, self.pages, outputs, list(parents), self.state)
+
+    def advance(self, slots: Sequence[int], changes: Changes) -> None:
+        """Grows by a path that ran in these slots, and notes what the caches must do for that."""
+        changes.moves += self._moves(slots)
+        self.length += len(slots)
+
+    def publish(self, tokens: Sequence[int]) -> None:
         """Offers others the pages that are full."""
+        self._publish_until(self.length, tokens)
+
+    def _find_prefix(self, tokens: Sequence[int]) -> list[int]:
+        """Takes the cached pages, and returns the name of the prefix that each ends."""
+        assert not self.pages
+        size, names = self._pool.page_size, [EMPTY_PREFIX]
+        for end in range(size, len(tokens), size):
+            found = self._pool.find(names[-1], tokens[end - size : end])
+            if found is None:
+                break
+            self.pages.append(found[0])
+            names.append(found[1])
+        self.matched = self.capacity
+        return names[1:]
+
+    def _start_after(self, names: list[int]) -> None:
+        self._indexed, self._prefix = len(names), names[-1] if names else EMPTY_PREFIX
+        self.length = len(names) * self._pool.page_size
+
+    def _moves(self, slots: Sequence[int]) -> list[tuple[int, int]]:
+        pairs = ((source, self.slot(position)) for position, source in enumerate(slots, self.length))
+        return [(source, destination) for source, destination in pairs if source != destination]
+
+    def _publish_until(self, length: int, tokens: Sequence[int]) -> None:
         size = self._pool.page_size
-        while self._pool.caches_prefixes and (self._indexed + 1) * size <= self.length:
+        while self._pool.caches_prefixes and (self._indexed + 1) * size <= length:
             start = self._indexed * size
             page = self.pages[self._indexed]
             self._prefix = self._pool.publish(self._prefix, tokens[start : start + size], page)

@@ -10,7 +10,7 @@ from saguaro.config import Settings
 from saguaro.errors import CapacityError
 from saguaro.kv.pages import PagePool
 from saguaro.launch import drafting
-from saguaro.launch.capacity import Capacity, fit, free_bytes, make_pool
+from saguaro.launch.capacity import Capacity, fit, free_bytes
 from saguaro.launch.models import Model, Shelf, draft_model, open_draft, open_target, target_model
 from saguaro.machine import placement
 from saguaro.machine.placement import Devices, Layout, Place
@@ -37,8 +37,6 @@ class Pair:
     def __post_init__(self) -> None:
         settings = self.settings
         self.checkpoints: list[Checkpoint] = [open_target(settings)]
-        if (shape := self.checkpoints[0].architecture).is_windowed:
-            logger.warning("The context is capped at %d tokens, this model's sliding window.", shape.max_positions)
         if settings.mode != "ar" and settings.draft and not settings.speculator and drafting.is_model(settings.draft):
             self.checkpoints.append(open_draft(settings, settings.draft))
 
@@ -83,9 +81,9 @@ class Pair:
         target, draft = self.target(layout.target.device), self.draft(layout.draft.device)
 
         def measure() -> probe.Timing:
-            tokens = probe.MOST_ROWS
-            big = start_target(target, layout.target, make_pool(tokens, None))
-            small = draft.runner(layout.draft, make_pool(tokens, None)) if draft else None
+            capacity = Capacity.for_one(probe.MOST_ROWS)
+            big = start_target(target, layout.target, target.pool(capacity))
+            small = draft.runner(layout.draft, draft.pool(capacity)) if draft else None
             settle()  # nothing else may run beside the probe
             logger.info("Timing %s on %s, once for this machine.", layout.mode, layout)
             return probe.measure(big, small, together=layout.mode == "ssd")

@@ -20,7 +20,6 @@ from saguaro.engine.verifier import Verifier
 from saguaro.errors import OptionError, RankError
 from saguaro.launch import drafting, ranks, speculators
 from saguaro.launch.arrangement import Pair, StartTarget
-from saguaro.launch.capacity import make_pool
 from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.models import Model, Shelf, paired_tokenizer
 from saguaro.launch.siblings import with_sibling
@@ -93,8 +92,9 @@ def assemble(
             running = speculators.local_speculator(layout, setup, pair.draft(layout.draft.device))
         speculator = stack.enter_context(running)
         # A child process loads the draft meanwhile.
-        pool = make_pool(capacity.kv_tokens, capacity.idle_tokens)
-        runner = start_target(pair.target(layout.target.device), layout.target_with_spare_cores(), pool)
+        model = pair.target(layout.target.device)
+        pool = model.pool(capacity)
+        runner = start_target(model, layout.target_with_spare_cores(), pool)
         intake = _intake(target, tokenizer.result(), runner, setup, drafts=layout.mode != "ar")
         if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
             speculator.wait_until_ready()

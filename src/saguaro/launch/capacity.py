@@ -1,13 +1,14 @@
 """Fits the weights, the KV cache and the context into memory, before anything is loaded."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from saguaro.config import Settings
 from saguaro.errors import CapacityError, OptionError
-from saguaro.kv.pages import PAGE_SIZE, PagePool
+from saguaro.kv.hybrid import pool_of
+from saguaro.kv.pages import PAGE_SIZE, PagePool, Seating
 from saguaro.machine.hardware import available_memory_bytes
 from saguaro.machine.placement import is_gpu
 
@@ -20,6 +21,10 @@ IDLE_PREFIX_BYTES = 256 << 20
 GPU_WORKSPACE_BYTES = 2 << 30
 # Rows in a pass. The products gain nothing from more, and sequences that decode would wait longer.
 CPU_ROWS, GPU_ROWS = 256, 2048
+# Resume points that stay at least: a system prompt's, and those of the last two turns.
+LEAST_RESUME_POINTS = 3
+# The most slots for the branches of a draft with windows or states, where a slot may take a megabyte.
+MOST_HYBRID_BRANCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,28 @@ class Footprint:
     weight_bytes: int
     kv_bytes_per_token: int
     branch_tokens: int = 0  # that its pool holds beyond the target's
+    # The rest is for models with windows or recurrent layers; see kv/hybrid.py.
+    window: int = 0
+    recent_bytes_per_token: int = 0
+    state_bytes: int = 0
+
+    def seating(self, seats: int, pass_rows: int, caches_prefixes: bool = True) -> Seating | None:
+        if not (self.window or self.state_bytes):
+            return None
+        affordable = IDLE_PREFIX_BYTES // (self.window * self.recent_bytes_per_token + self.state_bytes)
+        points = max(LEAST_RESUME_POINTS, min(affordable, 4 * seats)) if caches_prefixes else 0
+        scratch_tokens = min(self.branch_tokens, MOST_HYBRID_BRANCH_TOKENS)
+        return Seating(self.window, self.state_bytes > 0, seats, points, pass_rows, scratch_tokens)
+
+    def fixed_bytes(self, seats: int, length: int) -> int:
+        """All but the pages of verified tokens. A GPU takes its memory at once, and a CPU only what is written."""
+        on_gpu = is_gpu(self.device)
+        own = replace(self, window=min(self.window, length), branch_tokens=self.branch_tokens * on_gpu)
+        total = own.weight_bytes + own.branch_tokens * own.kv_bytes_per_token
+        if seating := own.seating(seats, GPU_ROWS * on_gpu, caches_prefixes=on_gpu):
+            total += seating.recent_pages(PAGE_SIZE) * PAGE_SIZE * own.recent_bytes_per_token
+            total += seating.states * own.state_bytes
+        return total
 
 
 @dataclass(frozen=True)
@@ -39,9 +66,15 @@ class Capacity:
     idle_tokens: int | None  # None turns prefix caching off
     max_rows: int = CPU_ROWS
 
+    @staticmethod
+    def for_one(tokens: int) -> "Capacity":
+        """One sequence, which may run in a single pass."""
+        return Capacity(tokens, 1, tokens, None, tokens)
 
-def make_pool(tokens: int, idle_tokens: int | None) -> PagePool:
-    return PagePool(-(-tokens // PAGE_SIZE), PAGE_SIZE, None if idle_tokens is None else idle_tokens // PAGE_SIZE)
+
+def make_pool(tokens: int, idle_tokens: int | None, seating: Seating | None = None) -> PagePool:
+    idle_pages = None if idle_tokens is None else idle_tokens // PAGE_SIZE
+    return pool_of(-(-tokens // PAGE_SIZE), PAGE_SIZE, idle_pages, seating)
 
 
 def free_bytes(device: str, settings: Settings) -> int:
@@ -52,24 +85,49 @@ def free_bytes(device: str, settings: Settings) -> int:
     return max(0, int(free - (1 - settings.gpu_memory_utilization) * total) - GPU_WORKSPACE_BYTES)
 
 
-def fit(settings: Settings, max_positions: int, models: list[Footprint], free_bytes: dict[str, int]) -> Capacity:
-    if (settings.max_model_len or 0) > max_positions:
-        raise OptionError(f"max_model_len is {settings.max_model_len}, but the model has {max_positions} positions")
-    weights: Counter[str] = Counter()
-    per_token: Counter[str] = Counter()
+def _bytes_left(models: list[Footprint], free_bytes: dict[str, int], seats: int, length: int) -> dict[str, int]:
+    """On each device, for pages."""
+    left = {model.device: free_bytes[model.device] for model in models}
     for model in models:
-        # A GPU's pool takes all its memory at once.
-        weights[model.device] += (
-            model.weight_bytes + is_gpu(model.device) * model.branch_tokens * model.kv_bytes_per_token
-        )
-        per_token[model.device] += model.kv_bytes_per_token
-        if weights[model.device] + PAGE_SIZE * per_token[model.device] > free_bytes[model.device]:
+        left[model.device] -= model.fixed_bytes(seats, length)
+    return left
+
+
+def _seats(settings: Settings, length: int, models: list[Footprint], free_bytes: dict[str, int]) -> int:
+    """How many sequences may run at once. Their windows and states take at most a quarter of what one would leave."""
+    for count, model in enumerate(models, 1):
+        loaded = [one for one in models[:count] if one.device == model.device]
+        needed = sum(one.fixed_bytes(1, length) + PAGE_SIZE * one.kv_bytes_per_token for one in loaded)
+        if needed > free_bytes[model.device]:
             raise CapacityError(
-                f"{model.name} is too large for the memory: the weights need {weights[model.device] / 1e9:.1f} GB "
+                f"{model.name} is too large for the memory: the weights need {needed / 1e9:.1f} GB "
                 f"on {model.device}, and {free_bytes[model.device] / 1e9:.1f} GB are free; "
                 f"try quantization{', tensor_parallel_size' * is_gpu(model.device)} or a smaller model"
             )
-    room = {device: (free_bytes[device] - weights[device]) // per_token[device] for device in weights}
+    beside_one = _bytes_left(models, free_bytes, 1, length)
+
+    def fits(seats: int, share: float) -> bool:
+        left = _bytes_left(models, free_bytes, seats, length)
+        return all(left[device] >= (1 - share) * beside_one[device] for device in left)
+
+    if settings.max_num_seqs and not fits(settings.max_num_seqs, 0.99):
+        raise CapacityError(
+            f"max_num_seqs is {settings.max_num_seqs}, but the free memory cannot hold so many windows and states"
+        )
+    return settings.max_num_seqs or next(seats for seats in range(DEFAULT_MAX_SEQUENCES, 0, -1) if fits(seats, 0.25))
+
+
+def fit(settings: Settings, max_positions: int, models: list[Footprint], free_bytes: dict[str, int]) -> Capacity:
+    if (settings.max_model_len or 0) > max_positions:
+        raise OptionError(f"max_model_len is {settings.max_model_len}, but the model has {max_positions} positions")
+    length = settings.max_model_len or max_positions
+    max_sequences = _seats(settings, length, models, free_bytes)
+    left = _bytes_left(models, free_bytes, max_sequences, length)
+    per_token: Counter[str] = Counter()
+    for model in models:
+        # Where every layer has a window, tokens cost nothing more.
+        per_token[model.device] += max(1, model.kv_bytes_per_token)
+    room = {device: left[device] // per_token[device] for device in per_token}
     most = min(room.values())
     for name in ("kv_cache_tokens", "max_model_len"):
         if (getattr(settings, name) or 0) > most:
@@ -77,8 +135,6 @@ def fit(settings: Settings, max_positions: int, models: list[Footprint], free_by
                 f"{name} is {getattr(settings, name)}, but the free memory holds the KV of {most} tokens"
             )
 
-    max_sequences = settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
-    length = settings.max_model_len or max_positions
     usual = min(tokens if is_gpu(device) else int(tokens * KV_SHARE) for device, tokens in room.items())
     affordable = max(usual, settings.max_model_len or PAGE_SIZE)
     kv_tokens = settings.kv_cache_tokens or min(affordable, max_sequences * (length + PAGE_SIZE))

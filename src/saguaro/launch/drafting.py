@@ -14,7 +14,7 @@ from saguaro.drafters.plugin import Drafter
 from saguaro.drafters.shortcut import ShortcutDrafter
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch import plugins
-from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, Capacity, make_pool
+from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, Capacity
 from saguaro.launch.models import Model, draft_model, open_draft
 from saguaro.machine.placement import Place, is_gpu
 from saguaro.ops.cpu import CpuBackend
@@ -128,7 +128,7 @@ def _drafter(setup: DraftSetup, model: Model | None, kind: type[ModelDrafter]) -
         return _modelless(setup.source, setup.vocab)
     settings, capacity = setup.settings, setup.capacity
     model = model or draft_model(settings, open_draft(settings, setup.source), setup.place.device)
-    pool = make_pool(capacity.kv_tokens + branch_tokens(settings), capacity.idle_tokens)
+    pool = model.pool(capacity, branch_tokens(settings))
     return kind(model.runner(setup.place, pool), make_coupling(settings), setup.vocab, capacity.max_rows)
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.kv.pages import PagePool
-from saguaro.launch.capacity import Footprint
+from saguaro.launch.capacity import Capacity, Footprint, make_pool
 from saguaro.machine.placement import Place, is_gpu, make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
 from saguaro.models.dummy import DummyCheckpoint
 from saguaro.models.files import first_bytes
-from saguaro.models.loader import Precision, load_decoder
+from saguaro.models.loader import load_decoder
+from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.sources import open_model
 from saguaro.ops.backend import Backend
@@ -42,8 +43,16 @@ class Model:
         """Ranks on a CPU share its memory. Those on GPUs are taken to have as much as the first."""
         ranks = 1 if is_gpu(self.device) else local_ranks
         weight_bytes = 0 if self._key in self.shelf else self.precision.weight_bytes(self.checkpoint) // self.shard.size
-        kv_bytes = self.precision.kv_bytes_per_token(self.checkpoint, self.shard)
-        return Footprint(self.checkpoint.name, self.device, ranks * weight_bytes, ranks * kv_bytes, branch_tokens)
+        token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
+        window = self.checkpoint.architecture.window
+        return Footprint(
+            self.checkpoint.name, self.device, ranks * weight_bytes, token, branch_tokens, window, recent_token, state
+        )
+
+    def pool(self, capacity: Capacity, branch_tokens: int = 0) -> PagePool:
+        needs = self.footprint(branch_tokens=branch_tokens)
+        seating = needs.seating(capacity.max_sequences, capacity.max_rows, capacity.idle_tokens is not None)
+        return make_pool(capacity.kv_tokens + branch_tokens, capacity.idle_tokens, seating)
 
     @property
     def workload(self) -> str:
@@ -51,9 +60,10 @@ class Model:
         shape = self.checkpoint.architecture
         sizes = (
             shape.parameters,
-            shape.layers,
+            shape.active_parameters,
+            len(shape.layers),
             shape.hidden,
-            shape.kv_heads,
+            self.precision.cache_bytes(self.checkpoint),
             shape.vocab,
             self.precision.weight_bytes(self.checkpoint),
         )
@@ -62,7 +72,9 @@ class Model:
     def loaded(self, place: Place) -> tuple[Decoder, Backend]:
         backend = make_backend(place, self.backend)
         if self._key not in self.shelf:
-            with progress(f"Loading {self.checkpoint.name}", self.checkpoint.architecture.parameters) as advance:
+            with progress(
+                f"Loading {self.checkpoint.name}", self.checkpoint.architecture.parameters // self.shard.size
+            ) as advance:
                 self.shelf[self._key] = load_decoder(self.checkpoint, backend, self.precision, advance, self.shard)
         return self.shelf[self._key], backend
 
@@ -107,7 +119,7 @@ def paired_tokenizer(target: Checkpoint, draft: Checkpoint | None = None) -> Tok
 
 def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf: Shelf, rank: int = 0) -> Model:
     shard = Shard(rank, settings.tensor_parallel_size)
-    shard.check(checkpoint.architecture)
+    checkpoint.architecture.check_ranks(shard.size)
     precision = _precision(settings, checkpoint, settings.quantization, "none")
     return Model(checkpoint, precision, device, settings.backend, shelf, shard)
 
@@ -118,7 +130,7 @@ def draft_model(settings: Settings, checkpoint: Checkpoint, device: str) -> Mode
 
 
 def _precision(settings: Settings, checkpoint: Checkpoint, asked: str | None, usual: str) -> Precision:
-    if not checkpoint.quantized_bits():
+    if not checkpoint.is_quantized:
         return Precision(settings.dtype, asked or usual)
     if asked not in (None, "none"):
         raise OptionError(f"{checkpoint.name} is already quantised, and keeps its values; leave out {asked}")

@@ -14,14 +14,16 @@ from torch import distributed
 
 from saguaro.config import Settings
 from saguaro.errors import OptionError, RankError, SaguaroError
-from saguaro.kv.pages import PagePool
+from saguaro.kv.changes import Changes
+from saguaro.kv.hybrid import pool_of
+from saguaro.kv.pages import PAGE_SIZE, PagePool, Seating
 from saguaro.launch.child import ChildChannel
 from saguaro.launch.models import Model, Shelf, open_target, target_model
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Place
 from saguaro.parallel.group import Group
-from saguaro.parallel.runner import Copy, Pass, ShardRunner
+from saguaro.parallel.runner import Pass, ShardRunner
 from saguaro.runtime.runner import Runner
 from saguaro.speculation.channel import ChannelClosed
 
@@ -62,6 +64,7 @@ class Build(msgspec.Struct, tag=True):
 
     place: Place  # of all the ranks on rank 0's host
     pages: int
+    seating: Seating | None
 
 
 class Team:
@@ -91,7 +94,7 @@ class Team:
 
     def runner(self, model: Model, place: Place, pool: PagePool) -> Runner:
         """It takes the place of any earlier one."""
-        self._group.broadcast(msgspec.msgpack.encode(Build(place, pool.pages)))
+        self._group.broadcast(msgspec.msgpack.encode(Build(place, pool.pages, pool.seating)))
         return ShardRunner(*model.loaded(place.of_rank(0, self._seat.local_size)), pool, self._group)
 
 
@@ -139,16 +142,16 @@ def follow(settings: Settings, seat: Seat, port: int = 0) -> NoReturn:
 
 
 def _obey(settings: Settings, seat: Seat, group: Group) -> NoReturn:
-    orders, shelf = msgspec.msgpack.Decoder(Build | Pass | Copy), Shelf()
+    orders, shelf = msgspec.msgpack.Decoder(Build | Pass | Changes), Shelf()
     runner = None
     while True:
         match orders.decode(group.broadcast()):
-            case Build(place, pages):
+            case Build(place, pages, seating):
                 if seat.rank != seat.local_rank:  # another host, with cores of its own
                     place = placement.taking_turns(settings, Hardware.detect(), (place.device, place.device)).target
                 own, runner = place.of_rank(seat.local_rank, seat.local_size), None
                 model = target_model(settings, open_target(settings), own.device, shelf, seat.rank)
-                runner = ShardRunner(*model.loaded(own), PagePool(pages), group)
+                runner = ShardRunner(*model.loaded(own), pool_of(pages, PAGE_SIZE, None, seating), group)
             case order:
                 assert runner is not None
                 runner.follow(order)

@@ -10,7 +10,14 @@ def workload_of(name: str, quantization: str | None, context: int) -> Workload:
     settings = Settings(name, quantization=quantization)
     model = target_model(settings, open_model(name), "cuda:0", {})
     shape, footprint = model.checkpoint.architecture, model.footprint()
-    # A pass looks up a few rows of the embedding, and reads all of it only where it is also the head.
-    used = shape.parameters - (0 if shape.tied else shape.vocab * shape.hidden)
-    weight_bytes = footprint.weight_bytes * used / shape.parameters
-    return Workload(shape.layers, used, weight_bytes, context * footprint.kv_bytes_per_token)
+    bytes_each = footprint.weight_bytes / shape.parameters
+    stacks = [needed for needed in shape.tensors.values() if needed.experts]
+    expert_bytes = bytes_each * sum(needed.size for needed in stacks)
+    chosen_share = stacks[0].chosen / stacks[0].experts if stacks else 0
+    always_read_bytes = bytes_each * shape.active_parameters - chosen_share * expert_bytes
+    kv_bytes = context * footprint.kv_bytes_per_token + min(context, shape.window) * footprint.recent_bytes_per_token
+    # A state is read and written.
+    cache_bytes = kv_bytes + 2 * footprint.state_bytes
+    return Workload(
+        len(shape.layers), shape.active_parameters, always_read_bytes, cache_bytes, expert_bytes, chosen_share
+    )

@@ -62,26 +62,38 @@ def _cores(root: Path, allowed: set[int]) -> tuple[Core, ...]:
     return tuple(sorted(cores, key=lambda core: (core.efficient, core.cpus)))
 
 
-def _cgroups(root: Path) -> list[Path]:
-    """This process's control group and those above it; a limit on any of them holds."""
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's control groups, of version 2 and of version 1, and those above them. A limit on any holds."""
+    # Version 2 has no controller's name. A container may see no path of its own, and is then the top.
+    paths = {"": "", controller: ""}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= {name: path.lstrip("/") for name in controllers.split(",") if name in paths}
     top = root / "sys/fs/cgroup"
-    lines = _read(root / "proc/self/cgroup").splitlines()
-    own = Path(next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), ""))
-    return [top / part for part in (own, *own.parents)]
+    return [top / name / part for name, own in paths.items() for part in (Path(own), *Path(own).parents)]
 
 
 def _quota(root: Path) -> float:
-    old = root / "sys/fs/cgroup/cpu"
-    limits = [_read(group / "cpu.max").split() for group in _cgroups(root)]
-    limits.append([_read(old / "cpu.cfs_quota_us"), _read(old / "cpu.cfs_period_us")])
-    return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
+    limits = [
+        _read(group / "cpu.max").split() or [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        for group in _cgroups(root, "cpu")
+    ]
+    return min((int(limit[0]) / int(limit[1]) for limit in limits if limit[0].isdigit()), default=math.inf)
+
+
+def _free_bytes(group: Path) -> float:
+    """What a group's limit leaves, whoever uses the rest. Cached files give way, so they count as free."""
+    limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+    if not limit.isdigit():
+        return math.inf
+    used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+    counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
+    return int(limit) - (int(used) - cached if used else psutil.Process().memory_info().rss)
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
-    limits = [_read(group / "memory.max") for group in _cgroups(root)]
-    limits.append(_read(root / "sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    used = psutil.Process().memory_info().rss
-    return int(min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit.isdigit())]))
+    return int(max(0, min(psutil.virtual_memory().available, *map(_free_bytes, _cgroups(root, "memory")))))
 
 
 def cpu_name(root: Path = Path("/")) -> str:

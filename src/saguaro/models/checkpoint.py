@@ -11,16 +11,18 @@ import torch
 
 from saguaro.errors import OptionError
 from saguaro.models.architecture import Architecture
-from saguaro.models.shard import Part
+from saguaro.models.blocks.weights import Cut, Name
+from saguaro.models.family import Family
 from saguaro.ops.quantize import Blocks
 from saguaro.request import SamplingParams
 
 
 class Checkpoint(ABC):
-    """Tensors go by their names in transformers, and have its order of rows."""
+    """Tensors go by their roles, and come in the form that the blocks expect."""
 
     name: str  # as the user gave it
     location: Path  # from which it opens again with no network
+    family: Family
     architecture: Architecture
     generation_config: Mapping[str, Any]
     eos_ids: frozenset[int]
@@ -41,9 +43,20 @@ class Checkpoint(ABC):
         """Downloads the weights if need be, and checks that every tensor is there."""
 
     @abstractmethod
-    def tensor(self, name: str, part: Part = ()) -> torch.Tensor | Blocks: ...
+    def tensor(
+        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
+    ) -> torch.Tensor | Blocks:
+        """Of a stack of experts, one."""
 
-    def quantized_bits(self) -> Mapping[str, float]:
+    @abstractmethod
+    def stored_name(self, name: Name) -> str: ...
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whoever made the file has chosen each tensor's precision."""
+        return False
+
+    def quantized_bits(self) -> Mapping[Name, float]:
         """For each tensor that the file has quantised, the memory that a weight takes once loaded."""
         return {}
 

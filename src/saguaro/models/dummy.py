@@ -6,16 +6,19 @@ from functools import cached_property
 
 import torch
 
+from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.shard import Part
 
 # Drawing billions of numbers takes minutes, so this many are repeated. It is prime, so that rows differ.
 _DRAWN = 1_000_003
+# Other vectors are ones. A state only decays if its rate is negative.
+_VECTORS = {"ssm_a": -0.1}
 
 
 class DummyCheckpoint(Checkpoint):
     def __init__(self, real: Checkpoint) -> None:
-        self.name, self.location, self.architecture = real.name, real.location, real.architecture
+        self.name, self.location = real.name, real.location
+        self.family, self.architecture = real.family, real.architecture
         self.generation_config, self.eos_ids = real.generation_config, real.eos_ids
         self.tokenizer_source, self._dtype = real.tokenizer_source, real.dtype
 
@@ -25,19 +28,23 @@ class DummyCheckpoint(Checkpoint):
 
     @property
     def fingerprint(self) -> str:
-        return repr(self.architecture)
+        return repr(self.architecture.tensors)
 
     def fetch(self, before_download: Callable[[], object]) -> None:
         pass
 
-    def tensor(self, name: str, part: Part = ()) -> torch.Tensor:
-        shape = self.architecture.tensors()[name]
-        if name.endswith("norm.weight"):
-            return torch.ones(shape)
-        return self._numbers[: math.prod(shape)].view(shape)[part]
+    def tensor(self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0) -> torch.Tensor:
+        whole = self.architecture.tensors[name].shape
+        shape = [sum(map(len, cut)) if cut else size for size, cut in zip(whole, (rows, columns), strict=False)]
+        if len(shape) == 1 and not name.is_bias:
+            return torch.full(shape, _VECTORS.get(name.role, 1.0))
+        return self._numbers[: math.prod(shape)].view(shape)
+
+    def stored_name(self, name: Name) -> str:
+        return f"{name.role}.{name.layer}"
 
     @cached_property
     def _numbers(self) -> torch.Tensor:
-        most = max(map(math.prod, self.architecture.tensors().values()))
+        most = max(math.prod(needed.shape) for needed in self.architecture.tensors.values())
         drawn = torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0)) * 0.02
         return drawn.to(self.dtype).repeat(-(-most // _DRAWN))

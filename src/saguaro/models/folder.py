@@ -1,7 +1,9 @@
 """A folder as transformers saves it: config.json, and safetensors that are read one tensor at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,24 +12,38 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from saguaro.errors import ModelError
-from saguaro.models.architecture import EMBEDDING, HEAD, read_architecture
+from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.checkpoint import Checkpoint, fingerprint_of
+from saguaro.models.entries import Entry
+from saguaro.models.family import read_config
 from saguaro.models.files import SINGLE_FILE, first_bytes, has_weights, read_json, weight_files
 from saguaro.models.hub import Repository
-from saguaro.models.shard import Part
+from saguaro.models.naming import SAFETENSORS
+from saguaro.models.number_types import SAFETENSORS_MXFP4, safetensors_type
+from saguaro.models.tensor_index import TensorIndex
+from saguaro.ops.quantize import Blocks
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+logger = logging.getLogger(__name__)
+
+# Where the decoder's tensors lie: in a text model, and in the layouts that multimodal ones have had.
+_ROOTS = ("model.", "model.language_model.", "language_model.model.")
 
 
 class FolderCheckpoint(Checkpoint):
     def __init__(self, name: str, folder: Path, repository: Repository | None = None) -> None:
         self.name, self._repository = name, repository
         self.location = self.tokenizer_source = folder
+        _refuse_adapter(name, folder)
         config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
         try:
-            self.architecture = read_architecture(config)
+            self.family, self.architecture = read_config(config)
+            self._has_mxfp4 = _has_mxfp4(config)
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from None
+        text = config.get("text_config")
+        config = (text if isinstance(text, dict) else {}) | {
+            key: value for key, value in config.items() if value is not None
+        }
         self.generation_config = read_json(generation) if generation.exists() else {}
         ids = self.generation_config.get("eos_token_id")
         ids = config.get("eos_token_id") if ids is None else ids
@@ -41,68 +57,117 @@ class FolderCheckpoint(Checkpoint):
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint_of({path: None for path, _ in self._index.values()})
+        return fingerprint_of(self.location / name for name in weight_files(self.location))
 
     def fetch(self, before_download: Callable[[], object]) -> None:
         if self._repository and not has_weights(self.location):
             before_download()
         self._index  # noqa: B018
 
-    def tensor(self, name: str, part: Part = ()) -> torch.Tensor:
-        path, stored_name = self._index[name]
-        # Opened anew each time: a file that stayed mapped would count as memory in use.
-        with _opened(path) as file:
-            tensor: torch.Tensor = file.get_slice(stored_name)[part] if part else file.get_tensor(stored_name)
-        return tensor
+    def tensor(
+        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
+    ) -> torch.Tensor | Blocks:
+        return self._index.read(name, rows, columns, expert)
+
+    def stored_name(self, name: Name) -> str:
+        return self._index.found(name).key_of(0)
+
+    def quantized_bits(self) -> Mapping[Name, float]:
+        stacks = (name for name, needed in self.architecture.tensors.items() if needed.experts and not name.is_bias)
+        return dict.fromkeys(stacks, SAFETENSORS_MXFP4.loaded_bits) if self._has_mxfp4 else {}
 
     def has_own_head(self) -> bool:
         """A config may say tied and yet store a different head. Transformers then uses that head."""
         if not self.architecture.tied:
             return True
-        stored = HEAD in self._index and self._index[HEAD] != self._index[EMBEDDING]
-        return stored and not torch.equal(self.tensor(HEAD), self.tensor(EMBEDDING))
+        is_stored = self._index.find(HEAD) and self._index.entry(HEAD) != self._index.entry(EMBEDDING)
+        return bool(is_stored) and not torch.equal(*(torch.as_tensor(self.tensor(name)) for name in (HEAD, EMBEDDING)))
 
     @cached_property
-    def _index(self) -> dict[str, tuple[Path, str]]:
+    def _index(self) -> TensorIndex:
         if self._repository and not has_weights(self.location):
             self._repository.fetch_weights(self.location)
-        found = {}
-        for path in (self.location / name for name in weight_files(self.location)):
-            with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    header = file.get_slice(name)
-                    found[name] = (path, name, header.get_dtype(), tuple(header.get_shape()))
-        wanted = self.architecture.tensors()
-        if HEAD in found:
-            wanted[HEAD] = wanted[EMBEDDING]
-            if self.architecture.tied:
-                found.setdefault(EMBEDDING, found[HEAD])
-        index = {}
-        for name, shape in wanted.items():
-            if name not in found:
-                raise ModelError(f"{self.name}: the weights lack the tensor {name}; fetch the model again")
-            path, stored_name, dtype, stored_shape = found[name]
-            if stored_shape != shape:
-                raise ModelError(f"{path}: {name} has shape {stored_shape}, but config.json implies {shape}")
-            if dtype not in _DTYPES:
-                raise ModelError(
-                    f"{path}: {name} is {dtype}; only {', '.join(_DTYPES)} are supported, so use the original or a GGUF"
-                )
-            index[name] = (path, stored_name)
-        self._dtype = _DTYPES[found[EMBEDDING][2]]
+        paths = [self.location / name for name in weight_files(self.location)]
+        entries = _with_mxfp4_joined({key: entry for path in paths for key, entry in _entries(path).items()})
+        root = next((root for root in _ROOTS if any(key.startswith(f"{root}layers.") for key in entries)), _ROOTS[0])
+        head_root = root.removesuffix("model.") if root == _ROOTS[-1] else ""
+        if self.architecture.tied and f"{head_root}lm_head.weight" in entries:
+            entries.setdefault(f"{root}embed_tokens.weight", entries[f"{head_root}lm_head.weight"])
+
+        def prefix(name: Name) -> str:
+            if name.layer is not None:
+                return f"{root}layers.{name.layer}."
+            return head_root if name == HEAD else root
+
+        index = TensorIndex(self.architecture, entries, {**SAFETENSORS, **self.family.names}, prefix)
+        try:
+            names = [*self.architecture.tensors, *([HEAD] if index.find(HEAD) else [])]
+            used = {key for name in names for key in index.check(name, "config.json")}
+        except ModelError as error:
+            raise ModelError(f"{self.name}: {error}") from None
+        if biases := [
+            key
+            for key in entries
+            if key not in used and key.endswith(".bias") and key.removesuffix("bias") + "weight" in used
+        ]:
+            logger.warning(
+                "%s holds %s, which its config.json does not ask for, so it is not used.", self.name, biases[0]
+            )
+        self._dtype = index.entry(EMBEDDING).type.dtype
         return index
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _refuse_adapter(name: str, folder: Path) -> None:
+    if (folder / "adapter_config.json").exists() and not ((folder / "config.json").exists() and has_weights(folder)):
+        raise ModelError(
+            f"{name} holds only a LoRA adapter, not a whole model; merge it into its base model first, with peft's "
+            "AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(folder)"
+        )
+
+
+def _has_mxfp4(config: Mapping[str, Any]) -> bool:
+    """Refuses every other way in which a checkpoint can be quantised."""
+    described = config.get("quantization_config") or config.get("quantization")
+    method = described.get("quant_method", "mlx") if isinstance(described, dict) else described
+    if described and method != "mxfp4":
+        raise ModelError(
+            f"the checkpoint is already quantised, as {method}, which is not supported; "
+            "use a GGUF of the model, or the original with the quantization option"
+        )
+    return bool(described)
+
+
+def _entries(path: Path) -> dict[str, Entry]:
     if not path.is_file():
         remedy = (
             "pickles such as .bin are never read, so convert them" if path.name == SINGLE_FILE else "fetch it again"
         )
         raise ModelError(f"the weight file {path} is missing; {remedy}")
-    first_bytes(path)
+    length = int.from_bytes(first_bytes(path)[:8], "little")
     try:
-        with safe_open(path, "pt") as file:
-            yield file
+        # The library checks the header against the file, but does not tell where a tensor lies.
+        with safe_open(path, "numpy"), open(path, "rb") as file:
+            file.seek(8)
+            header = json.loads(file.read(length))
     except (SafetensorError, OSError) as error:
         raise ModelError(f"the weight file {path} is truncated or damaged; fetch it again ({error})") from None
+    header.pop("__metadata__", None)
+    return {
+        key: Entry(path, tuple(own["shape"]), safetensors_type(own["dtype"]), 8 + length + own["data_offsets"][0])
+        for key, own in header.items()
+    }
+
+
+def _with_mxfp4_joined(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Such a tensor is stored as two: NAME_blocks, with 16 bytes for each block, and NAME_scales, with one."""
+    for key, codes in entries.items():
+        scales = entries.get(key.removesuffix("_blocks") + "_scales")
+        if (
+            scales
+            and scales.shape
+            and codes.shape == (*scales.shape, 16)
+            and codes.type.name == scales.type.name == "U8"
+        ):
+            shape = (*scales.shape[:-1], scales.shape[-1] * SAFETENSORS_MXFP4.weights)
+            entries[key] = replace(codes, shape=shape, type=SAFETENSORS_MXFP4, scales=scales)
+    return entries

@@ -2,19 +2,21 @@
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from saguaro.errors import ModelError
 from saguaro.models.files import INDEX, has_weights, weight_files
+from saguaro.models.gguf.header import MAGIC, Header, parse_header
 from saguaro.models.gguf.names import pick, split_names
 
 # All but the weights. Code and pickles are never fetched.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "adapter_config.json",
     INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
@@ -23,7 +25,11 @@ _SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
+# Ollama's users write the hub's address in front.
+ID = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
+
+# A header is mostly its vocabulary, which takes up to about 15 MB.
+_HEADER_STEP_BYTES, _MOST_HEADER_BYTES = 4 << 20, 128 << 20
 
 
 @dataclass(frozen=True)
@@ -35,35 +41,86 @@ class Repository:
     def folder(self) -> Path:
         """With the small files. The weights come later, once the model is known to suit."""
         cached = self._cached()
-        if (
-            cached
-            and all((cached / name).exists() for name in ("config.json", "tokenizer.json"))
-            and has_weights(cached)
-        ):
+        if cached and all((cached / name).exists() for name in ("config.json", "tokenizer.json")):
+            if has_weights(cached):
+                return cached
+            # Without a network the error comes with the weights, and says which are missing.
+            with suppress(ModelError):
+                return self._download(_SMALL_FILES)
             return cached
         return self._download(_SMALL_FILES)
 
     def fetch_weights(self, folder: Path) -> None:
         # A snapshot's folder is named after its commit, so the weights match the config even if the branch moves.
-        self._download([glob.escape(name) for name in weight_files(folder)], folder.name)
+        self._download_whole(weight_files(folder), folder.name)
 
-    def gguf(self, quantization: str | None) -> Path:
-        """The first file of the GGUF model with that name, or of the only one."""
-        if quantization and (cached := self._cached()):
-            names = [path.relative_to(cached).as_posix() for path in cached.rglob("*.gguf")]
-            for name in pick(names, quantization)[:1]:
-                if set(split_names(name)) <= set(names):
-                    return cached / name
+    def cached_gguf(self, quantization: str | None) -> Path | None:
+        """The first file of a whole earlier download: the one with that name, or without a name the only one."""
+        if (cached := self._cached()) is None:
+            return None
+        names = self._cached_gguf_names()
+        whole = [name for name in pick(names, quantization) if set(split_names(name)) <= set(names)]
+        return cached / whole[0] if len(whole) == 1 or (whole and quantization) else None
+
+    def gguf(self, quantization: str | None, check: Callable[[list[Header]], object]) -> Path:
+        """Downloads the GGUF model with that name, or the only one. `check` sees its headers first, and may refuse."""
         from huggingface_hub import list_repo_files
 
-        with self._explained():
-            names = list_repo_files(self.name, revision=self.revision, token=self.token)
+        try:
+            with self._explained():
+                names = list_repo_files(self.name, revision=self.revision, token=self.token)
+        except ModelError as error:
+            here = self._cached_gguf_names()
+            missing = [part for name in pick(here, quantization) for part in split_names(name) if part not in here]
+            raise ModelError(_with_missing(str(error), missing)) from None
         found, offered = pick(names, quantization), pick(names, None)
         if not offered:
             raise ModelError(f"{self.name} has {'no' if quantization else 'neither a config.json nor a'} GGUF file")
         if len(found) != 1:
             raise ModelError(f"name one of these GGUF files, as in {self.name}:Q4_K_M: {', '.join(offered)}")
-        return self._download([glob.escape(name) for name in split_names(found[0])]) / found[0]
+        parts = split_names(found[0])
+        check([self._header(name) for name in parts])
+        return self._download_whole(parts) / found[0]
+
+    def _header(self, name: str) -> Header:
+        """Reads no more of the file than it takes."""
+        import httpx
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url, headers = hf_hub_url(self.name, name, revision=self.revision), build_hf_headers(token=self.token)
+        data, header = b"", None
+        with self._explained(), httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply:
+            if reply.headers.get("X-Error-Code") == "GatedRepo":
+                raise ModelError(self._gated())
+            for chunk in reply.raise_for_status().iter_bytes(_HEADER_STEP_BYTES):
+                data += chunk
+                is_worth_reading = data.startswith(MAGIC) and len(data) < _MOST_HEADER_BYTES
+                if not is_worth_reading or (header := parse_header(Path(name), data)):
+                    break
+        if header is None:
+            raise ModelError(f"{name} in {self.name} is no GGUF file, or is damaged")
+        return header
+
+    def _download_whole(self, names: Sequence[str], commit: str | None = None) -> Path:
+        """An interrupted download resumes. If it cannot, the error names what is missing."""
+        try:
+            folder = self._download([glob.escape(name) for name in names], commit)
+            reason = f"model {self.name!r} is not on this machine in full, and the hub did not supply the rest"
+        except ModelError as error:
+            if (cached := self._cached()) is None:
+                raise
+            folder, reason = cached, str(error)
+        if missing := [name for name in names if not (folder / name).exists()]:
+            raise ModelError(_with_missing(reason, missing))
+        return folder
+
+    def _cached_gguf_names(self) -> list[str]:
+        cached = self._cached()
+        return [path.relative_to(cached).as_posix() for path in cached.rglob("*.gguf")] if cached else []
+
+    def _gated(self) -> str:
+        return f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN or pass hf_token"
 
     def _cached(self) -> Path | None:
         from huggingface_hub import constants
@@ -86,10 +143,10 @@ class Repository:
 
         try:
             yield
+        except ModelError:
+            raise
         except errors.GatedRepoError:
-            raise ModelError(
-                f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN or pass hf_token"
-            ) from None
+            raise ModelError(self._gated()) from None
         except errors.RevisionNotFoundError:
             raise ModelError(f"{self.name} has no revision {self.revision!r}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -101,3 +158,7 @@ class Repository:
             raise ModelError(
                 f"model {self.name!r} is not on this machine in full, and could not be downloaded: {reason}"
             ) from None
+
+
+def _with_missing(reason: str, names: Sequence[str]) -> str:
+    return f"{reason}; these files are missing: {', '.join(names)}" if names else reason

@@ -1,39 +1,57 @@
 """Rotary position frequencies, from the settings of a transformers v4 or v5 config."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from saguaro.errors import ModelError
+from saguaro.models.config import Config
+
+logger = logging.getLogger(__name__)
+
+# They are worked out in float32, as in transformers: far into a context, the last bit shows.
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # one for each pair of dimensions
+    frequencies: tuple[float, ...]  # one for each pair of dimensions that turns
     scale: float = 1.0  # multiplies cos and sin
     reach: int = 0  # the context that the scaling is meant for, where it says
 
+    @staticmethod
+    def none(head_dim: int) -> "Rope":
+        return Rope((0.0,) * (head_dim // 2))
 
-def _plain(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
+
+def _plain(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
     return Rope(tuple(frequencies.tolist()))
 
 
-def _linear(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
+def _linear(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
     return _plain(frequencies / settings["factor"], settings)
 
 
-def _llama3(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
+def _proportional(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
+    """The pairs are those of the whole head, but only the fastest turn."""
+    turning = int(settings["partial_rotary_factor"] * len(frequencies))
+    return _plain(frequencies * (np.arange(len(frequencies)) < turning) / settings.get("factor", 1), settings)
+
+
+def _llama3(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
     """Slows the waves that turn only a few times in the original context."""
     turns = settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    kept = ((turns - low) / (high - low)).clip(0, 1)
     return _plain(frequencies * (kept + (1 - kept) / settings["factor"]), settings)
 
 
-def _yarn(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
+def _yarn(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
     """Peng et al., arXiv 2309.00071. Like Llama 3's, but it ramps over the dimensions, and sharpens attention."""
     original, pairs = settings["original_max_position_embeddings"], len(frequencies)
     factor = settings.get("factor") or settings["max_position_embeddings"] / original
@@ -42,7 +60,7 @@ def _yarn(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
     if settings.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
-    slowed = ((torch.arange(pairs) - low) / (high - low or 0.001)).clamp(0, 1)
+    slowed = ((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001)).clip(0, 1)
 
     def sharpness(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, factor))
@@ -54,28 +72,42 @@ def _yarn(frequencies: torch.Tensor, settings: Mapping[str, Any]) -> Rope:
     return Rope(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), scale, int(factor * original))
 
 
-_TYPES: dict[str, Callable[[torch.Tensor, Mapping[str, Any]], Rope]] = {
+_TYPES: dict[str, Callable[[Floats, Mapping[str, Any]], Rope]] = {
     "default": _plain,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "dynamic": _plain,  # it sets in only past max_position_embeddings
 }
 
 
-def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    settings = {
-        "rope_theta": config.get("rope_theta") or 10000.0,
-        "original_max_position_embeddings": max_positions,
-        "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+def rope_settings(config: Config, layer_type: str = "full_attention") -> dict[str, Any]:
+    """From wherever v4 or v5 keeps them. v5 may give them for each type of layer."""
+    scaling, parameters = config.get("rope_scaling"), config.get("rope_parameters")
+    given = scaling or parameters or {}
+    max_positions = config.size("max_position_embeddings")
+    return {
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "original_max_position_embeddings": config.get("original_max_position_embeddings", max_positions),
+        "partial_rotary_factor": config.get("partial_rotary_factor", 1),
         "max_position_embeddings": max_positions,
-        **given.get("full_attention", given),  # v5 may give settings for each type of layer
+        **given.get(layer_type, given),
     }
+
+
+def make_rope(settings: Mapping[str, Any], head_dim: int, may_be_partial: bool = False) -> Rope:
     kind = settings.get("rope_type") or settings.get("type") or "default"
     if kind not in _TYPES:
         raise ModelError(f"rope type {kind!r} is not supported; these are: {', '.join(_TYPES)}")
-    if settings["partial_rotary_factor"] != 1:
-        raise ModelError("a partial_rotary_factor other than 1 is not supported")
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-    return _TYPES[kind](1.0 / settings["rope_theta"] ** exponents, settings)
+    if kind == "default" and (settings.get("factor") or 1) != 1:
+        logger.warning("The config gives rope a factor but no type, so it is not scaled, as in transformers.")
+    turning = head_dim if kind == "proportional" else int(head_dim * settings["partial_rotary_factor"])
+    if turning != head_dim and not (may_be_partial and 0 < turning < head_dim and turning % 2 == 0):
+        raise ModelError(f"a partial_rotary_factor of {settings['partial_rotary_factor']} is not supported here")
+    exponents = np.arange(0, turning, 2, dtype=np.float32) / np.float32(turning)
+    with np.errstate(all="raise", under="ignore"):
+        frequencies = np.reciprocal((float(settings["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32))
+        # GGUF stores some kinds of scaling as a divisor for each pair.
+        frequencies /= np.asarray(settings.get("divisors", 1), np.float32)
+        return _TYPES[kind](frequencies, settings)

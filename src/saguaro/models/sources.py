@@ -1,5 +1,6 @@
 """From what a user names to a checkpoint: a folder, a GGUF file, a hub id or repo:QUANT."""
 
+from functools import partial
 from pathlib import Path
 
 from saguaro.errors import ModelError
@@ -7,7 +8,7 @@ from saguaro.models import hub
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.files import first_bytes
 from saguaro.models.folder import FolderCheckpoint
-from saguaro.models.gguf.checkpoint import GgufCheckpoint
+from saguaro.models.gguf.checkpoint import GgufCheckpoint, read_contents
 from saguaro.models.gguf.header import MAGIC
 from saguaro.models.gguf.names import pick
 
@@ -26,11 +27,22 @@ def open_model(name: str, revision: str | None = None, token: str | None = None)
     match = hub.ID.fullmatch(name)
     if not match or match[1].lower().endswith(".gguf"):
         raise ModelError(f"model {name!r} not found: there is no such folder or file, and it is no hub id")
-    repository = hub.Repository(match[1], revision, token)
-    if (
-        not match[2]
-        and not match[1].upper().endswith("GGUF")
-        and ((folder := repository.folder()) / "config.json").exists()
-    ):
-        return FolderCheckpoint(name, folder, repository)
-    return GgufCheckpoint(name, repository.gguf(match[2]))
+    return _open_on_hub(name, hub.Repository(match[1], revision, token), match[2])
+
+
+def _open_on_hub(name: str, repository: hub.Repository, quantization: str | None) -> Checkpoint:
+    means_gguf = bool(quantization) or repository.name.upper().endswith("GGUF")
+    cached = repository.cached_gguf(quantization)
+    if cached and means_gguf:
+        return GgufCheckpoint(name, cached)
+    # A repository may hold both formats, and its bare name then means the safetensors.
+    if not means_gguf:
+        try:
+            folder = repository.folder()
+        except ModelError:
+            if cached is None:
+                raise
+            return GgufCheckpoint(name, cached)
+        if any((folder / file).exists() for file in ("config.json", "adapter_config.json")):
+            return FolderCheckpoint(name, folder, repository)
+    return GgufCheckpoint(name, cached or repository.gguf(quantization, partial(read_contents, name)))

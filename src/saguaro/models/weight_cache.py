@@ -12,10 +12,10 @@ import msgspec
 import torch
 import xxhash
 
-from saguaro.ops.backend import Matrix
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.cpu_layout import Format, Packed
 from saguaro.ops.quantize import Blocks
+from saguaro.ops.rules import Matrix
 from saguaro.storage import cache_path, write_atomically
 
 logger = logging.getLogger(__name__)

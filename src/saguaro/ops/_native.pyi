@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from saguaro.ops.rules import Attending, DeltaRule, Routing
+
 _Floats = NDArray[np.float32]
 _Doubles = NDArray[np.float64]
 _Indices = NDArray[np.int32]
 _Ints = NDArray[np.int64]
+_Tables = tuple[_Indices, _Indices, _Indices, int]
 
 LANES: int
 STRIP_PANELS: int
@@ -43,7 +46,28 @@ class Matrix:
 class Cache:
     kv_heads: int
     head_dim: int
-    def __init__(self, data: NDArray[np.uint8], half: bool, kv_heads: int, dim: int, padded: int, /) -> None: ...
+    def __init__(
+        self, data: NDArray[np.uint8], half: bool, slots: int, kv_heads: int, dim: int, padded: int, /
+    ) -> None: ...
+
+class Memory:
+    floats: int
+    channels: int
+    heads: int
+    value_dim: int
+    def __init__(
+        self, states: int, slots: int, channels: int, taps: int, heads: int, key_dim: int, value_dim: int, /
+    ) -> None: ...
+    def place(self, data: _Floats, /) -> None: ...
+
+class Curve(enum.Enum):
+    silu = 0
+    gelu = 1
+    sigmoid = 2
+    tanh = 3
+
+class Activation:
+    def __init__(self, curve: Curve, slope: float, limit: float, shift: float, /) -> None: ...
 
 class Value:
     width: int
@@ -52,7 +76,9 @@ class Value:
 
 class Machine:
     def __init__(self, isa: str, threads: int, cores: list[int], /) -> None: ...
-    def copy_slots(self, layers: list[Cache], sources: Sequence[int], destinations: Sequence[int], /) -> None: ...
+    def copy_slots(self, layers: Sequence[Cache], sources: Sequence[int], destinations: Sequence[int], /) -> None: ...
+    def copy_states(self, layers: Sequence[Memory], sources: Sequence[int], destinations: Sequence[int], /) -> None: ...
+    def fold(self, layers: Sequence[Memory], state: int, position: int, slots: Sequence[int], /) -> None: ...
     def penalize(
         self, logits: _Floats, owners: _Ints, paths: _Ints, tokens: _Indices, counts: _Floats, amounts: _Floats, /
     ) -> None: ...
@@ -77,26 +103,32 @@ class Program:
     def join(self, a: Value, b: Value, out: Value, /) -> None: ...
     def norm(self, x: Value, weight: _Floats, eps: float, out: Value, /) -> None: ...
     def linear(self, x: Value, matrix: Matrix, out: Value, /) -> None: ...
-    def gate(self, gate_up: Value, out: Value, /) -> None: ...
-    def attention(
+    def multiply(self, a: Value, b: Value, out: Value, /) -> None: ...
+    def scale(self, x: Value, factor: float, out: Value, /) -> None: ...
+    def columns(self, x: Value, first: int, out: Value, /) -> None: ...
+    def activate(self, x: Value, rule: Activation, out: Value, /) -> None: ...
+    def gate(self, gate_up: Value, rule: Activation, out: Value, /) -> None: ...
+    def experts(
         self,
-        qkv: Value,
-        cos_sin: Value,
-        cache: Cache,
-        query_norm: _Floats | None,
-        key_norm: _Floats | None,
-        eps: float,
+        x: Value,
+        logits: Value,
+        gate_up: Sequence[Sequence[Matrix]],
+        down: Sequence[Matrix],
+        routing: Routing,
+        activation: Activation,
         out: Value,
+        /,
     ) -> None: ...
+    def attention(self, qkv: Value, cos_sin: Value, cache: Cache, rule: Attending, out: Value, /) -> None: ...
+    def convolve(self, x: Value, memory: Memory, taps: _Floats, bias: _Floats | None, out: Value) -> None: ...
+    def delta_net(self, x: Value, memory: Memory, rule: DeltaRule, out: Value, /) -> None: ...
     def outputs(self, x: Value, out: Value, /) -> None: ...
     def visit(self, x: Value, visitor: Callable[[_Floats], None], /) -> None: ...
     def run(
         self,
         machine: Machine,
-        rows: _Indices,
-        pages: _Indices,
-        slots: _Indices,
-        page_size: int,
+        whole: _Tables,
+        recent: _Tables,
         outputs: _Indices,
         result: Value,
         destination: _Floats,

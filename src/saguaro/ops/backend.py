@@ -2,43 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.kv.batch import Batch
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.rules import (
+    Activation,
+    Attending,
+    Cache,
+    DeltaRule,
+    Expert,
+    KvShape,
+    Matrix,
+    Routing,
+    StateShape,
+    Vector,
+)
 
-# A back end's own forms of a weight matrix, a weight vector and a KV cache.
-Matrix = Any
-Vector = Any
-Cache = Any
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from saguaro.ops.quantize import Blocks
+
 # Float32, [rows, vocab]: a numpy array or a torch tensor, whichever the back end makes without a copy.
 # Callers use only what the two share: shape, indexing, arithmetic and tolist.
 Logits = Any
 # Its handle to activations, [rows, width].
 T = TypeVar("T")
 # Replaces a tensor, in place, with its sum over the ranks.
-Reduce = Callable[[torch.Tensor], None]
-
-
-class CacheShape(NamedTuple):
-    layers: int
-    slots: int
-    kv_heads: int
-    head_dim: int
-    dtype: torch.dtype
-
-
-class HeadNorm(NamedTuple):
-    """RMS norms over each query head and each key head."""
-
-    query: Vector
-    key: Vector
-    eps: float
+Reduce = Callable[["Tensor"], None]
 
 
 class Filter(NamedTuple):
@@ -83,13 +78,30 @@ class Ops(Protocol[T]):
     def embed(self, table: Matrix, first: int = 0) -> T:
         """The table holds the tokens from `first` on. Any other token gives zeros."""
 
-    def rotary(self, frequencies: Vector, scale: float) -> T: ...
+    def rotary(self, frequencies: Vector, scale: float) -> T:
+        """The cosines and sines of each row's position. Attention turns as many pairs as there are frequencies."""
+
     def add(self, a: T, b: T) -> T: ...
+    def multiply(self, a: T, b: T) -> T:
+        """`b` may be one column."""
+
+    def scale(self, x: T, factor: float) -> T: ...
     def join(self, a: T, b: T) -> T: ...
-    def norm(self, x: T, weight: Vector, eps: float) -> T: ...
+    def columns(self, x: T, start: int, stop: int) -> T: ...
+    def norm(self, x: T, weight: Vector, eps: float) -> T:
+        """The RMS norm of each run of columns that is as long as the weight."""
+
     def linear(self, x: T, matrix: Matrix) -> T: ...
-    def gate(self, gate_up: T) -> T: ...
-    def attention(self, qkv: T, cos_sin: T, cache: Cache, layer: int, norm: HeadNorm | None) -> T: ...
+    def activate(self, x: T, rule: Activation) -> T: ...
+    def gate(self, gate_up: T, rule: Activation) -> T: ...
+    def experts(self, x: T, logits: T, experts: Sequence[Expert], routing: Routing, activation: Activation) -> T: ...
+    def attention(self, qkv: T, cos_sin: T, cache: Cache, rule: Attending) -> T: ...
+    def convolve(self, x: T, cache: Cache, taps: Vector, bias: Vector | None) -> T:
+        """Each channel over its last positions. `taps` lies as [tap][channel], oldest first."""
+
+    def delta_net(self, x: T, cache: Cache, rule: DeltaRule) -> T:
+        """`x` has the queries, keys, values and output gates, then each head's step size, then each head's time."""
+
     def outputs(self, x: T) -> T: ...
     def all_reduce(self, x: T, reduce: Reduce) -> T: ...
 
@@ -98,15 +110,22 @@ Forward = Callable[[Ops[Any]], Any]
 
 
 class Backend(Protocol):
-    def matrix(self, weight: torch.Tensor | Blocks, bias: torch.Tensor | None = None) -> Matrix:
+    def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
         """Takes in a weight of [outputs, inputs], keeping no reference to it."""
 
-    def vector(self, values: torch.Tensor) -> Vector: ...
+    def vector(self, values: "Tensor") -> Vector: ...
 
-    def cache(self, shape: CacheShape) -> Cache: ...
+    def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Cache: ...
 
-    def copy_slots(self, cache: Cache, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        """Adopts a path. No slot is a source after it has been a destination."""
+    def state_cache(self, shape: StateShape, states: int, slots: int) -> Cache: ...
+
+    def copy_slots(self, caches: Sequence[Cache], sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """Adopts a path into KV caches. No slot is a source after it has been a destination."""
+
+    def fold(self, caches: Sequence[Cache], state: int, position: int, slots: Sequence[int]) -> None:
+        """Adopts a path that starts at `position` into a state of each recurrent layer."""
+
+    def copy_states(self, caches: Sequence[Cache], sources: Sequence[int], destinations: Sequence[int]) -> None: ...
 
     def spare_cores(self) -> AbstractContextManager[bool]:
         """Inside it, passes also use the cores that are set aside for a draft. It says whether there are any."""

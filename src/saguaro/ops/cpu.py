@@ -4,7 +4,6 @@ Logits stay numpy arrays. A pass leaves the processor's caches cold, and even a 
 tensor then costs a tenth of a millisecond.
 """
 
-import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,73 +11,20 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, from_numpy
+from torch import Tensor
 
 from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.errors import OptionError
 from saguaro.kv.batch import Batch
 from saguaro.ops import _native
-from saguaro.ops._native import Matrix, Value
-from saguaro.ops.backend import CacheShape, Draws, Filter, Forward, HeadNorm, Penalties, Ranking, Reduce
-from saguaro.ops.cpu_layout import Arena, CpuCache, Format, Packed, pack_blocks, pack_dense, pad_outputs
+from saguaro.ops._native import Cache, Matrix, Memory, Value
+from saguaro.ops.backend import Draws, Filter, Forward, Penalties, Ranking
+from saguaro.ops.cpu_layout import Arena, Format, Packed, kv_cache, pack_blocks, pack_dense, pad_outputs, state_cache
 from saguaro.ops.quantize import Blocks
+from saguaro.ops.recorder import Recorder
+from saguaro.ops.rules import KvShape, StateShape
 
 Floats = NDArray[np.float32]
-
-
-class Recorder:
-    """Ops that append to a program. A buffer is reused once the model's code lets go of its value."""
-
-    def __init__(self, program: _native.Program) -> None:
-        self._program = program
-        self._unused: list[int] = []
-        self._fresh = itertools.count()
-
-    def _record(self, op: Callable[..., None], *arguments: object, width: int, outputs_only: bool) -> Value:
-        buffer = self._unused.pop() if self._unused else next(self._fresh)
-        out = Value(buffer, width, outputs_only)
-        weakref.finalize(out, self._unused.append, buffer)
-        op(*arguments, out)
-        return out
-
-    def embed(self, table: Matrix, first: int = 0) -> Value:
-        return self._record(self._program.embed, table, first, width=table.inputs, outputs_only=False)
-
-    def rotary(self, frequencies: Floats, scale: float) -> Value:
-        width = 2 * len(frequencies)
-        return self._record(self._program.rotary, frequencies, scale, width=width, outputs_only=False)
-
-    def add(self, a: Value, b: Value) -> Value:
-        assert (a.width, a.outputs_only) == (b.width, b.outputs_only)
-        return self._record(self._program.add, a, b, width=a.width, outputs_only=a.outputs_only)
-
-    def norm(self, x: Value, weight: Floats, eps: float) -> Value:
-        assert x.width == len(weight)
-        return self._record(self._program.norm, x, weight, eps, width=x.width, outputs_only=x.outputs_only)
-
-    def linear(self, x: Value, matrix: Matrix) -> Value:
-        assert x.width == matrix.inputs
-        return self._record(self._program.linear, x, matrix, width=matrix.outputs, outputs_only=x.outputs_only)
-
-    def gate(self, gate_up: Value) -> Value:
-        width = gate_up.width // 2
-        return self._record(self._program.gate, gate_up, width=width, outputs_only=gate_up.outputs_only)
-
-    def attention(self, qkv: Value, cos_sin: Value, cache: CpuCache, layer: int, norm: HeadNorm | None) -> Value:
-        kv = cache.layers[layer]
-        width = qkv.width - 2 * kv.kv_heads * kv.head_dim
-        norms = norm or (None, None, 0.0)
-        return self._record(self._program.attention, qkv, cos_sin, kv, *norms, width=width, outputs_only=False)
-
-    def outputs(self, x: Value) -> Value:
-        return self._record(self._program.outputs, x, width=x.width, outputs_only=True)
-
-    def join(self, a: Value, b: Value) -> Value:
-        return self._record(self._program.join, a, b, width=a.width + b.width, outputs_only=a.outputs_only)
-
-    def all_reduce(self, x: Value, reduce: Reduce) -> Value:
-        self._program.visit(x, lambda rows: reduce(from_numpy(rows)))
-        return x
 
 
 _PINNED: weakref.WeakValueDictionary[tuple[object, ...], _native.Machine] = weakref.WeakValueDictionary()
@@ -90,6 +36,10 @@ def _machine(isa: str, threads: int, cores: Sequence[int]) -> _native.Machine:
         return _native.Machine(isa, threads, [])
     key = (os.getpid(), isa, threads, tuple(cores))
     return _PINNED.get(key) or _PINNED.setdefault(key, _native.Machine(isa, threads, list(cores)))
+
+
+def _tables(batch: Batch) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32], int]:
+    return batch.rows, batch.pages, batch.slots, batch.page_size
 
 
 class CpuBackend:
@@ -130,21 +80,30 @@ class CpuBackend:
     def vector(self, values: Tensor) -> Floats:
         return values.float().numpy().copy()
 
-    def cache(self, shape: CacheShape) -> CpuCache:
-        return CpuCache(shape)
+    def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Cache:
+        return kv_cache(shape, slots, dtype)
 
-    def copy_slots(self, cache: CpuCache, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        self._machine.copy_slots(cache.layers, sources, destinations)
+    def state_cache(self, shape: StateShape, states: int, slots: int) -> Memory:
+        return state_cache(shape, states, slots)
+
+    def copy_slots(self, caches: Sequence[Cache], sources: Sequence[int], destinations: Sequence[int]) -> None:
+        self._machine.copy_slots(caches, sources, destinations)
+
+    def fold(self, caches: Sequence[Memory], state: int, position: int, slots: Sequence[int]) -> None:
+        self._machine.fold(caches, state, position, slots)
+
+    def copy_states(self, caches: Sequence[Memory], sources: Sequence[int], destinations: Sequence[int]) -> None:
+        self._machine.copy_states(caches, sources, destinations)
 
     def compile(self, forward: Forward) -> Callable[[Batch], Floats]:
-        program = _native.Program(self._machine)
-        result: Value = forward(Recorder(program))
+        recorder = Recorder(_native.Program(self._machine))
+        result: Value = forward(recorder)
 
         def run(batch: Batch) -> Floats:
             rows = batch.outputs if result.outputs_only else batch.rows
             logits = np.empty((len(rows), result.width), np.float32)
-            program.run(
-                self._machine, batch.rows, batch.pages, batch.slots, batch.page_size, batch.outputs, result, logits
+            recorder.program.run(
+                self._machine, _tables(batch), _tables(batch.for_recent()), batch.outputs, result, logits
             )
             return logits
 

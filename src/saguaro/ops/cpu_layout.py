@@ -1,4 +1,4 @@
-"""How the CPU kernels want weights and the KV cache to lie in memory.
+"""How the CPU kernels want weights and caches to lie in memory.
 
 A matrix is cut into panels of LANES output channels. A panel is one forward stream over the inputs,
 in which each vector lane belongs to one channel:
@@ -23,8 +23,8 @@ from torch import Tensor
 
 from saguaro.errors import CapacityError
 from saguaro.ops import _native
-from saguaro.ops.backend import CacheShape
 from saguaro.ops.quantize import Blocks
+from saguaro.ops.rules import KvShape, StateShape
 
 LANES = _native.LANES
 _HUGE_PAGE_BYTES = 2 << 20
@@ -111,16 +111,15 @@ def pack_blocks(weight: Blocks, arena: Arena) -> NDArray[np.uint8]:
     return panels.reshape(count, -1)
 
 
-class CpuCache:
+def kv_cache(shape: KvShape, slots: int, dtype: str) -> _native.Cache:
     """The layout of `Cache` in csrc/kernels.h. A page takes up memory only once it is written."""
+    dim = shape.head_dim + -shape.head_dim % LANES
+    size_bytes = (slots + -slots % LANES) * shape.kv_heads * 2 * dim * np.dtype(dtype).itemsize
+    memory = np.frombuffer(_map(size_bytes), np.uint8)
+    return _native.Cache(memory, dtype == "float16", slots, shape.kv_heads, shape.head_dim, dim)
 
-    def __init__(self, shape: CacheShape) -> None:
-        half = shape.dtype != torch.float32
-        dtype = np.dtype(np.float16 if half else np.float32)
-        dim = shape.head_dim + -shape.head_dim % LANES
-        size = (shape.layers, -(-shape.slots // LANES), shape.kv_heads, 2, LANES * dim)
-        memory = np.frombuffer(_map(math.prod(size) * dtype.itemsize), dtype).reshape(size)
-        self.layers = [
-            _native.Cache(layer.reshape(-1).view(np.uint8), half, shape.kv_heads, shape.head_dim, dim)
-            for layer in memory
-        ]
+
+def state_cache(shape: StateShape, states: int, slots: int) -> _native.Memory:
+    memory = _native.Memory(states, slots, *shape)
+    memory.place(np.frombuffer(_map(4 * memory.floats), np.float32))
+    return memory

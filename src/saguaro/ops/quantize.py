@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-BLOCK = 32
+from saguaro.arrays import Ints
+from saguaro.ops.rules import BLOCK
+
 # Weights converted at a time, so that the float32 copies stay in the processor's cache.
 _CHUNK = 1 << 18
 
@@ -32,14 +35,14 @@ class Blocks:
     def format(self) -> tuple[object, ...]:
         return self.bits, self.codes.shape[2], self.scales.dtype, self.offsets is None
 
-    def columns(self, inputs: slice) -> "Blocks | torch.Tensor":
+    def columns(self, inputs: Ints) -> "Blocks | torch.Tensor":
         """Where the cut goes through a block, the same values in float32."""
-        (start, stop, _), block = inputs.indices(self.inputs), self.codes.shape[2]
-        if start % block or stop % block:
+        block = self.codes.shape[2]
+        kept = inputs[::block] // block
+        if not np.array_equal(inputs, (kept[:, None] * block + np.arange(block)).ravel()):
             return self.dequantize()[:, inputs]
-        kept = (slice(None), slice(start // block, stop // block))
-        offsets = None if self.offsets is None else self.offsets[kept]
-        return Blocks(self.codes[kept], self.scales[kept], offsets, self.bits, stop - start)
+        offsets = None if self.offsets is None else self.offsets[:, kept]
+        return Blocks(self.codes[:, kept], self.scales[:, kept], offsets, self.bits, len(inputs))
 
     @staticmethod
     def stack(parts: "list[Blocks]") -> "Blocks":

@@ -1,10 +1,9 @@
-"""Every op in plain torch, on any device: the definition, and the oracle of the fast back ends."""
+"""The plain torch back end, on any device: the definition of every op, and the oracle of the fast back ends."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,10 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from saguaro.arrays import Doubles, Flags, Ints
-from saguaro.kv.batch import PAGES_AT, POSITION, SLOT, TOKEN, Batch
-from saguaro.ops.backend import CacheShape, Draws, Filter, Forward, HeadNorm, Matrix, Penalties, Ranking, Reduce
+from saguaro.kv.batch import POSITION, TOKEN, Batch
+from saguaro.ops import reference_experts, reference_mixers
+from saguaro.ops.backend import Draws, Filter, Forward, Penalties, Ranking, Reduce
 from saguaro.ops.noise import gumbel
 from saguaro.ops.quantize import Blocks
+from saguaro.ops.reference_mixers import Memory
+from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, KvShape, Matrix, Routing, StateShape
 
 
 @dataclass(frozen=True)
@@ -42,38 +44,49 @@ class TorchOps:
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
 
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop]
+
     def join(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], 1)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+        return reference_mixers.rms_norm(x.unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
 
     def linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
         weight = matrix.weight.float() if x.is_cpu else matrix.weight
         product = functional.linear(x.to(weight.dtype), weight).float()
         return product if matrix.bias is None else product + matrix.bias
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return functional.silu(gate) * up
+    def activate(self, x: Tensor, rule: Activation) -> Tensor:
+        return reference_experts.activate(x, rule)
 
-    def attention(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, layer: int, norm: HeadNorm | None) -> Tensor:
-        """Rotates, writes the new keys and values, and attends to what the cache then holds."""
-        keys, values = cache[layer]  # [slots, kv_heads, head_dim]
-        _, kv_heads, head_dim = keys.shape
-        heads = qkv.unflatten(-1, (-1, head_dim))
-        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-        if norm is not None:
-            q, k = self.norm(q, norm.query, norm.eps), self.norm(k, norm.key, norm.eps)
-        q, k = _rotate(q, cos_sin), _rotate(k, cos_sin)
-        limit = torch.finfo(keys.dtype).max
-        keys[self._rows[:, SLOT]] = k.clamp(-limit, limit).to(keys.dtype)
-        values[self._rows[:, SLOT]] = v.clamp(-limit, limit).to(keys.dtype)
-        mixed = torch.empty_like(q)
-        for rows, slots, visible in self._groups:
-            a, b, c = (x.float().transpose(0, 1) for x in (q[rows], keys[slots], values[slots]))
-            mixed[rows] = functional.scaled_dot_product_attention(a, b, c, visible, enable_gqa=True).transpose(0, 1)
-        return mixed.flatten(1)
+    def gate(self, gate_up: Tensor, rule: Activation) -> Tensor:
+        return reference_experts.gate(gate_up, rule)
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Sequence[Expert], routing: Routing, activation: Activation
+    ) -> Tensor:
+        return reference_experts.mix(self.linear, x, logits, experts, routing, activation)
+
+    def attention(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, rule: Attending) -> Tensor:
+        batch = self._batch.for_recent() if rule.window else self._batch
+        if len(qkv) < len(batch.rows):  # only the rows that want logits have come this far
+            batch = batch._replace(rows=batch.rows[batch.outputs])
+        return reference_mixers.attention(batch, qkv, cos_sin, cache, rule)
+
+    def convolve(self, x: Tensor, cache: Memory, taps: Tensor, bias: Tensor | None) -> Tensor:
+        convolved = reference_mixers.convolve(self._batch.for_recent(), x, cache, taps)
+        return convolved if bias is None else convolved + bias
+
+    def delta_net(self, x: Tensor, cache: Memory, rule: DeltaRule) -> Tensor:
+        return reference_mixers.delta_net(self._batch.for_recent(), x, cache, rule)
 
     def outputs(self, x: Tensor) -> Tensor:
         return x[torch.from_numpy(self._batch.outputs).to(self._device)]
@@ -81,19 +94,6 @@ class TorchOps:
     def all_reduce(self, x: Tensor, reduce: Reduce) -> Tensor:
         reduce(x)
         return x
-
-    @cached_property
-    def _groups(self) -> list[tuple[Tensor, ...]]:
-        """For each page table: its rows, the slots that any of them sees, and which sees which."""
-        groups = []
-        tables = self._batch.rows[:, PAGES_AT]
-        for table in np.unique(tables):
-            rows = np.flatnonzero(tables == table)
-            seen = [self._batch.visible_slots(row) for row in rows.tolist()]
-            slots = np.unique(np.concatenate(seen))
-            visible = np.stack([np.isin(slots, own) for own in seen])
-            groups.append(tuple(torch.from_numpy(x).to(self._device) for x in (rows, slots, visible)))
-        return groups
 
 
 def embedded(look_up: Callable[[Tensor], Tensor], count: int, index: Tensor) -> Tensor:
@@ -104,12 +104,6 @@ def embedded(look_up: Callable[[Tensor], Tensor], count: int, index: Tensor) -> 
 def rotary(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     angles = positions[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], -1) * scale
-
-
-def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    cos, sin = cos_sin[:, None].chunk(2, -1)
-    a, b = x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 class TorchBackend:
@@ -123,12 +117,25 @@ class TorchBackend:
     def vector(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True)
 
-    def cache(self, shape: CacheShape) -> Tensor:
-        size = (shape.layers, 2, shape.slots, shape.kv_heads, shape.head_dim)
-        return torch.empty(size, dtype=shape.dtype, device=self.device)
+    def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Tensor:
+        return torch.empty(2, slots, shape.kv_heads, shape.head_dim, dtype=getattr(torch, dtype), device=self.device)
 
-    def copy_slots(self, cache: Tensor, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        cache[:, :, list(destinations)] = cache[:, :, list(sources)]
+    def state_cache(self, shape: StateShape, states: int, slots: int) -> Memory:
+        return Memory.blank(shape, states, slots, self.device)
+
+    def copy_slots(self, caches: Sequence[Tensor], sources: Sequence[int], destinations: Sequence[int]) -> None:
+        origin, end = self._on_device(np.array(sources), np.array(destinations))
+        for cache in caches:
+            cache[:, end] = cache[:, origin]
+
+    def fold(self, caches: Sequence[Memory], state: int, position: int, slots: Sequence[int]) -> None:
+        for cache in caches:
+            cache.fold(state, position, slots)
+
+    def copy_states(self, caches: Sequence[Memory], sources: Sequence[int], destinations: Sequence[int]) -> None:
+        for cache in caches:
+            cache.inputs[list(destinations)] = cache.inputs[list(sources)]
+            cache.matrices[list(destinations)] = cache.matrices[list(sources)]
 
     def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
         return lambda batch: forward(TorchOps(batch, self.device))

@@ -1,11 +1,11 @@
 """A runner whose model is spread over ranks. Every pass starts as an order from rank 0, so timing cannot part them."""
 
-from collections.abc import Sequence
-
 import msgspec
+import numpy as np
 import torch
 
-from saguaro.kv.batch import Span
+from saguaro.kv.batch import FIELDS, Batch
+from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.models.decoder import Decoder
 from saguaro.models.shard import Shard
@@ -15,12 +15,21 @@ from saguaro.runtime.runner import Runner
 
 
 class Pass(msgspec.Struct, tag=True):
-    spans: list[Span]
+    """A batch, as the bytes of its arrays."""
 
+    arrays: list[bytes]
+    page_size: int
+    recent: "Pass | None"
 
-class Copy(msgspec.Struct, tag=True):
-    sources: list[int]
-    destinations: list[int]
+    @staticmethod
+    def of(batch: Batch) -> "Pass":
+        arrays = [array.tobytes() for array in (batch.rows, batch.pages, batch.slots, batch.outputs)]
+        return Pass(arrays, batch.page_size, Pass.of(batch.recent) if batch.recent else None)
+
+    def batch(self) -> Batch:
+        rows, pages, slots, outputs = (np.frombuffer(array, np.int32).copy() for array in self.arrays)
+        recent = self.recent.batch() if self.recent else None
+        return Batch(rows.reshape(-1, FIELDS), pages, slots, outputs, self.page_size, recent)
 
 
 class ShardRunner(Runner):
@@ -28,25 +37,25 @@ class ShardRunner(Runner):
         group.barrier()  # ranks load at their own pace, and capturing a graph already needs them all
         super().__init__(decoder, backend, pool, group.all_reduce)
         self._group = group
-        shares = (Shard(rank, group.size).tokens(decoder.architecture) for rank in range(group.size))
-        self._widths = [share.stop - share.start for share in shares]
+        shares = (Shard(rank, group.size).share(decoder.architecture.vocab) for rank in range(group.size))
+        self._widths = list(map(len, shares))
 
-    def forward(self, spans: Sequence[Span]) -> Logits:
+    def compute(self, batch: Batch) -> Logits:
         """For rank 0, which gets the logits of the whole vocabulary."""
-        self._group.broadcast(msgspec.msgpack.encode(Pass(list(spans))))
-        own = super().forward(spans)
+        self._group.broadcast(msgspec.msgpack.encode(Pass.of(batch)))
+        own = super().compute(batch)
         logits = torch.cat([part[:, :width] for part, width in zip(self._gather(own), self._widths, strict=True)], 1)
         return logits if isinstance(own, torch.Tensor) else logits.numpy()
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        self._group.broadcast(msgspec.msgpack.encode(Copy(list(sources), list(destinations))))
-        super().copy_slots(sources, destinations)
+    def apply(self, changes: Changes) -> None:
+        self._group.broadcast(msgspec.msgpack.encode(changes))
+        super().apply(changes)
 
-    def follow(self, order: Pass | Copy) -> None:
-        if isinstance(order, Copy):
-            super().copy_slots(order.sources, order.destinations)
+    def follow(self, order: Pass | Changes) -> None:
+        if isinstance(order, Changes):
+            super().apply(order)
         else:
-            self._gather(super().forward(order.spans))
+            self._gather(super().compute(order.batch()))
 
     def _gather(self, own: Logits) -> list[torch.Tensor]:
         return self._group.gather(torch.nn.functional.pad(torch.as_tensor(own), (0, max(self._widths) - own.shape[1])))

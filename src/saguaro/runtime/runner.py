@@ -1,12 +1,14 @@
-"""A decoder with a KV cache of its own: spans of tokens in, logits out."""
+"""A decoder with caches of its own: spans of tokens in, logits out."""
 
 from collections.abc import Iterable, Sequence
 
 from saguaro.kv.batch import TOKEN, Batch, Span
+from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.kv.table import PageTable
 from saguaro.models.decoder import Decoder
 from saguaro.ops.backend import Backend, Logits, Reduce
+from saguaro.runtime.caches import Caches
 
 
 class Runner:
@@ -15,8 +17,8 @@ class Runner:
         self.pool = pool
         self.vocab = decoder.architecture.vocab
         self.max_positions = decoder.architecture.max_positions
-        self._cache = cache = backend.cache(decoder.cache_shape(pool.pages * pool.page_size))
-        self._run = backend.compile(lambda ops: decoder.forward(ops, cache, reduce))
+        self._caches = caches = Caches(decoder, backend, pool)
+        self._run = backend.compile(lambda ops: decoder.forward(ops, caches.by_layer, reduce))
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""
@@ -26,7 +28,9 @@ class Runner:
         # A partner with a longer padded vocabulary may choose an id that this model has no row for.
         # Only a draft ever meets one, and a draft is free to read it as any token.
         batch.rows[:, TOKEN] %= self.vocab
-        return self._run(batch)
+        if changes := self.pool.take_changes():
+            self.apply(changes)
+        return self.compute(self.pool.locate(batch))
 
     def commit(self, paths: Iterable[tuple[PageTable, Sequence[int]]]) -> None:
         """Extends each table by an accepted path, given as the slots that its tokens ran in.
@@ -34,16 +38,15 @@ class Runner:
         This is all that a rollback is, for the target and the draft alike: what ran off the path is
         overwritten later. The tables must have room.
         """
-        sources, destinations = [], []
+        changes = self.pool.take_changes()
         for table, slots in paths:
-            for position, source in enumerate(slots, table.length):
-                destination = table.slot(position)
-                if source != destination:
-                    sources.append(source)
-                    destinations.append(destination)
-            table.length += len(slots)
-        if sources:
-            self.copy_slots(sources, destinations)
+            table.advance(slots, changes)
+        if changes:
+            self.apply(changes)
 
-    def copy_slots(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        self.backend.copy_slots(self._cache, sources, destinations)
+    def compute(self, batch: Batch) -> Logits:
+        """This and `apply` are all that touches the model, so they are what other ranks follow."""
+        return self._run(batch)
+
+    def apply(self, changes: Changes) -> None:
+        self._caches.apply(changes)

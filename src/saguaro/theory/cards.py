@@ -34,13 +34,22 @@ class Workload:
 
     layers: int
     parameters: int
-    weight_bytes: float
+    weight_bytes: float  # that every pass reads
     kv_bytes: float  # of one sequence's context
+    expert_bytes: float = 0  # of all the experts
+    chosen_share: float = 0  # of them, for one row
 
 
 def pass_times(work: Workload, card: Card, ranks: int, batch: int) -> Curve:
-    """Reading and multiplying overlap only in part, so they are added."""
-    reading_s = (work.weight_bytes + batch * work.kv_bytes) / (ranks * card.gb_per_s * 1e9 * _BANDWIDTH_SHARE)
+    """Reading and multiplying overlap only in part, so they are added. Rows are taken to choose experts at random."""
     layer_s = _LAYER_S + (2 * _ALL_REDUCE_S if ranks > 1 else 0)
     row_s = 2 * work.parameters / (ranks * card.tflops * 1e12 * _ARITHMETIC_SHARE)
-    return Curve({rows: reading_s + work.layers * layer_s + rows * row_s for rows in (1, 2)})
+
+    def pass_s(rows: int) -> float:
+        expert_bytes = work.expert_bytes * (1 - (1 - work.chosen_share) ** rows)
+        read_bytes = work.weight_bytes + expert_bytes + batch * work.kv_bytes
+        return read_bytes / (ranks * card.gb_per_s * 1e9 * _BANDWIDTH_SHARE) + work.layers * layer_s + rows * row_s
+
+    # Without experts the time is a line.
+    doublings = 11 if work.expert_bytes else 2
+    return Curve({2**power: pass_s(2**power) for power in range(doublings)})

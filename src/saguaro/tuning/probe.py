@@ -1,6 +1,7 @@
 """Times passes against their rows on this machine, and keeps the result for the next start."""
 
 import contextlib
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from saguaro.kv.batch import Span
 from saguaro.ops.backend import Draws
 from saguaro.runtime.runner import Runner
 from saguaro.storage import cache_path, write_atomically
@@ -16,10 +16,10 @@ from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 
 # Raise it when the kernels' speed changes enough to change a choice.
-VERSION = 2
+VERSION = 3
 # Closest together around where a CPU turns from waiting for memory to multiplying. Larger batches
 # follow the slope of the last half, so the sizes go on doubling until they are past that turn.
-TARGET_ROWS = (1, 4, 6, 8, 10, 12, 16, 32)
+TARGET_ROWS = (1, 2, 4, 6, 8, 10, 12, 16, 32)
 DRAFT_ROWS = (1, 4, 16)
 MOST_ROWS = 512
 _PAST_THE_TURN = 1.5  # times one row's time
@@ -67,10 +67,15 @@ def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
 
 
 def _pass(runner: Runner, rows: int) -> float:
+    """The tokens differ, since equal rows would choose the same experts and so look free."""
+    table, tokens = runner.pool.table(), random.Random(rows).choices(range(runner.vocab), k=rows)
+    table.reserve(rows)
     start = time.perf_counter()
-    logits = runner.forward([Span([0] * rows, 0, list(range(runner.pool.pages)), rows)])
+    logits = runner.forward([table.span(tokens, rows)])
     runner.backend.draw(logits, Draws.greedy(rows), 1)  # which also waits for a GPU
-    return time.perf_counter() - start
+    elapsed_s = time.perf_counter() - start
+    table.release()
+    return elapsed_s
 
 
 def _time(runner: Runner, sizes: Sequence[int]) -> dict[int, float]:

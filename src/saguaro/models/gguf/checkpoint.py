@@ -1,51 +1,38 @@
 """A GGUF model, in one file or several, seen as the transformers checkpoint that it was made from."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from saguaro.errors import ModelError
-from saguaro.models import architecture as names
-from saguaro.models.architecture import Architecture, read_architecture
+from saguaro.models.architecture import Architecture
+from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.checkpoint import Checkpoint, fingerprint_of
-from saguaro.models.gguf.header import Entry, read_header
+from saguaro.models.config import Config
+from saguaro.models.entries import Entry
+from saguaro.models.family import Family, GgufFile, bad_settings_explained, describe, find_family, warn_of_unread
+from saguaro.models.gguf.config import HARMLESS, common_config
+from saguaro.models.gguf.header import Header, read_header
 from saguaro.models.gguf.names import split_names
-from saguaro.models.gguf.types import TYPES, name_of
-from saguaro.models.shard import Part
+from saguaro.models.naming import GGUF
+from saguaro.models.tensor_index import TensorIndex
 from saguaro.ops.quantize import Blocks
 
-_OUTER = {names.EMBEDDING: "token_embd.weight", names.HEAD: "output.weight", names.FINAL_NORM: "output_norm.weight"}
-_INNER = {
-    **dict(zip(names.QKV, ("attn_q", "attn_k", "attn_v"), strict=True)),
-    **dict(zip(names.GATE_UP, ("ffn_gate", "ffn_up"), strict=True)),
-    names.ATTENTION_OUT: "attn_output",
-    names.DOWN: "ffn_down",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-}
-_CONFIG_KEYS = {
-    "num_hidden_layers": "block_count",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "max_position_embeddings": "context_length",
-    "sliding_window": "attention.sliding_window",
-    "num_experts": "expert_count",
-    "rope_theta": "rope.freq_base",
-}
-_ROPE_KEYS = {"rope_type": "type", "factor": "factor", "original_max_position_embeddings": "original_context_length"}
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # A file names one end token. llama.cpp also stops at these, and files rely on that.
-_END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
+_END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+_ROPE_DIVISORS = "rope_freqs.weight"
+
+
+class Contents(NamedTuple):
+    family: Family
+    architecture: Architecture
+    tensors: TensorIndex
+    unread: Mapping[str, Any]  # of the architecture's metadata
 
 
 class GgufCheckpoint(Checkpoint):
@@ -56,116 +43,118 @@ class GgufCheckpoint(Checkpoint):
                 raise ModelError(f"the weight file {part} is missing; a split model needs all its parts in one folder")
         headers = [read_header(part) for part in self._paths]
         self.name, self.location = name, self._paths[0]
-        self.tokenizer_source = metadata = headers[0][0]
-        self._entries = {tensor: entry for _, entries in headers for tensor, entry in entries.items()}
-        self._interleaved = metadata.get("general.architecture") == "llama"
-        try:
-            if metadata.get("split.count", 0) not in (0, len(self._paths)):
-                raise ModelError("it is one part of a split model; keep the parts' names, such as -00001-of-00002.gguf")
-            self.architecture = self._read_architecture(metadata)
-            for tensor, shape in self.architecture.tensors().items():
-                self._checked(_stored_name(tensor), shape)
-        except ModelError as error:
-            raise ModelError(f"{name}: {error}") from None
-        self.generation_config = _present(metadata, "general.sampling.", _SAMPLING_KEYS)
-        self.eos_ids = _end_ids(metadata, self.architecture.vocab)
+        self.tokenizer_source = metadata = headers[0].metadata
+        entries = _all_entries(headers)
+        for entry in entries.values():
+            if entry.end > entry.path.stat().st_size:
+                raise ModelError(
+                    f"{entry.path} is truncated or damaged: its header claims more than it holds; fetch it again"
+                )
+        self.family, self.architecture, self._index, unread = read_contents(name, headers, _rope_divisors(entries))
+        warn_of_unread(unread, HARMLESS)
+        sampling = {ours: metadata.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING_KEYS.items()}
+        self.generation_config = {key: value for key, value in sampling.items() if value is not None}
+        self.eos_ids = _end_ids(metadata, (*_END_TOKENS, *self.family.end_tokens), self.architecture.vocab)
 
     @property
     def dtype(self) -> torch.dtype:
-        return TYPES[self._entries["blk.0.attn_q.weight"].kind].dtype
+        first = next(
+            name for name, needed in self.architecture.tensors.items() if needed.kind == "matrix" and name.layer == 0
+        )
+        return self._index.entry(first).type.dtype
 
     @property
     def fingerprint(self) -> str:
         return fingerprint_of(self._paths)
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantized_bits())
+
     def fetch(self, before_download: Callable[[], object]) -> None:
         """The architecture is in the same file as the weights, so they are here already."""
 
-    def quantized_bits(self) -> dict[str, float]:
-        bits = {number: kind.loaded_bits for number, kind in TYPES.items() if kind.unpack}
-        kinds = {name: self._entries[_stored_name(name)].kind for name in self.architecture.tensors()}
-        return {name: bits[kind] for name, kind in kinds.items() if kind in bits}
+    def quantized_bits(self) -> dict[Name, float]:
+        types = {name: self._index.entry(name).type for name in self.architecture.tensors}
+        bits = {kind: kind.loaded_bits for kind in set(types.values()) if kind.unpack}
+        return {name: bits[kind] for name, kind in types.items() if kind in bits}
 
-    def tensor(self, name: str, part: Part = ()) -> torch.Tensor | Blocks:
-        entry = self._entries[_stored_name(name)]
-        rows, columns = (*part, slice(None), slice(None))[:2]
-        raw = _rows(entry, rows)
-        if self._interleaved and any(f"{projection}." in name for projection in names.QKV[:2]):
-            # llama.cpp rotates neighbouring dimensions of a head, where we pair its two halves.
-            raw = raw.reshape(-1, self.architecture.head_dim // 2, 2, raw.shape[1]).swapaxes(1, 2).reshape(raw.shape)
-        values = TYPES[entry.kind].read(raw)
-        if isinstance(values, Blocks):
-            return values.columns(columns)
-        return values[:, columns] if len(entry.shape) == 2 else values[:, 0]
+    def tensor(
+        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
+    ) -> torch.Tensor | Blocks:
+        return self._index.read(name, rows, columns, expert)
 
-    def _read_architecture(self, metadata: Mapping[str, Any]) -> Architecture:
-        family = metadata.get("general.architecture")
-        config = dict.fromkeys(_CONFIG_KEYS) | _present(metadata, f"{family}.", _CONFIG_KEYS)
-        scaling = _present(metadata, f"{family}.rope.scaling.", _ROPE_KEYS)
-        config |= {
-            "model_type": family,
-            "vocab_size": (self._entries["token_embd.weight"].shape or [0])[0]
-            if "token_embd.weight" in self._entries
-            else 1,
-            "rms_norm_eps": metadata.get(f"{family}.attention.layer_norm_rms_epsilon", 1e-6),
-            "tie_word_embeddings": "output.weight" not in self._entries,
-            "rope_scaling": None if scaling.get("rope_type") == "none" else scaling,
-        }
-        shape = read_architecture(config)
-        if shape.layers > len(self._entries):
-            raise ModelError(f"it claims {shape.layers} layers, but holds {len(self._entries)} tensors; fetch it again")
-        if metadata.get(f"{family}.rope.dimension_count", shape.head_dim) != shape.head_dim:
-            raise ModelError("rotating only part of each head is not supported")
-        if "rope_freqs.weight" in self._entries:  # how Llama 3's scaling is stored
-            entry = self._checked("rope_freqs.weight", (shape.head_dim // 2,))
-            divisors = torch.as_tensor(TYPES[entry.kind].read(_rows(entry, slice(None)))).flatten()
-            frequencies = torch.tensor(shape.rope.frequencies) / divisors
-            shape = replace(shape, rope=replace(shape.rope, frequencies=tuple(frequencies.tolist())))
-        return replace(
-            shape, biased=frozenset(name for name, own in _INNER.items() if f"blk.0.{own}.bias" in self._entries)
-        )
-
-    def _checked(self, name: str, shape: tuple[int, ...]) -> Entry:
-        entry = self._entries.get(name)
-        if entry is None:
-            raise ModelError(f"the weights lack the tensor {name}; fetch the model again")
-        if entry.kind not in TYPES:
-            raise ModelError(
-                f"{name} has the type {name_of(entry.kind)}, which is not supported; use a file such as Q4_K_M, "
-                f"made only of {', '.join(kind.name for kind in TYPES.values())}"
-            )
-        kind = TYPES[entry.kind]
-        if entry.shape != shape or (shape[1] if len(shape) == 2 else 1) % kind.weights:
-            raise ModelError(f"{name} is {kind.name} of shape {entry.shape}, but the metadata implies {shape}")
-        if entry.start + math.prod(shape) // kind.weights * kind.size > entry.path.stat().st_size:
-            raise ModelError(
-                f"{entry.path} is truncated or damaged: its header claims more than it holds; fetch it again"
-            )
-        return entry
+    def stored_name(self, name: Name) -> str:
+        return self._index.found(name).key
 
 
-def _rows(entry: Entry, rows: slice) -> np.ndarray[Any, np.dtype[np.uint8]]:
-    """Read rather than mapped, so that the file does not count as memory in use."""
-    kind, (start, stop, _) = TYPES[entry.kind], rows.indices(entry.shape[0])
-    width = math.prod(entry.shape[1:]) // kind.weights * kind.size
-    return np.fromfile(entry.path, np.uint8, (stop - start) * width, offset=entry.start + start * width).reshape(
-        -1, width
+def read_contents(name: str, headers: Sequence[Header], rope_divisors: list[float] | None = None) -> Contents:
+    """Refuses whatever cannot run. It needs nothing but the headers, so it can come before a download."""
+    try:
+        return _read_contents(headers, rope_divisors)
+    except ModelError as error:
+        raise ModelError(f"{name}: {error}") from None
+
+
+def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None) -> Contents:
+    metadata, entries = headers[0].metadata, _all_entries(headers)
+    if metadata.get("split.count", 0) not in (0, len(headers)):
+        raise ModelError("it is one part of a split model; keep the parts' names, such as -00001-of-00002.gguf")
+    if metadata.get("general.type") == "adapter":
+        raise ModelError("it is only a LoRA adapter; merge it into its base model with llama.cpp's llama-export-lora")
+    kind = metadata.get("general.architecture")
+    family = find_family(kind, lambda one: one.gguf_architectures)
+    own = Config({key.removeprefix(f"{kind}."): value for key, value in metadata.items() if key.startswith(f"{kind}.")})
+    file = GgufFile(own, {key: entry.shape for key, entry in entries.items()})
+    with bad_settings_explained():
+        common = common_config(file, rope_divisors)
+        config = Config(common | dict(family.gguf_config(file, common)), family.defaults)
+    architecture = describe(family, config)
+
+    def indexed(shape: Architecture) -> TensorIndex:
+        return TensorIndex(shape, entries, {**GGUF, **family.gguf_names}, _prefix)
+
+    # Only its tensors say which biases a file has.
+    index = indexed(architecture)
+    matrices = (name for name, needed in architecture.tensors.items() if len(needed.shape) == 2)
+    architecture = replace(architecture, biased=frozenset(name.role for name in matrices if index.find(name.bias)))
+    index = indexed(architecture)
+    used = {key for name in architecture.tensors for key in index.check(name, "the metadata")}
+    _refuse_unused(set(entries) - used - {_ROPE_DIVISORS}, architecture)
+    return Contents(family, architecture, index, own.unread())
+
+
+def _refuse_unused(keys: set[str], architecture: Architecture) -> None:
+    """Such a tensor means arithmetic that we would leave out."""
+    caches = architecture.caches()
+    # A layer that borrows its keys and values may store projections for them all the same.
+    spare = tuple(
+        f"blk.{layer}.attn_{part}" for layer in range(len(architecture.layers)) if layer not in caches for part in "kv"
     )
+    own = (*(f"blk.{layer}." for layer in range(len(architecture.layers))), "output", "token_embd", "rope_")
+    if unused := sorted(key for key in keys if key.startswith(own) and not key.startswith(spare)):
+        raise ModelError(f"it holds the tensor {unused[0]}, which is not supported in this architecture")
 
 
-def _stored_name(name: str) -> str:
-    if name in _OUTER:
-        return _OUTER[name]
-    _, _, layer, *path, kind = name.split(".")
-    return f"blk.{layer}.{_INNER['.'.join(path)]}.{kind}"
+def _prefix(name: Name) -> str:
+    return "" if name.layer is None else f"blk.{name.layer}."
 
 
-def _present(metadata: Mapping[str, Any], prefix: str, keys: Mapping[str, str]) -> dict[str, Any]:
-    return {ours: metadata[prefix + theirs] for ours, theirs in keys.items() if prefix + theirs in metadata}
+def _all_entries(headers: Sequence[Header]) -> dict[str, Entry]:
+    return {key: entry for header in headers for key, entry in header.entries.items()}
 
 
-def _end_ids(metadata: Mapping[str, Any], vocab: int) -> frozenset[int]:
+def _rope_divisors(entries: Mapping[str, Entry]) -> list[float] | None:
+    """How Llama 3's scaling and Gemma 4's still pairs are stored."""
+    if (entry := entries.get(_ROPE_DIVISORS)) is None:
+        return None
+    if entry.type.name != "F32" or len(entry.shape) != 1 or not entry.shape[0]:
+        raise ModelError(f"{entry.path} is damaged: {_ROPE_DIVISORS} is no vector of floats; fetch it again")
+    return torch.as_tensor(entry.read(np.arange(entry.shape[0]), 1)).flatten().tolist()
+
+
+def _end_ids(metadata: Mapping[str, Any], texts: Sequence[str], vocab: int) -> frozenset[int]:
     ids = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     tokens = metadata.get("tokenizer.ggml.tokens")
-    ids += [tokens.index(text) for text in _END_TOKENS if isinstance(tokens, list) and text in tokens]
+    ids += [tokens.index(text) for text in texts if isinstance(tokens, list) and text in tokens]
     return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < vocab)

@@ -6,12 +6,13 @@ each process. It serves as this reader's oracle in the tests.
 
 import mmap
 import struct
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from saguaro.errors import ModelError
+from saguaro.models.entries import Entry
 from saguaro.models.files import first_bytes
+from saguaro.models.number_types import gguf_type
 
 MAGIC = b"GGUF"
 # By type number. 8 is a string and 9 an array.
@@ -20,16 +21,13 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
 
-@dataclass(frozen=True)
-class Entry:
-    path: Path
-    shape: tuple[int, ...]  # outermost first, as in torch
-    kind: int
-    start: int  # in the file
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    entries: dict[str, Entry]
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data, self.at = data, len(MAGIC)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
@@ -55,23 +53,29 @@ class _Reader:
         )
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
+def read_header(path: Path) -> Header:
     if not first_bytes(path).startswith(MAGIC):
         raise ModelError(f"{path} is no GGUF file; fetch it again")
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        read = _Reader(data)
-        try:
-            if (version := read.numbers("I")[0]) not in (2, 3):
-                raise ModelError(f"{path} is GGUF of version {version} or big-endian; only versions 2 and 3 are read")
-            tensors, keys = read.numbers("Q", 2)
-            metadata = {read.string(): read.value(*read.numbers("I")) for _ in range(keys)}
-            table: list[tuple[Any, ...]] = [
-                (read.string(), read.numbers("Q", *read.numbers("I"))[::-1], *read.numbers("I"), *read.numbers("Q"))
-                for _ in range(tensors)
-            ]
-            start = read.at + -read.at % int(metadata.get("general.alignment", 32))
-        except (struct.error, ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
-            raise ModelError(
-                f"{path} is truncated or damaged: its header claims more than it holds; fetch it again"
-            ) from None
-    return metadata, {name: Entry(path, shape, kind, start + offset) for name, shape, kind, offset in table}
+        header = parse_header(path, data)
+    if header is None:
+        raise ModelError(f"{path} is truncated or damaged: its header claims more than it holds; fetch it again")
+    return header
+
+
+def parse_header(path: Path, data: bytes | mmap.mmap) -> Header | None:
+    """From the start of a file. None if that holds no whole header."""
+    read = _Reader(data)
+    try:
+        if (version := read.numbers("I")[0]) not in (2, 3):
+            raise ModelError(f"{path} is GGUF of version {version} or big-endian; only versions 2 and 3 are read")
+        tensors, keys = read.numbers("Q", 2)
+        metadata = {read.string(): read.value(*read.numbers("I")) for _ in range(keys)}
+        table: list[tuple[Any, ...]] = [
+            (read.string(), read.numbers("Q", *read.numbers("I"))[::-1], *read.numbers("I"), *read.numbers("Q"))
+            for _ in range(tensors)
+        ]
+        start = read.at + -read.at % int(metadata.get("general.alignment", 32))
+    except (struct.error, ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
+        return None
+    return Header(metadata, {name: Entry(path, shape, gguf_type(kind), start + at) for name, shape, kind, at in table})

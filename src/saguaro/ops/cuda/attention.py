@@ -100,27 +100,28 @@ def _join(
     tl.store(out + query * DIM + dims, mixed / tl.maximum(total, 0.5), in_head)
 
 
-def attend(queries: Tensor, layer: Tensor, inputs: Inputs, dtype: torch.dtype) -> Tensor:
+def attend(queries: Tensor, layer: Tensor, inputs: Inputs, scale: float, dtype: torch.dtype) -> Tensor:
     """From queries of [rows, heads, head_dim] and one layer's cache, [rows, heads * head_dim] in `dtype`."""
     keys, values = layer
     out = torch.empty_like(queries, dtype=dtype)
     if len(inputs.tiles):
-        _attend_paged(queries, keys, values, inputs, out)
+        _attend_paged(queries, keys, values, inputs, scale, out)
     for rows, slots in inputs.prompts:
         q, k, v = (x.transpose(0, 1)[None] for x in (queries[rows], keys[slots], values[slots]))
         if q.dtype == torch.float32:  # the one kernel for it that keeps no scores in memory has no grouped heads
             k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         causal = causal_lower_right(q.shape[2], k.shape[2])
-        out[rows] = scaled_dot_product_attention(q, k, v, causal, enable_gqa=k.shape[1] < q.shape[1])[0].transpose(0, 1)
+        mixed = scaled_dot_product_attention(q, k, v, causal, scale=scale, enable_gqa=k.shape[1] < q.shape[1])
+        out[rows] = mixed[0].transpose(0, 1)
     return out.flatten(1)
 
 
-def _attend_paged(queries: Tensor, keys: Tensor, values: Tensor, inputs: Inputs, out: Tensor) -> None:
+def _attend_paged(queries: Tensor, keys: Tensor, values: Tensor, inputs: Inputs, scale: float, out: Tensor) -> None:
     count, (_, heads, dim), kv_heads = len(inputs.tiles), queries.shape, keys.shape[1]
     # A graph is captured before its tiles are known. They mostly hold a few rows each.
     splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (kv_heads * triton.cdiv(count, 4))))
     parts = [out.new_empty(count * heads * splits * width, dtype=torch.float32) for width in (dim, 1, 1)]
-    shape = (splits, dim**-0.5, kv_heads, heads // kv_heads, dim)
+    shape = (splits, scale, kv_heads, heads // kv_heads, dim)
     block_q, block_d = (max(_SMALLEST, triton.next_power_of_2(n)) for n in (TILE_ROWS * heads // kv_heads, dim))
     block_k = 128 // keys.itemsize  # float32 keys would otherwise overflow shared memory
     _attend_pages[(count, kv_heads, splits)](

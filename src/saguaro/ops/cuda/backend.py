@@ -1,84 +1,23 @@
-"""The ops on a GPU. It is not batch-invariant: cuBLAS and the split over keys both follow the number of rows."""
+"""The back end for a GPU. It is not batch-invariant: cuBLAS and the split over keys both follow the number of rows."""
 
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from saguaro.kv.batch import POSITION, TOKEN, Batch
-from saguaro.ops.backend import Draws, Filter, Forward, HeadNorm, Ranking, Reduce
-from saguaro.ops.cuda import attention, draw, product, rows
+from saguaro.kv.batch import Batch
+from saguaro.ops.backend import Draws, Filter, Forward, Ranking
+from saguaro.ops.cuda import draw
 from saguaro.ops.cuda.graphs import Passes
-from saguaro.ops.cuda.inputs import Inputs
+from saguaro.ops.cuda.ops import CudaOps
 from saguaro.ops.cuda.product import QuantizedMatrix
 from saguaro.ops.quantize import Blocks
-from saguaro.ops.reference import PlainMatrix, TorchBackend, embedded, rotary
+from saguaro.ops.reference import PlainMatrix, TorchBackend
 
 # Rows that are filtered together. Each takes several float64 copies of the vocabulary.
 _EXACT_ROWS = 32
-
-
-@dataclass
-class Value:
-    """A sum is left for the norm that follows to work out, which saves a kernel."""
-
-    base: Tensor
-    addend: Tensor | None = None
-
-    @property
-    def tensor(self) -> Tensor:
-        return self.base if self.addend is None else self.base + self.addend
-
-
-class CudaOps:
-    """The residual stream is float32. Other activations have the embedding's type, as cuBLAS wants them."""
-
-    def __init__(self, inputs: Inputs, dtype: torch.dtype) -> None:
-        self._inputs = inputs
-        self._dtype = dtype
-
-    def embed(self, table: PlainMatrix | QuantizedMatrix, first: int = 0) -> Value:
-        tokens = self._inputs.rows[:, TOKEN] - first
-        if isinstance(table, QuantizedMatrix):
-            return Value(embedded(table.channels, len(table.codes), tokens))
-        self._dtype = table.weight.dtype
-        return Value(embedded(table.weight.__getitem__, len(table.weight), tokens))
-
-    def rotary(self, frequencies: Tensor, scale: float) -> Value:
-        return Value(rotary(self._inputs.rows[:, POSITION], frequencies, scale))
-
-    def add(self, a: Value, b: Value) -> Value:
-        return Value(a.tensor, b.tensor)
-
-    def join(self, a: Value, b: Value) -> Value:
-        return Value(torch.cat([a.tensor, b.tensor], 1))
-
-    def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
-        x.base, out = rows.norm(x.base, x.addend, weight, eps, self._dtype)
-        x.addend = None
-        return Value(out)
-
-    def linear(self, x: Value, matrix: PlainMatrix | QuantizedMatrix) -> Value:
-        if isinstance(matrix, QuantizedMatrix):
-            return Value(product.multiply(x.tensor, matrix))
-        return Value(torch.nn.functional.linear(x.tensor.to(matrix.weight.dtype), matrix.weight, matrix.bias))
-
-    def gate(self, gate_up: Value) -> Value:
-        return Value(rows.gate(gate_up.tensor))
-
-    def attention(self, qkv: Value, cos_sin: Value, cache: Tensor, layer: int, norm: HeadNorm | None) -> Value:
-        queries = rows.rotate_and_store(qkv.tensor, cos_sin.tensor, self._inputs.rows, cache[layer], norm)
-        return Value(attention.attend(queries, cache[layer], self._inputs, self._dtype))
-
-    def outputs(self, x: Value) -> Value:
-        return Value(x.tensor[self._inputs.outputs])
-
-    def all_reduce(self, x: Value, reduce: Reduce) -> Value:
-        reduce(total := x.tensor)
-        return Value(total)
 
 
 class CudaBackend(TorchBackend):

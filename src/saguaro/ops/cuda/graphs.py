@@ -9,7 +9,7 @@ from torch import Tensor
 
 from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, Batch
 from saguaro.kv.pages import PAGE_SIZE
-from saguaro.ops.cuda.inputs import Inputs, Prompt, Sizes
+from saguaro.ops.cuda.inputs import Inputs, NeedsHost, Prompt, Sizes
 
 # Decoding, verification and draft steps are all just rows, so they share these.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -28,18 +28,22 @@ class Passes:
         self._logits = torch.empty(0)
         # Without a GPU a replay is a call that, like a graph, sees nothing but the buffer.
         self._replays: dict[int, Callable[[], None]] = {bucket: partial(self._fixed, bucket) for bucket in BUCKETS}
-        if device.type == "cuda":
+        try:
+            self._run(_sizes(1).unpack(torch.from_numpy(_sizes(1).pack(Batch.of([], PAGE_SIZE))).to(device)))
+        except NeedsHost:
+            self._replays = {}
+        if self._replays and device.type == "cuda":
             self._capture()
 
     def __call__(self, batch: Batch) -> Tensor:
         prompts = self._prompts(batch)
-        bucket = next((bucket for bucket in BUCKETS if bucket >= len(batch.rows)), None)
+        bucket = next((bucket for bucket in self._replays if bucket >= len(batch.rows)), None)
         if bucket and not prompts and len(batch.pages) + len(batch.slots) < TABLE_ENTRIES:
             self._load(batch, bucket)
             self._replays[bucket]()
             return self._logits[: len(batch.outputs)]
         sizes = Sizes(len(batch.rows), prompts[0].rows.start if prompts else len(batch.rows), len(batch.outputs))
-        return self._run(sizes.unpack(torch.from_numpy(sizes.pack(batch)).to(self._device), prompts)).float()
+        return self._run(sizes.unpack(torch.from_numpy(sizes.pack(batch)).to(self._device), prompts, batch)).float()
 
     def _load(self, batch: Batch, bucket: int) -> None:
         packed = torch.from_numpy(_sizes(bucket).pack(batch))

@@ -14,12 +14,16 @@ from saguaro.kv.batch import Batch
 # Rows with one page table that read its keys together.
 TILE_ROWS = 8
 # The columns of a row, as kernels may read them.
-FIELDS = tl.constexpr(6)
+FIELDS = tl.constexpr(columns.FIELDS)
 POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT = map(
     tl.constexpr, (columns.POSITION, columns.SLOT, columns.PAGES_AT, columns.SHARED, columns.PRIVATE_AT)
 )
 # It writes no slot, lies in no tile and sees no key.
-_PADDING_ROW = (0, -1, -1, 0, 0, 0)
+_PADDING_ROW = (0, -1, -1, 0, 0, 0, 0, 0, -1)
+
+
+class NeedsHost(Exception):
+    """An op reads the batch on the host, so its pass cannot be a graph."""
 
 
 class Prompt(NamedTuple):
@@ -31,11 +35,12 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    rows: Tensor  # [rows, 6]; PAGES_AT and PRIVATE_AT point into `tables`
+    rows: Tensor  # [rows, FIELDS]; PAGES_AT and PRIVATE_AT point into `tables`
     tiles: Tensor  # [paged rows, 2]: a first row and a count, which is 0 in those left over
     outputs: Tensor
     tables: Tensor  # the page size, the page tables, then the private slots
     prompts: tuple[Prompt, ...] = ()  # the rows after the paged ones
+    batch: Batch | None = None  # on the host; a graph has none
 
 
 class Sizes(NamedTuple):
@@ -48,7 +53,7 @@ class Sizes(NamedTuple):
     @property
     def starts(self) -> list[int]:
         """Each part starts on 16 bytes, or Triton would compile its kernels again for it."""
-        lengths = (6 * self.rows, 2 * self.paged, self.outputs)
+        lengths = (columns.FIELDS * self.rows, 2 * self.paged, self.outputs)
         return [sum(length + -length % 4 for length in lengths[:part]) for part in range(4)]
 
     def pack(self, batch: Batch) -> NDArray[np.int32]:
@@ -56,7 +61,7 @@ class Sizes(NamedTuple):
         packed = np.concatenate(
             [np.zeros(tables_at, np.int32), [batch.page_size], batch.pages, batch.slots], dtype=np.int32
         )
-        rows = packed[: 6 * self.rows].reshape(-1, 6)
+        rows = packed[: columns.FIELDS * self.rows].reshape(-1, columns.FIELDS)
         rows[len(batch.rows) :] = _PADDING_ROW
         rows[: len(batch.rows)] = batch.rows
         rows[:, columns.PAGES_AT] += 1
@@ -66,15 +71,16 @@ class Sizes(NamedTuple):
         packed[outputs_at : outputs_at + len(batch.outputs)] = batch.outputs
         return packed
 
-    def unpack(self, packed: Tensor, prompts: tuple[Prompt, ...] = ()) -> Inputs:
+    def unpack(self, packed: Tensor, prompts: tuple[Prompt, ...] = (), batch: Batch | None = None) -> Inputs:
         """Views, which follow whatever is later copied into the array."""
         _, tiles_at, outputs_at, tables_at = self.starts
         return Inputs(
-            packed[: 6 * self.rows].view(-1, 6),
+            packed[: columns.FIELDS * self.rows].view(-1, columns.FIELDS),
             packed[tiles_at : tiles_at + 2 * self.paged].view(-1, 2),
             packed[outputs_at : outputs_at + self.outputs],
             packed[tables_at:],
             prompts,
+            batch,
         )
 
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saguaro.ops.backend import HeadNorm
 from saguaro.ops.cuda.inputs import FIELDS, SLOT
+from saguaro.ops.rules import Attending
 
 _GATE_BLOCK = 1024
 
@@ -89,15 +89,16 @@ def _rotate_and_store(
     tl.store(to + HALF + pairs, tl.clamp(b, -limit, limit, tl.PropagateNan.ALL), kept)
 
 
-def rotate_and_store(qkv: Tensor, cos_sin: Tensor, rows: Tensor, layer: Tensor, norms: HeadNorm | None) -> Tensor:
+def rotate_and_store(qkv: Tensor, cos_sin: Tensor, rows: Tensor, layer: Tensor, rule: Attending) -> Tensor:
     """Writes the keys and values to a layer's cache, and returns the queries in its type: [rows, heads, head_dim]."""
     _, _, kv_heads, head_dim = layer.shape
     heads, half = qkv.shape[1] // head_dim - 2 * kv_heads, head_dim // 2
     queries = layer.new_empty(len(qkv), heads, head_dim)
-    query_norm, key_norm, eps = norms or (cos_sin, cos_sin, 0.0)
+    has_norms = rule.query_norm is not None
+    norms = (rule.query_norm, rule.key_norm) if has_norms else (cos_sin, cos_sin)
     _rotate_and_store[(len(qkv), heads + 2 * kv_heads)](
-        *(qkv, cos_sin, rows, query_norm, key_norm, queries, layer[0], layer[1], eps, torch.finfo(layer.dtype).max),
-        *(heads, kv_heads, half, norms is not None, triton.next_power_of_2(half)),
+        *(qkv, cos_sin, rows, *norms, queries, layer[0], layer[1], rule.eps, torch.finfo(layer.dtype).max),
+        *(heads, kv_heads, half, has_norms, triton.next_power_of_2(half)),
         num_warps=1,
     )
     return queries

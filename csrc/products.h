@@ -1,0 +1,72 @@
+// Shares matrix products among the threads. The split decides who computes an output, never how.
+#pragma once
+
+#include <span>
+
+#include "buffers.h"
+
+namespace saguaro {
+
+// Consecutive rows, and the matrix that multiplies them.
+struct Group {
+  const Matrix* matrix;
+  int first, count;
+};
+
+class Products {
+ public:
+  // The groups' matrices have one shape and format. prepare(first, count, to) writes a tile of their inputs.
+  template <typename Prepare>
+  void multiply(Pool& pool, const Product& product, std::span<const Group> groups, Prepare prepare, Rows out) {
+    if (out.count == 0) return;
+    const size_t row_bytes = product.row_bytes(*groups[0].matrix);
+    uint8_t* prepared = aligned(prepared_, out.count * row_bytes);
+    divide(groups, product.tile_rows, pool.threads(), out);
+    pool.for_each(tiles_.size(), [&](int tile) {
+      prepare(tiles_[tile].first, tiles_[tile].count, prepared + tiles_[tile].first * row_bytes);
+    });
+    pool.for_each(items_.size(), [&](int index) {
+      const Item& item = items_[index];
+      // A strip takes its panels `strips` apart, so that each follows on from the last strip's.
+      const int first = item.first_strip * kStripPanels;
+      for (int panel = first; panel < first + item.strips; ++panel) {
+        for (int tile = item.first_tile; tile < item.end_tile; ++tile) {
+          const Rows rows = tiles_[tile];
+          product.multiply(*item.matrix, prepared + rows.first * row_bytes, panel, item.strips, rows);
+        }
+      }
+    });
+  }
+
+ private:
+  struct Item {
+    const Matrix* matrix;
+    int first_tile, end_tile, first_strip, strips;
+  };
+
+  // Items shrink: the first are long streams of memory, and the last even out the threads.
+  void divide(std::span<const Group> groups, int tile_rows, int threads, Rows out) {
+    tiles_.clear();
+    items_.clear();
+    const int strips = groups[0].matrix->panels / kStripPanels, shares = 2 * threads - 1;
+    int left = strips * groups.size();
+    for (const Group& group : groups) {
+      const int first_tile = tiles_.size(), tiles = ceil_div(group.count, tile_rows);
+      for (int tile = 0; tile < tiles; ++tile) {
+        tiles_.push_back(part_of({out.data, out.stride, group.first, group.count}, tile, tiles));
+      }
+      for (int strip = 0; strip < strips;) {
+        const int length = std::min(strips - strip, ceil_div(left, shares));
+        items_.push_back({group.matrix, first_tile, first_tile + tiles, strip, length});
+        strip += length;
+        left -= length;
+      }
+    }
+  }
+
+  std::vector<uint8_t> prepared_;
+  std::vector<Rows> tiles_;
+  std::vector<Item> items_;
+};
+
+}  // namespace saguaro

@@ -1,0 +1,61 @@
+"""A layer: a mixer and a feed-forward block, each added to the residual stream."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from saguaro.models.blocks.run import Mixing, Run, Step, Value, build_norm, unchanged
+from saguaro.models.blocks.token_inputs import TokenInputs
+from saguaro.models.blocks.weights import Weights
+from saguaro.models.shard import Shard
+from saguaro.ops.rules import KvShape, StateShape
+
+
+class Mixer(Protocol):
+    """The part of a layer in which a token sees earlier ones. Its `str` says what ranks have to share."""
+
+    def divides_among(self, ranks: int) -> bool: ...
+    def cache(self, shard: Shard) -> KvShape | StateShape | None: ...
+    def build(self, weights: Weights) -> Mixing: ...
+
+
+class FeedForward(Protocol):
+    def build(self, weights: Weights) -> Step: ...
+
+
+# From the residual stream, and the token inputs if the model has any, to the next residual stream.
+LayerStep = Callable[[Run, Value, Value], Value]
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Mixer
+    feed_forward: FeedForward
+    has_post_norms: bool = False  # on what each block adds
+    residual_scale: float = 1.0  # of what each block adds
+    has_output_scale: bool = False  # a learned factor on the whole stream
+
+    def build(self, weights: Weights, token_inputs: TokenInputs | None, narrows: bool) -> LayerStep:
+        """A layer that `narrows` is the last to write a cache. After that only the rows that want logits go on."""
+        before_mixer = build_norm(weights, "attn_norm")
+        mix, out = self.mixer.build(weights)
+        feed_forward = self.feed_forward.build(weights)
+        after_mixer = build_norm(weights, "post_attention_norm") if self.has_post_norms else unchanged
+        after_feed_forward = build_norm(weights, "post_ffw_norm") if self.has_post_norms else unchanged
+        use_token_inputs = token_inputs.build_use(weights) if token_inputs else None
+        output_scale = weights.number("layer_output_scale") if self.has_output_scale else 1.0
+
+        def step(run: Run, x: Value, vectors: Value) -> Value:
+            ops = run.ops
+            mixed = mix(run, before_mixer(run, x))
+            if narrows:
+                x, mixed, run.is_narrow = ops.outputs(x), ops.outputs(mixed), True
+            added = after_mixer(run, run.total(run.project(mixed, out)))
+            x = ops.add(x, run.scale(added, self.residual_scale))
+            added = after_feed_forward(run, feed_forward(run, x))
+            x = ops.add(x, run.scale(added, self.residual_scale))
+            if use_token_inputs:
+                x = ops.add(x, use_token_inputs(run, x, vectors))
+            return run.scale(x, output_scale)
+
+        return step

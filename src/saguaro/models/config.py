@@ -1,0 +1,64 @@
+"""A model's settings, checked as they are read. It remembers which were, so that none is ignored in silence."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from saguaro.errors import ModelError
+from saguaro.options import is_whole
+
+# Far above any real count of layers, heads or experts, and low enough that a damaged file is refused at once.
+MOST_PARTS = 4096
+
+
+class Config:
+    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
+        self._given = given
+        self._values = {**(defaults or {}), **given}
+        self._read: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A null counts as absent."""
+        self._read.add(key)
+        return default if self._values.get(key) is None else self._values[key]
+
+    def flag(self, key: str) -> bool:
+        return bool(self.get(key))
+
+    def size(self, key: str, default: int | None = None, least: int = 1, most: float = math.inf) -> int:
+        value = self.get(key, default)
+        if not is_whole(value) or not least <= value <= most:
+            limits = f"from {least}" + (f" to {most}" if most < math.inf else "")
+            raise ModelError(f"the config needs a whole number for {key}, {limits}, not {value!r}")
+        return int(value)
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        return self.size(key, default, least, MOST_PARTS)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise ModelError(f"the config needs a number for {key}, not {value!r}")
+        return float(value)
+
+    @property
+    def layers(self) -> range:
+        return range(self.count("num_hidden_layers"))
+
+    def per_layer(self, key: str, default: Sequence[Any], allowed: Sequence[Any]) -> Sequence[Any]:
+        values: Sequence[Any] = self.get(key, default)
+        if not isinstance(values, list | tuple) or len(values) < len(self.layers):
+            raise ModelError(f"the config's {key} needs an entry for each of its {len(self.layers)} layers")
+        for value in values:
+            if value not in allowed:
+                raise ModelError(f"{value!r} in {key} is not supported; these are: {', '.join(map(str, allowed))}")
+        return values[: len(self.layers)]
+
+    def refuse(self, key: str, allowed: Sequence[Any] = (None, False)) -> None:
+        """For a setting that we cannot honour."""
+        if self.get(key) not in allowed:
+            raise ModelError(f"{key} = {self.get(key)!r} is not supported")
+
+    def unread(self) -> dict[str, Any]:
+        """The settings that were given and are switched on, but that nothing has asked for."""
+        return {key: value for key, value in self._given.items() if value and key not in self._read}

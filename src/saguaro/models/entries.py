@@ -1,0 +1,48 @@
+"""A tensor as it lies in a file, in either format."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from saguaro.arrays import Ints
+from saguaro.models.number_types import NumberType
+from saguaro.ops.quantize import Blocks
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    shape: tuple[int, ...]  # outermost first, as in torch
+    type: NumberType
+    start: int  # in the file
+    scales: "Entry | None" = None  # a byte for each block, where those are a tensor of their own
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape) // self.type.weights * self._block_bytes
+
+    def read(self, rows: Ints, width: int) -> torch.Tensor | Blocks:
+        """Some rows, when all of it is seen as rows of `width` numbers."""
+        blocks = width // self.type.weights
+        raw = self._bytes(rows, blocks * self._block_bytes)
+        if self.scales is not None:
+            parts = (self.scales._bytes(rows, blocks), raw)
+            raw = np.concatenate([part.reshape(len(rows), blocks, -1) for part in parts], 2).reshape(len(rows), -1)
+        return self.type.read(raw)
+
+    @property
+    def _block_bytes(self) -> int:
+        return self.type.size - (self.scales is not None)
+
+    def _bytes(self, rows: Ints, row_bytes: int) -> NDArray[np.uint8]:
+        """Read rather than mapped, so that the file does not count as memory in use."""
+        first, count = int(rows.min()), int(rows.max() - rows.min()) + 1
+        run = np.fromfile(self.path, np.uint8, count * row_bytes, offset=self.start + first * row_bytes).reshape(
+            count, -1
+        )
+        is_whole_run = np.array_equal(rows, np.arange(first, first + count))
+        return run if is_whole_run else run[rows - first]

@@ -1,0 +1,32 @@
+"""Llama 2 and 3, and the many models of their shape."""
+
+from saguaro.models import usual
+from saguaro.models.architecture import Architecture
+from saguaro.models.blocks.layer import Layer
+from saguaro.models.config import Config
+from saguaro.models.family import Family, Sibling
+from saguaro.models.naming import (
+    GGUF_LIKE_LLAMA,
+)
+
+
+def describe(config: Config) -> Architecture:
+    # llama.cpp files Mistral under this family, with its window.
+    layer = Layer(usual.attention(config, window=config.size("gguf_window", 0, least=0)), usual.mlp(config))
+    return usual.model(
+        config, [layer for _ in config.layers], biased=usual.biases(config, "attention_bias", "mlp_bias")
+    )
+
+
+LLAMA = Family(
+    model_types=("llama",),
+    describe=describe,
+    defaults={"max_position_embeddings": 2048},
+    gguf_architectures=("llama",),
+    gguf_names=GGUF_LIKE_LLAMA,
+    gguf_config=lambda file, common: {"gguf_window": common["sliding_window"]},
+    siblings={
+        128256: Sibling("meta-llama/Llama-3.2-1B-Instruct", 1.24e9),
+        49152: Sibling("HuggingFaceTB/SmolLM2-135M-Instruct", 0.135e9),
+    },
+)

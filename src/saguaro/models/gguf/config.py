@@ -1,0 +1,67 @@
+"""From a GGUF file's metadata to the config of the transformers model that it was made from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from saguaro.models.config import Config
+from saguaro.models.family import GgufFile
+
+_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "max_position_embeddings": "context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
+_ROPE_KEYS = {
+    "rope_theta": "freq_base",
+    "original_max_position_embeddings": "scaling.original_context_length",
+    "beta_fast": "scaling.yarn_beta_fast",
+    "beta_slow": "scaling.yarn_beta_slow",
+    "truncate": "scaling.yarn_truncate",
+    "attention_factor": "scaling.yarn_attn_factor",
+    "mscale_all_dim": "scaling.yarn_log_multiplier",
+}
+# These repeat what the tensors' shapes say, or concern images.
+HARMLESS = (
+    "vocab_size",
+    "attention.value_length",
+    "rope.dimension_sections",
+    "n_deepstack_layers",
+    "rope.scaling.finetuned",
+)
+
+
+def common_config(file: GgufFile, rope_divisors: list[float] | None) -> dict[str, Any]:
+    own = file.metadata
+    config = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
+    head_dim = own.count("attention.key_length", own.size("embedding_length") // own.count("attention.head_count"))
+    rope = _rope(own) | ({"divisors": rope_divisors} if rope_divisors else {})
+    if turning := own.get("rope.dimension_count"):
+        rope["partial_rotary_factor"] = turning / head_dim
+    return config | {
+        # The blocks of a multi-token head come last, and are no part of the decoder.
+        "num_hidden_layers": own.count("block_count") - own.count("nextn_predict_layers", 0, least=0),
+        "head_dim": head_dim,
+        "vocab_size": (file.shapes.get("token_embd.weight") or [1])[0],
+        "tie_word_embeddings": "output.weight" not in file.shapes,
+        "is_causal": own.get("attention.causal"),
+        "rope_parameters": rope,
+    }
+
+
+def _rope(own: Config) -> dict[str, Any]:
+    settings = {ours: own.get(f"rope.{theirs}") for ours, theirs in _ROPE_KEYS.items()}
+    # llama.cpp takes a factor with no type to be linear.
+    kind, factor = own.get("rope.scaling.type", "linear"), own.get("rope.scaling.factor", own.get("rope.scale_linear"))
+    scaling: Mapping[str, Any] = {"rope_type": "default"}
+    if kind != "none" and (factor or kind not in ("linear", "yarn")):
+        scaling = {"rope_type": kind, "factor": factor, "mscale": 1}
+    return {key: value for key, value in (settings | dict(scaling)).items() if value is not None}

@@ -1,0 +1,58 @@
+"""The tensors that a model needs, found by building it with weights that only take note."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from saguaro.models.blocks.weights import Kind, Name, Part, Weights
+from saguaro.models.shard import WHOLE
+from saguaro.ops.rules import Expert, Matrix, Projections
+
+
+class Needed(NamedTuple):
+    shape: tuple[int, ...]
+    kind: Kind = "exact"
+    experts: int = 0  # a stack of this many, each of that shape; 0 if it is no stack
+    chosen: int = 0  # of those, for each token
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * (self.experts or 1)
+
+
+class Inventory(Weights):
+    def __init__(self, hidden: int, biased: frozenset[str], tied: bool) -> None:
+        super().__init__(hidden, 0.0, biased, WHOLE)
+        self.tensors: dict[Name, Needed] = {}
+        self._tied = tied
+
+    def vector(self, part: Part) -> None:
+        self.tensors[self.name(part)] = Needed(part.shape)
+
+    def bias(self, part: Part, experts: int = 0, chosen: int = 0) -> None:
+        if part.role in self.biased:
+            self.tensors[self.name(part).bias] = Needed(part.shape[:1], "exact", experts, chosen)
+
+    def number(self, role: str) -> float:
+        self.vector(Part(role, (1,)))
+        return 1.0
+
+    def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
+        for part in parts:
+            self.tensors[self.name(part)] = Needed(part.shape, kind)
+            if kind != "table":
+                self.bias(part)
+        return (None,)
+
+    def experts(self, count: int, chosen: int, gate: Part, up: Part, down: Part) -> Sequence[Expert]:
+        for part in (gate, up, down):
+            self.tensors[self.name(part)] = Needed(part.shape, "matrix", count, chosen)
+            self.bias(part, count, chosen)
+        return ()
+
+    def head(self, part: Part, embedding: Matrix) -> None:
+        if not self._tied:
+            self.projection(part, kind="table")
+
+    def constant(self, values: Sequence[float]) -> None:
+        pass

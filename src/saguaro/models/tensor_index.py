@@ -1,0 +1,130 @@
+"""Finds each tensor that a model needs among those that its files hold, and reads it in our order of rows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from saguaro.arrays import Ints
+from saguaro.errors import ModelError
+from saguaro.models.architecture import Architecture
+from saguaro.models.blocks.attention import Attention
+from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
+from saguaro.models.entries import Entry
+from saguaro.models.inventory import Needed
+from saguaro.models.naming import Naming, Stored
+from saguaro.ops.quantize import Blocks
+
+
+class Found(NamedTuple):
+    stored: Stored
+    key: str  # in the files; it may still hold {expert}
+
+    @property
+    def is_one_by_one(self) -> bool:
+        return "{expert}" in self.key
+
+    def key_of(self, expert: int) -> str:
+        return self.key.replace("{expert}", str(expert))
+
+
+class TensorIndex:
+    def __init__(
+        self, architecture: Architecture, entries: Mapping[str, Entry], naming: Naming, prefix: Callable[[Name], str]
+    ) -> None:
+        """`prefix` gives what stands before a tensor's name within its layer."""
+        self._architecture, self._entries, self._naming, self._prefix = architecture, entries, naming, prefix
+        # A model that says it is tied may store a head all the same.
+        self._needed = {HEAD: architecture.tensors[EMBEDDING], **architecture.tensors}
+
+    def find(self, name: Name) -> Found | None:
+        return next((found for found in self._candidates(name) if found.key_of(0) in self._entries), None)
+
+    def entry(self, name: Name) -> Entry:
+        return self._entries[self.found(name).key_of(0)]
+
+    def found(self, name: Name) -> Found:
+        return self.find(name) or next(self._candidates(name))
+
+    def check(self, name: Name, implied_by: str) -> list[str]:
+        """Returns the keys of the entries that hold it."""
+        found, needed = self.found(name), self._needed[name]
+        keys = [found.key_of(expert) for expert in range(needed.experts if found.is_one_by_one else 1)]
+        shape = self._stored_shape(name, found.stored)
+        if needed.experts and not found.is_one_by_one:
+            shape = (needed.experts, *shape)
+        for key in keys:
+            if (entry := self._entries.get(key)) is None:
+                raise ModelError(f"the weights lack the tensor {key}; fetch the model again")
+            entry.type.check(key)
+            if _squeezed(entry.shape) != _squeezed(shape):
+                raise ModelError(f"{key} has shape {entry.shape}, but {implied_by} implies {shape}")
+            if _as_matrix(needed.shape)[1] % entry.type.weights or (entry.type.unpack and found.stored.is_transposed):
+                raise ModelError(f"{key} cannot be {entry.type.name} in the shape {entry.shape}; fetch the model again")
+            if entry.type != self._entries[keys[0]].type:
+                raise ModelError(f"{key} is {entry.type.name}, unlike the experts beside it, which is not supported")
+        return keys
+
+    def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> torch.Tensor | Blocks:
+        found, shape = self.found(name), self._needed[name].shape
+        stored, entry = found.stored, self._entries[found.key_of(expert)]
+        wanted = self._stored_rows(name, stored, _indices(rows or [range(shape[0])]))
+        height, width = _as_matrix(self._stored_shape(name, stored))
+        first = 0 if found.is_one_by_one else expert * height
+        values: torch.Tensor | Blocks
+        if stored.is_transposed:
+            values = torch.as_tensor(entry.read(first + np.arange(height), width)).T[wanted]
+        else:
+            values = entry.read(first + wanted, width)
+        if columns and sum(map(len, columns)) < shape[1]:
+            values = values.columns(_indices(columns)) if isinstance(values, Blocks) else values[:, _indices(columns)]
+        if len(shape) > 1:
+            return values
+        vector = torch.as_tensor(values)[:, 0]
+        return torch.from_numpy(stored.convert(vector.float().numpy())) if stored.convert else vector
+
+    def _candidates(self, name: Name) -> Iterator[Found]:
+        ways = self._naming.get(name.role, name.role)
+        ways = self._naming.get(f"{name.role}.bias", ways) if name.is_bias else ways
+        ways = Stored(f"{ways}.{{kind}}") if isinstance(ways, str) else ways
+        for stored in ways if isinstance(ways, tuple) else (ways,):
+            yield Found(
+                stored, self._prefix(name) + stored.name.replace("{kind}", "bias" if name.is_bias else "weight")
+            )
+
+    def _stack(self, name: Name, stored: Stored) -> dict[Name, Needed]:
+        """The tensors that share the entry, this one among them."""
+        names = [name._replace(role=role) for role in stored.stack] or [name]
+        return {one: self._needed[one] for one in names if one in self._needed}
+
+    def _stored_shape(self, name: Name, stored: Stored) -> tuple[int, ...]:
+        shape = (sum(needed.shape[0] for needed in self._stack(name, stored).values()), *self._needed[name].shape[1:])
+        return shape[::-1] if stored.is_transposed else shape
+
+    def _stored_rows(self, name: Name, stored: Stored, rows: Ints) -> Ints:
+        if stored.pairs_neighbours:
+            assert name.layer is not None
+            mixer = self._architecture.layers[name.layer].mixer
+            assert isinstance(mixer, Attention)
+            head, within = np.divmod(rows, mixer.head_dim)
+            half, pair = np.divmod(within, mixer.head_dim // 2)
+            rows = head * mixer.head_dim + 2 * pair + half
+        stack = self._stack(name, stored)
+        place = list(stack).index(name)
+        if stored.alternates:
+            return rows * len(stack) + place
+        return rows + sum(needed.shape[0] for needed in list(stack.values())[:place])
+
+
+def _indices(cut: Cut) -> Ints:
+    return np.concatenate([np.arange(run.start, run.stop) for run in cut])
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Formats differ in which dimensions of size one they keep."""
+    return [size for size in shape if size != 1]
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
+    return shape[0], shape[1] if len(shape) > 1 else 1

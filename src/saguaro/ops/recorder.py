@@ -1,0 +1,108 @@
+"""Ops that append to a native program instead of running."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import from_numpy
+
+from saguaro.ops import _native
+from saguaro.ops._native import Cache, Matrix, Memory, Value
+from saguaro.ops.backend import Reduce
+from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, Routing
+
+Floats = NDArray[np.float32]
+
+
+class Recorder:
+    """A buffer is reused once the model's code lets go of its value. The program is valid while this lives."""
+
+    def __init__(self, program: _native.Program) -> None:
+        self.program = program
+        self._operands: list[object] = []  # the program points into these
+        self._unused: list[int] = []
+        self._fresh = itertools.count()
+
+    def _record(self, op: Callable[..., None], *arguments: object, width: int, outputs_only: bool = False) -> Value:
+        buffer = self._unused.pop() if self._unused else next(self._fresh)
+        out = Value(buffer, width, outputs_only)
+        weakref.finalize(out, self._unused.append, buffer)
+        op(*arguments, out)
+        self._operands += [argument for argument in arguments if not isinstance(argument, Value)]
+        return out
+
+    def _map(self, op: Callable[..., None], x: Value, *arguments: object, width: int | None = None) -> Value:
+        """Records an op whose output has the rows of `x`, and by default its width."""
+        assert all(other.outputs_only == x.outputs_only for other in arguments if isinstance(other, Value))
+        return self._record(op, x, *arguments, width=width or x.width, outputs_only=x.outputs_only)
+
+    def embed(self, table: Matrix, first: int = 0) -> Value:
+        return self._record(self.program.embed, table, first, width=table.inputs)
+
+    def rotary(self, frequencies: Floats, scale: float) -> Value:
+        return self._record(self.program.rotary, frequencies, scale, width=2 * len(frequencies))
+
+    def add(self, a: Value, b: Value) -> Value:
+        assert a.width == b.width
+        return self._map(self.program.add, a, b)
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        assert b.width in (a.width, 1)
+        return self._map(self.program.multiply, a, b)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._map(self.program.scale, x, factor)
+
+    def join(self, a: Value, b: Value) -> Value:
+        return self._map(self.program.join, a, b, width=a.width + b.width)
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        assert 0 <= start < stop <= x.width
+        return self._map(self.program.columns, x, start, width=stop - start)
+
+    def norm(self, x: Value, weight: Floats, eps: float) -> Value:
+        assert x.width % len(weight) == 0
+        return self._map(self.program.norm, x, weight, eps)
+
+    def linear(self, x: Value, matrix: Matrix) -> Value:
+        assert x.width == matrix.inputs
+        return self._map(self.program.linear, x, matrix, width=matrix.outputs)
+
+    def activate(self, x: Value, rule: Activation) -> Value:
+        return self._map(self.program.activate, x, _native_activation(rule))
+
+    def gate(self, gate_up: Value, rule: Activation) -> Value:
+        return self._map(self.program.gate, gate_up, _native_activation(rule), width=gate_up.width // 2)
+
+    def experts(
+        self, x: Value, logits: Value, experts: Sequence[Expert], routing: Routing, activation: Activation
+    ) -> Value:
+        gate_up = list(zip(*(expert.gate_up for expert in experts), strict=True))
+        down = [expert.down for expert in experts]
+        return self._map(self.program.experts, x, logits, gate_up, down, routing, _native_activation(activation))
+
+    def attention(self, qkv: Value, cos_sin: Value, cache: Cache, rule: Attending) -> Value:
+        assert qkv.width == (rule.heads + 2 * cache.kv_heads * rule.stores) * cache.head_dim
+        assert cos_sin.width <= cache.head_dim
+        return self._map(self.program.attention, qkv, cos_sin, cache, rule, width=rule.heads * cache.head_dim)
+
+    def convolve(self, x: Value, cache: Memory, taps: Floats, bias: Floats | None) -> Value:
+        assert x.width == cache.channels
+        return self._record(self.program.convolve, x, cache, taps, bias, width=x.width)
+
+    def delta_net(self, x: Value, cache: Memory, rule: DeltaRule) -> Value:
+        assert x.width == cache.channels + cache.heads * (cache.value_dim + 2)
+        return self._record(self.program.delta_net, x, cache, rule, width=cache.heads * cache.value_dim)
+
+    def outputs(self, x: Value) -> Value:
+        return self._record(self.program.outputs, x, width=x.width, outputs_only=True)
+
+    def all_reduce(self, x: Value, reduce: Reduce) -> Value:
+        self.program.visit(x, lambda rows: reduce(from_numpy(rows)))
+        return x
+
+
+def _native_activation(rule: Activation) -> _native.Activation:
+    return _native.Activation(_native.Curve[rule.curve], rule.slope, rule.limit, rule.shift)
