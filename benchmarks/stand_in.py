@@ -5,7 +5,6 @@ real draft had there on the target's text, so nothing tells the speculator which
 """
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np

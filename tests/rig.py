@@ -16,8 +16,8 @@ from saguaro.engine.loop import Engine
 from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
-from saguaro.kv.batch import SLOT, TOKEN
-from saguaro.kv.pages import PagePool
+from saguaro.kv.batch import POSITION, SAVE, SETTLED, SLOT, STATE, TOKEN
+from saguaro.kv.hybrid import pool_of
 from saguaro.launch.drafting import CANDIDATES, ahead_of
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
@@ -64,6 +64,42 @@ class TableRunner(Runner):
     def apply(self, changes):
         for source, destination in changes.moves:
             self.slots[destination] = self.slots[source]
+
+
+class HybridRunner(TableRunner):
+    """Also keeps the tokens as a window and a recurrent state would, and checks that each row finds its own there."""
+
+    def __init__(self, pool, vocab, blur):
+        super().__init__(pool, vocab, blur)
+        self.recent = np.full(pool.recent_slots, 254, np.uint8)
+        self.states = [b"?"] * pool.state_count
+
+    def compute(self, batch):
+        logits, seating = super().compute(batch), self.pool.seating
+        columns = batch.recent.rows[:, [TOKEN, POSITION, SLOT, STATE, SETTLED, SAVE]].tolist()
+        for row, (token, position, slot, state, settled, save) in enumerate(columns):
+            history, seen = self.slots[batch.visible_slots(row)].tobytes(), batch.recent.visible_slots(row)
+            if seating.window or position >= settled:
+                self.recent[slot] = token
+            if seating.window:
+                assert self.recent[seen[-seating.window :]].tobytes() == history[-seating.window :]
+            if seating.is_recurrent:
+                self.states[state] = (self.states[state] if position else b"") + bytes([token] * (position < settled))
+                assert self.states[state] + self.recent[seen[settled:]].tobytes() == history
+                if save >= 0:
+                    self.states[save] = self.states[state]
+        return logits
+
+    def apply(self, changes):
+        super().apply(changes)
+        for state, saved in changes.restores.items():
+            self.states[state] = self.states[saved]
+        for fold in changes.folds:
+            assert len(self.states[fold.state]) == fold.position
+            self.states[fold.state] += self.recent[fold.slots].tobytes()
+        # Last, since here the window and the log are one array.
+        for source, destination in changes.recent_moves:
+            self.recent[destination] = self.recent[source]
 
 
 class Loopback:
@@ -141,15 +177,22 @@ class Rig:
         nodes=None,
         in_turns=False,
         policy=None,
+        seating=None,
+        runners=None,
     ):
+        """`runners` has a real target, and a function that makes a real draft."""
         coupling, rng = coupling or SharedNoise(), random.Random(0)
-        self.target = TableRunner(PagePool(pages, 4, idle_limit=8), vocab)
+
+        def stand_in(pages, blur=0.0):
+            return (HybridRunner if seating else TableRunner)(pool_of(pages, 4, 8, seating), vocab, blur)
+
+        self.target, make_draft = runners or (stand_in(pages), lambda: stand_in(draft_pages, blur))
         self.now_s = 0.0
         settings = Settings("rig", fan_out=planner, backup=backup, cache_budget=None if adaptive else budget)
         self.link = None
 
         def new_drafter():
-            self.draft = TableRunner(PagePool(draft_pages, 4, idle_limit=8), vocab, blur)
+            self.draft = make_draft()
             return drafter(self.draft, coupling, vocab, rows)
 
         def connect():
@@ -190,6 +233,9 @@ class Rig:
         is_cut_off = self.link and (self.link.dead or self.link.paused)
         for pool in (self.target.pool, *([] if is_cut_off else [self.draft.pool])):
             assert pool.free_pages == pool.pages
+            if pool.seating:
+                assert (pool.free_seats, pool.states.free_pages) == (pool.seating.seats, pool.states.pages)
+                assert sum(map(pool.has_recent, range(pool.pages))) <= pool.seating.kept_pages(pool.page_size)
 
 
 def solo(prompt, params, vocab=6):

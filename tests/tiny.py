@@ -12,6 +12,7 @@ from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import Seating
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
+from saguaro.models.shard import WHOLE
 from saguaro.models.sources import open_model
 from saguaro.ops.backend import Draws
 from saguaro.ops.cpu import CpuBackend
@@ -85,12 +86,17 @@ def save(model, folder, tokenizer=None, **options):
     return str(folder)
 
 
-def runner_for(folder, backend=None, pages=64, page_size=16, **precision):
+def runner_for(folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, **precision):
     backend = backend or CpuBackend()
-    decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision))
+    decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision), shard=shard)
     shape = decoder.architecture
     seating = Seating(shape.window, shape.is_recurrent, 4, 3, pages * page_size)
-    return Runner(decoder, backend, pool_of(pages, page_size, None, seating if shape.window or shape.is_recurrent else None))
+    return Runner(
+        decoder,
+        backend,
+        pool_of(pages, page_size, None, seating if shape.window or shape.is_recurrent else None),
+        reduce,
+    )
 
 
 def forward(runner, spans):

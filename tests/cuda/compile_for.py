@@ -9,9 +9,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from saguaro.kv.batch import Batch, Span
-from saguaro.ops.backend import CacheShape, Draws, HeadNorm
+from saguaro.ops.backend import Draws
 from saguaro.ops.cuda.backend import CudaBackend
 from saguaro.ops.quantize import Blocks, quantize
+from saguaro.ops.rules import SILU, Attending, KvShape
 
 # The least that a program may use on any card from sm_80 on.
 SHARED_BYTES = 99 << 10
@@ -35,18 +36,20 @@ JITFunction.run = compile_instead
 backend = CudaBackend("cpu")
 plain = quantize(torch.ones(64, 5120), 8)
 nibbles = Blocks(plain.codes, plain.scales, plain.scales, 4, 5120)
-for dtype, kv_dtype, count in ((torch.bfloat16, torch.float16, 1), (torch.float32, torch.float32, 17)):
+for dtype, kv_dtype, count in ((torch.bfloat16, "float16", 1), (torch.float32, "float32", 17)):
     table, weight = backend.matrix(torch.ones(4, 10240, dtype=dtype)), torch.ones(10240)
-    cache = backend.cache(CacheShape(1, 32, 8, 128, kv_dtype))
+    cache = backend.kv_cache(KvShape(8, 128), 32, kv_dtype)
     matrices = [backend.matrix(plain), backend.matrix(nibbles, torch.ones(64))]
 
     def forward(ops, table=table, weight=weight, cache=cache, matrices=matrices, count=count):
         x = ops.embed(table)
         qkv = ops.norm(ops.add(x, ops.norm(x, weight, 1e-6)), weight, 1e-6)
         for matrix in matrices:
-            ops.linear(ops.gate(qkv), matrix)
-        norm = HeadNorm(weight, weight, 1e-6) if count == 1 else None
-        return ops.attention(qkv, ops.rotary(torch.ones(64), 1.0), cache, 0, norm)
+            ops.linear(ops.gate(qkv, SILU), matrix)
+        norm = weight if count == 1 else None
+        return ops.attention(
+            qkv, ops.rotary(torch.ones(64), 1.0), cache, Attending(64, 0.1, query_norm=norm, key_norm=norm, eps=1e-6)
+        )
 
     backend.compile(forward)(Batch.of([Span([0] * count, 0, [0, 1], 1)], 16))
 backend.draw(torch.ones(1, 151936), Draws.greedy(1), 2)

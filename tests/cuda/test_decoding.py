@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro.ops.reference import TorchBackend
 from tests import tiny
+from tests.families.cases import USUAL, model_of
 
 PROMPTS = [[1, 2, 3], [9, 8]]
 PARAMS = [
@@ -37,10 +39,28 @@ def test_every_mode_gives_the_cpus_tokens(backend, small, device, mode):
 
 @pytest.mark.parametrize("precision", [{"dtype": "float16"}, {"quantization": "int8"}, {"quantization": "int4"}])
 def test_logits_at_lower_precision(backend, small, precision):
-    from saguaro.ops.reference import TorchBackend
-
     ours, theirs = (
         tiny.all_logits(tiny.runner_for(small, one, **precision), [5, 6, 7]) for one in (backend, TorchBackend())
+    )
+    torch.testing.assert_close(ours.cpu(), theirs, atol=0.2 if torch.cuda.is_available() else 0.03, rtol=0)
+
+
+@pytest.mark.parametrize("case", [*USUAL, "gemma4 unified"])
+def test_every_family_with_a_tree_and_its_commit(backend, case, tmp_path):
+    folder, found = tiny.save(model_of(case), tmp_path), []
+    for runner in (tiny.runner_for(folder, backend), tiny.runner_for(folder)):
+        table = runner.pool.table()
+        table.reserve(4)
+        found.append(tiny.forward(runner, [table.span([5, 6, 7], 2, parents=[-1, -1])]).cpu().clone())
+        runner.commit([(table, [table.slot(0), table.slot(2)])])
+        found.append(tiny.forward(runner, [table.span([8], 1)]).cpu())
+    torch.testing.assert_close(found[:2], found[2:], atol=1e-3, rtol=0)
+
+
+def test_quantised_experts(backend, tmp_path):
+    folder = tiny.save(model_of("granite moe, small"), tmp_path)
+    ours, theirs = (
+        tiny.all_logits(tiny.runner_for(folder, one, quantization="int4"), [5, 6]) for one in (backend, TorchBackend())
     )
     torch.testing.assert_close(ours.cpu(), theirs, atol=0.2 if torch.cuda.is_available() else 0.03, rtol=0)
 

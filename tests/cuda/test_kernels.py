@@ -8,9 +8,10 @@ import torch
 
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops import noise
-from saguaro.ops.backend import CacheShape, Filter, HeadNorm
+from saguaro.ops.backend import Filter
 from saguaro.ops.quantize import Blocks, quantize
 from saguaro.ops.reference import TorchBackend
+from saguaro.ops.rules import SILU, Attending, KvShape
 from tests import tiny
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -45,7 +46,7 @@ def test_add_norm_and_gate(backend, dtype):
         def forward(ops):
             total = ops.add(*map(ops.embed, tables))
             normed = ops.norm(ops.norm(total, weight, 0.1), weight, 1e-6)
-            return ops.gate(ops.norm(ops.add(total, normed), weight, 1e-6))
+            return ops.gate(ops.norm(ops.add(total, normed), weight, 1e-6), SILU)
 
         return forward
 
@@ -102,11 +103,13 @@ ROUNDS = [
 def test_rope_kv_write_and_attention_with_branches(backend, dtype, heads, kv_heads, dim):
     def build(on):
         table = on.matrix(randn(50, (heads + 2 * kv_heads) * dim, dtype=dtype))
-        cache = on.cache(CacheShape(2, 428, kv_heads, dim, torch.float32 if dtype == torch.float32 else torch.float16))
+        cache = on.kv_cache(KvShape(kv_heads, dim), 428, "float32" if dtype == torch.float32 else "float16")
         cache.fill_(math.nan)  # what no row has written must never be read
         frequencies = on.vector(0.9 ** torch.arange(dim // 2))
-        norm = HeadNorm(on.vector(randn(dim)), on.vector(randn(1, dim)[0]), 1e-6) if heads == 3 else None
-        return lambda ops: ops.outputs(ops.attention(ops.embed(table), ops.rotary(frequencies, 1.1), cache, 1, norm))
+        rule = Attending(heads, 0.8 * dim**-0.5, eps=1e-6)
+        if heads == 3:
+            rule = rule._replace(query_norm=on.vector(randn(dim)), key_norm=on.vector(randn(1, dim)[0]))
+        return lambda ops: ops.outputs(ops.attention(ops.embed(table), ops.rotary(frequencies, 1.1), cache, rule))
 
     both(backend, build, ROUNDS, dtype)
 
@@ -115,16 +118,17 @@ def test_padding_rows_write_nothing_and_a_replay_sees_only_the_buffer(backend, m
     from saguaro.ops.cuda import graphs
 
     table, frequencies = backend.matrix(randn(9, 48)), backend.vector(torch.ones(8))
-    cache, seen = backend.cache(CacheShape(1, 16, 1, 16, torch.float32)).zero_(), []
+    cache, seen = backend.kv_cache(KvShape(1, 16), 16, "float32").zero_(), []
 
     def forward(ops):
         seen.append((len(ops._inputs.rows), ops._inputs.rows.data_ptr()))
-        return ops.attention(ops.embed(table), ops.rotary(frequencies, 1), cache, 0, None)
+        return ops.attention(ops.embed(table), ops.rotary(frequencies, 1), cache, Attending(1, 0.25))
 
     run = backend.compile(forward)
+    seen.clear()
     batches = [Batch.of([Span([1] * count, 0, [2, 3], count)], 4) for count in (5, 3)]
     results = [run(batch).clone() for batch in batches]
-    assert cache[0, 0, :, 0, 0].nonzero().flatten().tolist() == [8, 9, 10, 11, 12]
+    assert cache[0, :, 0, 0].nonzero().flatten().tolist() == [8, 9, 10, 11, 12]
     assert {size for size, _ in seen} >= {4, 8}
     assert len({address for _, address in seen}) == 1
     monkeypatch.setattr(graphs, "TABLE_ENTRIES", 1)  # too small a buffer means a pass outside the graphs

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from saguaro import SamplingParams
+from saguaro.kv.pages import Seating
 from saguaro.launch.drafting import PLANNERS
 from tests.rig import Rig, solo
 
@@ -24,6 +25,16 @@ class Traffic(RuleBasedStateMachine):
         adaptive=st.booleans(),
         nodes=st.sampled_from([None, 4, 15, 40]),
         in_turns=st.sampled_from([False, False, True]),
+        seating=st.none()
+        | st.builds(
+            Seating,
+            window=st.sampled_from([0, 1, 4, 10]),
+            is_recurrent=st.booleans(),
+            seats=st.integers(1, 5),
+            resume_points=st.integers(0, 3),
+            pass_rows=st.just(ROWS),
+            scratch_tokens=st.sampled_from([6, 60]),
+        ),
     )
     def start(self, **options):
         self.rig = Rig(pages=20, rows=ROWS, lookahead=6, **options)
@@ -79,4 +90,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=120, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)

@@ -8,8 +8,6 @@ import shutil
 import subprocess
 import sys
 
-import gguf
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -47,10 +45,14 @@ def test_every_family_has_two_cases():
 
 @pytest.mark.parametrize("case", USUAL)
 def test_eight_bits_stay_near(case, folder_of):
-    expected = logits_of(model_of(case), TOKENS)
-    actual = tiny.all_logits(tiny.runner_for(folder_of(case), quantization="int8"), TOKENS)
-    # Rounding may change a few rows' experts, and with them the whole row.
-    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.1
+    # The texts are short, since rounding may change a row's experts, and with them all that follows.
+    texts, runner = (
+        [TOKENS[start : start + 2] for start in range(20)],
+        tiny.runner_for(folder_of(case), quantization="int8"),
+    )
+    actual = torch.cat([tiny.all_logits(runner, text) for text in texts])
+    expected = torch.cat([logits_of(model_of(case), text) for text in texts])
+    assert 0 < ((actual - expected).norm(dim=1) / expected.norm(dim=1)).quantile(0.25) < 0.06
 
 
 @pytest.mark.parametrize("case", ["qwen3 moe", "granite moe", "qwen3.5 moe", "lfm2 moe"])
@@ -84,7 +86,9 @@ def test_the_text_model_inside_a_multimodal_checkpoint(case, model_type, vision,
 def edited(folder, tmp_path, **changes):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     config = json.loads((tmp_path / "config.json").read_text()) | changes
-    (tmp_path / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value != "absent"}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({key: value for key, value in config.items() if value != "absent"})
+    )
     return tmp_path
 
 
@@ -140,7 +144,9 @@ def test_every_key_that_transformers_declares_is_read():
         family = find_family(own.model_type, lambda one: one.model_types)
         config = Config(own.to_dict(), family.defaults)
         family.describe(config)
-        missed = {field.name for field in dataclasses.fields(own)} - config._read - NOT_ARITHMETIC - set(family.harmless)
+        missed = (
+            {field.name for field in dataclasses.fields(own)} - config._read - NOT_ARITHMETIC - set(family.harmless)
+        )
         # A key may matter in only some of a family's shapes.
         unread[own.model_type] = missed & unread.get(own.model_type, missed)
     assert not any(unread.values()), unread
@@ -162,7 +168,11 @@ def test_every_key_that_transformers_declares_is_read():
         ("granite", {"num_local_experts": 8}, "mixtures of experts are not supported in the architecture 'granite'"),
         ("granite", {"logits_scaling": "two"}, "a number for logits_scaling"),
         ("ministral3", {"quantization_config": {"quant_method": "fp8"}}, "already quantised, as fp8"),
-        ("mistral", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4' is not supported"),
+        (
+            "mistral",
+            {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
+            "'mistral4' is not supported",
+        ),
     ],
 )
 def test_what_cannot_run_is_refused_from_the_config_alone(case, changes, message, folder_of, tmp_path):
@@ -188,5 +198,7 @@ def test_a_setting_that_is_not_used_is_named(changes, said, caplog):
 
 
 def test_families_and_the_decoder_import_no_torch():
-    code = "from saguaro.models.family import all_families; import sys; all_families(); sys.exit('torch' in sys.modules)"
+    code = (
+        "from saguaro.models.family import all_families; import sys; all_families(); sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

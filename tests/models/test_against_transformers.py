@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.models.architecture import read_architecture
+from saguaro import LLM, SamplingParams
+from saguaro.models.family import read_config
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
 from tests import tiny
@@ -106,26 +106,19 @@ def test_the_modes_agree(case, tmp_path):
     assert all(results[1].stats.accepted_tokens for results in found[1:])
 
 
-def test_a_sliding_window_caps_the_context_and_says_so(tmp_path, caplog):
-    with LLM(tiny.save(tiny.random_model("mistral", sliding_window=20), tmp_path)) as llm:
-        assert len(llm.generate(TOKENS[:5], SamplingParams(ignore_eos=True))[0].outputs[0].token_ids) == 15
-        with pytest.raises(SaguaroError, match="the context holds 20"):
-            llm.generate(TOKENS)
-    assert "capped at 20 tokens, this model's sliding window" in caplog.text
-
-
 @pytest.mark.parametrize(
-    ("config", "positions"),
+    ("config", "positions", "window"),
     [
-        ({"model_type": "mistral"}, 4096),
-        ({"model_type": "mistral", "sliding_window": None}, 131072),
-        ({"model_type": "qwen2", "sliding_window": 64}, 32768),
-        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True}, 32768),
-        ({"model_type": "qwen3", "sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, 64),
-        ({"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4}}, 131072),
+        ({"model_type": "mistral"}, 131072, 4096),
+        ({"model_type": "mistral", "sliding_window": None}, 131072, 0),
+        ({"model_type": "mistral", "max_position_embeddings": 4096}, 4096, 0),
+        ({"model_type": "qwen2", "sliding_window": 64}, 32768, 0),
+        ({"model_type": "qwen2", "sliding_window": 64, "use_sliding_window": True}, 32768, 0),
+        ({"model_type": "qwen3", "sliding_window": 64, "use_sliding_window": True, "max_window_layers": 1}, 32768, 64),
+        ({"model_type": "qwen3", "rope_scaling": {"type": "yarn", "factor": 4}}, 131072, 0),
     ],
 )
-def test_the_context_that_a_config_allows(config, positions):
+def test_the_context_that_a_config_allows(config, positions, window):
     sizes = {
         "hidden_size": 64,
         "num_attention_heads": 32,
@@ -133,4 +126,5 @@ def test_the_context_that_a_config_allows(config, positions):
         "intermediate_size": 8,
         "vocab_size": 8,
     }
-    assert read_architecture(sizes | config).max_positions == positions
+    _, shape = read_config(sizes | config)
+    assert (shape.max_positions, shape.window) == (positions, window)

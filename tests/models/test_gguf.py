@@ -1,9 +1,7 @@
 """GGUF files, written and dequantised by the gguf package."""
 
-import json
 import math
 import random
-import re
 
 import gguf
 import numpy as np
@@ -12,11 +10,12 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.models.gguf.types import TYPES, name_of
+from saguaro.models.number_types import TYPES, name_of
 from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
+from tests.gguf_writer import write
 from tests.models.test_against_transformers import CASES, assert_matches
 from tests.models.test_refusals import POINTER
 from tests.ops.test_products import on_rows
@@ -24,53 +23,6 @@ from tests.ops.test_products import on_rows
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
 HELLO = [{"role": "user", "content": "the tin <s>é"}]
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
-
-
-def write(model, path, kind=lambda name: Kind.F32, metadata=None, leave_out="", **options):
-    """As llama.cpp's converter would."""
-    config, rope = model.config, model.config.rope_parameters
-    family = config.model_type.replace("mistral", "llama")
-    writer = gguf.GGUFWriter(path, family, **options)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] == "yarn":
-        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
-        writer.add_rope_scaling_factor(rope["factor"])
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if rope["rope_type"] == "llama3":
-        plain = rope["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
-        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
-    described = json.loads(tiny.byte_tokenizer().backend_tokenizer.to_str())["model"]
-    tokens = sorted(described["vocab"], key=described["vocab"].get)
-    kinds = [3 if token in (tiny.BOS, tiny.EOS) else 1 for token in range(len(tokens))]
-    own = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": kinds, "add_bos_token": True}
-    own |= {"merges": list(map(" ".join, described["merges"])), "bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS}
-    everything = {f"tokenizer.ggml.{key}": value for key, value in own.items()} | {
-        "tokenizer.chat_template": tiny.TEMPLATE
-    }
-    for key, value in (everything | (metadata or {})).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        if family == "llama" and re.search("[qk]_proj", name):
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        stored = names.get_name(name, (".weight", ".bias"))
-        own_kind = kind(stored) if tensor.dim() == 2 else Kind.F32
-        if stored != leave_out:
-            writer.add_tensor(stored, gguf.quantize(tensor.numpy(), own_kind), raw_dtype=own_kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.mark.parametrize("number", TYPES, ids=lambda number: TYPES[number].name)
@@ -159,7 +111,9 @@ REFUSED = {
     "mixtures of experts": lambda model, path: write(model, path, metadata={"llama.expert_count": 8}),
     "architecture 'gemma' is not supported": edited(lambda data: data.replace(b"llama", b"gemma")),
     "type Q3_K, which is not supported; use a file such as Q4_K_M": edited(retyped),
-    "lack the tensor blk.1.attn_k.weight": lambda model, path: write(model, path, leave_out="blk.1.attn_k.weight"),
+    "lack the tensor blk.1.attn_k.weight": lambda model, path: write(
+        model, path, edit=lambda tensors: {name: x for name, x in tensors.items() if name != "blk.1.attn_k.weight"}
+    ),
     "header claims more than it holds": edited(lambda data: data[:-999]),
     "truncated or damaged": edited(lambda data: data[:8] + b"\xff" * 8 + data[16:]),
     "version 1 or big-endian": edited(lambda data: b"GGUF\1" + data[5:]),
@@ -187,7 +141,7 @@ def test_a_damaged_header_is_refused_or_read_but_never_a_crash(oracle, tmp_path)
         path.write_bytes(whole[:at] + bytes([rng.choice([0, 1, 9, 127, 255])]) + whole[at + 1 :])
         try:
             checkpoint = open_model(str(path))
-            assert all(math.prod(checkpoint.tensor(name).shape) for name in checkpoint.architecture.tensors())
+            assert all(math.prod(checkpoint.tensor(name).shape) for name in checkpoint.architecture.tensors)
         except SaguaroError:
             refused += 1
     assert refused > 200

@@ -13,10 +13,11 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.launch import siblings
+from saguaro.models.families.llama import LLAMA
 from saguaro.models.sources import open_model
 from tests import tiny
-from tests.models.test_gguf import write
+from tests.gguf_writer import write
+from tests.models.test_gguf import retyped
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -81,7 +82,7 @@ def test_only_what_is_needed_comes_and_then_it_works_offline(hub, target, oracle
         LLM("own/model", revision="absent")
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert [open_model("own/model", revision).architecture.layers for revision in (None, "old")] == [2, 1]
+    assert [len(open_model("own/model", revision).architecture.layers) for revision in (None, "old")] == [2, 1]
     LLM("own/model").close()
     with pytest.raises(SaguaroError, match="not on this machine in full"):
         LLM("own/other")
@@ -110,6 +111,49 @@ def test_repo_and_quant(hub, oracle, monkeypatch):
     LLM("own/m-GGUF:f16", "own/m-GGUF:F16", mode="sd").close()
 
 
+@pytest.mark.parametrize("repository", ["own/m-GGUF", "own/m"])
+def test_the_only_gguf_file_by_any_name_and_then_offline(hub, oracle, repository, monkeypatch):
+    (folder := hub.root / repository / "main").mkdir(parents=True)
+    write(oracle, folder / "m-Q4_K_M.gguf")
+    location = open_model(f"hf.co/{repository}:Q4_K_M").location
+    assert open_model(f"https://huggingface.co/{repository}").location == location
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_model(repository).location == location
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (retyped, "type Q3_K, which is not supported"),
+        (lambda data: data.replace(b"llama", b"mamba"), "architecture 'mamba' is not supported"),
+        (lambda data: b"<html>", "is no GGUF file"),
+    ],
+)
+def test_a_gguf_file_is_refused_before_it_is_downloaded(hub, oracle, damage, message, tmp_path):
+    (folder := hub.root / "own/m-GGUF/main").mkdir(parents=True)
+    (folder / "m.gguf").write_bytes(damage(write(oracle, folder / "m.gguf").read_bytes()))
+    with pytest.raises(SaguaroError, match=message):
+        LLM("own/m-GGUF")
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_an_interrupted_download_names_what_is_missing_and_resumes(hub, oracle, is_gguf, tmp_path, monkeypatch):
+    (folder := hub.root / "own/m/main").mkdir(parents=True)
+    write(oracle, folder / "m.gguf", split_max_tensors=12) if is_gguf else tiny.save(
+        oracle, folder, max_shard_size="90KB"
+    )
+    LLM("own/m").close()
+    [lost] = (tmp_path / "cache").rglob("*-00002-of-*")
+    lost.resolve().unlink()
+    lost.unlink()
+    with monkeypatch.context() as patch, pytest.raises(SaguaroError, match=f"these files are missing: {lost.name}$"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        LLM("own/m")
+    LLM("own/m").close()
+    assert lost.exists()
+
+
 @pytest.mark.parametrize(
     ("known", "said"),
     [
@@ -123,7 +167,7 @@ def test_repo_and_quant(hub, oracle, monkeypatch):
 def test_the_automatic_draft(hub, oracle, target, known, said, monkeypatch, caplog):
     for name in ("own/small", "gated/small", "own/other"):
         tiny.save(oracle, hub.root / name / "main", tiny.byte_tokenizer(swap=(1, 2) if "other" in name else None))
-    monkeypatch.setitem(siblings.SIBLINGS, ("llama", tiny.VOCAB), known)
+    monkeypatch.setitem(LLAMA.siblings, tiny.VOCAB, known)
     with caplog.at_level(logging.INFO, "saguaro"), LLM(target, "auto", mode="sd", lookahead=3) as llm:
         [result] = llm.generate("a", SamplingParams(seed=1, max_tokens=30, ignore_eos=True))
     assert said in caplog.text

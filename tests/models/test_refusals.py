@@ -36,13 +36,19 @@ def lose_a_shard(folder):
     next(folder.glob("model-00002-*")).unlink()
 
 
+def keep_only_an_adapter(folder):
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+
+
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 DAMAGE = {
     "architecture 'gpt2' is not supported": configure(model_type="gpt2"),
     "rope type 'longrope'": configure(rope_parameters={"rope_type": "longrope"}),
-    "bad rope or norm setting: 'low_freq_factor'": configure(rope_parameters={"rope_type": "llama3"}),
+    "bad setting: 'low_freq_factor'": configure(rope_parameters={"rope_type": "llama3"}),
     "whole number for hidden_size": configure(hidden_size="wide"),
-    "mixtures of experts, such as this 'qwen3_moe'": configure(model_type="qwen3_moe", num_experts=8),
+    "mixtures of experts are not supported in the architecture 'llama'": configure(num_local_experts=8),
+    "only a LoRA adapter.*merge_and_unload": keep_only_an_adapter,
     "model.safetensors is a Git LFS pointer.*git lfs pull": lambda folder: (folder / "model.safetensors").write_text(
         POINTER
     ),

@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from saguaro.kv.batch import Span
+from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, SLOT, Batch, Span
+from saguaro.kv.changes import Changes
 from saguaro.kv.table import PageTable
 from saguaro.ops import _native
 from saguaro.ops.cpu import CpuBackend
@@ -58,7 +59,7 @@ def test_a_branch_equals_the_same_tokens_in_a_line(folder, isa):
             torch.testing.assert_close(row, expected, atol=tolerance, rtol=0)
 
     fork, tail, slots = branches[0]
-    runner.copy_slots(slots, [pages[p // 16] * 16 + p % 16 for p in range(fork, fork + len(tail))])
+    runner.apply(Changes(moves=[(slot, pages[p // 16] * 16 + p % 16) for p, slot in enumerate(slots, fork)]))
     [kept] = tiny.forward(runner, [Span([5], fork + len(tail), pages, 1)])
     torch.testing.assert_close(kept, tiny.all_logits(alone, [*TOKENS[:fork], *tail, 5])[-1], atol=tolerance, rtol=0)
 
@@ -86,3 +87,15 @@ def test_a_tree_equals_each_of_its_paths_and_commits_any(folder, isa, seed):
 def test_half_precision_cache_matches_the_definition(folder, isa):
     native, plain = (tiny.runner_for(folder, b, dtype="bfloat16") for b in (CpuBackend(isa=isa), TorchBackend()))
     torch.testing.assert_close(tiny.all_logits(native, TOKENS), tiny.all_logits(plain, TOKENS), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("column", "value"), [(SLOT, 1024), (SLOT, -1), (POSITION, 40), (SHARED, 17), (PAGES_AT, 1)])
+def test_a_batch_that_points_outside_the_cache_is_refused(folder, column, value):
+    runner, batch = tiny.runner_for(folder), Batch.of([Span([1], 0, [0], 1)], 16)
+    batch.rows[0, column] = value
+    with pytest.raises(IndexError, match="does not exist"):
+        runner.run(batch)
+    with pytest.raises(IndexError, match="does not exist"):
+        runner.forward([Span([1], 16, [64, 0], 1)])
+    with pytest.raises(IndexError, match="does not exist"):
+        runner.apply(Changes(moves=[(0, 1024)]))

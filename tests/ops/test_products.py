@@ -10,6 +10,7 @@ from saguaro.ops import _native
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import Blocks, quantize
 from saguaro.ops.reference import TorchBackend
+from saguaro.ops.rules import GELU, SIGMOID, SILU, TANH, Activation, Expert, Routing
 
 pytestmark = pytest.mark.parametrize("isa", _native.instruction_sets())
 
@@ -75,11 +76,34 @@ def test_every_float16_is_widened_exactly(isa):
     torch.testing.assert_close(widened, table.float(), atol=0, rtol=0, equal_nan=True)
 
 
-def test_gate_and_norm_over_a_wide_range(isa):
+@pytest.mark.parametrize("rule", [SILU, GELU, SIGMOID, TANH, Activation("silu", 1.702, 7, 1)])
+def test_gate_and_norm_over_a_wide_range(isa, rule):
     x = torch.stack([torch.linspace(-200, 200, 74), torch.linspace(-3, 3, 74), torch.zeros(74)])
 
     def both(backend):
         weight = backend.vector(torch.linspace(1, 2, 37))
-        return on_rows(backend, x, lambda ops, rows: ops.norm(ops.gate(rows), weight, 1e-5))
+        return on_rows(backend, x, lambda ops, rows: ops.norm(ops.gate(rows, rule), weight, 1e-5))
 
     torch.testing.assert_close(both(CpuBackend(isa=isa)), both(TorchBackend()), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("routing", [Routing(3), Routing(1, renormalizes=False), Routing(2, is_sigmoid=True, scale=2)])
+def test_experts_of_mixed_formats(isa, routing):
+    torch.manual_seed(0)
+    x, router = torch.randn(90, 64), torch.randn(5, 64)
+    x[7] = torch.nan
+    weights = [
+        (quantize(torch.randn(40, 64), 4), torch.randn(40, 64).half(), quantize(torch.randn(64, 40), 8)) for _ in router
+    ]
+
+    def mixed(backend, rows):
+        experts = [
+            Expert((backend.matrix(gate), backend.matrix(up)), backend.matrix(down)) for gate, up, down in weights
+        ]
+        scores = backend.matrix(router)
+        return on_rows(backend, rows, lambda ops, x: ops.experts(x, ops.linear(x, scores), experts, routing, SILU))
+
+    actual, expected = mixed(CpuBackend(2, isa=isa), x), mixed(TorchBackend(), x)
+    assert actual.isnan().any(1).nonzero().tolist() == [[7]]
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num().max() < 0.03
+    assert torch.equal(mixed(CpuBackend(1, isa=isa), x[50:53]), actual[50:53])

@@ -9,6 +9,8 @@ import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.config import Settings
+from saguaro.kv.batch import TOKEN
+from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Footprint, fit
 from saguaro.machine.hardware import Core, Hardware, available_memory_bytes
 from saguaro.machine.placement import devices
@@ -17,6 +19,7 @@ from saguaro.theory.forecast import Costs
 from saguaro.tuning import probe
 from saguaro.tuning.choice import candidates, choose
 from tests import tiny
+from tests.rig import TableRunner
 
 AUTO, CPU = Settings("target", "draft"), [("cpu", "cpu")]
 
@@ -105,6 +108,36 @@ def test_reading_a_hybrid_machine_in_a_container(tmp_path, monkeypatch):
     assert available_memory_bytes(tmp_path) < 1000
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "4:memory:/pod/job\n3:cpu,cpuacct:/pod/job\n1:name=systemd:/a:b",
+            "sys/fs/cgroup/cpu/pod/job/cpu.cfs_quota_us": "-1",
+            "sys/fs/cgroup/cpu/pod/cpu.cfs_quota_us": "150000",
+            "sys/fs/cgroup/cpu/pod/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/pod/job/memory.limit_in_bytes": "9223372036854771712",
+            "sys/fs/cgroup/memory/pod/memory.limit_in_bytes": "9000",
+            "sys/fs/cgroup/memory/pod/memory.usage_in_bytes": "7000",
+            "sys/fs/cgroup/memory/pod/memory.stat": "inactive_file 1\ntotal_inactive_file 600\ntotal_active_file 400",
+        },
+        {
+            "proc/self/cgroup": "0::/pod/job",
+            "sys/fs/cgroup/pod/cpu.max": "150000 100000",
+            "sys/fs/cgroup/pod/memory.max": "9000",
+            "sys/fs/cgroup/pod/memory.current": "7000",
+            "sys/fs/cgroup/pod/memory.stat": "anon 6000\ninactive_file 600\nactive_file 400",
+        },
+    ],
+)
+def test_a_parent_groups_limits_less_what_others_use(files, tmp_path, monkeypatch):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 3}, raising=False)
+    assert (Hardware.detect(tmp_path).quota, available_memory_bytes(tmp_path)) == (1.5, 3000)
+
+
 def test_the_probe_runs_once_and_again_if_its_file_is_damaged(target, draft, plain, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("SAGUARO_CACHE_DIR", str(tmp_path))
     measure, calls, params = probe.measure, [], SamplingParams(seed=1, max_tokens=40)
@@ -167,3 +200,19 @@ def test_a_gpu_is_filled_with_kv_and_the_host_is_not():
         return fit(Settings("t"), 4096, needs, {device: 100_000}).kv_tokens
 
     assert (tokens("cuda:0"), tokens("cpu")) == (92_000 // 20, 93_000 // 40)
+
+
+def test_states_limit_how_many_sequences_run_at_once():
+    needs = [Footprint("t", "cpu", 6000, 1, state_bytes=1000)]
+    assert fit(Settings("t"), 4096, needs, {"cpu": 48_000}).max_sequences == 11
+    assert fit(Settings("t", max_num_seqs=30), 4096, needs, {"cpu": 48_000}).max_sequences == 30
+    with pytest.raises(SaguaroError, match="max_num_seqs is 50, but the free memory cannot hold"):
+        fit(Settings("t", max_num_seqs=50), 4096, needs, {"cpu": 48_000})
+
+
+def test_the_probes_rows_differ_so_that_they_route_differently():
+    runner, tokens = TableRunner(PagePool(200, 4), 200), set()
+    compute = runner.compute
+    runner.compute = lambda batch: tokens.add(len(set(batch.rows[:, TOKEN]))) or compute(batch)
+    probe.measure(runner, None, together=False)
+    assert tokens >= {1, 2, 4, 8}

@@ -54,33 +54,43 @@ class Repository:
         # A snapshot's folder is named after its commit, so the weights match the config even if the branch moves.
         self._download_whole(weight_files(folder), folder.name)
 
-    def cached_gguf(self, quantization: str | None) -> Path | None:
-        """The first file of a whole earlier download: the one with that name, or without a name the only one."""
-        if (cached := self._cached()) is None:
-            return None
-        names = self._cached_gguf_names()
-        whole = [name for name in pick(names, quantization) if set(split_names(name)) <= set(names)]
-        return cached / whole[0] if len(whole) == 1 or (whole and quantization) else None
-
     def gguf(self, quantization: str | None, check: Callable[[list[Header]], object]) -> Path:
-        """Downloads the GGUF model with that name, or the only one. `check` sees its headers first, and may refuse."""
+        """The first file of the GGUF model with that name, or of the only one.
+
+        `check` sees its headers before it is downloaded, and may refuse it.
+        """
         from huggingface_hub import list_repo_files
 
+        if quantization and (whole := self._whole_ggufs(quantization)):
+            return whole[0]
         try:
             with self._explained():
                 names = list_repo_files(self.name, revision=self.revision, token=self.token)
         except ModelError as error:
-            here = self._cached_gguf_names()
+            if len(whole := self._whole_ggufs(quantization)) == 1:
+                return whole[0]
+            here = self.cached_gguf_names()
+            if whole:
+                raise ModelError(self._ambiguous(pick(here, None))) from None
             missing = [part for name in pick(here, quantization) for part in split_names(name) if part not in here]
             raise ModelError(_with_missing(str(error), missing)) from None
         found, offered = pick(names, quantization), pick(names, None)
         if not offered:
             raise ModelError(f"{self.name} has {'no' if quantization else 'neither a config.json nor a'} GGUF file")
         if len(found) != 1:
-            raise ModelError(f"name one of these GGUF files, as in {self.name}:Q4_K_M: {', '.join(offered)}")
+            raise ModelError(self._ambiguous(offered))
         parts = split_names(found[0])
-        check([self._header(name) for name in parts])
+        if not set(parts) <= set(self.cached_gguf_names()):
+            check([self._header(name) for name in parts])
         return self._download_whole(parts) / found[0]
+
+    def _whole_ggufs(self, quantization: str | None = None) -> list[Path]:
+        """The first file of each such model that has been downloaded in full."""
+        cached, here = self._cached(), self.cached_gguf_names()
+        return [cached / name for name in pick(here, quantization) if cached and set(split_names(name)) <= set(here)]
+
+    def _ambiguous(self, names: Sequence[str]) -> str:
+        return f"name one of these GGUF files, as in {self.name}:Q4_K_M: {', '.join(names)}"
 
     def _header(self, name: str) -> Header:
         """Reads no more of the file than it takes."""
@@ -115,7 +125,7 @@ class Repository:
             raise ModelError(_with_missing(reason, missing))
         return folder
 
-    def _cached_gguf_names(self) -> list[str]:
+    def cached_gguf_names(self) -> list[str]:
         cached = self._cached()
         return [path.relative_to(cached).as_posix() for path in cached.rglob("*.gguf")] if cached else []
 

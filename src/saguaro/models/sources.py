@@ -31,18 +31,14 @@ def open_model(name: str, revision: str | None = None, token: str | None = None)
 
 
 def _open_on_hub(name: str, repository: hub.Repository, quantization: str | None) -> Checkpoint:
-    means_gguf = bool(quantization) or repository.name.upper().endswith("GGUF")
-    cached = repository.cached_gguf(quantization)
-    if cached and means_gguf:
-        return GgufCheckpoint(name, cached)
     # A repository may hold both formats, and its bare name then means the safetensors.
-    if not means_gguf:
+    if not quantization and not repository.name.upper().endswith("GGUF"):
         try:
             folder = repository.folder()
         except ModelError:
-            if cached is None:
+            if not repository.cached_gguf_names():
                 raise
-            return GgufCheckpoint(name, cached)
-        if any((folder / file).exists() for file in ("config.json", "adapter_config.json")):
-            return FolderCheckpoint(name, folder, repository)
-    return GgufCheckpoint(name, cached or repository.gguf(quantization, partial(read_contents, name)))
+        else:
+            if any((folder / file).exists() for file in ("config.json", "adapter_config.json")):
+                return FolderCheckpoint(name, folder, repository)
+    return GgufCheckpoint(name, repository.gguf(quantization, partial(read_contents, name)))

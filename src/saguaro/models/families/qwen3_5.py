@@ -18,6 +18,7 @@ from saguaro.models.naming import (
     SAFETENSORS,
     Stored,
     plus_one,
+    stacked_or_apart,
 )
 from saguaro.models.rope import make_rope, rope_settings
 from saguaro.models.usual import FULL
@@ -103,7 +104,13 @@ QWEN3_5 = Family(
         "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     },
     gguf_architectures=("qwen35",),
-    gguf_names={"ffn_norm": "post_attention_norm", "ssm_a": Stored("ssm_a"), "ssm_dt": Stored("ssm_dt.bias")},
+    gguf_names={
+        "ffn_norm": "post_attention_norm",
+        "ssm_a": Stored("ssm_a"),
+        "ssm_dt": Stored("ssm_dt.bias"),
+        **stacked_or_apart("attn_qkv_gate", ("attn_qkv", "attn_gate")),
+        **stacked_or_apart("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
+    },
     gguf_config=from_gguf,
     siblings={248320: Sibling("Qwen/Qwen3.5-0.8B", 0.75e9)},
 )

@@ -34,4 +34,5 @@ SMOLLM3 = Family(
     harmless=("max_window_layers",),
     gguf_architectures=("smollm3",),
     gguf_names=GGUF_LIKE_LLAMA,
+    gguf_config=lambda file, common: {"no_rope_layers": file.metadata.get("attention.rope_pattern")},
 )

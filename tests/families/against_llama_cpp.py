@@ -1,0 +1,74 @@
+"""Checks every family's GGUF reader against llama.cpp: its converter writes the file, and both engines run it.
+
+    python -m tests.families.against_llama_cpp SOURCE PYTHON
+
+SOURCE is a checkout of llama.cpp, and PYTHON an interpreter that has llama-cpp-python built from it.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.divergence import their_logits
+from tests import tiny
+from tests.families.cases import CASES, USUAL, YARN, logits_of, model_of, wrapped
+from tests.families.test_logits import TINY_VISION, TOKENS
+
+# The converter knows only published tokenizers, so it is told that the model has none.
+CONVERT = """
+import runpy, sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
+import conversion
+from conversion import base
+
+def no_vocabulary(self):
+    self.gguf_writer.add_tokenizer_model("none")
+    self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
+
+conversion.load_all_models()
+for model in base.ModelBase._model_classes[base.ModelType.TEXT].values():
+    if model.__name__ != "Mistral3Model":
+        model.set_vocab = no_vocabulary
+conversion.llama.LlamaModel.set_vocab = no_vocabulary
+sys.argv = [sys.argv[1] + "/convert_hf_to_gguf.py", *sys.argv[2:]]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def convert(source, case, folder):
+    is_wrapped = case == "ministral3"
+    tiny.save(wrapped(case, "mistral3", TINY_VISION | {"model_type": "pixtral"}) if is_wrapped else model_of(case), folder)
+    if case.startswith("gemma3"):  # the converter wants the older name too
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"sliding_window_pattern": 6}))
+    options = ["--outtype", "f32", "--outfile", folder / "m.gguf", *(["--no-mtp"] if case.startswith("qwen3.5") else [])]
+    done = subprocess.run([sys.executable, "-c", CONVERT, source, folder, *options], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr[-1500:])
+    return folder / "m.gguf"
+
+
+def main(source, python, *cases):
+    # llama.cpp rounds the ends of YaRN's ramp whatever the file says, which on a tiny ramp changes everything.
+    CASES["gpt-oss"][1]["rope_parameters"] = YARN | {"truncate": True}
+    failed = False
+    for case in cases or USUAL:
+        if case == "mistral":
+            continue  # llama.cpp's files do not record this family's window
+        with tempfile.TemporaryDirectory() as folder:
+            path, expected = convert(source, case, Path(folder)), logits_of(model_of(case), TOKENS)
+            ours, theirs = tiny.all_logits(tiny.runner_for(path), TOKENS), their_logits(python, str(path), TOKENS)
+        error = (ours - expected).abs().max()
+        # llama.cpp keeps keys and values in float16, which now and then changes a row's experts.
+        apart = torch.median((ours - theirs).norm(dim=1) / theirs.norm(dim=1))
+        failed |= bool(error > 3e-4 or apart > 0.02)
+        print(f"{case:14} at most {error:.1e} from transformers; typically {apart:.2%} from llama.cpp", flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
