@@ -1,6 +1,6 @@
-"""Saguaro with no settings against llama.cpp's best, at one precision: decoding, prefill, long context, many requests.
+"""Saguaro with no settings against the best of llama.cpp and its forks: decoding, prefill, long context, many requests.
 
-The two take turns on the same cores and prompts. tune_llama_cpp.py finds the command to give.
+All take turns on the same cores and prompts. tune_llama_cpp.py finds the command to give.
 """
 
 import argparse
@@ -40,7 +40,7 @@ class Match:
             groups = [[_chat(text)] for text in self._texts[:count]]
             temperature = 0.7 * (workload == "sampled")
         elif workload == "prefill":
-            groups, tokens, reuse = [[self._passage(100 + 20 * i, PREFILL_TOKENS)] for i in range(3)], 2, False
+            groups, tokens, reuse = [[self._passage(100 + 10 * i, PREFILL_TOKENS)] for i in range(count)], 2, False
             speed = lambda run: PREFILL_TOKENS / run.stats[0].ttft_s  # noqa: E731
         elif workload == "long":
             # One long passage, which both sides read once, and then a different task each time.
@@ -51,17 +51,16 @@ class Match:
             groups, slots, context = [turns[:CONCURRENCY], turns[CONCURRENCY:]], CONCURRENCY, 768 * CONCURRENCY
             speed = lambda run: CONCURRENCY * tokens / run.wall_s  # noqa: E731
 
-        commands = [self._options.llama_cpp, *(self._options.also or [] if workload in ("long", "concurrent") else [])]
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=tokens, min_tokens=tokens)
         with ExitStack() as stack:
             sizes = ["-np", str(slots), "-c", str(context)]
-            peers = [start(shlex.split(command) + sizes, command, stack, reuse) for command in commands]
+            peers = [start(shlex.split(command) + sizes, command, stack, reuse) for command in self._options.peers]
             runs = race([self._ours, *peers], groups, params)
         ours, *theirs = ([speed(run) for run in own] for own in runs.values())
         best = max(theirs, key=median)
         figures = {
             "saguaro": median(ours),
-            "llama.cpp": [median(one) for one in theirs],
+            "peers": [median(one) for one in theirs],
             "ratio": ratio_of_medians(ours, best),
         }
         print(json.dumps({"quantization": self._options.quantization, "workload": workload, **figures}), flush=True)
@@ -80,14 +79,21 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantization", default="none")
-    parser.add_argument("--llama-cpp", required=True, help="a llama-server command, without -np, -c and an address")
-    parser.add_argument("--also", nargs="+", help="more commands for the last two workloads; the fastest counts")
+    parser.add_argument("--mode", default="auto")
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        required=True,
+        help="llama-server commands, without -np, -c and an address; the fastest counts",
+    )
     parser.add_argument("--prompts", type=Path, nargs="+", required=True, help="about 300 prompts in all")
     parser.add_argument("--num-prompts", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     options = parser.parse_args()
-    with assemble(Settings(options.model, options.draft, quantization=options.quantization)) as parts:
+    with assemble(
+        Settings(options.model, options.draft, mode=options.mode, quantization=options.quantization)
+    ) as parts:
         print(json.dumps({"mode": parts.layout.mode, "on": str(parts.layout)}))
         match = Match(options, Local("saguaro", parts))
         for workload in options.workloads:

@@ -14,7 +14,7 @@ found = {(row["workload"], row["quantization"]): row for row in rows}
 figure = Figure(figsize=(10, 3.1), layout="constrained", dpi=110)
 for axes, (workload, title) in zip(figure.subplots(1, 3), PANELS.items(), strict=True):
     own = [found[workload, precision] for precision in PRECISIONS]
-    axes.bar([-0.2, 0.8, 1.8], [max(row["llama.cpp"]) for row in own], 0.4, color="#9aa097", label="llama.cpp's best")
+    axes.bar([-0.2, 0.8, 1.8], [max(row["peers"]) for row in own], 0.4, color="#9aa097", label="llama.cpp's best")
     ours = axes.bar([0.2, 1.2, 2.2], [row["saguaro"] for row in own], 0.4, color="#2f8a48", label="Saguaro")
     axes.bar_label(ours, [f"{row['ratio'][0]:.1f}x" for row in own])
     axes.set_xticks(range(3), PRECISIONS.values())

@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from dataclasses import replace
+from copy import copy
 from pathlib import Path
 from statistics import median
 
@@ -14,12 +14,13 @@ from saguaro.drafters.shortcut import SURE_MATCH
 from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
-from saguaro.models.architecture import EMBEDDING
+from saguaro.models.blocks.weights import EMBEDDING, HEAD
+from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
-from saguaro.ops.quantize import quantize
+from saguaro.ops.quantize import Blocks, quantize
 from saguaro.runtime.runner import Runner
 from saguaro.theory.speedup import tokens_per_round
 
@@ -38,6 +39,14 @@ def step_s(runner: Runner) -> float:
     return time.perf_counter() - start
 
 
+def with_head(checkpoint: Checkpoint, head: Blocks) -> Checkpoint:
+    changed = copy(checkpoint)
+    changed.has_own_head = lambda: True
+    changed.quantized_bits = lambda: {HEAD: head.bits}
+    changed.tensor = lambda name, *part: head if name == HEAD else checkpoint.tensor(name, *part)
+    return changed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -51,9 +60,9 @@ def main() -> None:
         name: load_decoder(checkpoint, backend, Precision(quantization=name)) for name in ("none", "int8", "int4")
     }
     table = checkpoint.tensor(EMBEDDING)
-    decoders["int8, int4 head"] = replace(decoders["int8"], head=backend.matrix(quantize(table, 4)))
-    half = quantize(table[: len(table) // 2], 8)
-    decoders["int8, first half of the vocabulary"] = replace(decoders["int8"], head=backend.matrix(half))
+    heads = {"int4 head": quantize(table, 4), "first half of the vocabulary": quantize(table[: len(table) // 2], 8)}
+    for name, head in heads.items():
+        decoders[f"int8, {name}"] = load_decoder(with_head(checkpoint, head), backend, Precision(quantization="int8"))
     runners = {name: Runner(decoder, backend, make_pool(1024, None)) for name, decoder in decoders.items()}
     guessed = {name: np.concatenate([guesses(runner, text) for text in texts]) for name, runner in runners.items()}
     turns = [[step_s(runner) for runner in runners.values()] for _ in range(60)]

@@ -29,14 +29,15 @@ _TOKENIZE = (
 
 def equal_weights(path: str) -> bool:
     checkpoint, stored = open_model(path), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    shape = checkpoint.architecture
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, shape.layers)
-    for name in shape.tensors():
-        ours, tensor = checkpoint.tensor(name), stored[names.get_name(name, (".weight", ".bias"))]
-        values = ours.dequantize() if isinstance(ours, Blocks) else ours.float()
-        if shape.family == "llama" and ("q_proj" in name or "k_proj" in name):
-            values = torch.unflatten(values, 0, (-1, 2, shape.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if not np.array_equal(values.numpy(), gguf.dequantize(tensor.data, tensor.tensor_type)):
+    for name, needed in checkpoint.architecture.tensors.items():
+        tensor = stored[checkpoint.stored_name(name)]
+        parts = (checkpoint.tensor(name, expert=expert) for expert in range(needed.experts or 1))
+        ours = torch.cat([part.dequantize() if isinstance(part, Blocks) else part.float() for part in parts]).numpy()
+        theirs = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(ours.shape)
+        # Queries and keys may come in another order of rows, which the logits check.
+        if name.role in ("attn_q", "attn_k"):
+            ours, theirs = np.sort(ours, 0), np.sort(theirs, 0)
+        if not np.array_equal(ours, theirs):
             return False
     return True
 

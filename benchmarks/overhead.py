@@ -15,7 +15,7 @@ class Stopwatch:
         self.inside_s = 0.0
         for owner, name in [
             (_native.Program, "run"),
-            *((_native.Machine, name) for name in ("draw", "copy_slots", "penalize")),
+            *((_native.Machine, name) for name in ("draw", "copy_slots", "fold", "penalize")),
         ]:
             setattr(owner, name, self._timed(getattr(owner, name)))
 

@@ -19,6 +19,7 @@ from saguaro.kv.batch import Span
 from saguaro.kv.pages import PAGE_SIZE, PagePool
 from saguaro.launch.capacity import CPU_ROWS
 from saguaro.machine.hardware import Hardware, cpu_name
+from saguaro.models.blocks.weights import Name
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
@@ -27,6 +28,8 @@ from saguaro.ops.cpu_layout import Arena
 from saguaro.runtime.runner import Runner
 
 READ_BYTES = 1 << 30  # far more than any cache holds
+
+AFTER_ATTENTION = ("attn_output", "ffn_gate", "ffn_up", "ffn_down")
 
 
 class Ceilings:
@@ -109,9 +112,9 @@ def main() -> None:
                 samples.append((time.perf_counter() - began, *limits))
             pass_s, bandwidth, rate = map(median, zip(*samples, strict=True))
             weight_bytes = precision.weight_bytes(checkpoint) * (body + head) / shape.parameters
-            reading_s = (weight_bytes + start * precision.kv_bytes_per_token(checkpoint)) / bandwidth
+            reading_s = (weight_bytes + start * precision.cache_bytes(checkpoint).token) / bandwidth
             # Rows that want no logits skip the head, and all of the last layer but its keys and values.
-            skipped = (shape.heads * shape.head_dim + 3 * shape.intermediate) * shape.hidden
+            skipped = sum(shape.tensors[Name(role, len(shape.layers) - 1)].size for role in AFTER_ATTENTION)
             limit_s = max(reading_s, (rows * (body - skipped) + outputs * (head + skipped)) / rate)
             print(
                 f"{quantization:7} {rows:5} {1e3 * pass_s:9.1f} {1e3 * limit_s:9.1f} {limit_s / pass_s:6.0%}  "

@@ -5,15 +5,19 @@ import sys
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from saguaro.models.architecture import EMBEDDING
+from saguaro.models.blocks.weights import EMBEDDING
+from saguaro.models.files import weight_files
 from saguaro.models.sources import open_model
 
 checkpoint, folder = open_model(sys.argv[1]), Path(sys.argv[2])
 folder.mkdir(parents=True, exist_ok=True)
-tensors = {name: checkpoint.tensor(name) for name in checkpoint.architecture.tensors()}
+embedding = checkpoint.stored_name(EMBEDDING)
+tensors = {
+    key: x for name in weight_files(checkpoint.location) for key, x in load_file(checkpoint.location / name).items()
+}
 order = torch.randperm(checkpoint.architecture.vocab, generator=torch.Generator().manual_seed(0))
-save_file(tensors | {EMBEDDING: tensors[EMBEDDING][order]}, folder / "model.safetensors")
+save_file(tensors | {embedding: tensors[embedding][order]}, folder / "model.safetensors")
 for name in ("config.json", "tokenizer.json"):
     shutil.copyfile(checkpoint.location / name, folder / name)

@@ -6,6 +6,7 @@ import re
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFValueType as Value
 
 from tests import tiny
 
@@ -167,7 +168,7 @@ def write(model, path, kind=lambda name: Kind.F32, metadata=None, edit=lambda te
     writer = gguf.GGUFWriter(path, family, **options)
     for key, value in (settings_of(model, family) | tokenizer_settings() | (metadata or {})).items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            writer.add_key_value(key, value, Value.UINT32 if type(value) is int else Value.get_type(value))
     for name, tensor in edit(tensors_of(model, family)).items():
         is_matrix = (
             tensor.dim() > 1 and name.endswith("weight") and not re.search(r"conv(1d)?\.weight|ffn_gate_inp", name)

@@ -41,11 +41,19 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def convert(source, case, folder):
     is_wrapped = case == "ministral3"
-    tiny.save(wrapped(case, "mistral3", TINY_VISION | {"model_type": "pixtral"}) if is_wrapped else model_of(case), folder)
+    tiny.save(
+        wrapped(case, "mistral3", TINY_VISION | {"model_type": "pixtral"}) if is_wrapped else model_of(case), folder
+    )
     if case.startswith("gemma3"):  # the converter wants the older name too
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"sliding_window_pattern": 6}))
-    options = ["--outtype", "f32", "--outfile", folder / "m.gguf", *(["--no-mtp"] if case.startswith("qwen3.5") else [])]
+    options = [
+        "--outtype",
+        "f32",
+        "--outfile",
+        folder / "m.gguf",
+        *(["--no-mtp"] if case.startswith("qwen3.5") else []),
+    ]
     done = subprocess.run([sys.executable, "-c", CONVERT, source, folder, *options], capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr[-1500:])

@@ -49,7 +49,10 @@ CASES = {
     "qwen3 moe, partly dense": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0], "attention_bias": True}),
     "qwen2, windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3.5": ("qwen3_5_text", WIDE | FOUR | SECTIONS | delta_net(2, 4, 32, 32)),
-    "qwen3.5, odd": ("qwen3_5_text", delta_net(2, 2, 10, 36, head_dim=16, layer_types=[FULL, LINEAR], linear_conv_kernel_dim=3)),
+    "qwen3.5, odd": (
+        "qwen3_5_text",
+        delta_net(2, 2, 10, 36, head_dim=16, layer_types=[FULL, LINEAR], linear_conv_kernel_dim=3),
+    ),
     "qwen3.5 moe": (
         "qwen3_5_moe_text",
         WIDE_EXPERTS | FOUR | SECTIONS | delta_net(2, 6, 32, 32, shared_expert_intermediate_size=32),
