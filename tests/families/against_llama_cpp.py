@@ -1,4 +1,5 @@
 """Checks every family's GGUF reader against llama.cpp: its converter writes the file, and both engines run it.
+It also checks the tokenizers against the vocabularies and ids that llama.cpp tests itself with.
 
     python -m tests.families.against_llama_cpp SOURCE PYTHON
 
@@ -14,6 +15,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.divergence import their_logits
+from saguaro.errors import ModelError
+from saguaro.models.gguf.header import read_header
+from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.families.cases import CASES, USUAL, YARN, logits_of, model_of, wrapped
 from tests.families.test_logits import TINY_VISION, TOKENS
@@ -60,10 +64,27 @@ def convert(source, case, folder):
     return folder / "m.gguf"
 
 
+def tokenizers_agree(source):
+    agree = True
+    for inputs in sorted(Path(source, "models").glob("ggml-vocab-*.gguf.inp")):
+        try:
+            tokenizer = Tokenizer.load(read_header(inputs.with_suffix("")).metadata)
+        except ModelError:
+            continue  # a kind that we refuse
+        texts = inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")
+        theirs = [list(map(int, line.split())) for line in inputs.with_suffix(".out").read_text().splitlines()]
+        same = sum(
+            tokenizer.encode(text, special_tokens=False) == ids for text, ids in zip(texts, theirs, strict=False)
+        )
+        print(f"{inputs.stem}: equal ids for {same} of {len(theirs)} texts", flush=True)
+        agree &= same == len(theirs)
+    return agree
+
+
 def main(source, python, *cases):
     # llama.cpp rounds the ends of YaRN's ramp whatever the file says, which on a tiny ramp changes everything.
     CASES["gpt-oss"][1]["rope_parameters"] = YARN | {"truncate": True}
-    failed = False
+    failed = not tokenizers_agree(source)
     for case in cases or USUAL:
         if case == "mistral":
             continue  # llama.cpp's files do not record this family's window

@@ -13,6 +13,7 @@ from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.models.number_types import TYPES, name_of
 from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
+from saguaro.text.gguf_tokenizer import describe
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.gguf_writer import write
@@ -96,6 +97,28 @@ def test_a_sentencepiece_vocabulary():
     assert [tokens[token] for token in ids] == ["<s>", "▁ab", "▁a", "bb", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "ab abbé"
     assert b"".join(map(tokenizer.token_bytes, ids[1:])).decode() == " ab abbé"
+
+
+def words_of(rule, text):
+    own = {"model": "gpt2", "pre": rule, "tokens": ["a"], "merges": []}
+    core = describe({f"tokenizer.ggml.{key}": value for key, value in own.items()})["tokenizer_object"]
+    return [text[start:end] for _, (start, end) in core.pre_tokenizer.pre_tokenize_str(text)]
+
+
+@pytest.mark.parametrize(
+    ("rules", "words"),
+    [
+        ("llama-bpe smaug-bpe lfm2", ["CamelCase", "'S", " ", "123", "4", " e", "\u0301x"]),
+        ("qwen2 deepseek-r1-qwen", ["CamelCase", "'S", " ", "1", "2", "3", "4", " e", "\u0301x"]),
+        ("qwen35", ["CamelCase", "'S", " ", "1", "2", "3", "4", " e\u0301x"]),
+        ("gpt-4o llama4", ["Camel", "Case'S", " ", "123", "4", " e\u0301x"]),
+        ("tekken pixtral", ["Camel", "Case", "'S", " ", "1", "2", "3", "4", " e\u0301x"]),
+        ("smollm refact", ["CamelCase", "'", "S", " ", "1", "2", "3", "4", " e", "\u0301", "x"]),
+    ],
+)
+def test_the_rules_for_splitting_and_their_aliases(rules, words):
+    for rule in rules.split():
+        assert words_of(rule, "".join(words)) == words
 
 
 def edited(change):

@@ -44,29 +44,50 @@ struct Weights {
   }
 };
 
-// A layer's ops over kRows rows, `chunk` at a time.
+Row prompt_row(int position) { return {position, position, position, 0, position + 1, 0, 0, kRows, -1}; }
+
+// Every kind of layer over kRows rows, `chunk` at a time.
 std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half, int chunk, int threads) {
-  const Weights angles(Storage::kFloat16, 0, false, 64, kHeadDim);
-  const std::vector<float> ones(kWidth, 1.0f);
-  std::vector<float> kv(48 * 2 * kHeadDim), out(kRows * kHeadDim / 2);
+  constexpr int kSlots = 48, kExperts = 4, kTaps = 4, kKeyDim = 16, kValueDim = 31;
+  const Weights angles(Storage::kFloat16, 0, false, 64, kHeadDim), down(Storage::kFloat16, 0, false, kWidth, kWidth);
+  const std::vector<float> ones(kTaps * kWidth, 1.0f), rates(1, -0.5f);
+  std::vector<float> kv(kSlots * 2 * kHeadDim), out(kRows * kWidth);
+  Memory memory{nullptr, nullptr, 1, kSlots, 2 * kKeyDim + kValueDim, kTaps, 1, kKeyDim, kValueDim};
+  std::vector<float> states(memory.state_floats()), logs(kSlots * memory.log_floats());
+  memory.states = states.data();
+  memory.logs = logs.data();
+
   Pool pool(threads, std::vector<int>{});
   Program program(kernels);
-  const Value x{0, kWidth, false}, product{1, kWidth, false}, qkv{2, kWidth, false}, cos_sin{3, kHeadDim, false};
-  const Value mixed{4, kHeadDim, false}, result{5, kHeadDim / 2, false};
+  int buffers = 0;
+  const auto value = [&](int width) { return Value{buffers++, width, false}; };
+  const Value x = value(kWidth), cos_sin = value(kHeadDim), product = value(kWidth), normed = value(kWidth);
+  const Value recalled = value(kValueDim), scores = value(kExperts), chosen = value(kWidth), mixed = value(kHeadDim);
+  const Value gated = value(kHeadDim / 2), some = value(kWidth - kValueDim - kHeadDim / 2);
+  const Value both = value(kValueDim + kHeadDim / 2), result = value(kWidth);
+  const Activation silu{Curve::kSilu, 1, INFINITY, 0};
+  const Bank bank(kExperts, weights.matrix);
   program.embed(weights.matrix, 0, x);
   program.embed(angles.matrix, 0, cos_sin);
   program.linear(x, weights.matrix, product);
-  program.norm(product, ones.data(), 1e-12f, qkv);
-  program.attention(qkv, cos_sin, {reinterpret_cast<uint8_t*>(kv.data()), half, 1, kHeadDim, kHeadDim},
-                    {ones.data(), ones.data(), 1e-6f}, mixed);
-  program.gate(mixed, result);
+  program.norm(product, ones.data(), kWidth, 1e-12f, normed);
+  program.delta_net(normed, memory, {ones.data(), rates.data(), ones.data(), ones.data(), 1e-2f, 1, false}, recalled);
+  program.columns(x, 0, scores);
+  program.experts(x, scores, {{bank, bank}, Bank(kExperts, down.matrix), {2, false, true, 1}, silu}, product);
+  program.norm(product, ones.data(), kWidth, 1e-12f, chosen);
+  program.attention(normed, cos_sin, {reinterpret_cast<uint8_t*>(kv.data()), half, kSlots, 1, kHeadDim, kHeadDim},
+                    {1, 0.2f, 20, true, ones.data(), ones.data(), nullptr, 1e-6f, ones.data()}, mixed);
+  program.gate(mixed, silu, gated);
+  program.join(recalled, gated, both);
+  program.columns(chosen, 0, some);
+  program.join(both, some, result);
 
   const int32_t pages[] = {0, 1, 2};
   std::vector<Row> rows;
-  for (int i = 0; i < kRows; ++i) rows.push_back({i, i, i, 0, i + 1, 0});
+  for (int position = 0; position < kRows; ++position) rows.push_back(prompt_row(position));
   for (int first = 0; first < kRows; first += chunk) {
-    program.run(pool, {&rows[first], pages, pages, 16}, std::min(chunk, kRows - first), nullptr, 0, result,
-                &out[first * result.width]);
+    const Tables tables{std::span(rows).subspan(first, std::min(chunk, kRows - first)), pages, {}, 16};
+    program.run(pool, {tables, tables, {}}, result, &out[first * result.width]);
   }
   return out;
 }
