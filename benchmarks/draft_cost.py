@@ -19,8 +19,9 @@ from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
+from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu import CpuBackend
-from saguaro.ops.quantize import Blocks, quantize
+from saguaro.ops.quantize import quantize
 from saguaro.runtime.runner import Runner
 from saguaro.theory.speedup import tokens_per_round
 
@@ -42,7 +43,8 @@ def step_s(runner: Runner) -> float:
 def with_head(checkpoint: Checkpoint, head: Blocks) -> Checkpoint:
     changed = copy(checkpoint)
     changed.has_own_head = lambda: True
-    changed.quantized_bits = lambda: {HEAD: head.bits}
+    changed.is_worth_caching = False
+    changed.quantized_encodings = lambda: {HEAD: head.encoding}
     changed.tensor = lambda name, *part: head if name == HEAD else checkpoint.tensor(name, *part)
     return changed
 

@@ -9,10 +9,11 @@ import gguf
 import numpy as np
 import torch
 
-from benchmarks.divergence import our_logits, recorded_tokens, their_logits
+from benchmarks.divergence import mixed_tokens, our_logits, their_logits
 from saguaro.launch.models import load_tokenizer
+from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks
 from saguaro.text.prompt_file import read_prompts
 
 TEXTS = [
@@ -32,7 +33,9 @@ def equal_weights(path: str) -> bool:
     for name, needed in checkpoint.architecture.tensors.items():
         tensor = stored[checkpoint.stored_name(name)]
         parts = (checkpoint.tensor(name, expert=expert) for expert in range(needed.experts or 1))
-        ours = torch.cat([part.dequantize() if isinstance(part, Blocks) else part.float() for part in parts]).numpy()
+        ours = np.concatenate(
+            [part.dequantize() if isinstance(part, Blocks) else part.float().numpy() for part in parts]
+        )
         theirs = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(ours.shape)
         # Queries and keys may come in another order of rows, which the logits check.
         if name.role in ("attn_q", "attn_k"):
@@ -46,19 +49,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+")
     parser.add_argument("--python", required=True, help="one that has llama-cpp-python")
-    parser.add_argument("--prompts", type=Path, nargs="*", default=[], help="more text to tokenize")
-    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores-0.0.json"), help="from studies.py")
-    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--prompts", type=Path, nargs="+", required=True)
+    parser.add_argument("--tokens", type=int, default=2048)
     options = parser.parse_args()
     texts = TEXTS + [str(prompt) for file in options.prompts for prompt in read_prompts(file)]
-    tokens = recorded_tokens(options.recording, options.tokens)
     for path in options.files:
         command, tokenizer = [options.python, "-c", _TOKENIZE, path], load_tokenizer(open_model(path))
         theirs = json.loads(subprocess.check_output(command, input=json.dumps(texts), text=True))
         same_ids = sum(tokenizer.encode(text) == ids for text, ids in zip(texts, theirs, strict=True))
+        tokens = mixed_tokens(path, options.prompts, options.tokens)
         tops = (
             logits.argmax(-1)
-            for logits in (our_logits(path, "none", tokens), their_logits(options.python, path, tokens))
+            for logits in (our_logits(path, Precision(), tokens), their_logits(options.python, path, tokens))
         )
         print(
             f"{Path(path).name}: equal weights {equal_weights(path)}, equal ids for {same_ids} of {len(texts)} texts, "

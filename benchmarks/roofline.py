@@ -24,7 +24,7 @@ from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
-from saguaro.ops.cpu_layout import Arena
+from saguaro.ops.cpu_memory import Arena
 from saguaro.runtime.runner import Runner
 
 READ_BYTES = 1 << 30  # far more than any cache holds

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <numeric>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 namespace saguaro {
@@ -15,7 +16,9 @@ inline void choose(std::span<const double> scores, const int64_t* groups, std::s
   std::vector<int> ends(quotas.size() + 1);
   for (size_t i = 0; i < scores.size(); ++i) {
     chosen[i] = false;
-    if (scores[i] > 0) ++ends.at(size_t(groups[i]) + 1);
+    if (!(scores[i] > 0)) continue;
+    if (size_t(groups[i]) >= quotas.size()) throw std::out_of_range("a score is in a group that does not exist");
+    ++ends[groups[i] + 1];
   }
   std::partial_sum(ends.begin(), ends.end(), ends.begin());
   // Filling moves each group's start along to its end.

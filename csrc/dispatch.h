@@ -13,15 +13,16 @@
 
 namespace saguaro {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512bw, kernels_avx512, kernels_neon;
 
 // The fastest comes first.
 inline std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> found;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512cd")) {
-    found.emplace_back("avx512", &kernels_avx512);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512cd")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.emplace_back("avx512", &kernels_avx512);
+    found.emplace_back("avx512bw", &kernels_avx512bw);
   }
   // Every CPU with these two has F16C as well.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -55,15 +55,15 @@ std::span<const Group> Mixture::groups_of(const Bank& bank) {
 
 // Each row is prepared once, and then copied into the tiles of the experts that it chose.
 void Mixture::multiply_inputs(const Kernels& kernels, Pool& pool, const Bank& bank, Rows x, Rows out) {
-  const Product product = kernels.product(bank[0]);
-  const size_t row_bytes = product.row_bytes(bank[0]), piece_bytes = product.piece_bytes;
+  const Product product = kernels.product(bank[0].encoding);
+  const size_t row_bytes = product.row_bytes(bank[0]), step_bytes = product.prepared_bytes;
   uint8_t* inputs = aligned(inputs_, x.count * row_bytes);
   each_row(pool, x, bank[0].inputs,
            [&](int row, float*) { product.prepare(bank[0], {x.data, x.stride, row, 1}, inputs + row * row_bytes); });
   const auto gather = [&](int first, int count, uint8_t* to) {
-    for (size_t piece = 0; piece < row_bytes; piece += piece_bytes) {
-      for (int place = first; place < first + count; ++place, to += piece_bytes) {
-        std::memcpy(to, inputs + sources_[place] * row_bytes + piece, piece_bytes);
+    for (size_t step = 0; step < row_bytes; step += step_bytes) {
+      for (int place = first; place < first + count; ++place, to += step_bytes) {
+        std::memcpy(to, inputs + sources_[place] * row_bytes + step, step_bytes);
       }
     }
   };
@@ -85,7 +85,7 @@ void Mixture::run(const Kernels& kernels, Pool& pool, const Experts& experts, Ro
     columns.data += bank[0].outputs;
   }
 
-  const Product product = kernels.product(down);
+  const Product product = kernels.product(down.encoding);
   const Rows results = rows_in(results_, places, down.outputs);
   const auto gate = [&](int first, int rows, uint8_t* to) {
     for (int place = first; place < first + rows; ++place) {

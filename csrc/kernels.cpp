@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <initializer_list>
+#include <iterator>
+#include <type_traits>
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -18,6 +20,7 @@ namespace {
 #include "simd/floats.h"
 #include "kernels/rows.h"
 #include "kernels/product.h"
+#include "kernels/kv.h"
 #include "kernels/attention.h"
 #include "kernels/recurrence.h"
 #include "kernels/draw.h"
@@ -25,7 +28,7 @@ namespace {
 }  // namespace
 
 extern const Kernels SAGUARO_TABLE;
-const Kernels SAGUARO_TABLE = {product,          add,        norm,   activate, gate,       add_weighted,
+const Kernels SAGUARO_TABLE = {product<>,        add,        norm,   activate, gate,       add_weighted,
                                rotate_and_store, copy_slot,  attend, convolve, delta_head, fold,
                                cutoff,           normalizer, draw};
 

@@ -7,28 +7,27 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "encodings.h"
+
 namespace saguaro {
 
 // Lanes in a logical vector on every instruction set, so that all share one memory layout.
 constexpr int kLanes = 16;
 // A panel holds kLanes output channels. A product reads this many panels side by side.
 constexpr int kStripPanels = 2;
-// Inputs are padded to a multiple of the largest quantised block.
-constexpr int kInputAlignment = 32;
-
-enum class Storage { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+// Quantised weights are unpacked for this many inputs at a time.
+constexpr int kPieceInputs = 32;
 
 // A packed weight matrix. ops/cpu_layout.py writes the layout and describes it.
 struct Matrix {
   const uint8_t* data;
   const float* bias;  // null, or one value for each padded output
-  Storage storage;
-  int block;         // inputs that share a scale, 16 or 32; unused by the float types
-  bool has_offset;   // a quantised block adds an offset after scaling
-  bool wide_scales;  // scales and offsets are float32, not float16
+  Encoding encoding;
   int outputs, inputs;
-  int panels, padded_inputs;
+  int panels;
   size_t panel_bytes;
+  uint8_t levels[16];               // what each code stands for, plus the zero point
+  float factor_step, factor_first;  // a factor that is stored as n is first + n * step
 };
 
 // One token of a batch. kv/batch.py has the same fields in the same order.
@@ -56,12 +55,24 @@ struct Batch {
   }
 };
 
+// For the few functions that kernels share. Inlined, no instruction set can be handed another's copy.
+#define SAGUARO_LAYOUT __attribute__((always_inline))
+
 // One layer's keys and values: [slot / kLanes][kv head][keys, values][kLanes * padded_dim].
 // Keys lie as [dim][slot], so that a lane scores one key; values as [slot][dim].
+// In int8, each head's values are followed by float scales: [keys, values][slot].
 struct Cache {
   uint8_t* data;
-  bool half;  // float16, else float32
+  Number number;  // float32, float16 or int8
   int slots, kv_heads, head_dim, padded_dim;
+
+  SAGUARO_LAYOUT size_t head_bytes() const {
+    return 2 * kLanes * (padded_dim * bytes_of(number) + (number == Number::kInt8 ? sizeof(float) : 0));
+  }
+  SAGUARO_LAYOUT size_t bytes() const { return (size_t(slots) + kLanes - 1) / kLanes * kv_heads * head_bytes(); }
+  SAGUARO_LAYOUT uint8_t* head_at(int slot, int kv_head) const {
+    return data + (size_t(slot / kLanes) * kv_heads + kv_head) * head_bytes();
+  }
 };
 
 // ops/rules.py describes these four.
@@ -113,12 +124,12 @@ struct Memory {
   int state_count, slots;
   int channels, taps, heads, key_dim, value_dim;
 
-#define SAGUARO_LAYOUT __attribute__((always_inline))
   SAGUARO_LAYOUT static size_t padded(int count) { return (count + kTileValues - 1) / kTileValues * kTileValues; }
   SAGUARO_LAYOUT size_t head_floats() const { return key_dim * padded(value_dim); }
   SAGUARO_LAYOUT size_t entry_floats() const { return padded(key_dim) + padded(value_dim) + kLanes; }
   SAGUARO_LAYOUT size_t state_floats() const { return taps * padded(channels) + heads * head_floats(); }
   SAGUARO_LAYOUT size_t log_floats() const { return padded(channels) + heads * entry_floats(); }
+  SAGUARO_LAYOUT size_t floats() const { return state_count * state_floats() + slots * log_floats(); }
   SAGUARO_LAYOUT float* input_in_state(int state, int position) const {
     return states + state * state_floats() + (position + taps) % taps * padded(channels);
   }
@@ -129,7 +140,6 @@ struct Memory {
   SAGUARO_LAYOUT float* entry_in_log(int slot, int head) const {
     return input_in_log(slot) + padded(channels) + head * entry_floats();
   }
-#undef SAGUARO_LAYOUT
 };
 
 // The rows of a batch that belong to one sequence, in order.
@@ -157,19 +167,23 @@ struct Rows {
   float* operator[](int index) const { return data + (first + index) * stride; }
 };
 
-// A matrix product, for one storage format. Inputs are first rewritten, one tile of rows at a time.
+// A matrix product, for one encoding. Inputs are first rewritten, one tile of rows at a time.
 struct Product {
   int tile_rows;
-  int piece_bytes;  // a prepared tile lies as [piece][row]
-  size_t (*row_bytes)(const Matrix&);
+  int step_inputs;     // inputs are padded to a multiple of this, and a prepared tile lies as [step][row]
+  int prepared_bytes;  // of one row in one step
+  int weight_bytes;    // of one panel in one step
   void (*prepare)(const Matrix&, Rows tile, uint8_t* prepared);
   // Computes kStripPanels panels, `step` apart from `panel` on, for one prepared tile.
   void (*multiply)(const Matrix&, const uint8_t* prepared, int panel, int step, Rows out);
   void (*read_channel)(const Matrix&, int channel, float* out);
+
+  size_t steps(const Matrix& matrix) const { return (matrix.inputs + step_inputs - 1) / step_inputs; }
+  size_t row_bytes(const Matrix& matrix) const { return steps(matrix) * prepared_bytes; }
 };
 
 struct Kernels {
-  Product (*product)(const Matrix&);
+  Product (*product)(const Encoding&);
   void (*add)(const float* a, const float* b, float* out, int width);
   void (*norm)(const float* x, const float* weight, float eps, float* out, int width);
   void (*activate)(const Activation&, const float* x, float* out, int width);

@@ -52,7 +52,8 @@ struct Machine {
 
   template <typename Rows, typename Body>
   void each_row(const Rows& logits, size_t rules, Body body) {
-    if (logits.stride(1) != 1 || logits.shape(0) != rules) throw std::invalid_argument("bad logits");
+    if (logits.shape(1) == 0 || logits.stride(1) != 1 || logits.shape(0) != rules)
+      throw std::invalid_argument("bad logits");
     const Pool::Turn turn = pool->take_turn();
     pool->for_each(rules, [&](int row) { body(row, logits.data() + row * logits.stride(0)); });
   }
@@ -89,7 +90,12 @@ struct Machine {
   void penalize(const WritableLogits& logits, const Array<const int64_t, 1>& owners,
                 const Array<const int64_t, 2>& paths, const Array<const int32_t, 2>& tokens,
                 const Array<const float, 2>& counts, const Array<const float, 2>& amounts) {
-    const size_t depth = paths.shape(1), width = tokens.shape(1);
+    const size_t depth = paths.shape(1), width = tokens.shape(1), sequences = tokens.shape(0);
+    if (paths.shape(0) != owners.size() || counts.shape(0) != sequences || counts.shape(1) != width ||
+        amounts.shape(0) != sequences || amounts.shape(1) != 3 ||
+        !all_below(std::span(owners.data(), owners.size()), sequences)) {
+      throw std::out_of_range("the penalties name a sequence that does not exist");
+    }
     each_row(logits, owners.size(), [&](int row, float* x) {
       const int64_t owner = owners(row);
       saguaro::penalize({x, logits.shape(1)}, {amounts(owner, 0), amounts(owner, 1), amounts(owner, 2)},
@@ -119,7 +125,11 @@ struct Machine {
 
   void draw(const Logits& logits, const Array<const double, 1>& temperatures, const Array<const double, 1>& floors,
             const Array<const uint64_t, 1>& keys, const Array<int64_t, 2>& tokens, const Array<float, 2>& scores) {
-    const int count = tokens.shape(1);
+    const size_t rows = keys.size(), count = tokens.shape(1);
+    if (temperatures.size() != rows || floors.size() != rows || tokens.shape(0) != rows || scores.shape(0) != rows ||
+        scores.shape(1) != count || count == 0) {
+      throw std::invalid_argument("the arrays of a draw differ in size");
+    }
     each_row(logits, keys.size(), [&](int row, const float* x) {
       const Draw rule{temperatures(row), float(floors(row)), keys(row)};
       kernels->draw(x, logits.shape(1), rule, count, tokens.data() + row * count, scores.data() + row * count);
@@ -132,6 +142,7 @@ using Optional = std::optional<Vector>;
 using AttendingFields = std::tuple<int, float, int, bool, Optional, Optional, Optional, float, Optional, float, int>;
 using RoutingFields = std::tuple<int, bool, bool, float, Optional, Optional>;
 using DeltaFields = std::tuple<Vector, Vector, Vector, Vector, float, int, bool>;
+using EncodingFields = std::tuple<Number, int, int, bool, int, int>;
 using TablesFields = std::tuple<Array<const int32_t, 2>, Indices, Indices, int>;
 
 const float* data_or_null(const Optional& vector) { return vector ? vector->data() : nullptr; }
@@ -156,41 +167,59 @@ Tables tables_of(const TablesFields& fields) {
 }
 
 void check_format(const Bank& bank, size_t experts) {
-  const auto format = [](const Matrix& m) {
-    return std::tie(m.storage, m.block, m.has_offset, m.wide_scales, m.outputs, m.inputs);
-  };
+  const auto format = [](const Matrix& m) { return std::tie(m.encoding, m.outputs, m.inputs); };
   const auto is_like_first = [&](const Matrix& matrix) { return format(matrix) == format(bank[0]); };
   if (bank.size() != experts || !std::all_of(bank.begin(), bank.end(), is_like_first)) {
     throw std::invalid_argument("experts differ in shape or format");
   }
 }
 
+// Checks that the arrays have the sizes that the kernels will assume.
+void make_matrix(Matrix* self, const Array<const uint8_t, 2>& panels, const Optional& bias,
+                 const EncodingFields& fields, int outputs, int inputs, const std::vector<uint8_t>& levels,
+                 float factor_step, float factor_first) {
+  const auto encoding = rule_of<Encoding>(fields);
+  if (std::count(std::begin(kEncodings), std::end(kEncodings), encoding) == 0)
+    throw std::invalid_argument("no kernel has this encoding");
+  Matrix matrix{panels.data(),        data_or_null(bias), encoding, outputs,     inputs,
+                int(panels.shape(0)), panels.shape(1),    {},       factor_step, factor_first};
+  const Product product = kernels_portable.product(encoding);
+  const bool has_whole_steps = !encoding.factor_bits || inputs % product.step_inputs == 0;
+  if (outputs < 1 || inputs < 1 || !has_whole_steps || levels.size() > sizeof(matrix.levels) ||
+      matrix.panels != ceil_div(outputs, kStripPanels * kLanes) * kStripPanels ||
+      matrix.panel_bytes != product.steps(matrix) * product.weight_bytes ||
+      (bias && bias->size() != size_t(matrix.panels) * kLanes)) {
+    throw std::invalid_argument("the arrays do not have the matrix's size");
+  }
+  std::copy(levels.begin(), levels.end(), matrix.levels);
+  new (self) Matrix(matrix);
+}
+
 void bind_data(nb::module_& module) {
-  nb::enum_<Storage>(module, "Storage")
-      .value("float32", Storage::kFloat32)
-      .value("float16", Storage::kFloat16)
-      .value("bfloat16", Storage::kBFloat16)
-      .value("int8", Storage::kInt8)
-      .value("int4", Storage::kInt4);
+  nb::enum_<Number>(module, "Number")
+      .value("float32", Number::kFloat32)
+      .value("float16", Number::kFloat16)
+      .value("bfloat16", Number::kBFloat16)
+      .value("power_of_two", Number::kPowerOfTwo)
+      .value("int8", Number::kInt8);
   nb::class_<Matrix>(module, "Matrix")
-      .def(
-          "__init__",
-          [](Matrix* self, const Array<const uint8_t, 2>& panels, const std::optional<Vector>& bias, Storage storage,
-             int block, bool has_offset, bool wide_scales, int outputs, int inputs) {
-            const int padded = (inputs + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
-            new (self)
-                Matrix{panels.data(), data_or_null(bias),   storage, block,          has_offset, wide_scales, outputs,
-                       inputs,        int(panels.shape(0)), padded,  panels.shape(1)};
-          },
-          "panels"_a, "bias"_a.none(), "storage"_a, "block"_a, "has_offset"_a, "wide_scales"_a, "outputs"_a, "inputs"_a,
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("__init__", make_matrix, "panels"_a, "bias"_a.none(), "encoding"_a, "outputs"_a, "inputs"_a, "levels"_a,
+           "factor_step"_a, "factor_first"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   nb::class_<Cache>(module, "Cache")
+      .def("__init__",
+           [](Cache* self, Number number, int slots, int kv_heads, int dim) {
+             const bool is_known = number == Number::kFloat32 || number == Number::kFloat16 || number == Number::kInt8;
+             if (!is_known || slots < 0 || kv_heads < 1 || dim < 1) throw std::invalid_argument("bad cache");
+             new (self) Cache{nullptr, number, slots, kv_heads, dim, ceil_div(dim, kLanes) * kLanes};
+           })
+      .def_prop_ro("bytes", &Cache::bytes)
       .def(
-          "__init__",
-          [](Cache* self, const Array<uint8_t, 1>& data, bool half, int slots, int kv_heads, int dim, int padded) {
-            new (self) Cache{data.data(), half, slots, kv_heads, dim, padded};
+          "place",
+          [](Cache& self, const Array<uint8_t, 1>& data) {
+            if (data.size() < self.bytes()) throw std::invalid_argument("too little memory for the cache");
+            self.data = data.data();
           },
           nb::keep_alive<1, 2>())
       .def_ro("kv_heads", &Cache::kv_heads)
@@ -201,12 +230,11 @@ void bind_data(nb::module_& module) {
              if (taps > kMostTaps) throw std::invalid_argument("too many taps");
              new (self) Memory{nullptr, nullptr, states, slots, channels, taps, heads, key_dim, value_dim};
            })
-      .def_prop_ro(
-          "floats",
-          [](const Memory& self) { return self.state_count * self.state_floats() + self.slots * self.log_floats(); })
+      .def_prop_ro("floats", &Memory::floats)
       .def(
           "place",
           [](Memory& self, const Array<float, 1>& data) {
+            if (data.size() < self.floats()) throw std::invalid_argument("too little memory for the states");
             self.states = data.data();
             self.logs = self.states + self.state_count * self.state_floats();
           },
@@ -272,6 +300,10 @@ void bind_program(nb::module_& module) {
       .def("run", [](Program& self, const Machine& on, const TablesFields& whole, const TablesFields& recent,
                      const Indices& outputs, Value result, const Array<float, 2>& destination) {
         const Pass pass{tables_of(whole), tables_of(recent), {outputs.data(), outputs.size()}};
+        const size_t rows = result.outputs_only ? pass.outputs.size() : pass.whole.rows.size();
+        if (destination.shape(0) != rows || destination.shape(1) != size_t(result.width)) {
+          throw std::invalid_argument("the destination does not have the result's shape");
+        }
         const nb::gil_scoped_release unlocked;
         self.run(*on.pool, pass, result, destination.data());
       });
@@ -286,7 +318,6 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("LANES") = kLanes;
   module.attr("STRIP_PANELS") = kStripPanels;
-  module.attr("INPUT_ALIGNMENT") = kInputAlignment;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& entry : supported_kernels()) names.push_back(entry.first);

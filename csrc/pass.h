@@ -34,8 +34,9 @@ struct Limits {
 
 inline bool is_below(int64_t index, int64_t limit) { return index >= 0 && index < limit; }
 
-inline bool all_below(std::span<const int32_t> indices, int64_t limit) {
-  return std::all_of(indices.begin(), indices.end(), [&](int32_t index) { return is_below(index, limit); });
+template <typename Indices>
+bool all_below(const Indices& indices, int64_t limit) {
+  return std::all_of(indices.begin(), indices.end(), [&](int64_t index) { return is_below(index, limit); });
 }
 
 inline bool fits(const Tables& tables, int64_t slots, int64_t states) {

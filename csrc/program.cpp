@@ -18,7 +18,7 @@ Rows Program::rows_of(Value value) {
 }
 
 void Program::embed(const Matrix& table, int first, Value out) {
-  append(out, [=, this, product = kernels_.product(table)] {
+  append(out, [=, this, product = kernels_.product(table.encoding)] {
     each_row(out, [&](int row, float* to) {
       const int channel = pass_.whole.rows[row].token - first;
       if (channel >= 0 && channel < table.outputs) {
@@ -117,7 +117,7 @@ void Program::visit(Value x, std::function<void(Rows)> visitor) {
 }
 
 void Program::linear(Value x, const Matrix& matrix, Value out) {
-  append(out, [=, this, product = kernels_.product(matrix)] {
+  append(out, [=, this, product = kernels_.product(matrix.encoding)] {
     const Rows from = rows_of(x);
     const Group all{&matrix, 0, from.count};
     const auto prepare = [&](int first, int count, uint8_t* to) {

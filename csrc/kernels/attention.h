@@ -6,71 +6,6 @@
 // has the weight zero, which changes no sum.
 #pragma once
 
-template <typename T>
-INLINE T* keys_of(const Cache& cache, int slot, int kv_head) {
-  const size_t group = size_t(slot / kLanes) * cache.kv_heads + kv_head;
-  return reinterpret_cast<T*>(cache.data) + group * 2 * kLanes * cache.padded_dim;
-}
-
-template <typename T>
-INLINE T* values_of(const Cache& cache, int slot, int kv_head) {
-  return keys_of<T>(cache, slot, kv_head) + (kLanes + slot % kLanes) * cache.padded_dim;
-}
-
-template <typename T>
-void store_head(const Cache& cache, int slot, int kv_head, const float* key, const float* value) {
-  T* keys = keys_of<T>(cache, slot, kv_head) + slot % kLanes;
-  T* values = values_of<T>(cache, slot, kv_head);
-  for (int d = 0; d < cache.head_dim; d += kLanes) {
-    T rounded[kLanes];
-    store(rounded, load_some(key + d, cache.head_dim - d));
-    for (int i = 0; i < kLanes; ++i) keys[(d + i) * kLanes] = rounded[i];
-    store(values + d, load_some(value + d, cache.head_dim - d));
-  }
-}
-
-// Turns the first `pairs` dimensions of a head together with the next `pairs`.
-INLINE void rotate(float* x, const float* cos_sin, int pairs) {
-  for (int i = 0; i < pairs; ++i) {
-    const float a = x[i], b = x[pairs + i], cos = cos_sin[i], sin = cos_sin[pairs + i];
-    x[i] = a * cos - b * sin;
-    x[pairs + i] = b * cos + a * sin;
-  }
-}
-
-void rotate_and_store(const Cache& cache, const Attending& rule, const float* cos_sin, int pairs, int slot,
-                      float* qkv) {
-  const int dim = cache.head_dim;
-  for (int head = 0; head < rule.heads; ++head) {
-    float* query = qkv + head * dim;
-    if (rule.query_norm) norm(query, rule.query_norm, rule.eps, query, dim);
-    rotate(query, cos_sin, pairs);
-  }
-  if (!rule.stores) return;
-  for (int head = 0; head < cache.kv_heads; ++head) {
-    float* key = qkv + (rule.heads + head) * dim;
-    float* value = key + cache.kv_heads * dim;
-    if (rule.key_norm) norm(key, rule.key_norm, rule.eps, key, dim);
-    if (rule.value_norm) norm(value, rule.value_norm, rule.eps, value, dim);
-    rotate(key, cos_sin, pairs);
-    (cache.half ? store_head<Half> : store_head<float>)(cache, slot, head, key, value);
-  }
-}
-
-template <typename T>
-void copy_slot_as(const Cache& cache, int from, int to) {
-  for (int head = 0; head < cache.kv_heads; ++head) {
-    const T* source = keys_of<T>(cache, from, head) + from % kLanes;
-    T* keys = keys_of<T>(cache, to, head) + to % kLanes;
-    for (int d = 0; d < cache.head_dim; ++d) keys[d * kLanes] = source[d * kLanes];
-    __builtin_memmove(values_of<T>(cache, to, head), values_of<T>(cache, from, head), cache.padded_dim * sizeof(T));
-  }
-}
-
-void copy_slot(const Cache& cache, int from, int to) {
-  (cache.half ? copy_slot_as<Half> : copy_slot_as<float>)(cache, from, to);
-}
-
 // Consecutive positions in consecutive slots of one group of kLanes.
 struct Run {
   int position, slot, count;
@@ -131,7 +66,9 @@ struct Attention {
     UNROLL for (int q = 0; q < Q; ++q) {
       float* to = scores[query + q] + (run.position - origin);
       float lanes[2 * kLanes] = {};
-      store(run.count == kLanes ? to : lanes, sums[q][0] + sums[q][1]);
+      Floats total = sums[q][0] + sums[q][1];
+      if constexpr (kHasScales<T>) total = total * load(key_scales_of(cache, run.slot, kv_head));
+      store(run.count == kLanes ? to : lanes, total);
       // Lanes past the run land on later positions, which are written afterwards or never read.
       if (run.count < kLanes) store(to, load(lanes + run.slot % kLanes));
     }
@@ -155,7 +92,8 @@ struct Attention {
     for (int i = 0; i < run.count; ++i, values += dim, later += dim) {
       UNROLL for (int v = 0; v < V; ++v) {
         if (v % 2 == 0 || sizeof(T) == 4) __builtin_prefetch(later + v * kLanes);
-        const Floats value = load(values + v * kLanes);
+        Floats value = load(values + v * kLanes);
+        if constexpr (kHasScales<T>) value = value * splat(value_scale_of(cache, run.slot, kv_head)[i]);
         UNROLL for (int q = 0; q < Q; ++q) {
           sums[q][v] = fma(value, splat(scores[query + q][run.position - origin + i]), sums[q][v]);
         }
@@ -260,5 +198,5 @@ void attend_as(const Cache& cache, const Batch& batch, const Attending& rule, in
 }
 
 void attend(const Cache& cache, const Batch& batch, const Attending& rule, int kv_head, Rows qkv, Rows out) {
-  (cache.half ? attend_as<Half> : attend_as<float>)(cache, batch, rule, kv_head, qkv, out);
+  with_type_of(cache, [&]<typename T>() { attend_as<T>(cache, batch, rule, kv_head, qkv, out); });
 }

@@ -3,26 +3,24 @@
 // A lane owns one output channel and sums its inputs in ascending order into one accumulator.
 #pragma once
 
-template <Storage S>
+template <Number N>
 struct Dense {
   // More rows than this would leave AVX-512 one panel, and one broadcast for each multiply.
   static constexpr int kTileRows = kAccumulators < 12 ? kAccumulators : 12;
-  static constexpr int kPieceBytes = kLanes * sizeof(float);
-  static constexpr int kPairBytes = 2 * kLanes * (S == Storage::kFloat32 ? 4 : 2);
+  static constexpr int kStepInputs = kLanes, kPreparedBytes = kStepInputs * sizeof(float);
+  static constexpr int kPairBytes = 2 * kLanes * bytes_of(N), kWeightBytes = kStepInputs / 2 * kPairBytes;
 
   // A panel's weights for the first or the second input of a pair.
   static INLINE Floats weights(const uint8_t* pair, int second) {
-    if constexpr (S == Storage::kBFloat16) return second ? high_bfloat16(pair) : low_bfloat16(pair);
-    if constexpr (S == Storage::kFloat16) return load(reinterpret_cast<const Half*>(pair) + second * kLanes);
+    if constexpr (N == Number::kBFloat16) return second ? high_bfloat16(pair) : low_bfloat16(pair);
+    if constexpr (N == Number::kFloat16) return load(reinterpret_cast<const Half*>(pair) + second * kLanes);
     return load(reinterpret_cast<const float*>(pair) + second * kLanes);
   }
-
-  static size_t row_bytes(const Matrix& matrix) { return matrix.padded_inputs * sizeof(float); }
 
   // Interleaves the rows as [input / kLanes][row][kLanes], which makes them one forward stream.
   static void prepare(const Matrix& matrix, Rows tile, uint8_t* prepared) {
     float* to = reinterpret_cast<float*>(prepared);
-    for (int input = 0; input < matrix.padded_inputs; input += kLanes) {
+    for (int input = 0; input < matrix.inputs; input += kLanes) {
       for (int row = 0; row < tile.count; ++row, to += kLanes) {
         store(to, load_some(tile[row] + input, matrix.inputs - input));
       }
@@ -34,7 +32,7 @@ struct Dense {
     Floats sums[R][P] = {};
     const uint8_t* pair = matrix.data + panel * matrix.panel_bytes;
     const size_t apart = step * matrix.panel_bytes;
-    for (int input = 0; input < matrix.padded_inputs; input += kLanes, x += (R - 1) * kLanes) {
+    for (int input = 0; input < matrix.inputs; input += kLanes, x += (R - 1) * kLanes) {
       _Pragma("GCC unroll 1") for (int i = 0; i < kLanes / 2; ++i, pair += kPairBytes) {
         UNROLL for (int p = 0; p < P; ++p) prefetch_after<kPairBytes>(pair + p * apart);
         UNROLL for (int second = 0; second < 2; ++second, ++x) {

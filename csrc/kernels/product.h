@@ -1,4 +1,4 @@
-// Picks the product for a matrix's storage, and holds what all products share.
+// Picks the product for a matrix's encoding, and holds what all products share.
 #pragma once
 
 // Far enough ahead to cover the latency of memory while several rows are multiplied.
@@ -19,38 +19,26 @@ INLINE void store_panel(const Matrix& matrix, int panel, Floats sums, float* row
   store_some(row + panel * kLanes, sums, matrix.outputs - panel * kLanes);
 }
 
+// clang-format off
 #include "dense.h"
-#include "quantized.h"
+#include "codes.h"
+#include "blocks.h"
+#include "super_blocks.h"
+// clang-format on
 
-template <typename Format>
-constexpr Product kProduct = {Format::kTileRows, Format::kPieceBytes, Format::row_bytes,
-                              Format::prepare,   Format::multiply,    Format::read_channel};
-
-template <int Bits, int Block, typename Scale>
-Product with_offset(const Matrix& matrix) {
-  return matrix.has_offset ? kProduct<Quantized<Bits, Block, true, Scale>>
-                           : kProduct<Quantized<Bits, Block, false, Scale>>;
+template <Encoding E>
+constexpr Product product_of() {
+  using Format = std::conditional_t<E.bits == 0, Dense<E.number>,
+                                    Quantized<std::conditional_t<E.factor_bits == 0, Blocks<E>, SuperBlocks<E>>>>;
+  return {Format::kTileRows, Format::kStepInputs, Format::kPreparedBytes, Format::kWeightBytes,
+          Format::prepare,   Format::multiply,    Format::read_channel};
 }
 
-template <int Bits>
-Product quantized_product(const Matrix& matrix) {
-  if (matrix.block == 16)
-    return matrix.wide_scales ? with_offset<Bits, 16, float>(matrix) : with_offset<Bits, 16, Half>(matrix);
-  return matrix.wide_scales ? with_offset<Bits, 32, float>(matrix) : with_offset<Bits, 32, Half>(matrix);
-}
-
-Product product(const Matrix& matrix) {
-  switch (matrix.storage) {
-    case Storage::kFloat32:
-      return kProduct<Dense<Storage::kFloat32>>;
-    case Storage::kFloat16:
-      return kProduct<Dense<Storage::kFloat16>>;
-    case Storage::kBFloat16:
-      return kProduct<Dense<Storage::kBFloat16>>;
-    case Storage::kInt8:
-      return quantized_product<8>(matrix);
-    case Storage::kInt4:
-      return quantized_product<4>(matrix);
+// The encoding is one of kEncodings, from `Index` on.
+template <size_t Index = 0>
+Product product(const Encoding& encoding) {
+  if constexpr (Index + 1 < std::size(kEncodings)) {
+    if (encoding != kEncodings[Index]) return product<Index + 1>(encoding);
   }
-  __builtin_unreachable();
+  return product_of<kEncodings[Index]>();
 }

@@ -14,6 +14,7 @@ constexpr float kLargestHalf = 65504.0f;
 INLINE Floats splat(float x) { EACH_PART(x - Reg{}); }
 INLINE Floats load(const float* from) { EACH_PART(read<Reg>(from + i * kRegisterLanes)); }
 INLINE Floats load(const Half* from) { EACH_PART(widen(from + i * kRegisterLanes)); }
+INLINE Floats load(const int8_t* from) { EACH_PART(__builtin_convertvector(widen(from + i * kRegisterLanes), Reg)); }
 INLINE Floats operator+(Floats a, Floats b) { EACH_PART(a.part[i] + b.part[i]); }
 INLINE Floats operator-(Floats a, Floats b) { EACH_PART(a.part[i] - b.part[i]); }
 INLINE Floats operator*(Floats a, Floats b) { EACH_PART(a.part[i] * b.part[i]); }
@@ -59,7 +60,7 @@ INLINE void store_some(float* to, Floats x, int count) {
 }
 
 // Stores whole numbers from -127 to 127.
-INLINE void store_bytes(int8_t* to, Floats x) {
+INLINE void store(int8_t* to, Floats x) {
   using Bytes = int8_t __attribute__((vector_size(kRegisterLanes)));
   UNROLL for (int i = 0; i < kParts; ++i) {
     write(to + i * kRegisterLanes, __builtin_convertvector(__builtin_convertvector(x.part[i], Ints), Bytes));

@@ -10,40 +10,36 @@ INLINE Reg widen(const Half* from) { return Reg(vcvt_f32_f16(read<float16x4_t>(f
 INLINE void narrow(Reg x, Half* to) { write(to, vcvt_f16_f32(float32x4_t(x))); }
 INLINE bool any_at_least(Reg a, Reg b) { return vmaxvq_u32(uint32x4_t(a >= b)) != 0; }
 
-// The integer weights of one block of one panel, unpacked once for all rows.
-template <int Bits, int Block>
-struct Codes {
-  static constexpr int kPlanes = 1, kRows = 1;
-  int8x16_t group[Block / 4][kParts];
+INLINE Ints widen(const int8_t* from) {
+  return Ints(vmovl_s16(vget_low_s16(vmovl_s8(int8x8_t(vdup_n_s32(read<int32_t>(from)))))));
+}
 
-  INLINE void load(const uint8_t* from) {
-    // sdot takes signed bytes on both sides, so the zero point comes off here.
-    const auto centred = [](uint8x16_t x) { return vreinterpretq_s8_u8(vsubq_u8(x, vdupq_n_u8(1 << (Bits - 1)))); };
-    UNROLL for (int i = 0; i < Block * Bits / 32; ++i) {
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        const uint8x16_t bytes = vld1q_u8(from + 64 * i + 16 * part);
-        if constexpr (Bits == 8) {
-          group[i][part] = centred(bytes);
-        } else {
-          group[2 * i][part] = centred(vandq_u8(bytes, vdupq_n_u8(15)));
-          group[2 * i + 1][part] = centred(vshrq_n_u8(bytes, 4));
+INLINE Words look_up(const uint8_t* table, Words indices) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+
+INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
+  return sums + Ints(pairs & 0xffff) * two[0] + Ints(pairs >> 16) * two[1];
+}
+
+template <int Bits>
+struct Dot {
+  // sdot takes signed bytes on both sides.
+  static constexpr int kPlanes = 1, kRows = 2, kBias = Bits == 8 ? 128 : 0;
+
+  template <int Groups, int R>
+  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+    UNROLL for (int group = 0; group < Groups; group += 4) {
+      UNROLL for (int c = 0; c < kColumns; ++c) {
+        const auto weights = [&](int i) ALWAYS { return int8x16_t(codes[group + i][c] ^ kBias * 0x01010101u); };
+        UNROLL for (int r = 0; r < R; ++r) {
+          const int8x16_t x = vld1q_s8(values + r * row_bytes + 4 * group);
+          int32x4_t sum = vdotq_laneq_s32(int32x4_t(sums[r][c]), weights(0), x, 0);
+          sum = vdotq_laneq_s32(sum, weights(1), x, 1);
+          sum = vdotq_laneq_s32(sum, weights(2), x, 2);
+          sums[r][c] = Ints(vdotq_laneq_s32(sum, weights(3), x, 3));
         }
       }
     }
-  }
-
-  template <int R, typename Inputs>
-  INLINE void dot(const Inputs* row, Floats* out) const {
-    int32x4_t sum[kParts] = {};
-    UNROLL for (int i = 0; i < Block / 16; ++i) {
-      const int8x16_t x = vld1q_s8(row->values + 16 * i);
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        sum[part] = vdotq_laneq_s32(sum[part], group[4 * i][part], x, 0);
-        sum[part] = vdotq_laneq_s32(sum[part], group[4 * i + 1][part], x, 1);
-        sum[part] = vdotq_laneq_s32(sum[part], group[4 * i + 2][part], x, 2);
-        sum[part] = vdotq_laneq_s32(sum[part], group[4 * i + 3][part], x, 3);
-      }
-    }
-    UNROLL for (int part = 0; part < kParts; ++part) out->part[part] = Reg(vcvtq_f32_s32(sum[part]));
   }
 };

@@ -35,26 +35,40 @@ INLINE bool any_at_least(Reg a, Reg b) {
   return mask[0] | mask[1] | mask[2] | mask[3];
 }
 
-// The integer weights of one block of one panel, unpacked once for all rows.
-template <int Bits, int Block>
-struct Codes {
-  static constexpr int kPlanes = 1, kRows = 1;
-  int16_t weight[kLanes][Block];
+INLINE Ints widen(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
 
-  INLINE void load(const uint8_t* from) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      UNROLL for (int input = 0; input < Block; ++input) { weight[lane][input] = code_at<Bits>(from, lane, input); }
+// These loops are not inlined, which keeps the build short.
+__attribute__((noinline)) Words look_up(const uint8_t* table, Words indices) {
+  uint8_t bytes[kRegisterBytes];
+  write(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read<Words>(bytes);
+}
+
+INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
+  return sums + Ints(pairs & 0xffff) * two[0] + Ints(pairs >> 16) * two[1];
+}
+
+// Adds one row's products with some groups of codes. A product of two bytes fits 16 bits.
+__attribute__((noinline)) void add_groups(const Columns<Words>* codes, int groups, const int8_t* values, Ints* sums) {
+  using Shorts = int16_t __attribute__((vector_size(kRegisterBytes)));
+  for (int group = 0; group < groups; ++group, values += 4) {
+    for (int odd = 0; odd < 2; ++odd) {
+      const Shorts x = Shorts((uint16_t(values[odd]) | uint32_t(values[odd + 2]) << 16) + Words{});
+      UNROLL for (int c = 0; c < kColumns; ++c) {
+        const Words products = Words(Shorts(codes[group][c] >> 8 * odd & 0x00ff00ff) * x);
+        sums[c] += (Ints(products << 16) >> 16) + (Ints(products) >> 16);
+      }
     }
   }
+}
 
-  template <int R, typename Inputs>
-  INLINE void dot(const Inputs* row, Floats* out) const {
-    int16_t wide[Block];
-    for (int input = 0; input < Block; ++input) wide[input] = row->values[input];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      int32_t sum = row->correction;
-      _Pragma("GCC unroll 1") for (int input = 0; input < Block; ++input) { sum += weight[lane][input] * wide[input]; }
-      out->part[lane / kRegisterLanes][lane % kRegisterLanes] = float(sum);
-    }
+template <int Bits>
+struct Dot {
+  static constexpr int kPlanes = 1, kRows = 1, kBias = 0;
+
+  template <int Groups, int R>
+  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t, Columns<Ints>* sums) {
+    add_groups(codes, Groups, values, *sums);
   }
 };

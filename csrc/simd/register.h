@@ -1,7 +1,15 @@
 // One hardware register of kRegisterBytes, in the vector types that GCC and Clang share.
+//
+// On top of this, an instruction set provides a few operations on floats, and three on integers:
+// - look_up replaces each byte, which is below 16, with that entry of a table.
+// - add_pairs multiplies the two halves of each word by two numbers, and adds both products to a sum.
+// - Dot<Bits>::add multiplies the four codes in each word by four inputs, and adds the products to a sum. It does so
+// for
+//   some groups of codes, in every column, and for up to kRows rows. It takes kBias off each code.
 #pragma once
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
 #define UNROLL _Pragma("GCC unroll 32")
 
 using Half = uint16_t;
@@ -13,6 +21,11 @@ constexpr int kRegisterLanes = kRegisterBytes / sizeof(float);
 constexpr int kParts = kLanes / kRegisterLanes;
 // Logical vectors that a kernel may keep as running sums.
 constexpr int kAccumulators = kRegisters * 3 / 4 / kParts;
+
+// Registers that a quantised product works on side by side, so that they share each input.
+constexpr int kColumns = kParts == 1 ? kStripPanels : kParts;
+template <typename T>
+using Columns = T[kColumns];
 
 struct Floats {
   Reg part[kParts];
@@ -28,12 +41,4 @@ INLINE T read(const void* from) {
 template <typename T>
 INLINE void write(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof(T));
-}
-
-// One unsigned code of a quantised block; see ops/cpu_layout.py.
-template <int Bits>
-INLINE int code_at(const uint8_t* codes, int lane, int input) {
-  const int group = input / 4, within = 4 * lane + input % 4;
-  if constexpr (Bits == 8) return codes[64 * group + within];
-  return codes[64 * (group / 2) + within] >> (4 * (group % 2)) & 15;
 }

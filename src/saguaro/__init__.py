@@ -12,7 +12,7 @@ __all__ = ["LLM", "SaguaroError", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:
-    # LLM brings in torch, which `saguaro --help` should not wait for.
+    # LLM brings in the whole engine, which `saguaro --help` should not wait for.
     if name == "LLM":
         from saguaro.llm import LLM
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Doubles = NDArray[np.float64]
 Flags = NDArray[np.bool_]
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 
 # A named tuple of arrays that have the same length.
 Table = TypeVar("Table", bound=tuple[Any, ...])

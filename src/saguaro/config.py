@@ -80,6 +80,9 @@ class Settings(Options):
     dtype: str = option(
         "auto", one_of("auto", "float32", "float16", "bfloat16"), "The weights' type; auto keeps the file's."
     )
+    kv_cache_dtype: str = option(
+        "auto", one_of("auto", "int8"), "int8 halves the target's KV cache on a CPU, and changes the text slightly."
+    )
     backend: str = option("auto", one_of("auto", "torch", "triton"), "torch runs the plain definition of each op.")
     load_format: str = option("auto", one_of("auto", "dummy"), "dummy makes the weights up, for timing.")
     max_model_len: int | None = option(None, whole(2), "Most tokens in a prompt and its output.")

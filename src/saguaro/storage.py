@@ -4,27 +4,35 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
+
+
+def cache_folder(kind: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("SAGUARO_CACHE_DIR") or Path(home, "saguaro"), kind)
 
 
 def cache_path(kind: str, *key: object) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("SAGUARO_CACHE_DIR") or Path(home, "saguaro"))
-    return root / kind / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    return cache_folder(kind) / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
 
 
-def write_atomically(path: Path, chunks: Iterable[Any]) -> None:
+@contextlib.contextmanager
+def written_atomically(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        # On Linux the file has no name until it is whole, so that even kill -9 leaves nothing.
+    descriptor = None
+    # On Linux the file has no name until it is whole, so that even kill -9 leaves nothing.
+    with contextlib.suppress(AttributeError, OSError):
         descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o644)
-    except (AttributeError, OSError):
-        _write_and_rename(path, chunks)
-        return
+    with _renamed_when_whole(path) if descriptor is None else _linked_when_whole(descriptor, path) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _linked_when_whole(descriptor: int, path: Path) -> Iterator[BinaryIO]:
     with open(descriptor, "wb") as file:
-        file.writelines(chunks)
+        yield file
         file.flush()
         path.unlink(missing_ok=True)
         with contextlib.suppress(FileExistsError):  # another process wrote the same just now
@@ -32,13 +40,14 @@ def write_atomically(path: Path, chunks: Iterable[Any]) -> None:
             os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor, follow_symlinks=True)
 
 
-def _write_and_rename(path: Path, chunks: Iterable[Any]) -> None:
+@contextlib.contextmanager
+def _renamed_when_whole(path: Path) -> Iterator[BinaryIO]:
     for leftover in path.parent.glob(f"{path.name}.*.partial"):
         leftover.unlink(missing_ok=True)
     descriptor, name = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
     try:
         with open(descriptor, "wb") as file:
-            file.writelines(chunks)
+            yield file
         os.replace(name, path)
     finally:
         Path(name).unlink(missing_ok=True)

@@ -10,8 +10,9 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops.backend import Draws
+from saguaro.ops.blocks import Blocks, Encoding
 from saguaro.ops.cuda.backend import CudaBackend
-from saguaro.ops.quantize import Blocks, quantize
+from saguaro.ops.quantize import quantize
 from saguaro.ops.rules import SILU, Attending, KvShape
 
 # The least that a program may use on any card from sm_80 on.
@@ -35,7 +36,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 JITFunction.run = compile_instead
 backend = CudaBackend("cpu")
 plain = quantize(torch.ones(64, 5120), 8)
-nibbles = Blocks(plain.codes, plain.scales, plain.scales, 4, 5120)
+nibbles = Blocks.of(Encoding(bits=4, has_offset=True), plain.codes & 15, [plain.scales, plain.scales])
 for dtype, kv_dtype, count in ((torch.bfloat16, "float16", 1), (torch.float32, "float32", 17)):
     table, weight = backend.matrix(torch.ones(4, 10240, dtype=dtype)), torch.ones(10240)
     cache = backend.kv_cache(KvShape(8, 128), 32, kv_dtype)

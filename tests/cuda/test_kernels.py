@@ -1,6 +1,7 @@
 """Each Triton kernel against its torch twin: under the interpreter, or on SAGUARO_TEST_DEVICE=cuda:0."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ import torch
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops import noise
 from saguaro.ops.backend import Filter
-from saguaro.ops.quantize import Blocks, quantize
+from saguaro.ops.quantize import quantize
 from saguaro.ops.reference import TorchBackend
 from saguaro.ops.rules import SILU, Attending, KvShape
 from tests import tiny
+from tests.ops.test_encodings import stored
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # The interpreter's bfloat16 product is wrong.
@@ -54,14 +56,11 @@ def test_add_norm_and_gate(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("bits", "block", "offset", "count"), [(8, 32, False, 3), (8, 16, True, 17), (4, 32, True, 1), (4, 32, False, 2)]
-)
-def test_the_weight_only_product(backend, dtype, bits, block, offset, count):
-    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (37, 160 // block, block), dtype=torch.int8)
-    codes += 8 * (bits == 4 and offset)
-    scales = 0.01 * randn(37, 160 // block).half()
-    weight = Blocks(codes, scales, scales.flip(0) if offset else None, bits, 150)
+@pytest.mark.parametrize(("name", "count"), [("Q8_0", 3), ("Q2_K", 17), ("Q4_1", 1), ("Q4_0", 2), ("IQ4_XS", 2)])
+def test_the_weight_only_product(backend, dtype, name, count):
+    weight = stored(name)[0].columns(np.arange(256))
+    small = np.random.default_rng(0).normal(0, 0.01 / (1 + weight.factors.max(initial=0)), weight.scales.shape)
+    weight, offset = replace(weight, inputs=150, scales=small.astype(np.float16)), weight.encoding.has_offset
 
     def build(on):
         table, matrix = on.matrix(randn(20, 150, dtype=dtype)), on.matrix(weight, randn(37) if offset else None)

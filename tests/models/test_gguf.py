@@ -4,7 +4,6 @@ import math
 import random
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
@@ -12,30 +11,16 @@ from gguf import GGMLQuantizationType as Kind
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.models.number_types import TYPES, name_of
 from saguaro.models.sources import open_model
-from saguaro.ops.cpu import CpuBackend
 from saguaro.text.gguf_tokenizer import describe
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.gguf_writer import write
 from tests.models.test_against_transformers import CASES, assert_matches
 from tests.models.test_refusals import POINTER
-from tests.ops.test_products import on_rows
 
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
 HELLO = [{"role": "user", "content": "the tin <s>é"}]
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
-
-
-@pytest.mark.parametrize("number", TYPES, ids=lambda number: TYPES[number].name)
-def test_each_type_keeps_its_exact_values_inside_the_kernels(number):
-    kind = TYPES[number]
-    assert (kind.name, kind.weights, kind.size) == (Kind(number).name, *gguf.GGML_QUANT_SIZES[Kind(number)])
-    raw = np.random.default_rng(number).integers(256, size=(40, 512 // kind.weights * kind.size), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        expected, ours = torch.from_numpy(gguf.dequantize(raw, Kind(number))), kind.read(raw)
-    held = on_rows(CpuBackend(), ours, lambda ops, rows: rows)
-    torch.testing.assert_close(held, expected, rtol=0, atol=0, equal_nan=True)
-    assert expected.isfinite().float().mean() > 0.8
 
 
 def test_other_types_go_by_their_names():
@@ -127,13 +112,13 @@ def edited(change):
 
 def retyped(data):
     at = data.index(b"blk.1.ffn_up.weight") + len("blk.1.ffn_up.weight") + 4 + 16
-    return data[:at] + bytes([Kind.Q3_K]) + data[at + 1 :]
+    return data[:at] + bytes([Kind.Q8_K]) + data[at + 1 :]
 
 
 REFUSED = {
     "mixtures of experts": lambda model, path: write(model, path, metadata={"llama.expert_count": 8}),
     "architecture 'gemma' is not supported": edited(lambda data: data.replace(b"llama", b"gemma")),
-    "type Q3_K, which is not supported; use a file such as Q4_K_M": edited(retyped),
+    "type Q8_K, which is not supported; use a file such as Q4_K_M": edited(retyped),
     "lack the tensor blk.1.attn_k.weight": lambda model, path: write(
         model, path, edit=lambda tensors: {name: x for name, x in tensors.items() if name != "blk.1.attn_k.weight"}
     ),

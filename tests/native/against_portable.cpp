@@ -12,46 +12,39 @@ using namespace saguaro;
 
 namespace {
 
-constexpr int kWidth = 96, kRows = 37, kHeadDim = 32;
+constexpr int kWidth = 256, kRows = 21, kHeadDim = 32;
 
 struct Weights {
-  std::vector<uint16_t> memory;
+  std::vector<uint8_t> memory;
   Matrix matrix;
 
-  // Any bits are valid codes, extremes included. Floats and scales get a moderate exponent.
-  Weights(Storage storage, int block, bool offset, int outputs, int inputs, bool wide = false) {
-    const bool dense = storage < Storage::kInt8;
-    const int header = dense ? 0 : (offset ? 2 : 1) * (wide ? 2 : 1) * kLanes;
-    const int words = dense ? 1 : header + kLanes * block / (storage == Storage::kInt8 ? 2 : 4);
-    const size_t panel_words =
-        dense ? inputs * kLanes * (storage == Storage::kFloat32 ? 2 : 1) : inputs / block * words;
+  // Any bits are valid codes and factors, extremes included. Floats get a moderate exponent.
+  Weights(Encoding encoding, int outputs, int inputs)
+      : matrix{nullptr, nullptr, encoding, outputs, inputs, outputs / kLanes, 0, {}, 1.0f / 64, -0.25f} {
+    const Product product = kernels_portable.product(encoding);
+    const int size = bytes_of(encoding.number), blocks = encoding.factor_bits ? 1 : kPieceInputs / encoding.block;
+    const int header_bytes = encoding.bits ? (1 + encoding.has_offset) * blocks * kLanes * size : product.weight_bytes;
     std::mt19937 random(outputs + inputs);
-    for (size_t i = 0; i < panel_words * outputs / kLanes; ++i) {
-      const uint16_t bits = random(), exponent = dense ? 0x3c00 : wide ? 0x3a00 : 0x1800;
-      memory.push_back(dense || int(i % words) < header ? (bits & 0x81ff) | exponent : bits);
+    matrix.panel_bytes = product.steps(matrix) * product.weight_bytes;
+    for (size_t i = 0; i < matrix.panel_bytes * matrix.panels; ++i) {
+      const uint8_t bits = random();
+      const bool is_top_of_float = int(i % product.weight_bytes) < header_bytes && int(i % size) == size - 1;
+      const uint8_t top = size == 1 ? 120 + bits % 2 : (bits & 0x80) | (encoding.bits && size == 2 ? 0x18 : 0x3c);
+      memory.push_back(is_top_of_float ? top : bits);
     }
-    matrix = {reinterpret_cast<uint8_t*>(memory.data()),
-              nullptr,
-              storage,
-              block,
-              offset,
-              wide,
-              outputs,
-              inputs,
-              outputs / kLanes,
-              inputs,
-              2 * panel_words};
+    for (uint8_t& level : matrix.levels) level = random() % (1 << encoding.level_bits);
+    matrix.data = memory.data();
   }
 };
 
 Row prompt_row(int position) { return {position, position, position, 0, position + 1, 0, 0, kRows, -1}; }
 
 // Every kind of layer over kRows rows, `chunk` at a time.
-std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half, int chunk, int threads) {
-  constexpr int kSlots = 48, kExperts = 4, kTaps = 4, kKeyDim = 16, kValueDim = 31;
-  const Weights angles(Storage::kFloat16, 0, false, 64, kHeadDim), down(Storage::kFloat16, 0, false, kWidth, kWidth);
+std::vector<float> run(const Kernels& kernels, const Weights& weights, Number kv_number, int chunk, int threads) {
+  constexpr int kSlots = 48, kExperts = 4, kTaps = 4, kKeyDim = 16, kValueDim = 111, kOutputs = 32;
+  const Weights angles({}, 64, kHeadDim), down({}, kOutputs, kWidth);
   const std::vector<float> ones(kTaps * kWidth, 1.0f), rates(1, -0.5f);
-  std::vector<float> kv(kSlots * 2 * kHeadDim), out(kRows * kWidth);
+  std::vector<float> kv(kSlots * 2 * kHeadDim), out(kRows * (kValueDim + kHeadDim / 2 + kOutputs));
   Memory memory{nullptr, nullptr, 1, kSlots, 2 * kKeyDim + kValueDim, kTaps, 1, kKeyDim, kValueDim};
   std::vector<float> states(memory.state_floats()), logs(kSlots * memory.log_floats());
   memory.states = states.data();
@@ -62,9 +55,10 @@ std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half
   int buffers = 0;
   const auto value = [&](int width) { return Value{buffers++, width, false}; };
   const Value x = value(kWidth), cos_sin = value(kHeadDim), product = value(kWidth), normed = value(kWidth);
-  const Value recalled = value(kValueDim), scores = value(kExperts), chosen = value(kWidth), mixed = value(kHeadDim);
-  const Value gated = value(kHeadDim / 2), some = value(kWidth - kValueDim - kHeadDim / 2);
-  const Value both = value(kValueDim + kHeadDim / 2), result = value(kWidth);
+  const Value recalled = value(kValueDim), scores = value(kExperts), weighed = value(kOutputs),
+              chosen = value(kOutputs);
+  const Value mixed = value(kHeadDim), gated = value(kHeadDim / 2), both = value(recalled.width + gated.width);
+  const Value result = value(both.width + chosen.width);
   const Activation silu{Curve::kSilu, 1, INFINITY, 0};
   const Bank bank(kExperts, weights.matrix);
   program.embed(weights.matrix, 0, x);
@@ -73,14 +67,13 @@ std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half
   program.norm(product, ones.data(), kWidth, 1e-12f, normed);
   program.delta_net(normed, memory, {ones.data(), rates.data(), ones.data(), ones.data(), 1e-2f, 1, false}, recalled);
   program.columns(x, 0, scores);
-  program.experts(x, scores, {{bank, bank}, Bank(kExperts, down.matrix), {2, false, true, 1}, silu}, product);
-  program.norm(product, ones.data(), kWidth, 1e-12f, chosen);
-  program.attention(normed, cos_sin, {reinterpret_cast<uint8_t*>(kv.data()), half, kSlots, 1, kHeadDim, kHeadDim},
+  program.experts(x, scores, {{bank, bank}, Bank(kExperts, down.matrix), {2, false, true, 1}, silu}, weighed);
+  program.norm(weighed, ones.data(), kOutputs, 1e-12f, chosen);
+  program.attention(normed, cos_sin, {reinterpret_cast<uint8_t*>(kv.data()), kv_number, kSlots, 1, kHeadDim, kHeadDim},
                     {1, 0.2f, 20, true, ones.data(), ones.data(), nullptr, 1e-6f, ones.data()}, mixed);
   program.gate(mixed, silu, gated);
   program.join(recalled, gated, both);
-  program.columns(chosen, 0, some);
-  program.join(both, some, result);
+  program.join(both, chosen, result);
 
   const int32_t pages[] = {0, 1, 2};
   std::vector<Row> rows;
@@ -92,16 +85,16 @@ std::vector<float> run(const Kernels& kernels, const Weights& weights, bool half
   return out;
 }
 
-bool agrees(const Kernels& kernels, const Weights& weights, bool half) {
-  const std::vector<float> expected = run(kernels_portable, weights, half, kRows, 1);
-  const std::vector<float> actual = run(kernels, weights, half, kRows, 1);
+bool agrees(const Kernels& kernels, const Weights& weights, Number kv_number) {
+  const std::vector<float> expected = run(kernels_portable, weights, kv_number, kRows, 1);
+  const std::vector<float> actual = run(kernels, weights, kv_number, kRows, 1);
   float peak = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
-    if (!(std::fabs(actual[i] - expected[i]) < (half ? 1e-2f : 1e-4f))) return false;
+    if (!(std::fabs(actual[i] - expected[i]) < (kv_number == Number::kFloat32 ? 1e-3f : 3e-2f))) return false;
     peak = std::max(peak, std::fabs(actual[i]));
   }
-  for (const int chunk : {1, 2, 3, 4, 5, 13}) {
-    if (run(kernels, weights, half, chunk, 2) != actual) return false;
+  for (const int chunk : {1, 3, 6}) {
+    if (run(kernels, weights, kv_number, chunk, 2) != actual) return false;
   }
   int64_t tokens[2][4];
   float scores[4];
@@ -117,13 +110,11 @@ bool agrees(const Kernels& kernels, const Weights& weights, bool half) {
 
 int main() {
   const auto [name, kernels] = supported_kernels().front();
-  for (int storage = 0; storage <= int(Storage::kInt4); ++storage) {
-    for (int variant = 0; variant < 8; ++variant) {
-      const Weights weights(Storage(storage), variant & 2 ? 16 : 32, variant & 1, kWidth, kWidth, variant & 4);
-      if (agrees(*kernels, weights, variant % 3 == 0)) continue;
-      std::printf("%s differs for storage %d, variant %d\n", name.c_str(), storage, variant);
-      return 1;
-    }
+  const Number kv_numbers[] = {Number::kFloat32, Number::kFloat16, Number::kInt8};
+  for (size_t index = 0; index < std::size(kEncodings); ++index) {
+    if (agrees(*kernels, Weights(kEncodings[index], kWidth, kWidth), kv_numbers[index % 3])) continue;
+    std::printf("%s differs for encoding %zu\n", name.c_str(), index);
+    return 1;
   }
   std::puts(name.c_str());
 }

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,11 +11,20 @@ from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes
 from saguaro.kv.table import PageTable
 from saguaro.ops import _native
+from saguaro.ops.backend import Draws, Penalties
+from saguaro.ops.blocks import Encoding
 from saguaro.ops.cpu import CpuBackend
+from saguaro.ops.cpu_layout import pack
 from saguaro.ops.reference import TorchBackend
 from tests import tiny
 
-PRECISIONS = [{}, {"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantization": "int8"}, {"quantization": "int4"}]
+PRECISIONS = [
+    {},
+    {"dtype": "bfloat16"},
+    {"dtype": "float16"},
+    {"quantization": "int8"},
+    {"quantization": "int4", "kv_cache_dtype": "int8"},
+]
 TOKENS = random.Random(0).choices(range(tiny.VOCAB), k=90)
 
 
@@ -64,11 +74,11 @@ def test_a_branch_equals_the_same_tokens_in_a_line(folder, isa):
     torch.testing.assert_close(kept, tiny.all_logits(alone, [*TOKENS[:fork], *tail, 5])[-1], atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "kv"), [(0, "auto"), (1, "auto"), (2, "int8")])
 @pytest.mark.parametrize("isa", _native.instruction_sets())
-def test_a_tree_equals_each_of_its_paths_and_commits_any(folder, isa, seed):
+def test_a_tree_equals_each_of_its_paths_and_commits_any(folder, isa, seed, kv):
     rng, backend = random.Random(seed), CpuBackend(2, isa=isa)
-    runner, alone = tiny.runner_for(folder, backend), tiny.runner_for(folder, backend)
+    runner, alone = (tiny.runner_for(folder, backend, kv_cache_dtype=kv) for _ in range(2))
     table, parents, paths = PageTable(runner.pool), [rng.randint(-1, node - 1) for node in range(20)], []
     tokens = rng.choices(range(200), k=len(parents))
     for node, parent in enumerate(parents):
@@ -89,6 +99,13 @@ def test_half_precision_cache_matches_the_definition(folder, isa):
     torch.testing.assert_close(tiny.all_logits(native, TOKENS), tiny.all_logits(plain, TOKENS), atol=5e-3, rtol=0)
 
 
+@pytest.mark.parametrize("isa", _native.instruction_sets())
+def test_an_int8_cache_stays_near(folder, isa):
+    runners = (tiny.runner_for(folder, CpuBackend(isa=isa), kv_cache_dtype=kv) for kv in ("auto", "int8"))
+    exact, rounded = (tiny.all_logits(runner, TOKENS) for runner in runners)
+    assert 0 < (rounded - exact).norm() < 0.02 * exact.norm()
+
+
 @pytest.mark.parametrize(("column", "value"), [(SLOT, 1024), (SLOT, -1), (POSITION, 40), (SHARED, 17), (PAGES_AT, 1)])
 def test_a_batch_that_points_outside_the_cache_is_refused(folder, column, value):
     runner, batch = tiny.runner_for(folder), Batch.of([Span([1], 0, [0], 1)], 16)
@@ -99,3 +116,21 @@ def test_a_batch_that_points_outside_the_cache_is_refused(folder, column, value)
         runner.forward([Span([1], 16, [64, 0], 1)])
     with pytest.raises(IndexError, match="does not exist"):
         runner.apply(Changes(moves=[(0, 1024)]))
+
+
+def test_other_indices_and_sizes_are_checked():
+    backend, logits, ints = CpuBackend(), np.zeros((1, 8), np.float32), np.array
+    history = (np.zeros((1, 2), np.int32), np.zeros((1, 2), np.float32), np.ones((1, 3), np.float32))
+    for index in (-1, 1):
+        with pytest.raises(IndexError, match="does not exist"):
+            backend.choose(np.ones(1), ints([index]), ints([1]))
+        with pytest.raises(IndexError, match="does not exist"):
+            backend.penalize(logits, Penalties(ints([index]), ints([[0]]), *history))
+    with pytest.raises(ValueError, match="differ in size"):
+        backend.draw(logits, Draws.greedy(1)._replace(floors=np.zeros(0)), 1)
+    packed = pack(torch.ones(20, 64), torch.ones(20))
+    for change in ({"outputs": 33}, {"inputs": 65}, {"bias": packed.bias[:20]}, {"encoding": Encoding(bits=4)}):
+        with pytest.raises(ValueError, match="matrix's size"):
+            packed._replace(**change).native()
+    with pytest.raises(ValueError, match="no kernel"):
+        packed._replace(encoding=Encoding(bits=7)).native()

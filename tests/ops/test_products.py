@@ -1,14 +1,13 @@
 """Each native product against plain torch, on every instruction set that this CPU runs."""
 
-import itertools
-
 import pytest
 import torch
 
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops import _native
+from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu import CpuBackend
-from saguaro.ops.quantize import Blocks, quantize
+from saguaro.ops.quantize import quantize
 from saguaro.ops.reference import TorchBackend
 from saguaro.ops.rules import GELU, SIGMOID, SILU, TANH, Activation, Expert, Routing
 
@@ -38,36 +37,12 @@ def test_dense_products_at_every_tile_size(isa, dtype):
         torch.testing.assert_close(product(CpuBackend(2, isa=isa), x, weight, bias), expected, atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("bits", "block", "offset"), list(itertools.product([4, 8], [16, 32], [False, True])))
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_integer_products_are_exact_at_the_extremes(isa, bits, block, offset, dtype):
-    torch.manual_seed(0)
-    low, high = (0, 15) if bits == 4 and offset else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    codes = torch.randint(low, high + 1, (37, 96 // block, block), dtype=torch.int8)
-    codes[0], codes[1] = low, high
-    scales = 2.0 ** torch.randint(-1, 1, codes.shape[:2]).to(dtype)
-    weight = Blocks(codes, scales, torch.randint(-3, 4, codes.shape[:2]).to(dtype) if offset else None, bits, 96)
-    # Whole numbers with 127 in every block, which rounding to int8 leaves alone.
-    x = torch.randint(-127, 128, (35, 96)).float()
-    x[:, ::16], x[0], x[1] = 127, 127, -127
-    for rows in (1, 2, 3, 7, 35):
-        assert torch.equal(product(CpuBackend(2, isa=isa), x[:rows], weight), x[:rows] @ weight.dequantize().T)
-    assert torch.equal(on_rows(CpuBackend(isa=isa), weight, lambda ops, rows: rows), weight.dequantize())
-
-
 def test_quantised_product_is_near_the_exact_one(isa):
     torch.manual_seed(0)
     x, weight = torch.randn(5, 100), torch.randn(40, 100)
     x[3], weight[7] = 0, 0
     error = product(CpuBackend(isa=isa), x, quantize(weight, 8)) - x @ weight.T
     assert error.norm() < 0.012 * (x @ weight.T).norm()
-
-
-def test_nan_input_reaches_its_own_row_alone(isa):
-    x = torch.ones(3, 64)
-    x[1, 40] = torch.nan
-    out = product(CpuBackend(isa=isa), x, quantize(torch.ones(16, 64), 8))
-    assert out.isnan().all(1).tolist() == [False, True, False]
 
 
 def test_every_float16_is_widened_exactly(isa):

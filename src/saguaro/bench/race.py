@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
 import httpx
-import torch
 
 from saguaro.bench.contestants import Contestant, Local, Peer, Run
 from saguaro.bench.round_log import RoundLog, Source
@@ -15,7 +14,7 @@ from saguaro.engine.intake import Prompt
 from saguaro.launch.assembly import assemble
 from saguaro.launch.models import Shelf
 from saguaro.machine import placement
-from saguaro.machine.hardware import Hardware
+from saguaro.machine.hardware import Hardware, gpu_count
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
 from saguaro.tuning.choice import likeliest_for_ssd
@@ -45,7 +44,7 @@ def line_up(
     client = stack.enter_context(httpx.Client(timeout=3600))
     others: list[Contestant] = [Peer(name, url, client) for name, url in peers.items()]
     settings = replace(settings, enable_prefix_caching=False)
-    on = likeliest_for_ssd(placement.devices(settings, torch.cuda.device_count()))
+    on = likeliest_for_ssd(placement.devices(settings, gpu_count()))
     split = placement.side_by_side(settings, Hardware.detect(), on)
     target, draft = split.target, split.draft
     both = target.threads + draft.threads if settings.threads else None

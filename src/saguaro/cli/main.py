@@ -7,6 +7,7 @@ import sys
 import typer
 
 from saguaro.cli.bench import bench
+from saguaro.cli.cache import cache
 from saguaro.cli.chat import chat
 from saguaro.cli.generate import generate
 from saguaro.cli.plan import plan
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 for command in (generate, chat, serve, speculator, bench, plan):
     app.command()(command)
+app.add_typer(cache, name="cache")
 
 
 def main() -> None:

@@ -2,17 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
-
-import torch
+from dataclasses import dataclass, field, replace
 
 from saguaro.config import Settings
 from saguaro.errors import CapacityError
 from saguaro.kv.pages import PagePool
 from saguaro.launch import drafting
-from saguaro.launch.capacity import Capacity, fit, free_bytes
+from saguaro.launch.capacity import Capacity, Footprint, fit, free_bytes
 from saguaro.launch.models import Model, Shelf, draft_model, open_draft, open_target, target_model
 from saguaro.machine import placement
+from saguaro.machine.hardware import gpu_count
 from saguaro.machine.placement import Devices, Layout, Place
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.runtime.runner import Runner
@@ -33,6 +32,7 @@ class Pair:
     local_ranks: int
     shelf: Shelf
     _drafts: dict[str, Model] = field(default_factory=dict)  # by device
+    _has_warned_of_paging: bool = False
 
     def __post_init__(self) -> None:
         settings = self.settings
@@ -53,7 +53,21 @@ class Pair:
         self._drafts = {device: model for device, model in self._drafts.items() if device == keep}
 
     def capacity(self, on: Devices) -> Capacity:
-        needs = [self.target(on[0]).footprint(self.local_ranks)]
+        target = self.target(on[0])
+        need = target.footprint(self.local_ranks)
+        try:
+            return self._capacity(on, need)
+        except CapacityError:
+            if not (share := target.pageable_share()):
+                raise
+        capacity = self._capacity(on, replace(need, weight_bytes=int(need.weight_bytes * (1 - share))))
+        if not self._has_warned_of_paging:
+            self._has_warned_of_paging = True
+            logger.warning("%s does not fit the memory, so its experts are read from disk as needed.", need.name)
+        return capacity
+
+    def _capacity(self, on: Devices, target: Footprint) -> Capacity:
+        needs = [target]
         if draft := self.draft(on[1]):
             needs.append(draft.footprint(branch_tokens=drafting.branch_tokens(self.settings)))
         free = {need.device: free_bytes(need.device, self.settings) for need in needs}
@@ -61,7 +75,7 @@ class Pair:
 
     def options(self) -> list[Devices]:
         """The placements that fit, all with the target on the first device that holds it."""
-        allowed = placement.devices(self.settings, torch.cuda.device_count(), self.local_ranks)
+        allowed = placement.devices(self.settings, gpu_count(), self.local_ranks)
         fitting: list[Devices] = []
         errors = []
         for on in allowed:

@@ -18,10 +18,11 @@ from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.trace import Trace
 from saguaro.engine.verifier import Verifier
 from saguaro.errors import OptionError, RankError
-from saguaro.launch import drafting, ranks, speculators
+from saguaro.launch import drafting, speculators
 from saguaro.launch.arrangement import Pair, StartTarget
 from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.models import Model, Shelf, paired_tokenizer
+from saguaro.launch.seat import Seat
 from saguaro.launch.siblings import with_sibling
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Layout
@@ -63,9 +64,11 @@ def assemble(
     on_loss: Callable[[RankError], None] = partial(logger.error, "%s"),  # noqa: B008
 ) -> Assembly:
     """`on_loss` hears of a lost rank from another thread, even while the engine is idle."""
-    seat = ranks.Seat.of(settings)
+    seat = Seat.of(settings)
     if seat.rank:
-        ranks.follow(settings, seat)
+        from saguaro.launch.ranks import follow
+
+        follow(settings, seat)
     drafting.check_plugins(settings)
     settings = with_sibling(settings)
     pair = Pair(settings, seat.local_size, {} if shelf is None else shelf)
@@ -78,7 +81,9 @@ def assemble(
             checkpoint.fetch(before_download=tokenizer.result)
         start_target: StartTarget = Model.runner
         if seat.size > 1:
-            start_target = stack.enter_context(closing(ranks.Team(settings, seat, on_loss))).runner
+            from saguaro.launch.ranks import Team
+
+            start_target = stack.enter_context(closing(Team(settings, seat, on_loss))).runner
         choice = choose(settings, Hardware.detect(), options, partial(pair.costs, start_target, tokenizer.result))
         layout, vocab = choice.layout, target.architecture.vocab
 

@@ -3,8 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-import torch
-
 from saguaro.config import Settings
 from saguaro.errors import CapacityError, OptionError
 from saguaro.kv.hybrid import pool_of
@@ -80,6 +78,8 @@ def make_pool(tokens: int, idle_tokens: int | None, seating: Seating | None = No
 def free_bytes(device: str, settings: Settings) -> int:
     if not is_gpu(device):
         return available_memory_bytes()
+    import torch
+
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return max(0, int(free - (1 - settings.gpu_memory_utilization) * total) - GPU_WORKSPACE_BYTES)

@@ -1,7 +1,7 @@
 """A model that is to be run: its checkpoint, its precision and its device. The weights load on first use."""
 
 import filecmp
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from saguaro.config import Settings
@@ -11,12 +11,12 @@ from saguaro.launch.capacity import Capacity, Footprint, make_pool
 from saguaro.machine.placement import Place, is_gpu, make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
-from saguaro.models.dummy import DummyCheckpoint
 from saguaro.models.files import first_bytes
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.sources import open_model
+from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
 from saguaro.runtime.runner import Runner
@@ -42,12 +42,22 @@ class Model:
     def footprint(self, local_ranks: int = 1, branch_tokens: int = 0) -> Footprint:
         """Ranks on a CPU share its memory. Those on GPUs are taken to have as much as the first."""
         ranks = 1 if is_gpu(self.device) else local_ranks
-        weight_bytes = 0 if self._key in self.shelf else self.precision.weight_bytes(self.checkpoint) // self.shard.size
+        size = self.precision.weight_bytes(self.checkpoint, is_gpu(self.device)) // self.shard.size
+        weight_bytes = 0 if self._key in self.shelf else ranks * size
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
         return Footprint(
-            self.checkpoint.name, self.device, ranks * weight_bytes, token, branch_tokens, window, recent_token, state
+            self.checkpoint.name, self.device, weight_bytes, token, branch_tokens, window, recent_token, state
         )
+
+    def pageable_share(self) -> float:
+        """The share of the weights that need not be in memory at once: mapped experts that a token does not choose."""
+        is_mapped = (self.device, self.backend) == ("cpu", "auto") and self.checkpoint.is_worth_caching
+        if not is_mapped or not CacheEntry(self.checkpoint, self.precision, self.shard).can_be_kept():
+            return 0
+        sizes, tensors = self.precision.tensor_bytes(self.checkpoint), self.checkpoint.architecture.tensors
+        idle = sum(sizes[name] * (1 - own.chosen / own.experts) for name, own in tensors.items() if own.experts)
+        return idle / sum(sizes.values())
 
     def pool(self, capacity: Capacity, branch_tokens: int = 0) -> PagePool:
         needs = self.footprint(branch_tokens=branch_tokens)
@@ -92,7 +102,11 @@ def open_draft(settings: Settings, name: str) -> Checkpoint:
 
 def _open(settings: Settings, name: str, revision: str | None) -> Checkpoint:
     checkpoint = open_model(name, revision, settings.hf_token)
-    return DummyCheckpoint(checkpoint) if settings.load_format == "dummy" else checkpoint
+    if settings.load_format != "dummy":
+        return checkpoint
+    from saguaro.models.dummy import DummyCheckpoint
+
+    return DummyCheckpoint(checkpoint)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -121,6 +135,10 @@ def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf:
     shard = Shard(rank, settings.tensor_parallel_size)
     checkpoint.architecture.check_ranks(shard.size)
     precision = _precision(settings, checkpoint, settings.quantization, "none")
+    if settings.kv_cache_dtype != "auto":
+        if (device, settings.backend) != ("cpu", "auto"):
+            raise OptionError(f"kv_cache_dtype {settings.kv_cache_dtype!r} needs the CPU kernels; leave it at 'auto'")
+        precision = replace(precision, kv_cache_dtype=settings.kv_cache_dtype)
     return Model(checkpoint, precision, device, settings.backend, shelf, shard)
 
 

@@ -6,19 +6,20 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import msgspec
 from torch import distributed
 
 from saguaro.config import Settings
-from saguaro.errors import OptionError, RankError, SaguaroError
+from saguaro.errors import RankError, SaguaroError
 from saguaro.kv.changes import Changes
 from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import PAGE_SIZE, PagePool, Seating
 from saguaro.launch.child import ChildChannel
 from saguaro.launch.models import Model, Shelf, open_target, target_model
+from saguaro.launch.seat import Seat
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Place
@@ -30,27 +31,6 @@ from saguaro.speculation.channel import ChannelClosed
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
-
-
-@dataclass(frozen=True)
-class Seat:
-    """This process among the ranks."""
-
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int  # ranks on this host
-    by_torchrun: bool = False
-
-    @staticmethod
-    def of(settings: Settings) -> "Seat":
-        size, names = settings.tensor_parallel_size, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        if size == 1 or not all(name in os.environ for name in names):
-            return Seat(0, size, 0, size)
-        rank, launched, local_rank, local_size = (int(os.environ[name]) for name in names)
-        if launched != size:
-            raise OptionError(f"torchrun started {launched} ranks, but tensor_parallel_size is {size}")
-        return Seat(rank, size, local_rank, local_size, by_torchrun=True)
 
 
 class Invitation(msgspec.Struct):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 
 from saguaro.launch.child import join_parent
 
@@ -11,8 +12,6 @@ def main() -> None:
     # Its group is in the terminal's background, where writing could otherwise stop it.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     channel = join_parent()
-
-    import torch
 
     from saguaro.launch.drafting import DraftSetup, make_ahead
     from saguaro.speculation.messages import ToSpeculator
@@ -24,9 +23,11 @@ def main() -> None:
         if setup.place.cpus:
             with contextlib.suppress(OSError):  # a refusal costs speed alone
                 os.sched_setaffinity(0, setup.place.cpus)
-        torch.set_num_threads(setup.place.threads)
+        # It sizes the pool of torch, which a warm start on a CPU never imports.
+        os.environ["OMP_NUM_THREADS"] = str(setup.place.threads)
         speculator = make_ahead(setup)
-        torch.set_num_threads(1)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
         channel.expect(ToSpeculator)
         serve(speculator, channel)
 

@@ -5,14 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NoReturn
 
-import torch
-
 from saguaro.config import Settings
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit, free_bytes
 from saguaro.launch.models import draft_model, load_tokenizer, open_target
 from saguaro.machine import placement
-from saguaro.machine.hardware import Hardware
+from saguaro.machine.hardware import Hardware, gpu_count
 from saguaro.speculation import worker
 from saguaro.speculation.network import Listener
 from saguaro.speculation.protocol import Hello, SpeculatorEnd
@@ -25,7 +23,7 @@ class Service:
         """`settings.model` is the draft, and `device` and `threads` are its own."""
         self._settings = settings = replace(settings, draft=settings.model, draft_revision=settings.revision)
         drafting.check_plugins(settings)
-        device = placement.devices(settings, torch.cuda.device_count())[0][0]
+        device = placement.devices(settings, gpu_count())[0][0]
         self._place = placement.taking_turns(settings, Hardware.detect(), (device, device)).draft
         self._model, self._vocabulary, self._capacity = None, None, Capacity(0, 0, 0, None)
         if drafting.is_model(settings.model):

@@ -102,3 +102,12 @@ def cpu_name(root: Path = Path("/")) -> str:
     if "cpu family" in fields and "model" in fields:
         name += f" (family {fields['cpu family'].strip()}, model {fields['model'].strip()})"
     return name
+
+
+def gpu_count() -> int:
+    """Importing torch takes seconds, so it is asked only where there is a driver: NVIDIA's, AMD's or WSL's."""
+    if not any(os.path.exists(f"/dev/{name}") for name in ("nvidiactl", "kfd", "dxg")):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()

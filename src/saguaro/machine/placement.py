@@ -68,9 +68,9 @@ def _index(gpu: str) -> int:
 
 
 def device_name(device: str) -> str:
-    import torch
-
     if is_gpu(device):
+        import torch
+
         return torch.cuda.get_device_name(device)
     return f"{device} {cpu_name()} {os.environ.get('SAGUARO_CPU_ISA', '')}"
 
@@ -89,13 +89,14 @@ def devices(settings: Settings, gpus: int, local_ranks: int = 1) -> list[Devices
 
 
 def _check_present(names: list[str], gpus: int) -> None:
-    import torch
-
     for device in names:
         if is_gpu(device) and _index(device) >= gpus:
             raise OptionError(f"there is no device {device}: torch sees {gpus} CUDA GPUs")
-        if device == "mps" and not torch.backends.mps.is_available():
-            raise OptionError("there is no device mps on this machine")
+        if device == "mps":
+            import torch
+
+            if not torch.backends.mps.is_available():
+                raise OptionError("there is no device mps on this machine")
 
 
 def taking_turns(settings: Settings, hardware: Hardware, on: Devices) -> Layout:

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from saguaro.errors import OptionError
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.family import Family
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks, Encoding
 from saguaro.request import SamplingParams
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Checkpoint(ABC):
@@ -27,10 +28,11 @@ class Checkpoint(ABC):
     generation_config: Mapping[str, Any]
     eos_ids: frozenset[int]
     tokenizer_source: Path | Mapping[str, Any]  # a folder, or a GGUF file's metadata
+    is_worth_caching = True  # whether its converted weights are kept on disk
 
     @property
     @abstractmethod
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> str:
         """Of the weights that are not quantised. Until they are fetched, an estimate."""
 
     @property
@@ -45,7 +47,7 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> torch.Tensor | Blocks:
+    ) -> "Tensor | Blocks":
         """Of a stack of experts, one."""
 
     @abstractmethod
@@ -56,8 +58,8 @@ class Checkpoint(ABC):
         """Whoever made the file has chosen each tensor's precision."""
         return False
 
-    def quantized_bits(self) -> Mapping[Name, float]:
-        """For each tensor that the file has quantised, the memory that a weight takes once loaded."""
+    def quantized_encodings(self) -> Mapping[Name, Encoding]:
+        """Of the tensors that the file has quantised."""
         return {}
 
     def has_own_head(self) -> bool:

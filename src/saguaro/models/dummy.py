@@ -16,6 +16,8 @@ _VECTORS = {"ssm_a": -0.1}
 
 
 class DummyCheckpoint(Checkpoint):
+    is_worth_caching = False
+
     def __init__(self, real: Checkpoint) -> None:
         self.name, self.location = real.name, real.location
         self.family, self.architecture = real.family, real.architecture
@@ -23,7 +25,7 @@ class DummyCheckpoint(Checkpoint):
         self.tokenizer_source, self._dtype = real.tokenizer_source, real.dtype
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> str:
         return self._dtype
 
     @property
@@ -47,4 +49,4 @@ class DummyCheckpoint(Checkpoint):
     def _numbers(self) -> torch.Tensor:
         most = max(math.prod(needed.shape) for needed in self.architecture.tensors.values())
         drawn = torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0)) * 0.02
-        return drawn.to(self.dtype).repeat(-(-most // _DRAWN))
+        return drawn.to(getattr(torch, self.dtype)).repeat(-(-most // _DRAWN))

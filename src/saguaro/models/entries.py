@@ -3,14 +3,17 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
 from saguaro.models.number_types import NumberType
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,22 @@ class Entry:
     def end(self) -> int:
         return self.start + math.prod(self.shape) // self.type.weights * self._block_bytes
 
-    def read(self, rows: Ints, width: int) -> torch.Tensor | Blocks:
+    def read(self, rows: Ints, width: int) -> "Tensor | Blocks":
         """Some rows, when all of it is seen as rows of `width` numbers."""
+        import torch
+
+        raw = self.raw(rows, width)
+        return (
+            self.type.blocks(raw) if self.type.unpack else torch.from_numpy(raw).view(getattr(torch, self.type.dtype))
+        )
+
+    def raw(self, rows: Ints, width: int) -> NDArray[np.uint8]:
         blocks = width // self.type.weights
         raw = self._bytes(rows, blocks * self._block_bytes)
-        if self.scales is not None:
-            parts = (self.scales._bytes(rows, blocks), raw)
-            raw = np.concatenate([part.reshape(len(rows), blocks, -1) for part in parts], 2).reshape(len(rows), -1)
-        return self.type.read(raw)
+        if self.scales is None:
+            return raw
+        parts = (self.scales._bytes(rows, blocks), raw)
+        return np.concatenate([part.reshape(len(rows), blocks, -1) for part in parts], 2).reshape(len(rows), -1)
 
     @property
     def _block_bytes(self) -> int:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from saguaro.errors import ModelError
@@ -21,7 +20,10 @@ from saguaro.models.hub import Repository
 from saguaro.models.naming import SAFETENSORS
 from saguaro.models.number_types import SAFETENSORS_MXFP4, safetensors_type
 from saguaro.models.tensor_index import TensorIndex
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks, Encoding
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +51,10 @@ class FolderCheckpoint(Checkpoint):
         ids = config.get("eos_token_id") if ids is None else ids
         self.eos_ids = frozenset(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
         declared = str(config.get("dtype") or config.get("torch_dtype"))
-        self._dtype = {"float32": torch.float32, "float16": torch.float16}.get(declared, torch.bfloat16)
+        self._dtype = declared if declared in ("float32", "float16") else "bfloat16"
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> str:
         return self._dtype
 
     @property
@@ -66,18 +68,20 @@ class FolderCheckpoint(Checkpoint):
 
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> torch.Tensor | Blocks:
+    ) -> "Tensor | Blocks":
         return self._index.read(name, rows, columns, expert)
 
     def stored_name(self, name: Name) -> str:
         return self._index.found(name).key_of(0)
 
-    def quantized_bits(self) -> Mapping[Name, float]:
+    def quantized_encodings(self) -> Mapping[Name, Encoding]:
         stacks = (name for name, needed in self.architecture.tensors.items() if needed.experts and not name.is_bias)
-        return dict.fromkeys(stacks, SAFETENSORS_MXFP4.loaded_bits) if self._has_mxfp4 else {}
+        return dict.fromkeys(stacks, SAFETENSORS_MXFP4.encoding) if self._has_mxfp4 else {}
 
     def has_own_head(self) -> bool:
         """A config may say tied and yet store a different head. Transformers then uses that head."""
+        import torch
+
         if not self.architecture.tied:
             return True
         is_stored = self._index.find(HEAD) and self._index.entry(HEAD) != self._index.entry(EMBEDDING)

@@ -1,68 +1,157 @@
-"""Streams a checkpoint's tensors into a back end, at the precision asked for."""
+"""Gives a model's blocks their weights: mapped from the weight cache on a CPU, and otherwise converted into memory."""
 
-import itertools
+import logging
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
+import numpy as np
 
+from saguaro.arrays import Floats
+from saguaro.models import weight_file
+from saguaro.models.blocks.run import Run, Value
 from saguaro.models.blocks.weights import Kind, Part, Weights
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder, build
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
-from saguaro.models.weight_cache import WeightCache
+from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.ops.cpu import CpuBackend
-from saguaro.ops.quantize import Blocks, quantize
 from saguaro.ops.rules import Expert, Matrix, Projections, Vector
 
-# Layers that load at once. Most of the time goes to touching new memory, and each holds temporary copies.
+if TYPE_CHECKING:
+    from saguaro.models.conversion import Converted, Converter
+
+logger = logging.getLogger(__name__)
+
+# Layers that are converted at once. Most of the time goes to touching new memory, and each holds temporary copies.
 _MOST_THREADS = 4
+
+Advance = Callable[[int], None]
+ToNumbers = Callable[["Converter"], Any]
+ToMatrices = Callable[["Converter"], "list[Converted]"]
 
 
 def load_decoder(
     checkpoint: Checkpoint,
     backend: Backend,
     precision: Precision,
-    advance: Callable[[int], None] = lambda parameters: None,
+    advance: Advance = lambda parameters: None,
     shard: Shard = WHOLE,
 ) -> Decoder:
-    """`advance` hears how many of this shard's parameters have been loaded since it was last called."""
-    weights = _Loaded(checkpoint, backend, precision, shard, advance)
-    with ThreadPoolExecutor(min(_MOST_THREADS, torch.get_num_threads())) as threads:
-        steps = build(checkpoint.architecture, weights, threads.map)
+    """`advance` hears how many of this shard's parameters have been converted since it was last called."""
+    checkpoint.fetch(before_download=lambda: None)
+    loading = _Loading(checkpoint, backend, precision, shard, advance)
+    file = loading.from_cache() if isinstance(backend, CpuBackend) and checkpoint.is_worth_caching else None
+    steps = loading.build(_Mapped(file) if file else _InMemory(loading.converter(), backend))
     return Decoder(checkpoint.architecture, shard, precision.kv_dtype(checkpoint.dtype), steps)
 
 
-class _Loaded(Weights):
+class _Store(Protocol):
+    """Where weights come from. Each is asked for by a key, and by the way to convert it."""
+
+    converts: bool
+
+    def numbers(self, key: str, convert: ToNumbers) -> Floats: ...
+    def matrices(self, key: str, convert: ToMatrices) -> Projections: ...
+
+
+class _InMemory:
+    converts = True
+
+    def __init__(self, converter: "Converter", backend: Backend) -> None:
+        self._converter, self._backend = converter, backend
+
+    def numbers(self, key: str, convert: ToNumbers) -> Floats:
+        return np.asarray(convert(self._converter), np.float32).reshape(-1)
+
+    def matrices(self, key: str, convert: ToMatrices) -> Projections:
+        return tuple(self._backend.matrix(*one) for one in convert(self._converter))
+
+
+class _Writing:
+    """Keeps nothing in memory. The pass that is built over it is never run."""
+
+    converts = True
+
+    def __init__(self, converter: "Converter", writer: weight_file.Writer) -> None:
+        self._converter, self._writer = converter, writer
+
+    def numbers(self, key: str, convert: ToNumbers) -> Floats:
+        numbers = np.asarray(convert(self._converter), np.float32).reshape(-1)
+        self._writer.add_numbers(key, numbers)
+        return numbers
+
+    def matrices(self, key: str, convert: ToMatrices) -> Projections:
+        from saguaro.ops.cpu_layout import pack
+
+        packed = [pack(*one) for one in convert(self._converter)]
+        self._writer.add_matrices(key, packed)
+        return (None,) * len(packed)
+
+
+class _Mapped:
+    converts = False
+
+    def __init__(self, file: weight_file.WeightFile) -> None:
+        self._file = file
+
+    def numbers(self, key: str, convert: ToNumbers) -> Floats:
+        return self._file.numbers(key)
+
+    def matrices(self, key: str, convert: ToMatrices) -> Projections:
+        return tuple(packed.native() for packed in self._file.matrices(key))
+
+
+class _Loading:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        backend: Backend,
-        precision: Precision,
-        shard: Shard,
-        advance: Callable[[int], None],
+        self, checkpoint: Checkpoint, backend: Backend, precision: Precision, shard: Shard, advance: Advance
     ) -> None:
-        shape = checkpoint.architecture
-        super().__init__(shape.hidden, shape.eps, shape.biased, shard)
-        self._checkpoint, self._backend, self._precision, self._advance = checkpoint, backend, precision, advance
-        self._already_quantized = checkpoint.quantized_bits()
-        self._cache = None
-        if isinstance(backend, CpuBackend):
-            self._cache = WeightCache(backend, f"{checkpoint.location.resolve()} {shard}", checkpoint.fingerprint)
+        self.checkpoint, self.backend, self.shard, self.advance = checkpoint, backend, shard, advance
+        self._precision = precision
+
+    def converter(self) -> "Converter":
+        from saguaro.models.conversion import Converter
+
+        return Converter(self.checkpoint, self._precision, self.shard)
+
+    def from_cache(self) -> weight_file.WeightFile | None:
+        """Fills the entry first if need be."""
+        entry = CacheEntry(self.checkpoint, self._precision, self.shard)
+        if file := entry.open():
+            return file
+        try:
+            with entry.writing() as writer:
+                self.build(_Writing(self.converter(), writer))
+        except OSError as error:
+            logger.warning("The converted weights cannot be kept for the next start: %s.", error)
+            return None
+        return entry.open()
+
+    def build(self, store: _Store) -> Callable[[Run], Value]:
+        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+            return build(self.checkpoint.architecture, _Loaded(self, store), threads.map if store.converts else map)
+
+
+class _Loaded(Weights):
+    def __init__(self, loading: _Loading, store: _Store) -> None:
+        shape = loading.checkpoint.architecture
+        super().__init__(shape.hidden, shape.eps, shape.biased, loading.shard)
+        self._loading, self._backend, self._store = loading, loading.backend, store
 
     def vector(self, part: Part) -> Vector:
-        values = self._read(part)
-        values = values.dequantize() if isinstance(values, Blocks) else values
-        return self._backend.vector(values.t().flatten())
+        return self._backend.vector(self._numbers(part))
 
     def bias(self, part: Part) -> Vector | None:
-        return self._backend.vector(self._bias(part)) if part.role in self.biased else None
+        if part.role not in self.biased:
+            return None
+        name = self.name(part)
+        return self._backend.vector(self._store.numbers(f"{self._key(part)} bias", lambda to: to.bias(name, part)))
 
     def number(self, role: str) -> float:
-        return float(self._read(Part(role, (1,))))
+        return float(self._numbers(Part(role, (1,)))[0])
 
     def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
         return self._matrices(parts, kind)
@@ -74,54 +163,24 @@ class _Loaded(Weights):
         ]
 
     def head(self, part: Part, embedding: Matrix) -> Matrix:
-        return self.projection(part, kind="table")[0] if self._checkpoint.has_own_head() else embedding
+        [has_own] = self._store.numbers("has own head", lambda _: self._loading.checkpoint.has_own_head())
+        return self.projection(part, kind="table")[0] if has_own else embedding
 
     def constant(self, values: Sequence[float]) -> Vector:
-        return self._backend.vector(torch.tensor(values))
+        return self._backend.vector(np.array(values, np.float32))
 
     def rounded(self, factor: float) -> float:
-        return float(torch.tensor(factor).to(self._precision.weight_dtype(self._checkpoint.dtype)))
+        return float(self._store.numbers(f"rounded {factor}", lambda to: to.rounded(factor))[0])
+
+    def _key(self, *parts: Part) -> str:
+        return " ".join([str(self.layer), *(part.role for part in parts)])
+
+    def _numbers(self, part: Part) -> Floats:
+        return self._store.numbers(self._key(part), lambda to: to.vector(self.name(part), part))
 
     def _matrices(self, parts: Sequence[Part], kind: Kind, expert: int = 0) -> Projections:
-        """Neighbours of one format become one matrix."""
-        has_bias = kind != "table" and any(part.role in self.biased for part in parts)
-        bias = torch.cat([self._bias(part, expert) for part in parts]) if has_bias else None
-        bits = self._precision.bits(kind)
-        if bits and self.name(parts[0]) not in self._already_quantized:
-            matrices: Projections = (self._quantized(parts, bits, bias, expert),)
-        else:
-            read = (self._read(part, expert) for part in parts)
-            runs = [self._stacked(list(run)) for _, run in itertools.groupby(read, _format)]
-            shares = [None] * len(runs) if bias is None else bias.split([run.shape[0] for run in runs])
-            matrices = tuple(map(self._backend.matrix, runs, shares))
-        self._advance(sum(part.height * part.width for part in parts))
+        key = f"{self._key(*parts)} {expert}"
+        matrices = self._store.matrices(key, lambda to: to.matrices(self.layer, parts, kind, expert))
+        if self._store.converts:
+            self._loading.advance(sum(part.height * part.width for part in parts))
         return matrices
-
-    def _quantized(self, parts: Sequence[Part], bits: int, bias: torch.Tensor | None, expert: int) -> Matrix:
-        def blocks() -> Blocks:
-            read = [self._read(part, expert) for part in parts]
-            return quantize(read[0] if len(read) == 1 else torch.cat(read), bits)
-
-        if self._cache is None:
-            return self._backend.matrix(blocks(), bias)
-        name = self._checkpoint.stored_name(self.name(parts[0])) + (f".{expert}" if expert else "")
-        return self._cache.matrix(f"{name}.int{bits}", blocks, bias)
-
-    def _read(self, part: Part, expert: int = 0) -> Any:
-        return self._checkpoint.tensor(self.name(part), part.rows, part.columns, expert)
-
-    def _bias(self, part: Part, expert: int = 0) -> torch.Tensor:
-        """One that goes into a sum over the ranks is added by the first alone."""
-        if part.role not in self.biased or (part.columns and self.shard.rank):
-            return torch.zeros(part.height)
-        return torch.as_tensor(self._checkpoint.tensor(self.name(part).bias, part.rows, None, expert)).float()
-
-    def _stacked(self, parts: list[Any]) -> torch.Tensor | Blocks:
-        if isinstance(parts[0], Blocks):
-            return parts[0] if len(parts) == 1 else Blocks.stack(parts)
-        weight: torch.Tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return weight.to(self._precision.weight_dtype(weight.dtype))
-
-
-def _format(weight: torch.Tensor | Blocks) -> object:
-    return weight.format if isinstance(weight, Blocks) else weight.dtype

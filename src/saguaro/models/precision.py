@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
-from saguaro.models.blocks.weights import Kind
+from saguaro.models.blocks.weights import Kind, Name
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.shard import WHOLE, Shard
-from saguaro.ops.rules import BLOCK, KvShape, StateShape
+from saguaro.ops.blocks import NUMBER_BYTES, Encoding
+from saguaro.ops.rules import KvShape, StateShape
 
 # The errors of the embedding and the head reach the logits undamped.
 _BITS: dict[str, dict[Kind, int]] = {"int8": {"matrix": 8, "table": 8}, "int4": {"matrix": 4, "table": 8}}
@@ -24,36 +23,49 @@ class CacheBytes(NamedTuple):
 class Precision:
     dtype: str = "auto"
     quantization: str = "none"
+    kv_cache_dtype: str = "auto"
 
-    def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return stored if self.dtype == "auto" else getattr(torch, self.dtype)
+    @property
+    def of_weights(self) -> str:
+        """Names all that the weights depend on."""
+        return " ".join(word for word in (self.dtype, self.quantization) if word not in ("auto", "none")) or "as stored"
 
-    def kv_dtype(self, stored: torch.dtype) -> str:
+    def weight_dtype(self, stored: str) -> str:
+        return stored if self.dtype == "auto" else self.dtype
+
+    def kv_dtype(self, stored: str) -> str:
         """float16 has three more bits than bfloat16 where keys and values lie."""
-        exact = self.quantization == "none" and self.weight_dtype(stored) == torch.float32
+        if self.kv_cache_dtype != "auto":
+            return self.kv_cache_dtype
+        exact = self.quantization == "none" and self.weight_dtype(stored) == "float32"
         return "float32" if exact else "float16"
 
     def bits(self, kind: Kind) -> int | None:
         return _BITS.get(self.quantization, {}).get(kind)
 
-    def weight_bytes(self, checkpoint: Checkpoint) -> int:
-        given, plain = checkpoint.quantized_bits(), 8 * self.weight_dtype(checkpoint.dtype).itemsize
-        total = 0.0
-        for name, needed in checkpoint.architecture.tensors.items():
-            bits = self.bits(needed.kind)
-            total += needed.size * (given.get(name) or (bits + 16 / BLOCK if bits else plain))
-        return int(total / 8)
+    def weight_bytes(self, checkpoint: Checkpoint, on_gpu: bool = False) -> int:
+        return int(sum(self.tensor_bytes(checkpoint, on_gpu).values()))
+
+    def tensor_bytes(self, checkpoint: Checkpoint, on_gpu: bool = False) -> dict[Name, float]:
+        given, plain_bytes = checkpoint.quantized_encodings(), NUMBER_BYTES[self.weight_dtype(checkpoint.dtype)]
+
+        def bytes_each(name: Name, kind: Kind) -> float:
+            bits = self.bits(kind)
+            encoding = given.get(name) or (Encoding(bits=bits) if bits else None)
+            if encoding is None:
+                return plain_bytes
+            return (encoding.widened if on_gpu else encoding).bits_per_weight / 8
+
+        tensors = checkpoint.architecture.tensors
+        return {name: needed.size * bytes_each(name, needed.kind) for name, needed in tensors.items()}
 
     def cache_bytes(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> CacheBytes:
-        size = getattr(torch, self.kv_dtype(checkpoint.dtype)).itemsize
-        caches = checkpoint.architecture.caches(shard).values()
-        kv, states = (
-            [one for one in caches if isinstance(one, KvShape)],
-            [one for one in caches if isinstance(one, StateShape)],
-        )
+        dtype, caches = self.kv_dtype(checkpoint.dtype), checkpoint.architecture.caches(shard).values()
+        kv = [one for one in caches if isinstance(one, KvShape)]
+        states = [one for one in caches if isinstance(one, StateShape)]
+        window_bytes = sum(one.slot_bytes(dtype) for one in kv if one.is_windowed)
         return CacheBytes(
-            token=size * sum(one.numbers for one in kv if not one.is_windowed),
-            recent_token=size * sum(one.numbers for one in kv if one.is_windowed)
-            + sum(one.log_bytes for one in states),
+            token=sum(one.slot_bytes(dtype) for one in kv if not one.is_windowed),
+            recent_token=window_bytes + sum(one.log_bytes for one in states),
             state=sum(one.state_bytes for one in states),
         )

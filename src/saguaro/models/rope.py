@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from saguaro.arrays import Floats
 from saguaro.errors import ModelError
 from saguaro.models.config import Config
 
 logger = logging.getLogger(__name__)
 
 # They are worked out in float32, as in transformers: far into a context, the last bit shows.
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ into them are cut by outputs and those out of them by inputs, so a layer needs t
 
 from dataclasses import dataclass
 
-from saguaro.ops.rules import BLOCK
+from saguaro.ops.blocks import PIECE
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Shard:
 
     def units(self, length: int) -> range:
         """In whole blocks where it can be, so that quantised weights are the same as on one rank."""
-        return self.share(length, 1 if length % BLOCK or length < BLOCK * self.size else BLOCK)
+        return self.share(length, 1 if length % PIECE or length < PIECE * self.size else PIECE)
 
 
 WHOLE = Shard()

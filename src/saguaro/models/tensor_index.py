@@ -1,10 +1,9 @@
 """Finds each tensor that a model needs among those that its files hold, and reads it in our order of rows."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
 from saguaro.arrays import Ints
 from saguaro.errors import ModelError
@@ -14,7 +13,10 @@ from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.entries import Entry
 from saguaro.models.inventory import Needed
 from saguaro.models.naming import Naming, Stored
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Found(NamedTuple):
@@ -66,19 +68,22 @@ class TensorIndex:
                 raise ModelError(f"{key} is {entry.type.name}, unlike the experts beside it, which is not supported")
         return keys
 
-    def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> torch.Tensor | Blocks:
+    def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> "Tensor | Blocks":
+        import torch
+
         found, shape = self.found(name), self._needed[name].shape
         stored, entry = found.stored, self._entries[found.key_of(expert)]
         wanted = self._stored_rows(name, stored, _indices(rows or [range(shape[0])]))
         height, width = _as_matrix(self._stored_shape(name, stored))
         first = 0 if found.is_one_by_one else expert * height
-        values: torch.Tensor | Blocks
+        values: Tensor | Blocks
         if stored.is_transposed:
             values = torch.as_tensor(entry.read(first + np.arange(height), width)).T[wanted]
         else:
             values = entry.read(first + wanted, width)
         if columns and sum(map(len, columns)) < shape[1]:
-            values = values.columns(_indices(columns)) if isinstance(values, Blocks) else values[:, _indices(columns)]
+            cut = values.columns(_indices(columns)) if isinstance(values, Blocks) else values[:, _indices(columns)]
+            values = cut if isinstance(cut, Blocks) else torch.as_tensor(cut)
         if len(shape) > 1:
             return values
         vector = torch.as_tensor(values)[:, 0]

@@ -1,76 +1,121 @@
-"""Quantised matrices on disk, packed for the CPU kernels, so that a second start only reads them.
+"""The folder of converted models: one file for each model, precision and rank, within a limit on their total size."""
 
-A matrix is one file: a line of JSON, then its panels. One that is stale, damaged or of another
-version is rebuilt. The layout is the same for every instruction set.
-"""
-
-import logging
+import contextlib
+import math
 import os
-from collections.abc import Callable
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
-import msgspec
-import torch
 import xxhash
 
-from saguaro.ops.cpu import CpuBackend
-from saguaro.ops.cpu_layout import Format, Packed
-from saguaro.ops.quantize import Blocks
-from saguaro.ops.rules import Matrix
-from saguaro.storage import cache_path, write_atomically
+from saguaro.errors import OptionError
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.precision import Precision
+from saguaro.models.shard import Shard
+from saguaro.models.weight_file import Index, WeightFile, Writer
+from saguaro.storage import cache_folder, cache_path, written_atomically
 
-logger = logging.getLogger(__name__)
-
-# Raise it with any change to ops/quantize.py or ops/cpu_layout.py that changes the bytes.
-VERSION = 1
-_LONGEST_HEADER = 4096
-
-
-class _Header(msgspec.Struct):
-    version: int
-    source: str
-    format: Format
-    panels: int
-    checksum: int  # of the format and the panels
+LIMIT_VARIABLE = "SAGUARO_CACHE_LIMIT_GB"
+DEFAULT_LIMIT_GB = 100
+# A new entry leaves this much of the disk free, or as much as it takes itself if that is less.
+_SPARE_BYTES = 4 << 30
 
 
-class WeightCache:
-    def __init__(self, backend: CpuBackend, model: str, fingerprint: str) -> None:
-        """`model` names the entries, so that changed weights replace them. `fingerprint` notices the change."""
-        self._backend = backend
-        self._folder = cache_path("weights", model)
-        self._source = xxhash.xxh3_128_hexdigest(os.fsencode(fingerprint))
-        self._writable = True
+class Cached(NamedTuple):
+    path: Path
+    model: str
+    precision: str
+    size_bytes: int
+    last_used: float
 
-    def matrix(self, name: str, quantize: Callable[[], Blocks], bias: torch.Tensor | None) -> Matrix:
-        packed = self._read(name)
-        if packed is None:
-            packed = self._backend.pack(quantize())
-            self._write(name, packed)
-        return self._backend.adopt(packed, bias)
+    def remove(self) -> None:
+        """Engines that have it mapped go on undisturbed."""
+        if self.path.is_dir():
+            shutil.rmtree(self.path, ignore_errors=True)
+        else:
+            self.path.unlink(missing_ok=True)
 
-    def _read(self, name: str) -> Packed | None:
+
+def limit_bytes() -> float:
+    given = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT_GB)
+    with contextlib.suppress(ValueError):
+        if 0 <= (limit_gb := float(given)) <= math.inf:
+            return limit_gb * 1e9
+    raise OptionError(f"{LIMIT_VARIABLE} must be a number of gigabytes, 0 or more, not {given!r}")
+
+
+def contents() -> list[Cached]:
+    """The least recently used comes first."""
+    found = []
+    for path in cache_folder("weights").glob("*"):
+        with contextlib.suppress(OSError):  # another process has just removed it
+            # Version 1 kept a folder for each model.
+            size_bytes = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+            found.append(Cached(path, *_names(path), size_bytes, path.stat().st_mtime))
+    return sorted(found, key=lambda cached: cached.last_used)
+
+
+def _names(path: Path) -> tuple[str, str]:
+    try:
+        index = WeightFile(path).index
+    except (OSError, ValueError):
+        return "(damaged, or from another release)", ""
+    return index.model, index.precision
+
+
+class CacheEntry:
+    def __init__(self, checkpoint: Checkpoint, precision: Precision, shard: Shard) -> None:
+        self._checkpoint, self._precision, self._shard = checkpoint, precision, shard
+        # Changed weights keep the path, and so replace their entry.
+        self._path = cache_path("weights", str(checkpoint.location.resolve()), precision.of_weights, shard)
+
+    def open(self) -> WeightFile | None:
+        """None if the entry is missing, stale or damaged."""
         try:
-            with open(self._folder / name, "rb") as file:
-                header = msgspec.json.decode(file.readline(_LONGEST_HEADER), type=_Header)
-                size = os.fstat(file.fileno()).st_size - file.tell()
-                if (header.version, header.source) != (VERSION, self._source) or not 0 < header.panels <= size:
-                    return None
-                packed = Packed(self._backend.arena.take(header.panels, size // header.panels), header.format)
-                file.readinto(packed.panels.data)
-        except (OSError, ValueError, msgspec.DecodeError):
+            file = WeightFile(self._path)
+        except (OSError, ValueError):
             return None
-        return packed if _checksum(packed) == header.checksum else None
+        if file.index.source != self._source() or not file.is_intact():
+            return None
+        with contextlib.suppress(OSError):  # a cache may be shared and read-only
+            os.utime(self._path)
+        return file
 
-    def _write(self, name: str, packed: Packed) -> None:
-        header = _Header(VERSION, self._source, packed.format, len(packed.panels), _checksum(packed))
-        try:
-            if self._writable:
-                write_atomically(self._folder / name, [msgspec.json.encode(header), b"\n", packed.panels.data])
-        except OSError as error:
-            self._writable = False
-            logger.warning("The quantised weights cannot be kept for the next start: %s", error)
+    def can_be_kept(self) -> bool:
+        return self._path.exists() or not self._obstacle(contents())
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Writer]:
+        """Raises OSError if there is no room, even with every other entry gone."""
+        with contextlib.suppress(NotADirectoryError):
+            self._path.unlink(missing_ok=True)
+        others = contents()
+        if obstacle := self._obstacle(others):
+            raise OSError(obstacle)
+        while others and (self._obstacle([]) or sum(one.size_bytes for one in others) > limit_bytes() - self._size()):
+            others.pop(0).remove()
+        ranks = f", rank {self._shard.rank} of {self._shard.size}" * (self._shard.size > 1)
+        with written_atomically(self._path) as file:
+            writer = Writer(file, Index(self._checkpoint.name, self._precision.of_weights + ranks, self._source()))
+            yield writer
+            writer.finish()
 
-def _checksum(packed: Packed) -> int:
-    described = xxhash.xxh3_64_intdigest(msgspec.json.encode([packed.format, packed.panels.shape]))
-    return xxhash.xxh3_64_intdigest(packed.panels.data, seed=described)
+    def _obstacle(self, removable: list[Cached]) -> str | None:
+        size = self._size()
+        if size > limit_bytes():
+            return f"they take {size / 1e9:.1f} GB, and {LIMIT_VARIABLE} is {limit_bytes() / 1e9:g}"
+        folder = next(parent for parent in self._path.absolute().parents if parent.exists())
+        free = shutil.disk_usage(folder).free + sum(one.size_bytes for one in removable)
+        if size + min(size, _SPARE_BYTES) > free:
+            return f"they take {size / 1e9:.1f} GB, and the disk of {folder} has only {free / 1e9:.1f} GB free"
+        return None
+
+    def _size(self) -> int:
+        return self._precision.weight_bytes(self._checkpoint) // self._shard.size
+
+    def _source(self) -> str:
+        shape = self._checkpoint.architecture
+        described = repr((self._checkpoint.fingerprint, shape.tensors, shape.layers, shape.tied, shape.scales_by_width))
+        return xxhash.xxh3_128_hexdigest(os.fsencode(described))

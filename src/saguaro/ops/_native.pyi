@@ -16,17 +16,16 @@ _Tables = tuple[_Indices, _Indices, _Indices, int]
 
 LANES: int
 STRIP_PANELS: int
-INPUT_ALIGNMENT: int
 
 def instruction_sets() -> list[str]: ...
 def choose(scores: _Doubles, groups: _Ints, quotas: _Ints, chosen: NDArray[np.bool_], /) -> None: ...
 
-class Storage(enum.Enum):
+class Number(enum.Enum):
     float32 = 0
     float16 = 1
     bfloat16 = 2
-    int8 = 3
-    int4 = 4
+    power_of_two = 3
+    int8 = 4
 
 class Matrix:
     outputs: int
@@ -35,20 +34,20 @@ class Matrix:
         self,
         panels: NDArray[np.uint8],
         bias: _Floats | None,
-        storage: Storage,
-        block: int,
-        has_offset: bool,
-        wide_scales: bool,
+        encoding: tuple[Number, int, int, bool, int, int],
         outputs: int,
         inputs: int,
+        levels: Sequence[int],
+        factor_step: float,
+        factor_first: float,
     ) -> None: ...
 
 class Cache:
+    bytes: int
     kv_heads: int
     head_dim: int
-    def __init__(
-        self, data: NDArray[np.uint8], half: bool, slots: int, kv_heads: int, dim: int, padded: int, /
-    ) -> None: ...
+    def __init__(self, number: Number, slots: int, kv_heads: int, head_dim: int, /) -> None: ...
+    def place(self, data: NDArray[np.uint8], /) -> None: ...
 
 class Memory:
     floats: int

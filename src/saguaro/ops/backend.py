@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.kv.batch import Batch
+from saguaro.ops.blocks import Blocks
 from saguaro.ops.rules import (
     Activation,
     Attending,
@@ -24,8 +25,6 @@ from saguaro.ops.rules import (
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from saguaro.ops.quantize import Blocks
 
 # Float32, [rows, vocab]: a numpy array or a torch tensor, whichever the back end makes without a copy.
 # Callers use only what the two share: shape, indexing, arithmetic and tolist.
@@ -113,7 +112,7 @@ class Backend(Protocol):
     def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
         """Takes in a weight of [outputs, inputs], keeping no reference to it."""
 
-    def vector(self, values: "Tensor") -> Vector: ...
+    def vector(self, values: ArrayLike) -> Vector: ...
 
     def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Cache: ...
 

@@ -8,23 +8,24 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
+from numpy.typing import ArrayLike, NDArray
 
-from saguaro.arrays import Doubles, Flags, Ints
+from saguaro.arrays import Doubles, Flags, Floats, Ints
 from saguaro.errors import OptionError
 from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Cache, Matrix, Memory, Value
 from saguaro.ops.backend import Draws, Filter, Forward, Penalties, Ranking
-from saguaro.ops.cpu_layout import Arena, Format, Packed, kv_cache, pack_blocks, pack_dense, pad_outputs, state_cache
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks
+from saguaro.ops.cpu_memory import Arena, zeros
 from saguaro.ops.recorder import Recorder
 from saguaro.ops.rules import KvShape, StateShape
 
-Floats = NDArray[np.float32]
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 _PINNED: weakref.WeakValueDictionary[tuple[object, ...], _native.Machine] = weakref.WeakValueDictionary()
@@ -59,32 +60,28 @@ class CpuBackend:
             raise OptionError(f"SAGUARO_CPU_ISA is {self.isa!r}, but this CPU runs {', '.join(supported)}")
         self._machine = _machine(self.isa, threads, cores)
         self._wider = None if with_spare is None else _machine(self.isa, *with_spare)
-        self.arena = Arena()
+        self._arena = Arena()
 
-    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
-        return self.adopt(self.pack(weight), bias)
+    def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
+        from saguaro.ops.cpu_layout import pack
 
-    def pack(self, weight: Tensor | Blocks) -> Packed:
-        outputs, inputs = weight.shape
-        if isinstance(weight, Blocks):
-            header = (weight.offsets is not None, weight.scales.itemsize == 4)
-            format = Format(f"int{weight.bits}", weight.codes.shape[2], *header, outputs, inputs)
-            return Packed(pack_blocks(weight, self.arena), format)
-        format = Format(str(weight.dtype).removeprefix("torch."), 0, False, False, outputs, inputs)
-        return Packed(pack_dense(weight, self.arena), format)
+        packed = pack(weight, bias)
+        panels = self._arena.take(*packed.panels.shape)
+        panels[:] = packed.panels
+        return packed._replace(panels=panels, bias=None if packed.bias is None else self.vector(packed.bias)).native()
 
-    def adopt(self, packed: Packed, bias: Tensor | None = None) -> Matrix:
-        biases = None if bias is None else self.vector(pad_outputs(bias))
-        return Matrix(packed.panels, biases, _native.Storage[packed.format.storage], *packed.format[1:])
-
-    def vector(self, values: Tensor) -> Floats:
-        return values.float().numpy().copy()
+    def vector(self, values: ArrayLike) -> Floats:
+        return np.asarray(values, np.float32).copy()
 
     def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Cache:
-        return kv_cache(shape, slots, dtype)
+        cache = Cache(_native.Number[dtype], slots, shape.kv_heads, shape.head_dim)
+        cache.place(zeros(cache.bytes))
+        return cache
 
     def state_cache(self, shape: StateShape, states: int, slots: int) -> Memory:
-        return state_cache(shape, states, slots)
+        memory = Memory(states, slots, *shape)
+        memory.place(zeros(4 * memory.floats).view(np.float32))
+        return memory
 
     def copy_slots(self, caches: Sequence[Cache], sources: Sequence[int], destinations: Sequence[int]) -> None:
         self._machine.copy_slots(caches, sources, destinations)

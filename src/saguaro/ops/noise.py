@@ -1,10 +1,9 @@
 """Counter-based noise: a function of a 64-bit key and a token id, the same on every back end."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-_MASK = 2**64 - 1
+MASK = 2**64 - 1
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 STEP = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -12,9 +11,9 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 def derive(key: int, counter: int) -> int:
     """64 random bits, which may serve as a key in turn."""
-    z = (key + (counter + 1) * STEP) & _MASK
+    z = (key + (counter + 1) * STEP) & MASK
     for shift, factor in ROUNDS:
-        z = (z ^ z >> shift) * factor & _MASK
+        z = (z ^ z >> shift) * factor & MASK
     return z ^ z >> 31
 
 
@@ -30,24 +29,3 @@ def derive_each(keys: NDArray[np.uint64], counters: NDArray[np.int64]) -> NDArra
 def uniform(key: int) -> float:
     """The number in (0, 1) that a key stands for."""
     return ((key >> 12) + 0.5) * 2.0**-52
-
-
-def gumbel(key: int, vocab: int) -> torch.Tensor:
-    """The float64 noise of each token: `uniform(derive(key, token))`, made Gumbel.
-
-    With 52 bits it reaches 36, where the largest of 150,000 draws is near 12.
-    """
-    z = torch.arange(1, vocab + 1) * signed(STEP) + signed(key)
-    for shift, factor in ROUNDS:
-        z = (z ^ _shifted(z, shift)) * signed(factor)
-    small = (_shifted(z ^ _shifted(z, 31), 12).double() + 0.5) * 2.0**-52
-    return -torch.log(-torch.log1p(-small))
-
-
-def signed(bits: int) -> int:
-    """The int64 with the same 64 bits."""
-    return bits - (bits >> 63 << 64)
-
-
-def _shifted(z: torch.Tensor, shift: int) -> torch.Tensor:
-    return z >> shift & (_MASK >> shift)

@@ -4,16 +4,11 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import from_numpy
-
+from saguaro.arrays import Floats
 from saguaro.ops import _native
 from saguaro.ops._native import Cache, Matrix, Memory, Value
 from saguaro.ops.backend import Reduce
 from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, Routing
-
-Floats = NDArray[np.float32]
 
 
 class Recorder:
@@ -100,6 +95,8 @@ class Recorder:
         return self._record(self.program.outputs, x, width=x.width, outputs_only=True)
 
     def all_reduce(self, x: Value, reduce: Reduce) -> Value:
+        from torch import from_numpy
+
         self.program.visit(x, lambda rows: reduce(from_numpy(rows)))
         return x
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,9 +15,9 @@ from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.kv.batch import POSITION, TOKEN, Batch
 from saguaro.ops import reference_experts, reference_mixers
 from saguaro.ops.backend import Draws, Filter, Forward, Penalties, Ranking, Reduce
-from saguaro.ops.noise import gumbel
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks
 from saguaro.ops.reference_mixers import Memory
+from saguaro.ops.reference_noise import gumbel
 from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, KvShape, Matrix, Routing, StateShape
 
 
@@ -111,11 +111,12 @@ class TorchBackend:
         self.device = torch.device(device)
 
     def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
-        dense = weight.dequantize() if isinstance(weight, Blocks) else weight
+        dense = torch.from_numpy(weight.dequantize()) if isinstance(weight, Blocks) else weight
         return PlainMatrix(dense.to(self.device, copy=True), None if bias is None else self.vector(bias))
 
-    def vector(self, values: Tensor) -> Tensor:
-        return values.to(self.device, torch.float32, copy=True)
+    def vector(self, values: ArrayLike) -> Tensor:
+        own = values if isinstance(values, Tensor) else torch.tensor(values)
+        return own.to(self.device, torch.float32, copy=True)
 
     def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Tensor:
         return torch.empty(2, slots, shape.kv_heads, shape.head_dim, dtype=getattr(torch, dtype), device=self.device)

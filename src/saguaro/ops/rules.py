@@ -9,8 +9,6 @@ Vector = Any
 Cache = Any
 # Several projections of one input. They are one matrix, unless a file has quantised them differently.
 Projections = tuple[Matrix, ...]
-# The inputs that share a scale in the weights that we quantise.
-BLOCK = 32
 
 
 class Activation(NamedTuple):
@@ -74,9 +72,10 @@ class KvShape(NamedTuple):
     head_dim: int
     is_windowed: bool = False
 
-    @property
-    def numbers(self) -> int:
-        return 2 * self.kv_heads * self.head_dim
+    def slot_bytes(self, dtype: str) -> int:
+        """In int8, each head's key and value have a float32 scale."""
+        head_bytes = {"float32": 4 * self.head_dim, "float16": 2 * self.head_dim, "int8": self.head_dim + 4}
+        return 2 * self.kv_heads * head_bytes[dtype]
 
 
 class StateShape(NamedTuple):

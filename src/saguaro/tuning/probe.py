@@ -11,7 +11,7 @@ import msgspec
 
 from saguaro.ops.backend import Draws
 from saguaro.runtime.runner import Runner
-from saguaro.storage import cache_path, write_atomically
+from saguaro.storage import cache_path, written_atomically
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 
@@ -61,8 +61,9 @@ def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
         if stored.version == VERSION and all(curve and min(curve.values()) > 0 for curve in curves):
             return stored.timing
     timing = measure()
-    with contextlib.suppress(OSError):  # it is then measured again next time
-        write_atomically(path, [msgspec.json.encode(_Stored(VERSION, timing))])
+    # If it cannot be kept, it is measured again next time.
+    with contextlib.suppress(OSError), written_atomically(path) as file:
+        file.write(msgspec.json.encode(_Stored(VERSION, timing)))
     return timing
 
 

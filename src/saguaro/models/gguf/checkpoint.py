@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 
 from saguaro.errors import ModelError
 from saguaro.models.architecture import Architecture
@@ -20,7 +20,10 @@ from saguaro.models.gguf.header import Header, read_header
 from saguaro.models.gguf.names import split_names
 from saguaro.models.naming import GGUF
 from saguaro.models.tensor_index import TensorIndex
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks, Encoding
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 # A file names one end token. llama.cpp also stops at these, and files rely on that.
@@ -57,7 +60,7 @@ class GgufCheckpoint(Checkpoint):
         self.eos_ids = _end_ids(metadata, (*_END_TOKENS, *self.family.end_tokens), self.architecture.vocab)
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> str:
         first = next(
             name for name, needed in self.architecture.tensors.items() if needed.kind == "matrix" and name.layer == 0
         )
@@ -69,19 +72,22 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.quantized_bits())
+        return bool(self._encodings)
 
     def fetch(self, before_download: Callable[[], object]) -> None:
         """The architecture is in the same file as the weights, so they are here already."""
 
-    def quantized_bits(self) -> dict[Name, float]:
+    def quantized_encodings(self) -> dict[Name, Encoding]:
+        return self._encodings
+
+    @cached_property
+    def _encodings(self) -> dict[Name, Encoding]:
         types = {name: self._index.entry(name).type for name in self.architecture.tensors}
-        bits = {kind: kind.loaded_bits for kind in set(types.values()) if kind.unpack}
-        return {name: bits[kind] for name, kind in types.items() if kind in bits}
+        return {name: kind.encoding for name, kind in types.items() if kind.unpack}
 
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> torch.Tensor | Blocks:
+    ) -> "Tensor | Blocks":
         return self._index.read(name, rows, columns, expert)
 
     def stored_name(self, name: Name) -> str:
@@ -150,7 +156,8 @@ def _rope_divisors(entries: Mapping[str, Entry]) -> list[float] | None:
         return None
     if entry.type.name != "F32" or len(entry.shape) != 1 or not entry.shape[0]:
         raise ModelError(f"{entry.path} is damaged: {_ROPE_DIVISORS} is no vector of floats; fetch it again")
-    return torch.as_tensor(entry.read(np.arange(entry.shape[0]), 1)).flatten().tolist()
+    divisors: list[float] = entry.raw(np.arange(entry.shape[0]), 1).view(np.float32).ravel().tolist()
+    return divisors
 
 
 def _end_ids(metadata: Mapping[str, Any], texts: Sequence[str], vocab: int) -> frozenset[int]:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from saguaro.kv.batch import Batch
 from saguaro.ops.backend import Draws, Filter, Forward, Ranking
+from saguaro.ops.blocks import Blocks
 from saguaro.ops.cuda import draw
 from saguaro.ops.cuda.graphs import Passes
 from saguaro.ops.cuda.ops import CudaOps
 from saguaro.ops.cuda.product import QuantizedMatrix
-from saguaro.ops.quantize import Blocks
 from saguaro.ops.reference import PlainMatrix, TorchBackend
 
 # Rows that are filtered together. Each takes several float64 copies of the vocabulary.

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saguaro.ops.quantize import Blocks
+from saguaro.ops.blocks import Blocks
 
 # Narrow, so that even a draft's matrices give every multiprocessor a program.
 _BLOCK_N, _BLOCK_K = 32, 128
@@ -25,23 +25,24 @@ class QuantizedMatrix:
 
     @staticmethod
     def of(weight: Blocks, bias: Tensor | None, device: torch.device) -> "QuantizedMatrix":
-        codes = weight.codes.to(device).flatten(1)
-        if weight.bits == 4:
+        widened = weight.encoding.widened
+        codes = torch.from_numpy(weight.values()).to(device).flatten(1)
+        if widened.bits == 4:
             codes = codes[:, 0::2] & 15 | codes[:, 1::2] << 4
-        offsets = None if weight.offsets is None else weight.offsets.to(device).contiguous()
-        scales = weight.scales.to(device).contiguous()
-        return QuantizedMatrix(
-            codes.contiguous(), scales, offsets, bias, weight.bits, weight.codes.shape[2], weight.inputs
-        )
+        dtype = getattr(torch, widened.number)
+        scales, *offsets = (torch.from_numpy(own).to(device, dtype).contiguous() for own in weight.block_scales())
+        offset = offsets[0] if offsets else None
+        return QuantizedMatrix(codes.contiguous(), scales, offset, bias, widened.bits, widened.block, weight.inputs)
 
     def channels(self, index: Tensor) -> Tensor:
         """Some rows, in float32."""
         codes = self.codes[index]
         if self.bits == 4:
             codes = torch.stack([codes << 4 >> 4, codes >> 4], -1) & (-1 if self.offsets is None else 15)
-        offsets = None if self.offsets is None else self.offsets[index]
-        blocks = codes.reshape(len(index), -1, self.block)
-        return Blocks(blocks, self.scales[index], offsets, self.bits, self.inputs).dequantize().contiguous()
+        weights = codes.reshape(len(index), -1, self.block) * self.scales[index].float()[..., None]
+        if self.offsets is not None:
+            weights += self.offsets[index].float()[..., None]
+        return weights.flatten(1)[:, : self.inputs].contiguous()
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,0 +1,158 @@
+// What the two kinds of quantised product share: unpacking codes, and storing inputs that have been rounded to int8.
+//
+// Both keep the codes of 32 inputs in registers while every row of a tile goes by. The rows' running sums lie in
+// the first cache. ops/cpu_layout.py describes the layout.
+#pragma once
+
+// Enough rows to hide the unpacking, few enough that their inputs stay in the second cache.
+constexpr int kQuantizedTileRows = 32;
+// A 32-bit word of a lane holds a field for each input of a group of four.
+constexpr int kPieceGroups = kPieceInputs / 4;
+constexpr int kVectorBytes = 4 * kLanes;
+
+// One group of a run of packed fields, a byte each, moved up by `Place` bits.
+template <int Bits, int Groups, int Place = 0>
+INLINE Words unpack(const uint8_t* run, int group) {
+  if constexpr (8 % Bits) {
+    constexpr int kLow = Bits > 4 ? 4 : 2;
+    const uint8_t* high = run + Groups * kLow / 8 * kVectorBytes;
+    return unpack<kLow, Groups>(run, group) | unpack<Bits - kLow, Groups, kLow>(high, group);
+  } else {
+    const Words words = read<Words>(run + group * Bits / 8 * kVectorBytes);
+    const int shift = group * Bits % 8 - Place;
+    return (shift < 0 ? words << -shift : words >> shift) & (((1u << Bits) - 1) << Place) * 0x01010101u;
+  }
+}
+
+INLINE Reg to_floats(Ints x) { return __builtin_convertvector(x, Reg); }
+INLINE Reg byte_of(Words x, int index) { return to_floats(Ints(x >> 8 * index & 255)); }
+INLINE Reg repeated(float x) { return x - Reg{}; }
+
+// The panels that a product reads side by side, as columns of one register each.
+struct Strip {
+  const uint8_t* at;
+  size_t apart;
+
+  static constexpr int kPanels = kColumns / kParts;
+
+  Strip(const Matrix& matrix, int panel, int step)
+      : at(matrix.data + panel * matrix.panel_bytes), apart(step * matrix.panel_bytes) {}
+
+  // A column's part of the vector that starts `offset` bytes on, in which a lane has `lane_bytes`.
+  INLINE const uint8_t* of(int column, int offset, int lane_bytes = 4) const {
+    return at + column / kParts * apart + offset + column % kParts * kRegisterLanes * lane_bytes;
+  }
+
+  template <int Bytes>
+  INLINE void prefetch(int offset) const {
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) prefetch_after<Bytes>(at + panel * apart + offset);
+  }
+
+  template <Number N>
+  INLINE Reg numbers(int column, int offset) const {
+    const uint8_t* from = of(column, offset, bytes_of(N));
+    if constexpr (N == Number::kFloat32) return read<Reg>(from);
+    if constexpr (N == Number::kFloat16) return widen(reinterpret_cast<const Half*>(from));
+    // Two to the power of the byte less 128. The lowest two are subnormal.
+    const Words exponent = Words(widen(reinterpret_cast<const int8_t*>(from))) & 255;
+    return Reg(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+  }
+};
+
+// The integer weights of one piece of a strip.
+template <Encoding E>
+struct Codes {
+  static constexpr int kValueBits = E.level_bits ? E.level_bits : E.bits;
+  // Weights are unsigned here, and this one stands for zero.
+  static constexpr int kZero = E.has_offset && kValueBits < 8 ? 0 : 1 << (kValueBits - 1);
+  static constexpr int kBytes = kPieceGroups * E.bits / 8 * kVectorBytes;
+  static constexpr int kBlocks = kPieceInputs / E.block, kBlockGroups = E.block / 4;
+  using Products = Dot<kValueBits>;
+
+  // One row's inputs. With two planes, each is from -8 to 8, and a value is the first plus 16 times the second.
+  struct Values {
+    int8_t planes[Products::kPlanes][kPieceInputs];
+
+    INLINE void set(int first, Floats rounded) {
+      if constexpr (Products::kPlanes == 2) {
+        const Floats high = round(rounded * splat(1.0f / 16));
+        store(planes[0] + first, fma(high, splat(-16), rounded));
+        store(planes[1] + first, high);
+      } else {
+        store(planes[0] + first, rounded);
+      }
+    }
+  };
+
+  // What takes the zero point out of a block's sum, given the total of its values.
+  static INLINE int32_t correction(int32_t total) { return (Products::kBias - kZero) * total; }
+
+  Columns<Words> groups[kPieceGroups];
+
+  INLINE Codes(const Matrix& matrix, const Strip& strip, int offset) {
+    UNROLL for (int group = 0; group < kPieceGroups; ++group) {
+      UNROLL for (int c = 0; c < kColumns; ++c) {
+        groups[group][c] = unpack<E.bits, kPieceGroups>(strip.of(c, offset), group);
+        if constexpr (E.level_bits > 0) groups[group][c] = look_up(matrix.levels, groups[group][c]);
+      }
+    }
+  }
+
+  // Adds the products of one block with R rows, which lie `row_bytes` apart.
+  template <int R>
+  INLINE void add(int block, const Values& values, size_t row_bytes, Columns<Ints>* sums) const {
+    Products::template add<kBlockGroups, R>(groups + block * kBlockGroups, values.planes[0] + block * E.block,
+                                            row_bytes, sums);
+  }
+
+  // Calls body.template operator()<R>(first) for runs of R rows.
+  template <typename Body>
+  static INLINE void each_run(int rows, Body body) {
+    for (int first = 0; first < rows; first += Products::kRows) {
+      with_constant<Products::kRows>(rows - first, [&]<int R>() ALWAYS { body.template operator()<R>(first); });
+    }
+  }
+
+  // One lane's weights, for an embedding. The piece has `count` inputs that are not padding.
+  void read(int lane, const Columns<Reg>* scales, const Columns<Reg>* offsets, int count, float* out) const {
+    const int column = lane / kRegisterLanes, within = lane % kRegisterLanes;
+    for (int i = 0; i < smaller(count, kPieceInputs); ++i) {
+      const int code = groups[i / 4][column][within] >> 8 * (i % 4) & 255;
+      out[i] = scales[i / E.block][column][within] * (code - kZero);
+      if constexpr (E.has_offset) out[i] += offsets[i / E.block][column][within];
+    }
+  }
+};
+
+// Below this scale the reciprocal overflows, and the inputs count as zero.
+INLINE float inverse_of(float scale) { return scale > 0x1p-120f ? 1 / scale : 0; }
+
+// Makes a product of a format that rounds and multiplies kStepInputs inputs at a time.
+template <typename Format>
+struct Quantized : Format {
+  using Inputs = typename Format::Inputs;
+
+  // Writes [step][row].
+  static void prepare(const Matrix& matrix, Rows tile, uint8_t* prepared) {
+    Inputs* to = reinterpret_cast<Inputs*>(prepared);
+    for (int input = 0; input < matrix.inputs; input += Format::kStepInputs) {
+      for (int row = 0; row < tile.count; ++row) Format::round_inputs(tile[row] + input, matrix.inputs - input, *to++);
+    }
+  }
+
+  static void multiply(const Matrix& matrix, const uint8_t* prepared, int first_panel, int step, Rows out) {
+    for (int panel = first_panel; panel < first_panel + kStripPanels * step; panel += Strip::kPanels * step) {
+      Columns<Reg> sums[Format::kTileRows];
+      for (int r = 0; r < out.count; ++r) {
+        UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = Reg{};
+      }
+      const Inputs* inputs = reinterpret_cast<const Inputs*>(prepared);
+      Format::add_products(matrix, Strip(matrix, panel, step), inputs, out.count, sums);
+      for (int r = 0; r < out.count; ++r) {
+        UNROLL for (int p = 0; p < Strip::kPanels; ++p) {
+          store_panel(matrix, panel + p * step, read<Floats>(&sums[r][p * kParts]), out[r]);
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,84 @@
+// What the x86 instruction sets share. Each names its intrinsics through X86, at its own width.
+#pragma once
+
+INLINE Reg fused(Reg a, Reg b, Reg c) { return X86(fmadd_ps)(a, b, c); }
+
+INLINE Words look_up(const uint8_t* table, Words indices) {
+  Words repeated;
+  UNROLL for (int i = 0; i < kRegisterLanes; ++i) repeated[i] = read<uint32_t>(table + i % 4 * 4);
+  return Words(X86(shuffle_epi8)(Integers(repeated), Integers(indices)));
+}
+
+INLINE Integers four_inputs(const int8_t* values) { return X86(set1_epi32)(read<int32_t>(values)); }
+
+#if defined(__AVX512VNNI__)
+
+INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
+  return Ints(X86(dpwssd_epi32)(Integers(sums), Integers(pairs), X86(set1_epi32)(read<int32_t>(two))));
+}
+
+template <int Bits>
+struct Dot {
+  static constexpr int kPlanes = 1, kRows = 4, kBias = 0;
+
+  // A sum is a chain of dependent instructions, so those of all the rows and columns advance together.
+  template <int Groups, int R>
+  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+    UNROLL for (int group = 0; group < Groups; ++group) {
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Integers x = four_inputs(values + r * row_bytes + 4 * group);
+        UNROLL for (int c = 0; c < kColumns; ++c) {
+          // Around the intrinsic, GCC copies the sum to another register and back.
+          Ints sum = sums[r][c];
+          asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes[group][c]), "v"(x));
+          sums[r][c] = sum;
+        }
+      }
+    }
+  }
+};
+
+#else
+
+INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
+  return sums + Ints(X86(madd_epi16)(Integers(pairs), X86(set1_epi32)(read<int32_t>(two))));
+}
+
+// Without VNNI, products are summed in 16 bits for as long as those cannot overflow.
+template <int Bits>
+struct Dot {
+  // Not even two products of whole bytes fit, so against 8-bit codes an input comes as two nibbles.
+  static constexpr int kPlanes = Bits == 8 ? 2 : 1;
+  static constexpr int kRows = Bits <= 4 ? 4 : 2, kBias = 0;
+  static constexpr int kSafeGroups = 32767 / (2 * ((1 << Bits) - 1) * (kPlanes == 2 ? 8 : 127));
+
+  template <int Groups, int R>
+  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+    constexpr int kRun = kSafeGroups < Groups ? kSafeGroups : Groups;
+    UNROLL for (int first = 0; first < Groups; first += kRun) {
+      Columns<Integers> narrow[R][kPlanes] = {};
+      UNROLL for (int group = first; group < first + kRun; ++group) {
+        UNROLL for (int r = 0; r < R; ++r) {
+          UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+            const Integers x = four_inputs(values + r * row_bytes + plane * kPieceInputs + 4 * group);
+            UNROLL for (int c = 0; c < kColumns; ++c) {
+              Integers sum = X86(add_epi16)(narrow[r][plane][c], X86(maddubs_epi16)(Integers(codes[group][c]), x));
+              // This keeps the compiler from working ahead, for which it has no registers.
+              asm volatile("" : "+v"(sum));
+              narrow[r][plane][c] = sum;
+            }
+          }
+        }
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+          UNROLL for (int c = 0; c < kColumns; ++c) {
+            sums[r][c] += Ints(X86(madd_epi16)(narrow[r][plane][c], X86(set1_epi16)(1 << 4 * plane)));
+          }
+        }
+      }
+    }
+  }
+};
+
+#endif

@@ -1,0 +1,146 @@
+"""Weights as blocks of small integers, in a form that belongs to no back end.
+
+A weight is `scale * value + offset`. A block of 16 or 32 consecutive inputs shares the scale and the offset.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from saguaro.arrays import Bytes, Floats, Ints
+
+# A power of two is stored as one byte: its exponent plus 128.
+Number = Literal["float32", "float16", "bfloat16", "power_of_two"]
+NUMBER_BYTES: dict[str, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "power_of_two": 1}
+PIECE, SUPER_BLOCK = 32, 256
+
+
+class Encoding(NamedTuple):
+    """How a matrix holds its weights. csrc/encodings.h lists those that have a CPU kernel."""
+
+    number: Number = "float16"  # of the weights; or if those are codes, of their scales and offsets
+    bits: int = 0  # of a code
+    block: int = 32
+    has_offset: bool = False
+    # If there are levels, a code picks its value among them. Otherwise the value is the code less the zero point.
+    levels: tuple[int, ...] = ()
+    # If there are factors, a super-block has one scale and one offset, and each block stores factors of these.
+    factor_bits: int = 0
+    # A scale's factor that is stored as n is first + n * step.
+    factor_step: float = 1.0
+    factor_first: float = 0.0
+
+    @property
+    def level_bits(self) -> int:
+        """Without VNNI, products with small levels take half the time."""
+        if not self.levels:
+            return 0
+        return 5 if self.bits == 4 and not self.factor_bits and max(map(abs, self.levels)) < 16 else 8
+
+    @property
+    def zero_point(self) -> int:
+        """Added to a value, it makes it unsigned."""
+        bits = self.level_bits or self.bits
+        return 0 if self.has_offset and bits < 8 else 1 << bits - 1
+
+    @property
+    def span(self) -> int:
+        """The inputs whose codes are stored together with their scales."""
+        return SUPER_BLOCK if self.factor_bits else PIECE
+
+    @property
+    def bits_per_weight(self) -> float:
+        number_bits = 8 * NUMBER_BYTES[self.number]
+        if not self.bits:
+            return number_bits
+        each = self.factor_bits / self.block + number_bits / (SUPER_BLOCK if self.factor_bits else self.block)
+        return self.bits + each * (1 + self.has_offset)
+
+    @property
+    def widened(self) -> "Encoding":
+        """The nearest with 4 or 8 bits, no levels and a float for each scale. GPUs hold weights so."""
+        # A float32 holds a float16 times a factor exactly.
+        number: Number = "float16" if self.number == "float16" and not self.factor_bits else "float32"
+        return Encoding(number, 4 if self.bits <= 4 and not self.levels else 8, self.block, self.has_offset)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    encoding: Encoding
+    inputs: int  # the last span may be padded
+    codes: Bytes  # [outputs, spans, inputs of a span]
+    # In these two, the third dimension has the scales, and then the offsets if there are any.
+    scales: NDArray[Any]  # [outputs, spans, 1 or 2, blocks of a span], or with factors [..., 1]
+    factors: Bytes  # [outputs, spans, 1 or 2, blocks of a span], or without factors [..., 0]
+
+    @staticmethod
+    def of(
+        encoding: Encoding, codes: Bytes, scales: list[NDArray[Any]], factors: list[Bytes] | None = None
+    ) -> "Blocks":
+        """From arrays that each have a row for each output, and their contents in the order of the inputs."""
+        outputs, inputs = len(codes), codes[0].size
+        shape = (outputs, inputs // encoding.span, -1)
+        by_span = np.stack([own.reshape(shape) for own in scales], 2)
+        if factors is None:
+            return Blocks(encoding, inputs, codes.reshape(shape), by_span, np.empty((*by_span.shape[:3], 0), np.uint8))
+        return Blocks(encoding, inputs, codes.reshape(shape), by_span, np.stack([x.reshape(shape) for x in factors], 2))
+
+    @staticmethod
+    def stack(parts: "list[Blocks]") -> "Blocks":
+        """They have one encoding."""
+        arrays = map(np.concatenate, zip(*(part._arrays for part in parts), strict=True))
+        return Blocks(parts[0].encoding, parts[0].inputs, *arrays)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.inputs
+
+    @property
+    def _arrays(self) -> tuple[NDArray[Any], ...]:
+        return self.codes, self.scales, self.factors
+
+    def values(self) -> NDArray[np.int8]:
+        """[outputs, blocks, inputs of a block]"""
+        encoding = self.encoding
+        codes = self.codes.reshape(len(self.codes), -1, encoding.block)
+        if encoding.levels:
+            return np.array(encoding.levels, np.int8)[codes]
+        return (codes - np.uint8(encoding.zero_point)).view(np.int8)
+
+    def block_scales(self) -> list[Floats]:
+        """Each block's scale, and its offset if it has one, as [outputs, blocks]."""
+        encoding = self.encoding
+        if encoding.number == "power_of_two":
+            numbers = np.ldexp(np.float32(1), self.scales.astype(np.int32) - 128)
+        else:
+            numbers = self.scales.astype(np.float32)
+        if encoding.factor_bits:
+            factors = self.factors.astype(np.float32)
+            factors[:, :, 0] = encoding.factor_first + factors[:, :, 0] * encoding.factor_step
+            numbers = numbers * factors
+        return [numbers[:, :, kind].reshape(len(numbers), -1) for kind in range(numbers.shape[2])]
+
+    def dequantize(self) -> Floats:
+        scales, *offsets = self.block_scales()
+        weight: Floats = sum((own[..., None] for own in offsets), self.values() * scales[..., None])
+        return weight.reshape(len(weight), -1)[:, : self.inputs]
+
+    def columns(self, inputs: Ints) -> "Blocks | Floats":
+        """Where the cut goes through a span, the same values in a wider form."""
+        span = self.encoding.span
+        kept = inputs[::span] // span
+        if np.array_equal(inputs, (kept[:, None] * span + np.arange(span)).ravel()):
+            return Blocks(self.encoding, len(inputs), *(array[:, kept] for array in self._arrays))
+        return self._without_factors().columns(inputs) if self.encoding.factor_bits else self.dequantize()[:, inputs]
+
+    def _without_factors(self) -> "Blocks":
+        """In one of two encodings, so that the CPU needs few kernels for this rare case."""
+        narrow = Encoding("float32", bits=4, has_offset=True)
+        encoding = narrow if self.encoding.widened == narrow else narrow._replace(bits=8, block=16)
+        scales, *offsets = self.block_scales()
+        both = [scales, offsets[0] if offsets else np.zeros_like(scales)]
+        codes = self.values().view(np.uint8) + np.uint8(encoding.zero_point)
+        repeats = self.encoding.block // encoding.block
+        return replace(Blocks.of(encoding, codes, [own.repeat(repeats, 1) for own in both]), inputs=self.inputs)

@@ -1,0 +1,47 @@
+"""Memory for the CPU kernels, taken from the system so that a page costs nothing until it is written."""
+
+import contextlib
+import math
+import mmap
+import threading
+
+import numpy as np
+
+from saguaro.arrays import Bytes
+from saguaro.errors import CapacityError
+
+HUGE_PAGE_BYTES = 2 << 20
+
+
+def zeros(size_bytes: int, in_huge_pages: bool = False) -> Bytes:
+    try:
+        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise CapacityError(f"not enough memory for another {size_bytes / 1e9:.2f} GB: {error}") from None
+    if in_huge_pages:
+        ask_for_huge_pages(memory)
+    return np.frombuffer(memory, np.uint8)
+
+
+def ask_for_huge_pages(memory: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them to ask for
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+class Arena:
+    """Hands out zeroed memory from long stretches of huge pages, which small matrices then share."""
+
+    _STRETCH_BYTES = 128 << 20
+
+    def __init__(self) -> None:
+        self._rest: Bytes = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
+
+    def take(self, *shape: int) -> Bytes:
+        size = math.prod(shape)
+        with self._lock:
+            if size > len(self._rest):
+                whole = zeros(max(size, self._STRETCH_BYTES) + HUGE_PAGE_BYTES, in_huge_pages=True)
+                self._rest = whole[-whole.ctypes.data % HUGE_PAGE_BYTES :]
+            taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return taken.reshape(shape)
