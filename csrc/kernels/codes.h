@@ -108,8 +108,12 @@ struct Codes {
   // Calls body.template operator()<R>(first) for runs of R rows.
   template <typename Body>
   static INLINE void each_run(int rows, Body body) {
-    for (int first = 0; first < rows; first += Products::kRows) {
-      with_constant<Products::kRows>(rows - first, [&]<int R>() ALWAYS { body.template operator()<R>(first); });
+    constexpr int kRows = Products::kRows;
+    int first = 0;
+    for (; first + kRows <= rows; first += kRows) body.template operator()<kRows>(first);
+    if constexpr (kRows > 1) {
+      if (first < rows)
+        with_constant<kRows - 1>(rows - first, [&]<int R>() ALWAYS { body.template operator()<R>(first); });
     }
   }
 

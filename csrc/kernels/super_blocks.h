@@ -14,6 +14,7 @@ struct SuperBlocks {
   static constexpr int kPieces = kSuperInputs / kPieceInputs, kBlocks = kSuperInputs / E.block;
   // With one more, a block's total would not fit 16 bits.
   static constexpr int kMostExtraBits = 3;
+  static constexpr int kRowsInFirstCache = 8;
   static constexpr int kScaleBytes = kLanes * bytes_of(E.number);
   static constexpr int kFactorsAt = (E.has_offset ? 2 : 1) * kScaleBytes;
   static constexpr int kFactorGroups = (E.has_offset ? 2 : 1) * kBlocks / 4;
@@ -120,6 +121,13 @@ struct SuperBlocks {
     }
   }
 
+  // A piece takes a little of each row, a pattern that the processor does not foresee.
+  static INLINE void prefetch_part(const Inputs* next, int rows, int piece) {
+    const size_t bytes = rows * sizeof(Inputs) / kPieces;
+    const char* part = reinterpret_cast<const char*>(next) + piece * bytes;
+    for (size_t line = 0; line < bytes; line += kCacheLineBytes) __builtin_prefetch(part + line);
+  }
+
   static INLINE void add_products(const Matrix& matrix, Strip strip, const Inputs* x, int rows, Columns<Reg>* sums) {
     Columns<Reg> scales[kBlocks], parts[kTileRows];
     for (int input = 0; input < matrix.inputs; input += kStepInputs, strip.at += kWeightBytes, x += rows) {
@@ -127,6 +135,7 @@ struct SuperBlocks {
       start(strip, x, rows, parts);
       _Pragma("GCC unroll 1") for (int piece = 0; piece < kPieces; ++piece) {
         strip.prefetch<kWeightBytes / kPieces>(piece * (kWeightBytes / kPieces));
+        if (rows > kRowsInFirstCache) prefetch_part(x + rows, rows, piece);
         const Weights codes(matrix, strip, kHeaderBytes + piece * Weights::kBytes);
         Weights::each_run(
             rows, [&]<int R>(int first) ALWAYS { add_piece<R>(codes, scales, x + first, piece, parts + first); });

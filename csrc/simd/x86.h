@@ -19,7 +19,8 @@ INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
 
 template <int Bits>
 struct Dot {
-  static constexpr int kPlanes = 1, kRows = 4, kBias = 0;
+  // With more rows the registers run out, which costs more than the longer chains.
+  static constexpr int kPlanes = 1, kRows = 2, kBias = 0;
 
   // A sum is a chain of dependent instructions, so those of all the rows and columns advance together.
   template <int Groups, int R>

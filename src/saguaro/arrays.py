@@ -9,7 +9,7 @@ Ints = NDArray[np.int64]
 Doubles = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Floats = NDArray[np.float32]
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]  # of uint8, which the stubs of numpy lose track of in arithmetic
 
 # A named tuple of arrays that have the same length.
 Table = TypeVar("Table", bound=tuple[Any, ...])

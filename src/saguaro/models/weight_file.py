@@ -103,7 +103,8 @@ class WeightFile:
             self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         ask_for_huge_pages(self._memory)
         self._end = len(self._memory) - _TRAILER.size
-        length, self._checksum, version = _TRAILER.unpack_from(self._memory, self._end)
+        length, checksum, version = _TRAILER.unpack_from(self._memory, self._end)
+        self._checksum: int = checksum
         if version != VERSION or length > self._end:
             raise ValueError("another version")
         try:
@@ -119,10 +120,11 @@ class WeightFile:
         return self._array(self.index.numbers[key], np.float32)
 
     def matrices(self, key: str) -> list[Packed]:
-        return [
-            Packed(encoding, outputs, inputs, self._array(panels, np.uint8), bias and self._array(bias, np.float32))
-            for encoding, outputs, inputs, panels, bias in self.index.matrices[key]
-        ]
+        return [self._packed(matrix) for matrix in self.index.matrices[key]]
 
-    def _array(self, array: _Array, dtype: type) -> Any:
+    def _packed(self, matrix: _Matrix) -> Packed:
+        bias = None if matrix.bias is None else self._array(matrix.bias, np.float32)
+        return Packed(matrix.encoding, matrix.outputs, matrix.inputs, self._array(matrix.panels, np.uint8), bias)
+
+    def _array(self, array: _Array, dtype: type) -> NDArray[Any]:
         return np.frombuffer(self._memory, dtype, math.prod(array.shape), array.start).reshape(array.shape)
