@@ -5,10 +5,11 @@ import time
 from copy import copy
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.recording import Text, read_scored
+from saguaro import LLM, SamplingParams
 from saguaro.drafters.ngram import longest_match
 from saguaro.drafters.shortcut import SURE_MATCH
 from saguaro.kv.batch import Span
@@ -23,15 +24,26 @@ from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize
 from saguaro.runtime.runner import Runner
+from saguaro.text.prompt_file import read_prompts
 from saguaro.theory.speedup import tokens_per_round
 
 PAGES = list(range(64))
 
 
+class Text(NamedTuple):
+    prompt: list[int]
+    output: list[int]
+
+
+def greedy_replies(target: str, files: list[Path], each: int) -> list[Text]:
+    chats = [[{"role": "user", "content": prompt}] for file in files for prompt in read_prompts(file)[:each]]
+    with LLM(target) as llm:
+        results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=96))
+    return [Text(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
+
+
 def guesses(runner: Runner, text: Text) -> np.ndarray:
-    logits = runner.forward([Span(text.prompt + text.output[:-1], 0, PAGES, len(text.output))])
-    logits[:, list(text.rules.end_ids)] = -1e9
-    return logits.argmax(-1)
+    return runner.forward([Span(text.prompt + text.output[:-1], 0, PAGES, len(text.output))]).argmax(-1)
 
 
 def step_s(runner: Runner) -> float:
@@ -52,14 +64,16 @@ def with_head(checkpoint: Checkpoint, head: Blocks) -> Checkpoint:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--recording", type=Path, default=Path("build/studies/scores-0.0.json"), help="from studies.py")
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--prompts", type=Path, nargs="+", required=True, help="four of each file are used")
     parser.add_argument("--verify-ms", type=float, nargs="+", default=[120, 40], help="for the predicted speed")
     options = parser.parse_args()
 
-    texts, checkpoint = [one.text for one in read_scored(options.recording)], open_model(options.draft)
+    texts, checkpoint = greedy_replies(options.target, options.prompts, 4), open_model(options.draft)
     truth, backend = np.concatenate([text.output for text in texts]), CpuBackend(Hardware.detect().usable)
     decoders = {
-        name: load_decoder(checkpoint, backend, Precision(quantization=name)) for name in ("none", "int8", "int4")
+        name: load_decoder(checkpoint, backend, Precision(quantization=name))
+        for name in ("none", "int8", "int5", "int4")
     }
     table = checkpoint.tensor(EMBEDDING)
     heads = {"int4 head": quantize(table, 4), "first half of the vocabulary": quantize(table[: len(table) // 2], 8)}
@@ -73,9 +87,9 @@ def main() -> None:
     histories = [text.prompt + text.output[:end] for text in texts for end in range(len(text.output))]
     copied, lengths = np.array([longest_match("".join(map(chr, tokens))) for tokens in histories]).T
     for least in (3, SURE_MATCH):
-        name = f"int8, n-gram where {least} tokens match"
-        guessed[name] = np.where(lengths >= least, copied, guessed["int8"])
-        steps[name] = steps["int8"] * np.mean(lengths < least)  # at best: the model still has to read them
+        name = f"int5, n-gram where {least} tokens match"
+        guessed[name] = np.where(lengths >= least, copied, guessed["int5"])
+        steps[name] = steps["int5"] * np.mean(lengths < least)  # at best: the model still has to read them
 
     print(f"{'':40} step ms  right  predicted tokens/s at K = 4, for {options.verify_ms} ms a verification")
     for name, tokens in guessed.items():

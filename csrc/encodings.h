@@ -29,7 +29,7 @@ constexpr Encoding kEncodings[] = {
     {.bits = 8},                                                     // Q8_0, and our int8
     {.bits = 4},                                                     // Q4_0, and our int4
     {.bits = 4, .has_offset = true},                                 // Q4_1
-    {.bits = 5},                                                     // Q5_0
+    {.bits = 5},                                                     // Q5_0, and our int5
     {.bits = 5, .has_offset = true},                                 // Q5_1
     {.bits = 4, .level_bits = 8},                                    // IQ4_NL
     {.number = Number::kPowerOfTwo, .bits = 4, .level_bits = 5},     // MXFP4

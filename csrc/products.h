@@ -25,20 +25,26 @@ class Products {
     pool.for_each(tiles_.size(), [&](int tile) {
       prepare(tiles_[tile].first, tiles_[tile].count, prepared + tiles_[tile].first * row_bytes);
     });
+    const int band_tiles = std::max<int>(1, kBandBytes / (product.tile_rows * row_bytes));
     pool.for_each(items_.size(), [&](int index) {
       const Item& item = items_[index];
       // A strip takes its panels `strips` apart, so that each follows on from the last strip's.
       const int first = item.first_strip * kStripPanels;
-      for (int panel = first; panel < first + item.strips; ++panel) {
-        for (int tile = item.first_tile; tile < item.end_tile; ++tile) {
-          const Rows rows = tiles_[tile];
-          product.multiply(*item.matrix, prepared + rows.first * row_bytes, panel, item.strips, rows);
+      for (int band = item.first_tile; band < item.end_tile; band += band_tiles) {
+        for (int panel = first; panel < first + item.strips; ++panel) {
+          for (int tile = band; tile < std::min(band + band_tiles, item.end_tile); ++tile) {
+            const Rows rows = tiles_[tile];
+            product.multiply(*item.matrix, prepared + rows.first * row_bytes, panel, item.strips, rows);
+          }
         }
       }
     });
   }
 
  private:
+  // The weights go by once for each band of tiles, whose inputs meanwhile stay in the second cache.
+  static constexpr size_t kBandBytes = 256 << 10;
+
   struct Item {
     const Matrix* matrix;
     int first_tile, end_tile, first_strip, strips;

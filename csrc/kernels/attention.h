@@ -12,6 +12,16 @@ struct Run {
   int later_slot;  // one that will be read soon
 };
 
+// Runs whose values are added in one go. They stay in the first cache meanwhile.
+struct Runs {
+  static constexpr int kMost = 4;
+  Run all[kMost];
+  int count = 0;
+
+  const Run* begin() const { return all; }
+  const Run* end() const { return all + count; }
+};
+
 template <typename Visit>
 INLINE void each_shared_run(const Batch& batch, const Row& row, int from, int to, Visit visit) {
   const int32_t* pages = batch.pages + row.pages_at;
@@ -19,7 +29,7 @@ INLINE void each_shared_run(const Batch& batch, const Row& row, int from, int to
   for (int position = from; position < to;) {
     const int within = position % size, slot = pages[position / size] * size + within;
     const int count = smaller(to - position, smaller(size - within, kLanes - slot % kLanes));
-    const int later = smaller(position + 2 * kLanes, to - 1);
+    const int later = smaller(position + Runs::kMost * kLanes, to - 1);
     visit(Run{position, slot, count, pages[later / size] * size + later % size});
     position += count;
   }
@@ -53,10 +63,11 @@ struct Attention {
   void score_tile(int query, Run run) const {
     const T* keys = keys_of<T>(cache, run.slot, kv_head);
     const T* later = keys_of<T>(cache, run.later_slot, kv_head);
+    if constexpr (kHasScales<T>) __builtin_prefetch(key_scales_of(cache, run.later_slot, kv_head), 0, 2);
     Floats sums[Q][2] = {};
     for (int d = 0; d < cache.head_dim; d += 2) {
       UNROLL for (int odd = 0; odd < 2; ++odd) {
-        if (!odd || sizeof(T) == 4) __builtin_prefetch(later + (d + odd) * kLanes);
+        if (!odd || sizeof(T) == 4) __builtin_prefetch(later + (d + odd) * kLanes, 0, 2);
         const Floats key = load(keys + (d + odd) * kLanes);
         UNROLL for (int q = 0; q < Q; ++q) {
           sums[q][odd] = fma(key, splat(queries[query + q][d + odd]), sums[q][odd]);
@@ -81,21 +92,27 @@ struct Attention {
   }
 
   template <int Q, int V>
-  void mix_tile(int query, int d, Run run) const {
+  void mix_tile(int query, int d, const Runs& runs) const {
     const int dim = cache.padded_dim;
-    const T* values = values_of<T>(cache, run.slot, kv_head) + d;
-    const T* later = values_of<T>(cache, run.later_slot / kLanes * kLanes, kv_head) + d;
     Floats sums[Q][V];
     UNROLL for (int q = 0; q < Q; ++q) {
       UNROLL for (int v = 0; v < V; ++v) sums[q][v] = load(mixed[query + q] + d + v * kLanes);
     }
-    for (int i = 0; i < run.count; ++i, values += dim, later += dim) {
-      UNROLL for (int v = 0; v < V; ++v) {
-        if (v % 2 == 0 || sizeof(T) == 4) __builtin_prefetch(later + v * kLanes);
-        Floats value = load(values + v * kLanes);
-        if constexpr (kHasScales<T>) value = value * splat(value_scale_of(cache, run.slot, kv_head)[i]);
+    for (const Run& run : runs) {
+      const T* values = values_of<T>(cache, run.slot, kv_head) + d;
+      const T* later = values_of<T>(cache, run.later_slot / kLanes * kLanes, kv_head) + d;
+      if constexpr (kHasScales<T>) __builtin_prefetch(value_scale_of(cache, run.later_slot, kv_head), 0, 2);
+      const float* weights = scores[query] + (run.position - origin);
+      for (int i = 0; i < run.count; ++i, values += dim, later += dim) {
+        Floats value[V];
+        UNROLL for (int v = 0; v < V; ++v) {
+          if (v * kLanes * sizeof(T) % kCacheLineBytes == 0) __builtin_prefetch(later + v * kLanes, 0, 2);
+          value[v] = load(values + v * kLanes);
+          if constexpr (kHasScales<T>) value[v] = value[v] * splat(value_scale_of(cache, run.slot, kv_head)[i]);
+        }
         UNROLL for (int q = 0; q < Q; ++q) {
-          sums[q][v] = fma(value, splat(scores[query + q][run.position - origin + i]), sums[q][v]);
+          const Floats weight = splat(weights[q * scores.stride + i]);
+          UNROLL for (int v = 0; v < V; ++v) sums[q][v] = fma(value[v], weight, sums[q][v]);
         }
       }
     }
@@ -104,16 +121,25 @@ struct Attention {
     }
   }
 
-  void mix(int first, int count, Run run) const {
-    for (int q = first; q < first + count; q += kMixQueries) {
-      with_constant<kMixQueries>(first + count - q, [&]<int Q>() {
+  // Empties `runs`.
+  void mix(int first, int count, Runs& runs) const {
+    const int tiles = (count + kMixQueries - 1) / kMixQueries;
+    for (int tile = 0; tile < tiles && runs.count > 0; ++tile) {
+      const int q = first + count * tile / tiles;
+      with_constant<kMixQueries>(first + count * (tile + 1) / tiles - q, [&]<int Q>() {
         int d = 0;
         for (; d + kMixVectors * kLanes <= cache.padded_dim; d += kMixVectors * kLanes) {
-          mix_tile<Q, kMixVectors>(q, d, run);
+          mix_tile<Q, kMixVectors>(q, d, runs);
         }
-        for (; d < cache.padded_dim; d += kLanes) mix_tile<Q, 1>(q, d, run);
+        for (; d < cache.padded_dim; d += kLanes) mix_tile<Q, 1>(q, d, runs);
       });
     }
+    runs.count = 0;
+  }
+
+  void mix_later(int first, int count, Runs& runs, Run run) const {
+    runs.all[runs.count++] = run;
+    if (runs.count == Runs::kMost) mix(first, count, runs);
   }
 };
 
@@ -185,11 +211,14 @@ void attend_as(const Cache& cache, const Batch& batch, const Attending& rule, in
     for (int i = 0; i < first_seen(rule, row) - origin; ++i) head.scores[q][i] = -kInfinity;
     totals[q] = soften(head.scores[q], row.position + 1 - origin, rule.sinks ? rule.sinks + head_of(q) : nullptr);
   }
-  each_shared_run(batch, rows[0], first, common, [&](Run run) { head.mix(0, count, run); });
+  Runs runs;
+  each_shared_run(batch, rows[0], first, common, [&](Run run) { head.mix_later(0, count, runs, run); });
+  head.mix(0, count, runs);
   for (int r = 0; r < qkv.count; ++r) {
-    const auto mix = [&](Run run) { head.mix(r * group, group, run); };
+    const auto mix = [&](Run run) { head.mix_later(r * group, group, runs, run); };
     each_shared_run(batch, rows[r], larger(first, common), rows[r].shared, mix);
     each_private_run(batch, rows[r], first, mix);
+    head.mix(r * group, group, runs);
   }
   for (int q = 0; q < count; ++q) {
     float* to = at(out, q);

@@ -149,6 +149,7 @@ struct Quantized : Format {
       Columns<Reg> sums[Format::kTileRows];
       for (int r = 0; r < out.count; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = Reg{};
+        UNROLL for (int p = 0; p < Strip::kPanels; ++p) __builtin_prefetch(out[r] + (panel + p * step) * kLanes, 1, 2);
       }
       const Inputs* inputs = reinterpret_cast<const Inputs*>(prepared);
       Format::add_products(matrix, Strip(matrix, panel, step), inputs, out.count, sums);

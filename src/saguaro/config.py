@@ -45,7 +45,9 @@ class Settings(Options):
     draft: str | None = option(None, _source, "A small model with the same tokenizer, auto, ngram, or module:Class.")
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
     quantization: str | None = option(None, _precision, "The target's weights: none (the default), int8 or int4.")
-    draft_quantization: str | None = option(None, _precision, "The draft's weights; by default int8 on a CPU.")
+    draft_quantization: str | None = option(
+        None, one_of("none", "int8", "int5", "int4"), "The draft's weights: also int5, the default on a CPU."
+    )
     threads: int | None = option(None, whole(1, 1024), "The target's CPU threads.")
     draft_threads: int | None = option(None, whole(1, 1024), "The speculator's CPU threads, in ssd.")
     lookahead: int | None = option(

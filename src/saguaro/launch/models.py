@@ -143,7 +143,7 @@ def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf:
 
 
 def draft_model(settings: Settings, checkpoint: Checkpoint, device: str) -> Model:
-    precision = _precision(settings, checkpoint, settings.draft_quantization, "int8" if device == "cpu" else "none")
+    precision = _precision(settings, checkpoint, settings.draft_quantization, "int5" if device == "cpu" else "none")
     return Model(checkpoint, precision, device, settings.backend, {})
 
 

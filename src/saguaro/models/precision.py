@@ -9,8 +9,12 @@ from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.blocks import NUMBER_BYTES, Encoding
 from saguaro.ops.rules import KvShape, StateShape
 
-# The errors of the embedding and the head reach the logits undamped.
-_BITS: dict[str, dict[Kind, int]] = {"int8": {"matrix": 8, "table": 8}, "int4": {"matrix": 4, "table": 8}}
+# The errors of the embedding and the head reach the logits undamped. Only a draft may be int5.
+_BITS: dict[str, dict[Kind, int]] = {
+    "int8": {"matrix": 8, "table": 8},
+    "int5": {"matrix": 5, "table": 5},
+    "int4": {"matrix": 4, "table": 8},
+}
 
 
 class CacheBytes(NamedTuple):

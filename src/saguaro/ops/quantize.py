@@ -1,4 +1,4 @@
-"""Rounds float weights to our own int8 and int4."""
+"""Rounds float weights to our own blocks of 8, 5 or 4 bits."""
 
 from dataclasses import replace
 
