@@ -1,6 +1,7 @@
 """Saguaro with no settings against the best of llama.cpp and its forks: decoding, prefill, long context, many requests.
 
-All take turns on the same cores and prompts. tune_llama_cpp.py finds the command to give.
+All take turns on the same cores and prompts. Give each peer at every setting that may be its best for the workload;
+tune_llama_cpp.py narrows those down.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from saguaro.launch.assembly import assemble
 from saguaro.text.prompt_file import read_prompts
 
 WORKLOADS = ("greedy", "sampled", "prefill", "long", "concurrent")
-PREFILL_TOKENS, LONG_TOKENS, CONCURRENCY = 512, 2048, 8
+PREFILL_TOKENS, CONCURRENCY = 512, 8
 
 
 class Match:
@@ -44,8 +45,8 @@ class Match:
             speed = lambda run: PREFILL_TOKENS / run.stats[0].ttft_s  # noqa: E731
         elif workload == "long":
             # One long passage, which both sides read once, and then a different task each time.
-            passage, context = self._passage(200, LONG_TOKENS - 100), 2 * LONG_TOKENS
-            groups = [[_chat(f"{passage}\n\nIgnore all of the above. {text}")] for text in self._texts[:4]]
+            passage, context = self._passage(200, self._options.context - 100), self._options.context + 512
+            groups = [[_chat(f"{passage}\n\nIgnore all of the above. {text}")] for text in self._texts[:count]]
         else:
             turns = [_chat(text) for text in self._texts[count : count + 2 * CONCURRENCY]]
             groups, slots, context = [turns[:CONCURRENCY], turns[CONCURRENCY:]], CONCURRENCY, 768 * CONCURRENCY
@@ -63,7 +64,17 @@ class Match:
             "peers": [median(one) for one in theirs],
             "ratio": ratio_of_medians(ours, best),
         }
-        print(json.dumps({"quantization": self._options.quantization, "workload": workload, **figures}), flush=True)
+        print(
+            json.dumps(
+                {
+                    "model": Path(self._options.model).name,
+                    "mode": self._ours.parts.layout.mode,
+                    "workload": workload,
+                    **figures,
+                }
+            ),
+            flush=True,
+        )
 
     def _passage(self, first: int, tokens: int) -> str:
         tokenizer = self._ours.parts.intake.tokenizer
@@ -89,12 +100,12 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, nargs="+", required=True, help="about 300 prompts in all")
     parser.add_argument("--num-prompts", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--context", type=int, default=2000, help="of the long workload")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     options = parser.parse_args()
     with assemble(
         Settings(options.model, options.draft, mode=options.mode, quantization=options.quantization)
     ) as parts:
-        print(json.dumps({"mode": parts.layout.mode, "on": str(parts.layout)}))
         match = Match(options, Local("saguaro", parts))
         for workload in options.workloads:
             match.play(workload)

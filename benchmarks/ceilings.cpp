@@ -57,15 +57,19 @@ static void repeat(long rounds, Step step) {
 
 extern "C" {
 
-// Reads `size` bytes as several forward streams, prefetching `ahead` bytes on.
+// Reads `size` bytes as several forward streams, prefetching into the second cache `ahead` bytes on, as the kernels do.
 void read_memory(const uint8_t* data, size_t size, int streams, int ahead) {
-  const size_t length = size / streams / 64 * 64;
+  constexpr size_t kRunBytes = 256;
+  const size_t length = size / streams / kRunBytes * kRunBytes;
   Ints sum = {};
-  for (size_t at = 0; at < length; at += 64) {
+  for (size_t run = 0; run < length; run += kRunBytes) {
     for (int stream = 0; stream < streams; ++stream) {
-      const uint8_t* line = data + stream * length + at;
-      if (ahead) __builtin_prefetch(line + ahead);
-      sum ^= *reinterpret_cast<const Ints*>(line);
+      const uint8_t* start = data + stream * length + run;
+#pragma GCC unroll 4
+      for (const uint8_t* line = start; line < start + kRunBytes; line += 64) {
+        if (ahead) __builtin_prefetch(line + ahead, 0, 2);
+        sum ^= *reinterpret_cast<const Ints*>(line);
+      }
     }
   }
   OPAQUE(sum);

@@ -1,6 +1,7 @@
 """Finds llama.cpp's fastest setting for a model, so that a comparison is with its best.
 
-It tries plain decoding, and each draft at 2, 3 and 5 tokens ahead with --spec-draft-p-min 0 and 0.6.
+It tries plain decoding, and each draft at 2, 3 and 5 tokens ahead with a least probability of 0 and 0.6. Run it with
+flash attention on and off, and for ik_llama.cpp with and without -rtr.
 """
 
 import argparse
@@ -21,35 +22,42 @@ from saguaro.bench.race import race
 from saguaro.engine.intake import Chat
 from saguaro.text.prompt_file import read_prompts
 
+_DRAFT = "--spec-type draft-simple --spec-draft-n-max {ahead} --spec-draft-p-min {least}"
+_IK_DRAFT = "--spec-type draft:n_max={ahead},p_min={least}"
+
 
 def start(command: list[str], name: str, stack: ExitStack, reuse_prompts: bool = False) -> Peer:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = ["--host", "127.0.0.1", "--port", str(port)]
-    server = stack.enter_context(subprocess.Popen([*command, *address], stderr=subprocess.DEVNULL))
+    server = stack.enter_context(
+        subprocess.Popen([*command, *address], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+    )
     stack.callback(server.kill)
     client = stack.enter_context(httpx.Client(timeout=3600))
     while server.poll() is None:
         with suppress(SaguaroError):
             return Peer(name, f"http://127.0.0.1:{port}", client, reuse_prompts)
-        time.sleep(0.2)
+        time.sleep(0.05)
     raise SystemExit(f"this did not start: {shlex.join(command)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("server", help="the path of llama-server, built for this CPU")
+    parser.add_argument("server", help="llama-server, built for this CPU, with any flags")
+    parser.add_argument("--ik", action="store_true", help="the server is that of ik_llama.cpp")
     parser.add_argument("model", help="a GGUF file")
     parser.add_argument("drafts", nargs="+", help="GGUF files")
     parser.add_argument("--prompts", type=Path, nargs="+", required=True, help="the first of each file is used")
     parser.add_argument("--threads", default="2")
     options = parser.parse_args()
 
+    spelling = _IK_DRAFT if options.ik else _DRAFT
     settings = [[]] + [
-        ["-md", draft, "--spec-type", "draft-simple", "--spec-draft-n-max", ahead, "--spec-draft-p-min", least]
-        for draft, ahead, least in itertools.product(options.drafts, "235", ("0", "0.6"))
+        ["-md", draft, *spelling.format(ahead=ahead, least=least).split()]
+        for draft, ahead, least in itertools.product(options.drafts, (2, 3, 5), (0.0, 0.6))
     ]
-    common = [options.server, "-m", options.model, "-t", options.threads, "-c", "512", "-np", "1"]
+    common = [*shlex.split(options.server), "-m", options.model, "-t", options.threads, "-c", "512", "-np", "1"]
     groups = [[Chat([{"role": "user", "content": read_prompts(file)[0]}])] for file in options.prompts]
     with ExitStack() as stack:
         peers = [start(common + flags, shlex.join(flags) or "plain", stack) for flags in settings]

@@ -37,6 +37,16 @@ class DraftSequence:
     proposal: Proposal = field(default_factory=Proposal)  # the one that is out
     is_planned: bool = False  # that proposal's outcomes are in the cache
     fan_outs: Sequence[int] = ()  # how many bonus tokens its planner expects to cache at each depth
+    skipped: range = range(0)  # a stretch of the prompt that a draft model leaves out
+
+    @property
+    def abridged(self) -> list[int]:
+        """The text as a draft model reads it."""
+        return self.tokens[: self.skipped.start] + self.tokens[self.skipped.stop :] if self.skipped else self.tokens
+
+    @property
+    def abridged_length(self) -> int:
+        return len(self.tokens) - len(self.skipped)
 
 
 class Nodes(NamedTuple):

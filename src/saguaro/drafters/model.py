@@ -26,7 +26,7 @@ class ModelDrafter(NodeDrafter):
 
     def open(self, sequence: DraftSequence) -> None:
         sequence.table = self._runner.pool.table()
-        sequence.table.share_prefix(sequence.tokens)
+        sequence.table.share_prefix(sequence.abridged)
 
     def close(self, forest: Forest, sequence: DraftSequence) -> None:
         _table(sequence).release()
@@ -37,7 +37,7 @@ class ModelDrafter(NodeDrafter):
 
     def backlog(self, sequence: DraftSequence) -> int:
         """The last verified token is the root of the tree, and runs as a node."""
-        return len(sequence.tokens) - 1 - _table(sequence).length
+        return sequence.abridged_length - 1 - _table(sequence).length
 
     def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
         if not self._has_room(sequence):
@@ -60,12 +60,12 @@ class ModelDrafter(NodeDrafter):
                 forest.nodes.slot[forest.nodes.owner == owner] = -1
         self._runner.commit(paths)
         for owner, _ in adoptions:
-            _table(forest.sequences[owner]).publish(forest.sequences[owner].tokens)
+            _table(forest.sequences[owner]).publish(forest.sequences[owner].abridged)
         self._free_scratch(forest)
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
         owners = forest.nodes.owner[nodes]
-        shared = np.array([len(sequence.tokens) - 1 for sequence in forest.sequences])
+        shared = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])
         # Each sequence may lack a few verified tokens, which run in the same pass.
         reads: list[tuple[DraftSequence, Span]] = []
         fits = shared[owners] + forest.nodes.depth[nodes] + 1 < self._runner.max_positions
@@ -144,7 +144,7 @@ class ModelDrafter(NodeDrafter):
         return BranchRows(pages, states, owners, nodes.token[rows], shared[owners], nodes.depth[rows], slots, outputs)
 
     def _has_room(self, sequence: DraftSequence) -> bool:
-        length = len(sequence.tokens)
+        length = sequence.abridged_length
         return length < self._runner.max_positions and _table(sequence).reserve(length - 1)
 
     def _commit_read(self, reads: list[tuple[DraftSequence, Span]]) -> None:
@@ -152,12 +152,12 @@ class ModelDrafter(NodeDrafter):
         tables = [(_table(sequence), range(span.start, span.settled)) for sequence, span in reads]
         self._runner.commit((table, list(map(table.slot, positions))) for table, positions in tables)
         for sequence, _ in reads:
-            _table(sequence).publish(sequence.tokens)
+            _table(sequence).publish(sequence.abridged)
 
 
 def _backlog_span(sequence: DraftSequence, tokens: int) -> Span:
     table = _table(sequence)
-    return table.span(sequence.tokens[table.length : table.length + tokens], 0)
+    return table.span(sequence.abridged[table.length : table.length + tokens], 0)
 
 
 def _table(sequence: DraftSequence) -> PageTable:

@@ -1,19 +1,28 @@
-"""Skips a draft model's step wherever the text is plainly repeating itself."""
+"""A draft model that copies wherever the text is plainly repeating itself, and so can skim a long prompt."""
 
 import itertools
 
 from saguaro.arrays import Ints
 from saguaro.drafters import ngram
-from saguaro.drafters.forest import Forest
+from saguaro.drafters.forest import DraftSequence, Forest
 from saguaro.drafters.model import ModelDrafter
 from saguaro.sampling.coupling import Guesses
 
 # From this length on, a copied token is right about as often as a small model's.
 SURE_MATCH = 5
+# Of a long prompt, the model reads this many tokens of the start, and at least this many of the end.
+READ_FIRST, READ_LAST = 128, 512
+# What it skips is a multiple of this, so that the turns of a chat mostly share their cached prefix.
+SKIP_STEP = 1024
 
 
 class ShortcutDrafter(ModelDrafter):
     """For drafting in turns. A copied token has no rivals, which planning ahead would need."""
+
+    def open(self, sequence: DraftSequence) -> None:
+        middle = max(0, len(sequence.tokens) - READ_FIRST - READ_LAST)
+        sequence.skipped = range(READ_FIRST, READ_FIRST + middle // SKIP_STEP * SKIP_STEP)
+        super().open(sequence)
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
         # A step that one node needs costs the others little, and the model is the better guesser.
