@@ -1,5 +1,6 @@
 """Shapes, budget, backup and pauses, under injected times."""
 
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -189,3 +190,17 @@ def test_the_model_rests_while_the_text_repeats():
     assert runner.passes == []
     [token] = speculator.propose([Ask(0, [2, 3, 7], 1, 1)], Pace())[0].tokens
     assert (token, runner.passes) == (logits_after(bytes([1, 2, 3] * 4 + [7]), 8).argmax(), [13])
+
+
+@pytest.mark.parametrize(("length", "skipped"), [(1663, 0), (1664, 1024), (2700, 2048)])
+def test_the_model_skims_a_long_prompt(length, skipped):
+    runner = TableRunner(PagePool(999, 4), 200)
+    speculator = InlineSpeculator(Proposer(ShortcutDrafter(runner, SharedNoise(), 200, 99), 200), 9999)
+    prompt = random.Random(length).choices(range(200), k=length)
+    speculator.open(Open(0, prompt, [], Rules(), Shape.chain(1)))
+    text = prompt[:128] + prompt[128 + skipped :]
+    for verified in (7, 9):
+        text.append(verified)
+        [token] = speculator.propose([Ask(0, [verified], 1, 1)], Pace())[0].tokens
+        assert token == logits_after(bytes(text), 200).argmax()
+    assert sum(runner.passes) == len(text)
