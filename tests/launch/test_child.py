@@ -1,6 +1,5 @@
 """The speculator's process: where it starts from, how it is replaced, and that it never stays behind."""
 
-import json
 import logging
 import os
 import signal
@@ -16,6 +15,7 @@ from jupyter_client.manager import start_new_kernel
 
 from saguaro import LLM, SamplingParams
 from saguaro.machine.placement import Layout
+from saguaro.models.weight_file import WeightFile
 from tests import tiny
 from tests.processes import SAGUARO, announced, is_gone, running, wait_for
 
@@ -156,9 +156,7 @@ def test_an_interrupted_command_leaves_no_process_and_no_half_written_file(targe
         wait_for(lambda: is_gone(child), 10)
     assert "Traceback" not in log.read_text()
     for path in filter(Path.is_file, scratch.rglob("*")):
-        header, _, panels = path.read_bytes().partition(b"\n")
-        assert panels
-        assert len(panels) % json.loads(header)["panels"] == 0
+        assert WeightFile(path).is_intact()
 
 
 @pytest.mark.fallback

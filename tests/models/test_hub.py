@@ -124,7 +124,7 @@ def test_the_only_gguf_file_by_any_name_and_then_offline(hub, oracle, repository
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (retyped, "type Q3_K, which is not supported"),
+        (retyped, "type Q8_K, which is not supported"),
         (lambda data: data.replace(b"llama", b"mamba"), "architecture 'mamba' is not supported"),
         (lambda data: b"<html>", "is no GGUF file"),
     ],

@@ -23,6 +23,7 @@ PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
 @contextmanager
 def service(draft, log, listen="127.0.0.1:0", prefix=()):
     command = [*prefix, *SAGUARO, "speculator", draft, "--listen", listen, "--backup", "draft"]
+    command += ["--draft-quantization", "none"]
     with running(command, log, env=os.environ | SECRET) as process:
         yield announced(process, log, r"Listening on (\S+)\n")
 

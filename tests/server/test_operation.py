@@ -237,11 +237,14 @@ def test_the_life_of_a_server(target, draft, plain, tmp_path):
                     json.loads(line[6:])["choices"][0]["text"] for line in (first, *lines) if "choices" in line
                 )
 
-        for blow in (psutil.Process.kill, psutil.Process.suspend):
+        def disable_speculator(blow):
             [child] = psutil.Process(server.pid).children()
-            assert text_despite(lambda blow=blow, child=child: blow(child)) == expected.outputs[0].text
-            for state in ("degraded", "ok"):
-                wait_for(lambda state=state: http.get("/health").json()["status"] == state)
+            blow(child)
+            wait_for(lambda: http.get("/health").json()["status"] == "degraded")
+
+        for blow in (psutil.Process.kill, psutil.Process.suspend):
+            assert text_despite(lambda blow=blow: disable_speculator(blow)) == expected.outputs[0].text
+            wait_for(lambda: http.get("/health").json()["status"] == "ok")
 
         [child] = psutil.Process(server.pid).children()
         assert text_despite(server.terminate) == expected.outputs[0].text
