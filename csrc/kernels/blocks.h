@@ -52,13 +52,13 @@ struct Blocks {
   };
 
   template <int R>
-  static INLINE void add_piece(const Weights& codes, const Scales& own, const Inputs* x, Columns<Reg>* sums) {
+  static INLINE void add_piece(const auto& codes, const Scales& own, const Inputs* x, Columns<Reg>* sums) {
     UNROLL for (int block = 0; block < kBlocks; ++block) {
       Columns<Ints> products[R];
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) products[r][c] = x[r].corrections[block] + Ints{};
       }
-      codes.template add<R>(block, x->values, sizeof(Inputs), products);
+      Weights::template add<R>(codes, block, x->values, sizeof(Inputs), products);
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) {
           Reg total = fused(to_floats(products[r][c]), own.scales[block][c] * x[r].scale, sums[r][c]);
@@ -69,12 +69,13 @@ struct Blocks {
     }
   }
 
-  static INLINE void add_products(const Matrix& matrix, Strip strip, const Inputs* x, int rows, Columns<Reg>* sums) {
+  static INLINE void add_products(const Matrix& matrix, Strip strip, const Inputs* x, auto rows, Columns<Reg>* sums) {
     for (int input = 0; input < matrix.inputs; input += kStepInputs, strip.at += kWeightBytes, x += rows) {
       strip.prefetch<kWeightBytes>(0);
       const Scales own(strip);
-      const Weights codes(matrix, strip, kHeaderBytes);
-      Weights::each_run(rows, [&]<int R>(int first) ALWAYS { add_piece<R>(codes, own, x + first, sums + first); });
+      const Weights weights{matrix, strip, kHeaderBytes};
+      weights.each_run(
+          rows, [&]<int R>(const auto& codes, int first) ALWAYS { add_piece<R>(codes, own, x + first, sums + first); });
     }
   }
 
@@ -82,8 +83,8 @@ struct Blocks {
     Strip strip(matrix, channel / kLanes, 0);
     for (int input = 0; input < matrix.inputs; input += kStepInputs, strip.at += kWeightBytes) {
       const Scales own(strip);
-      const Weights codes(matrix, strip, kHeaderBytes);
-      codes.read(channel % kLanes, own.scales, own.offsets, matrix.inputs - input, out + input);
+      const Weights weights{matrix, strip, kHeaderBytes};
+      weights.read(channel % kLanes, own.scales, own.offsets, matrix.inputs - input, out + input);
     }
   }
 };

@@ -1,6 +1,6 @@
 // What the two kinds of quantised product share: unpacking codes, and storing inputs that have been rounded to int8.
 //
-// Both keep the codes of 32 inputs in registers while every row of a tile goes by. The rows' running sums lie in
+// Both unpack the codes of 32 inputs once, and then let every row of a tile go by. The rows' running sums lie in
 // the first cache. ops/cpu_layout.py describes the layout.
 #pragma once
 
@@ -9,6 +9,15 @@ constexpr int kQuantizedTileRows = 32;
 // A 32-bit word of a lane holds a field for each input of a group of four.
 constexpr int kPieceGroups = kPieceInputs / 4;
 constexpr int kVectorBytes = 4 * kLanes;
+// Whether the unpacked codes of a piece leave half of the registers for the sums.
+constexpr bool kCodesFitRegisters = kPieceGroups * kColumns <= kRegisters / 2;
+
+// Where codes do not fit the registers, the compiler would move them in and out many times. This makes it store
+// them once, and load each when it is needed.
+template <typename T>
+INLINE void leave_in_memory(T& codes) {
+  if constexpr (!kCodesFitRegisters) asm volatile("" : "+m"(codes));
+}
 
 // One group of a run of packed fields, a byte each, moved up by `Place` bits.
 template <int Bits, int Groups, int Place = 0>
@@ -59,7 +68,11 @@ struct Strip {
   }
 };
 
-// The integer weights of one piece of a strip.
+// A count of rows that is known to the compiler.
+template <int R>
+using Exactly = std::integral_constant<int, R>;
+
+// The integer weights of one piece of a strip, as they are stored.
 template <Encoding E>
 struct Codes {
   static constexpr int kValueBits = E.level_bits ? E.level_bits : E.bits;
@@ -87,41 +100,65 @@ struct Codes {
   // What takes the zero point out of a block's sum, given the total of its values.
   static INLINE int32_t correction(int32_t total) { return (Products::kBias - kZero) * total; }
 
-  Columns<Words> groups[kPieceGroups];
+  const Matrix& matrix;
+  Strip strip;
+  int offset;
 
-  INLINE Codes(const Matrix& matrix, const Strip& strip, int offset) {
-    UNROLL for (int group = 0; group < kPieceGroups; ++group) {
-      UNROLL for (int c = 0; c < kColumns; ++c) {
-        groups[group][c] = unpack<E.bits, kPieceGroups>(strip.of(c, offset), group);
-        if constexpr (E.level_bits > 0) groups[group][c] = look_up(matrix.levels, groups[group][c]);
+  INLINE Words operator()(int group, int column) const {
+    const Words codes = unpack<E.bits, kPieceGroups>(strip.of(column, offset), group);
+    if constexpr (E.level_bits > 0) return look_up(matrix.levels, codes);
+    return codes;
+  }
+
+  struct Unpacked {
+    Columns<Words> groups[kPieceGroups];
+
+    INLINE explicit Unpacked(const Codes& codes) {
+      UNROLL for (int group = 0; group < kPieceGroups; ++group) {
+        UNROLL for (int c = 0; c < kColumns; ++c) groups[group][c] = codes(group, c);
+        leave_in_memory(groups[group]);
       }
     }
-  }
 
-  // Adds the products of one block with R rows, which lie `row_bytes` apart.
+    INLINE Words operator()(int group, int column) const { return groups[group][column]; }
+  };
+
+  // Adds the products of one block of `codes`, unpacked or not, with R rows that lie `row_bytes` apart.
   template <int R>
-  INLINE void add(int block, const Values& values, size_t row_bytes, Columns<Ints>* sums) const {
-    Products::template add<kBlockGroups, R>(groups + block * kBlockGroups, values.planes[0] + block * E.block,
-                                            row_bytes, sums);
+  static INLINE void add(const auto& codes, int block, const Values& values, size_t row_bytes, Columns<Ints>* sums) {
+    const auto own = [&](int group, int column) ALWAYS { return codes(block * kBlockGroups + group, column); };
+    Products::template add<kBlockGroups, R>(own, values.planes[0] + block * E.block, row_bytes, sums);
   }
 
-  // Calls body.template operator()<R>(first) for runs of R rows.
+  // Calls body.template operator()<R>(codes, first) for runs of R rows.
   template <typename Body>
-  static INLINE void each_run(int rows, Body body) {
+  INLINE void each_run(int rows, Body body) const {
     constexpr int kRows = Products::kRows;
+    Unpacked unpacked(*this);
+    const auto run = [&]<int R>(int first) ALWAYS {
+      leave_in_memory(unpacked);
+      body.template operator()<R>(unpacked, first);
+    };
     int first = 0;
-    for (; first + kRows <= rows; first += kRows) body.template operator()<kRows>(first);
+    for (; first + kRows <= rows; first += kRows) run.template operator()<kRows>(first);
     if constexpr (kRows > 1) {
       if (first < rows)
-        with_constant<kRows - 1>(rows - first, [&]<int R>() ALWAYS { body.template operator()<R>(first); });
+        with_constant<kRows - 1>(rows - first, [&]<int R>() ALWAYS { run.template operator()<R>(first); });
     }
+  }
+
+  // A single run needs each code once, so it unpacks them as it goes.
+  template <int R, typename Body>
+  INLINE void each_run(Exactly<R>, Body body) const {
+    body.template operator()<R>(*this, 0);
   }
 
   // One lane's weights, for an embedding. The piece has `count` inputs that are not padding.
   void read(int lane, const Columns<Reg>* scales, const Columns<Reg>* offsets, int count, float* out) const {
+    const Unpacked unpacked(*this);
     const int column = lane / kRegisterLanes, within = lane % kRegisterLanes;
     for (int i = 0; i < smaller(count, kPieceInputs); ++i) {
-      const int code = groups[i / 4][column][within] >> 8 * (i % 4) & 255;
+      const int code = unpacked(i / 4, column)[within] >> 8 * (i % 4) & 255;
       out[i] = scales[i / E.block][column][within] * (code - kZero);
       if constexpr (E.has_offset) out[i] += offsets[i / E.block][column][within];
     }
@@ -144,16 +181,27 @@ struct Quantized : Format {
     }
   }
 
-  static void multiply(const Matrix& matrix, const uint8_t* prepared, int first_panel, int step, Rows out) {
+  // Where registers are scarce, each count of rows that makes a single run gets a loop of its own.
+  static void multiply(const Matrix& matrix, const uint8_t* prepared, int panel, int step, Rows out) {
+    constexpr int kRows = Format::Weights::Products::kRows;
+    if constexpr (!kCodesFitRegisters) {
+      const auto single_run = [&]<int R>() { multiply_rows(matrix, prepared, panel, step, out, Exactly<R>{}); };
+      if (out.count <= kRows) return with_constant<kRows>(out.count, single_run);
+    }
+    multiply_rows(matrix, prepared, panel, step, out, out.count);
+  }
+
+  static NOT_INLINE void multiply_rows(const Matrix& matrix, const uint8_t* prepared, int first_panel, int step,
+                                       Rows out, auto rows) {
     for (int panel = first_panel; panel < first_panel + kStripPanels * step; panel += Strip::kPanels * step) {
       Columns<Reg> sums[Format::kTileRows];
-      for (int r = 0; r < out.count; ++r) {
+      for (int r = 0; r < rows; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = Reg{};
         UNROLL for (int p = 0; p < Strip::kPanels; ++p) __builtin_prefetch(out[r] + (panel + p * step) * kLanes, 1, 2);
       }
       const Inputs* inputs = reinterpret_cast<const Inputs*>(prepared);
-      Format::add_products(matrix, Strip(matrix, panel, step), inputs, out.count, sums);
-      for (int r = 0; r < out.count; ++r) {
+      Format::add_products(matrix, Strip(matrix, panel, step), inputs, rows, sums);
+      for (int r = 0; r < rows; ++r) {
         UNROLL for (int p = 0; p < Strip::kPanels; ++p) {
           store_panel(matrix, panel + p * step, read<Floats>(&sums[r][p * kParts]), out[r]);
         }

@@ -104,7 +104,7 @@ struct SuperBlocks {
   }
 
   template <int R>
-  static INLINE void add_piece(const Weights& codes, const Columns<Reg>* scales, const Inputs* x, int piece,
+  static INLINE void add_piece(const auto& codes, const Columns<Reg>* scales, const Inputs* x, int piece,
                                Columns<Reg>* parts) {
     UNROLL for (int within = 0; within < Weights::kBlocks; ++within) {
       const int block = piece * Weights::kBlocks + within;
@@ -112,7 +112,7 @@ struct SuperBlocks {
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) products[r][c] = x[r].starts[block] + Ints{};
       }
-      codes.template add<R>(within, x->values[piece], sizeof(Inputs), products);
+      Weights::template add<R>(codes, within, x->values[piece], sizeof(Inputs), products);
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) {
           parts[r][c] = fused(Reg(products[r][c]) - x[r].origins[block], scales[block][c], parts[r][c]);
@@ -128,7 +128,7 @@ struct SuperBlocks {
     for (size_t line = 0; line < bytes; line += kCacheLineBytes) __builtin_prefetch(part + line);
   }
 
-  static INLINE void add_products(const Matrix& matrix, Strip strip, const Inputs* x, int rows, Columns<Reg>* sums) {
+  static INLINE void add_products(const Matrix& matrix, Strip strip, const Inputs* x, auto rows, Columns<Reg>* sums) {
     Columns<Reg> scales[kBlocks], parts[kTileRows];
     for (int input = 0; input < matrix.inputs; input += kStepInputs, strip.at += kWeightBytes, x += rows) {
       read_scales(matrix, strip, scales);
@@ -136,9 +136,9 @@ struct SuperBlocks {
       _Pragma("GCC unroll 1") for (int piece = 0; piece < kPieces; ++piece) {
         strip.prefetch<kWeightBytes / kPieces>(piece * (kWeightBytes / kPieces));
         if (rows > kRowsInFirstCache) prefetch_part(x + rows, rows, piece);
-        const Weights codes(matrix, strip, kHeaderBytes + piece * Weights::kBytes);
-        Weights::each_run(
-            rows, [&]<int R>(int first) ALWAYS { add_piece<R>(codes, scales, x + first, piece, parts + first); });
+        const Weights weights{matrix, strip, kHeaderBytes + piece * Weights::kBytes};
+        weights.each_run(rows, [&]<int R>(const auto& codes, int first)
+                                   ALWAYS { add_piece<R>(codes, scales, x + first, piece, parts + first); });
       }
       for (int r = 0; r < rows; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] = fused(parts[r][c], repeated(x[r].scale), sums[r][c]);
@@ -159,8 +159,9 @@ struct SuperBlocks {
       }
       for (int piece = 0; piece < kPieces; ++piece) {
         const int block = piece * Weights::kBlocks;
-        const Weights codes(matrix, strip, kHeaderBytes + piece * Weights::kBytes);
-        codes.read(channel % kLanes, scales + block, offsets + block, kPieceInputs, out + input + piece * kPieceInputs);
+        const Weights weights{matrix, strip, kHeaderBytes + piece * Weights::kBytes};
+        weights.read(channel % kLanes, scales + block, offsets + block, kPieceInputs,
+                     out + input + piece * kPieceInputs);
       }
     }
   }

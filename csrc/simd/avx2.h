@@ -5,6 +5,9 @@ constexpr int kRegisterBytes = 32;
 constexpr int kRegisters = 16;
 #include "register.h"
 
+// The rows whose 16-bit sums fit the registers together. A row takes two, or four against 8-bit codes.
+constexpr int narrow_sum_rows(int bits) { return bits == 8 ? 2 : 5; }
+
 using Integers = __m256i;
 #define X86(name) _mm256_##name
 #include "x86.h"

@@ -5,6 +5,9 @@ constexpr int kRegisterBytes = 64;
 constexpr int kRegisters = 32;
 #include "register.h"
 
+// Without VNNI, the rows whose 16-bit sums fit the registers beside the unpacked codes.
+constexpr int narrow_sum_rows(int bits) { return bits <= 4 ? 4 : 2; }
+
 using Integers = __m512i;
 #define X86(name) _mm512_##name
 #include "x86.h"

@@ -28,16 +28,17 @@ struct Dot {
   static constexpr int kPlanes = 1, kRows = 2, kBias = Bits == 8 ? 128 : 0;
 
   template <int Groups, int R>
-  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+  static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
     UNROLL for (int group = 0; group < Groups; group += 4) {
       UNROLL for (int c = 0; c < kColumns; ++c) {
-        const auto weights = [&](int i) ALWAYS { return int8x16_t(codes[group + i][c] ^ kBias * 0x01010101u); };
+        int8x16_t weights[4];
+        UNROLL for (int i = 0; i < 4; ++i) weights[i] = int8x16_t(codes(group + i, c) ^ kBias * 0x01010101u);
         UNROLL for (int r = 0; r < R; ++r) {
           const int8x16_t x = vld1q_s8(values + r * row_bytes + 4 * group);
-          int32x4_t sum = vdotq_laneq_s32(int32x4_t(sums[r][c]), weights(0), x, 0);
-          sum = vdotq_laneq_s32(sum, weights(1), x, 1);
-          sum = vdotq_laneq_s32(sum, weights(2), x, 2);
-          sums[r][c] = Ints(vdotq_laneq_s32(sum, weights(3), x, 3));
+          int32x4_t sum = vdotq_laneq_s32(int32x4_t(sums[r][c]), weights[0], x, 0);
+          sum = vdotq_laneq_s32(sum, weights[1], x, 1);
+          sum = vdotq_laneq_s32(sum, weights[2], x, 2);
+          sums[r][c] = Ints(vdotq_laneq_s32(sum, weights[3], x, 3));
         }
       }
     }

@@ -38,7 +38,7 @@ INLINE bool any_at_least(Reg a, Reg b) {
 INLINE Ints widen(const int8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
 
 // These loops are not inlined, which keeps the build short.
-__attribute__((noinline)) Words look_up(const uint8_t* table, Words indices) {
+NOT_INLINE Words look_up(const uint8_t* table, Words indices) {
   uint8_t bytes[kRegisterBytes];
   write(bytes, indices);
   for (uint8_t& byte : bytes) byte = table[byte];
@@ -50,7 +50,7 @@ INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
 }
 
 // Adds one row's products with some groups of codes. A product of two bytes fits 16 bits.
-__attribute__((noinline)) void add_groups(const Columns<Words>* codes, int groups, const int8_t* values, Ints* sums) {
+NOT_INLINE void add_groups(const Columns<Words>* codes, int groups, const int8_t* values, Ints* sums) {
   using Shorts = int16_t __attribute__((vector_size(kRegisterBytes)));
   for (int group = 0; group < groups; ++group, values += 4) {
     for (int odd = 0; odd < 2; ++odd) {
@@ -68,7 +68,11 @@ struct Dot {
   static constexpr int kPlanes = 1, kRows = 1, kBias = 0;
 
   template <int Groups, int R>
-  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t, Columns<Ints>* sums) {
-    add_groups(codes, Groups, values, *sums);
+  static INLINE void add(auto codes, const int8_t* values, size_t, Columns<Ints>* sums) {
+    Columns<Words> groups[Groups];
+    UNROLL for (int group = 0; group < Groups; ++group) {
+      UNROLL for (int c = 0; c < kColumns; ++c) groups[group][c] = codes(group, c);
+    }
+    add_groups(groups, Groups, values, *sums);
   }
 };

@@ -4,12 +4,13 @@
 // - look_up replaces each byte, which is below 16, with that entry of a table.
 // - add_pairs multiplies the two halves of each word by two numbers, and adds both products to a sum.
 // - Dot<Bits>::add multiplies the four codes in each word by four inputs, and adds the products to a sum. It does so
-// for
-//   some groups of codes, in every column, and for up to kRows rows. It takes kBias off each code.
+//   for some groups, in every column, and for up to kRows rows. It gets the words from codes(group, column), and
+//   takes kBias off each code.
 #pragma once
 
 #define ALWAYS __attribute__((always_inline))
 #define INLINE inline ALWAYS
+#define NOT_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 using Half = uint16_t;

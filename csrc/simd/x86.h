@@ -24,14 +24,14 @@ struct Dot {
 
   // A sum is a chain of dependent instructions, so those of all the rows and columns advance together.
   template <int Groups, int R>
-  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+  static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
     UNROLL for (int group = 0; group < Groups; ++group) {
       UNROLL for (int r = 0; r < R; ++r) {
         const Integers x = four_inputs(values + r * row_bytes + 4 * group);
         UNROLL for (int c = 0; c < kColumns; ++c) {
           // Around the intrinsic, GCC copies the sum to another register and back.
           Ints sum = sums[r][c];
-          asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes[group][c]), "v"(x));
+          asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes(group, c)), "v"(x));
           sums[r][c] = sum;
         }
       }
@@ -50,20 +50,22 @@ template <int Bits>
 struct Dot {
   // Not even two products of whole bytes fit, so against 8-bit codes an input comes as two nibbles.
   static constexpr int kPlanes = Bits == 8 ? 2 : 1;
-  static constexpr int kRows = Bits <= 4 ? 4 : 2, kBias = 0;
+  static constexpr int kRows = narrow_sum_rows(Bits), kBias = 0;
   static constexpr int kSafeGroups = 32767 / (2 * ((1 << Bits) - 1) * (kPlanes == 2 ? 8 : 127));
 
   template <int Groups, int R>
-  static INLINE void add(const Columns<Words>* codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+  static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
     constexpr int kRun = kSafeGroups < Groups ? kSafeGroups : Groups;
     UNROLL for (int first = 0; first < Groups; first += kRun) {
       Columns<Integers> narrow[R][kPlanes] = {};
       UNROLL for (int group = first; group < first + kRun; ++group) {
+        Columns<Words> own;
+        UNROLL for (int c = 0; c < kColumns; ++c) own[c] = codes(group, c);
         UNROLL for (int r = 0; r < R; ++r) {
           UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
             const Integers x = four_inputs(values + r * row_bytes + plane * kPieceInputs + 4 * group);
             UNROLL for (int c = 0; c < kColumns; ++c) {
-              Integers sum = X86(add_epi16)(narrow[r][plane][c], X86(maddubs_epi16)(Integers(codes[group][c]), x));
+              Integers sum = X86(add_epi16)(narrow[r][plane][c], X86(maddubs_epi16)(Integers(own[c]), x));
               // This keeps the compiler from working ahead, for which it has no registers.
               asm volatile("" : "+v"(sum));
               narrow[r][plane][c] = sum;
