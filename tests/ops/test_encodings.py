@@ -52,7 +52,7 @@ def assert_products_are_right(isa, weight):
     x[2] /= 2.0 ** (torch.arange(weight.inputs) // 32 % 4)
     exact, actual = torch.from_numpy(weight.dequantize()).double(), product(CpuBackend(2, isa=isa), x, weight)
     assert ((actual - x.double() @ exact.T).abs() <= 1e-6 * (x.double().abs() @ exact.abs().T)).all()
-    for rows in (1, 2, 3, 7):
+    for rows in range(1, 11):
         assert torch.equal(product(CpuBackend(isa=isa), x[:rows], weight), actual[:rows])
 
 
