@@ -90,8 +90,9 @@ class ModelDrafter(NodeDrafter):
             return found
         # The nodes that found no room get no guess.
         guesses, has_run = Guesses.none(len(nodes), forest.candidates), np.isin(nodes, running)
-        for column, own in zip(guesses, found, strict=True):
-            column[has_run] = own
+        guesses.tokens[has_run] = found.tokens
+        guesses.scores[has_run] = found.scores
+        guesses.q[has_run] = found.q
         return guesses
 
     def _run(self, forest: Forest, batch: Batch, nodes: Ints, proposing: bool) -> Guesses:
