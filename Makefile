@@ -3,14 +3,17 @@ TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: demo test kernels lint install
+.PHONY: demo test test-slow kernels lint install
 
 demo: install
 	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96
 	$(BIN)/saguaro bench $(TARGET) --draft $(DRAFT) --num-prompts 3 --max-tokens 32
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n 2 -m slow
 
 kernels: install
 	tests/native/check-sanitized

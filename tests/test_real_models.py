@@ -1,4 +1,4 @@
-"""The real SmolLM2 pair. The first run downloads 3.7 GB."""
+"""The real SmolLM2 pair. The slow test downloads 3.7 GB, and the others 270 MB."""
 
 import pytest
 import torch
@@ -26,6 +26,7 @@ def test_the_small_model_matches_transformers():
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_modes_agree_on_the_real_pair():
     params = [SamplingParams(temperature=temperature, seed=1, max_tokens=20) for temperature in (0, 0.9)]
     outputs = []

@@ -8,7 +8,12 @@
 //   takes kBias off each code.
 #pragma once
 
+// A build without optimisation, as for the sanitizers, compiles twice as fast if nothing is forced inline.
+#ifdef __OPTIMIZE__
 #define ALWAYS __attribute__((always_inline))
+#else
+#define ALWAYS
+#endif
 #define INLINE inline ALWAYS
 #define NOT_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")

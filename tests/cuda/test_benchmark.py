@@ -5,6 +5,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_at_its_tiny_size(backend):
     if backend.device.type == "cuda":
         pytest.skip("the benchmark itself runs these tests")

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from saguaro import SamplingParams
 from saguaro.kv.pages import Seating
@@ -89,5 +89,6 @@ class Traffic(RuleBasedStateMachine):
             assert request.is_finished
 
 
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=30)
+@pytest.mark.parametrize("examples", [40, pytest.param(150, marks=pytest.mark.slow)])
+def test_traffic(examples):
+    run_state_machine_as_test(Traffic, settings=settings(max_examples=examples, stateful_step_count=30))

@@ -32,7 +32,7 @@ def test_logits_match_one_rank(tmp_path, ranks, options):
     torch.testing.assert_close(*logits, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_modes_agree_to_the_bit(target, draft, ranks):
     plain = decode(target, draft, "ar", ranks)
     assert [decode(target, draft, mode, ranks) for mode in ("sd", "ssd")] == [plain, plain]
@@ -49,7 +49,7 @@ def torchrun(stack, hosts, folder, ranks, *arguments):
     return started
 
 
-@pytest.mark.parametrize(("mode", "ranks"), [("ssd", 2), ("sd", 4)])
+@pytest.mark.parametrize(("mode", "ranks"), [("ssd", 2), pytest.param("sd", 4, marks=pytest.mark.slow)])
 def test_across_two_hosts_under_torchrun(target, draft, tmp_path, mode, ranks):
     with two_hosts() as hosts, ExitStack() as stack:
         started = torchrun(stack, hosts, tmp_path, ranks, "tests.parallel.job", target, draft, mode, ranks)

@@ -45,10 +45,10 @@ def rig(c=0.3, **options):
 @pytest.mark.parametrize(
     ("backup", "planner", "c", "top_k"),
     [
-        ("draft", "geometric", 0.3, 3),
-        ("ngram", "probability", 0.3, 3),
-        ("random", "uniform", 0.0, 3),
-        ("none", "geometric", 0.3, 3),
+        pytest.param("draft", "geometric", 0.3, 3, marks=pytest.mark.slow),
+        pytest.param("ngram", "probability", 0.3, 3, marks=pytest.mark.slow),
+        pytest.param("random", "uniform", 0.0, 3, marks=pytest.mark.slow),
+        pytest.param("none", "geometric", 0.3, 3, marks=pytest.mark.slow),
         ("auto", "probability", 0.6, 2),
     ],
 )
@@ -56,10 +56,12 @@ def test_six_tokens_have_the_targets_joint_distribution(backup, planner, c, top_
     assert p_value(rig(c, backup=backup, planner=planner), top_k) > 0.002
 
 
+@pytest.mark.slow
 def test_a_lookahead_and_a_budget_that_adapt_keep_the_distribution():
     assert p_value(rig(adaptive=True, backup="auto")) > 0.002
 
 
+@pytest.mark.slow
 def test_dropping_unsure_tokens_after_drawing_them_fails_that_test():
     class Timid(ModelDrafter):
         def guess(self, forest, nodes, proposing):
