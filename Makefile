@@ -3,7 +3,7 @@ TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: demo test test-slow kernels lint install
+.PHONY: demo test test-slow kernels sanitized arm lint install
 
 demo: install
 	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96
@@ -15,8 +15,12 @@ test: install
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow
 
-kernels: install
+kernels: arm sanitized
+
+sanitized: install
 	tests/native/check-sanitized
+
+arm:
 	tests/native/check-arm
 
 lint: install
