@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <numeric>
 #include <span>
 #include <stdexcept>
@@ -34,6 +35,14 @@ inline void choose(std::span<const double> scores, const int64_t* groups, std::s
     std::nth_element(first, cut, end, is_better);
     for (; first != cut; ++first) chosen[*first] = true;
     first = end;
+  }
+}
+
+// Gives each token the highest of the logits that stand for it. An id outside the vocabulary is dropped.
+inline void spread(std::span<const float> logits, const int64_t* tokens, std::span<float> out) {
+  std::fill(out.begin(), out.end(), -std::numeric_limits<float>::infinity());
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (size_t(tokens[i]) < out.size()) out[tokens[i]] = std::max(out[tokens[i]], logits[i]);
   }
 }
 

@@ -86,6 +86,10 @@ struct Attending {
   const float* sinks;
   float growth;
   int growth_period;
+  int block;
+
+  // The position after the last that a row sees.
+  SAGUARO_LAYOUT int horizon(const Row& row) const { return block < 0 ? row.position + 1 : row.settled + block; }
 };
 
 enum class Curve { kSilu, kGelu, kSigmoid, kTanh };

@@ -22,16 +22,26 @@ Batch Program::batch_for(const Tables& tables, Value value) {
   return batch;
 }
 
-void Program::attention(Value qkv, Value cos_sin, const Cache& cache, const Attending& rule, Value out) {
+void Program::store(Value qkv, Value cos_sin, const Cache& cache, const Attending& rule) {
   int64_t& slots = rule.window ? limits_.recent_slots : limits_.whole_slots;
   slots = std::min<int64_t>(slots, cache.slots);
-  append(out, [=, this] {
+  append(qkv, [=, this] {
     const Batch batch = batch_for(rule.window ? pass_.recent : pass_.whole, qkv);
     const Rows angles = rows_of(cos_sin);
     each_row(qkv, [&](int row, float* x) {
       kernels_.rotate_and_store(cache, rule, angles[row], cos_sin.width / 2, batch.rows[row].slot, x);
     });
-    attend(cache, batch, rule, rows_of(qkv), rows_of(out));
+  });
+}
+
+void Program::attention(Value qkv, Value cos_sin, const Cache& cache, const Attending& rule, Value out) {
+  if (rule.block >= 0) {
+    limits_.least_block = std::min(limits_.least_block, rule.block);
+    limits_.most_block = std::max(limits_.most_block, rule.block);
+  }
+  store(qkv, cos_sin, cache, rule);
+  append(out, [=, this] {
+    attend(cache, batch_for(rule.window ? pass_.recent : pass_.whole, qkv), rule, rows_of(qkv), rows_of(out));
   });
 }
 
@@ -87,6 +97,25 @@ void Program::convolve(Value x, const Memory& memory, const float* taps, const f
   append(out, [=, this] {
     convolve(memory, taps, rows_of(x), rows_of(out));
     if (bias) each_row(out, [&](int, float* to) { kernels_.add(to, bias, to, out.width); });
+  });
+}
+
+void Program::convolve_block(Value x, Value changes, const float* taps, int tap_count, Value out) {
+  append(out, [=, this] {
+    const Rows from = rows_of(x), changed = rows_of(changes);
+    const int groups = changes.width / tap_count, group_size = x.width / groups;
+    each_row(out, [&](int row, float* to) {
+      const Row& own = pass_.whole.rows[row];
+      const int reach = std::min({tap_count - 1, own.position - own.settled, row});
+      std::fill_n(to, out.width, 0.0f);
+      for (int back = 0; back <= reach; ++back) {
+        const float *earlier = from[row - back], *tap = taps + back * x.width;
+        for (int group = 0; group < groups; ++group) {
+          const float change = changed[row][back * groups + group];
+          for (int i = group * group_size; i < (group + 1) * group_size; ++i) to[i] += (tap[i] + change) * earlier[i];
+        }
+      }
+    });
   });
 }
 

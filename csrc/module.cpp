@@ -104,6 +104,18 @@ struct Machine {
     });
   }
 
+  // `tokens` has a row for each row of the logits, or one for all.
+  void spread(const Logits& logits, const Array<const int64_t, 2>& tokens, const Array<float, 2>& out) {
+    const size_t width = logits.shape(1), vocab = out.shape(1);
+    const bool is_shared = tokens.shape(0) == 1;
+    if (tokens.shape(1) != width || !(is_shared || tokens.shape(0) == out.shape(0))) {
+      throw std::invalid_argument("the tokens do not have the logits' shape");
+    }
+    each_row(logits, out.shape(0), [&](int row, const float* x) {
+      saguaro::spread({x, width}, tokens.data() + (is_shared ? 0 : row * width), {out.data() + row * vocab, vocab});
+    });
+  }
+
   std::vector<float> cutoffs(const Logits& logits,
                              const std::vector<std::tuple<double, int, double, double>>& filters) {
     std::vector<float> floors(filters.size());
@@ -139,7 +151,8 @@ struct Machine {
 
 // The rules of ops/rules.py, and a batch, as the tuples that they are.
 using Optional = std::optional<Vector>;
-using AttendingFields = std::tuple<int, float, int, bool, Optional, Optional, Optional, float, Optional, float, int>;
+using AttendingFields =
+    std::tuple<int, float, int, bool, Optional, Optional, Optional, float, Optional, float, int, int>;
 using RoutingFields = std::tuple<int, bool, bool, float, Optional, Optional>;
 using DeltaFields = std::tuple<Vector, Vector, Vector, Vector, float, int, bool>;
 using EncodingFields = std::tuple<Number, int, int, bool, int, int>;
@@ -277,6 +290,12 @@ void bind_program(nb::module_& module) {
              check_format(down, scores.width);
              self.experts(x, scores, {gate_up, down, rule_of<Routing>(routing), activation}, out);
            })
+      .def("store", [](Program& self, Value qkv, Value cos_sin, const Cache& cache,
+                       const AttendingFields& rule) { self.store(qkv, cos_sin, cache, rule_of<Attending>(rule)); })
+      .def("convolve_block",
+           [](Program& self, Value x, Value changes, const Vector& taps, Value out) {
+             self.convolve_block(x, changes, taps.data(), taps.size() / x.width, out);
+           })
       .def("attention", [](Program& self, Value qkv, Value cos_sin, const Cache& cache, const AttendingFields& rule,
                            Value out) { self.attention(qkv, cos_sin, cache, rule_of<Attending>(rule), out); })
       .def(
@@ -334,6 +353,7 @@ NB_MODULE(_native, module) {
       .def("copy_states", &Machine::copy_states, Unlocked())
       .def("fold", &Machine::fold, Unlocked())
       .def("penalize", &Machine::penalize, Unlocked())
+      .def("spread", &Machine::spread, Unlocked())
       .def("cutoffs", &Machine::cutoffs, Unlocked())
       .def("normalizers", &Machine::normalizers, Unlocked())
       .def("draw", &Machine::draw, Unlocked());

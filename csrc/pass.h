@@ -30,6 +30,8 @@ struct Limits {
   int64_t whole_slots = std::numeric_limits<int32_t>::max();
   int64_t recent_slots = std::numeric_limits<int32_t>::max();
   int64_t states = std::numeric_limits<int32_t>::max();
+  // The narrowest and the widest block of any attention that has one; see Attending.
+  int least_block = std::numeric_limits<int32_t>::max(), most_block = -1;
 };
 
 inline bool is_below(int64_t index, int64_t limit) { return index >= 0 && index < limit; }
@@ -53,9 +55,21 @@ inline bool fits(const Tables& tables, int64_t slots, int64_t states) {
          std::all_of(tables.rows.begin(), tables.rows.end(), row_fits);
 }
 
+// A row that sees a block must lie in it or just after it, and have a slot for each of its positions.
+inline bool fits_blocks(const Tables& tables, const Limits& limits) {
+  return std::all_of(tables.rows.begin(), tables.rows.end(), [&](const Row& row) {
+    const int64_t least_horizon = int64_t(row.settled) + limits.least_block;
+    const int64_t private_slots = int64_t(row.settled) + limits.most_block - row.shared;
+    return least_horizon >= std::max({1, row.position, row.shared}) &&
+           row.private_at + private_slots <= int64_t(tables.slots.size());
+  });
+}
+
 inline void check(const Pass& pass, const Limits& limits) {
   const size_t rows = pass.whole.rows.size();
+  const bool has_blocks = limits.most_block >= 0;
   if (!fits(pass.whole, limits.whole_slots, limits.states) || !fits(pass.recent, limits.recent_slots, limits.states) ||
+      (has_blocks && !(fits_blocks(pass.whole, limits) && fits_blocks(pass.recent, limits))) ||
       pass.recent.rows.size() != rows || !all_below(pass.outputs, rows)) {
     throw std::out_of_range("the batch names a row, slot, page or state that does not exist");
   }

@@ -37,10 +37,12 @@ class Program {
   // Hands a value to the caller in mid-pass, who may change it or throw.
   void visit(Value x, std::function<void(Rows)> visitor);
 
-  // These three use a cache, and are in mixers.cpp. Attention overwrites `qkv`.
+  // In these a row sees others. They are in mixers.cpp. The first two overwrite `qkv`.
+  void store(Value qkv, Value cos_sin, const Cache& cache, const Attending& rule);
   void attention(Value qkv, Value cos_sin, const Cache& cache, const Attending& rule, Value out);
   void convolve(Value x, const Memory& memory, const float* taps, const float* bias, Value out);
   void delta_net(Value x, const Memory& memory, const DeltaRule& rule, Value out);
+  void convolve_block(Value x, Value changes, const float* taps, int tap_count, Value out);
 
   // Runs every op. `result` is the last op's output, and is written to `destination`.
   void run(Pool& pool, const Pass& pass, Value result, float* destination);

@@ -19,6 +19,7 @@ from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import POSITION, SAVE, SETTLED, SLOT, STATE, TOKEN
 from saguaro.kv.hybrid import pool_of
 from saguaro.launch.drafting import CANDIDATES, ahead_of
+from saguaro.ops.backend import Outputs
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.shared_noise import SharedNoise
@@ -59,7 +60,7 @@ class TableRunner(Runner):
         rows = [
             logits_after(self.slots[batch.visible_slots(r)].tobytes(), self.vocab, self.blur) for r in batch.outputs
         ]
-        return np.array(rows, np.float32).reshape(-1, self.vocab)
+        return Outputs(np.array(rows, np.float32).reshape(-1, self.vocab))
 
     def apply(self, changes):
         for source, destination in changes.moves:
@@ -75,7 +76,7 @@ class HybridRunner(TableRunner):
         self.states = [b"?"] * pool.state_count
 
     def compute(self, batch):
-        logits, seating = super().compute(batch), self.pool.seating
+        outputs, seating = super().compute(batch), self.pool.seating
         columns = batch.recent.rows[:, [TOKEN, POSITION, SLOT, STATE, SETTLED, SAVE]].tolist()
         for row, (token, position, slot, state, settled, save) in enumerate(columns):
             history, seen = self.slots[batch.visible_slots(row)].tobytes(), batch.recent.visible_slots(row)
@@ -88,7 +89,7 @@ class HybridRunner(TableRunner):
                 assert self.states[state] + self.recent[seen[settled:]].tobytes() == history
                 if save >= 0:
                     self.states[save] = self.states[state]
-        return logits
+        return outputs
 
     def apply(self, changes):
         super().apply(changes)

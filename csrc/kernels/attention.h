@@ -36,9 +36,9 @@ INLINE void each_shared_run(const Batch& batch, const Row& row, int from, int to
 }
 
 template <typename Visit>
-INLINE void each_private_run(const Batch& batch, const Row& row, int from, Visit visit) {
+INLINE void each_private_run(const Batch& batch, const Row& row, int from, int to, Visit visit) {
   const int32_t* slots = batch.slots + row.private_at;
-  for (int i = larger(0, from - row.shared), total = row.position + 1 - row.shared; i < total;) {
+  for (int i = larger(0, from - row.shared), total = to - row.shared; i < total;) {
     int count = 1;
     while (i + count < total && slots[i + count] == slots[i] + count && slots[i + count] % kLanes) ++count;
     visit(Run{row.shared + i, slots[i], count, slots[i]});
@@ -178,7 +178,7 @@ void attend_as(const Cache& cache, const Batch& batch, const Attending& rule, in
     first = smaller(first, first_seen(rule, rows[r]));
     common = smaller(common, rows[r].shared);
     widest = larger(widest, rows[r].shared);
-    longest = larger(longest, rows[r].position + 1);
+    longest = larger(longest, rule.horizon(rows[r]));
   }
   // A position keeps its lane, wherever the window starts.
   const int origin = first / kLanes * kLanes;
@@ -204,12 +204,12 @@ void attend_as(const Cache& cache, const Batch& batch, const Attending& rule, in
   }
   each_shared_run(batch, rows[0], first, widest, [&](Run run) { head.score(0, count, run); });
   for (int r = 0; r < qkv.count; ++r) {
-    each_private_run(batch, rows[r], first, [&](Run run) { head.score(r * group, group, run); });
+    each_private_run(batch, rows[r], first, rule.horizon(rows[r]), [&](Run run) { head.score(r * group, group, run); });
   }
   for (int q = 0; q < count; ++q) {
     const Row& row = rows[q / group];
     for (int i = 0; i < first_seen(rule, row) - origin; ++i) head.scores[q][i] = -kInfinity;
-    totals[q] = soften(head.scores[q], row.position + 1 - origin, rule.sinks ? rule.sinks + head_of(q) : nullptr);
+    totals[q] = soften(head.scores[q], rule.horizon(row) - origin, rule.sinks ? rule.sinks + head_of(q) : nullptr);
   }
   Runs runs;
   each_shared_run(batch, rows[0], first, common, [&](Run run) { head.mix_later(0, count, runs, run); });
@@ -217,7 +217,7 @@ void attend_as(const Cache& cache, const Batch& batch, const Attending& rule, in
   for (int r = 0; r < qkv.count; ++r) {
     const auto mix = [&](Run run) { head.mix_later(r * group, group, runs, run); };
     each_shared_run(batch, rows[r], larger(first, common), rows[r].shared, mix);
-    each_private_run(batch, rows[r], first, mix);
+    each_private_run(batch, rows[r], first, rule.horizon(rows[r]), mix);
     head.mix(r * group, group, runs);
   }
   for (int q = 0; q < count; ++q) {

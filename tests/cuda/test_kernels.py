@@ -30,7 +30,7 @@ def both(backend, build, batches, dtype):
     runs = [one.compile(build(one)) for one in (backend, TorchBackend())]
     for spans in batches:
         batch = spans if isinstance(spans, Batch) else Batch.of(spans, 4)
-        ours, theirs = (run(batch)[: len(batch.outputs)].cpu() for run in runs)
+        ours, theirs = (run(batch).logits[: len(batch.outputs)].cpu() for run in runs)
         scale = float(theirs.abs().max()) if len(theirs) else 0
         torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE[dtype] * scale)
 
@@ -126,12 +126,12 @@ def test_padding_rows_write_nothing_and_a_replay_sees_only_the_buffer(backend, m
     run = backend.compile(forward)
     seen.clear()
     batches = [Batch.of([Span([1] * count, 0, [2, 3], count)], 4) for count in (5, 3)]
-    results = [run(batch).clone() for batch in batches]
+    results = [run(batch).logits.clone() for batch in batches]
     assert cache[0, :, 0, 0].nonzero().flatten().tolist() == [8, 9, 10, 11, 12]
     assert {size for size, _ in seen} >= {4, 8}
     assert len({address for _, address in seen}) == 1
     monkeypatch.setattr(graphs, "TABLE_ENTRIES", 1)  # too small a buffer means a pass outside the graphs
-    torch.testing.assert_close(run(batches[1]), results[1])
+    torch.testing.assert_close(run(batches[1]).logits, results[1])
     assert seen[-1][0] == 3
 
 

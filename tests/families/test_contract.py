@@ -35,11 +35,11 @@ class ErringRunner(Runner):
     """A draft that puts the best token second, at positions that lie 1, 2, 3 and more apart."""
 
     def compute(self, batch):
-        logits = super().compute(batch)
-        for row, position in zip(logits, batch.rows[batch.outputs, POSITION], strict=True):
+        outputs = super().compute(batch)
+        for row, position in zip(outputs.logits, batch.rows[batch.outputs, POSITION], strict=True):
             if position % 15 in (0, 1, 3, 6, 10):
                 row[row.argmax()] = sorted(row)[-2] - 0.01
-        return logits
+        return outputs
 
 
 @functools.cache

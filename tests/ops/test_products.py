@@ -19,7 +19,7 @@ def on_rows(backend, table, forward):
     matrix = backend.matrix(table)
     run = backend.compile(lambda ops: forward(ops, ops.embed(matrix)))
     rows = len(table.codes if isinstance(table, Blocks) else table)
-    return torch.as_tensor(run(Batch.of([Span(list(range(rows)), 0, list(range(rows)), rows)], 16)))
+    return torch.as_tensor(run(Batch.of([Span(list(range(rows)), 0, list(range(rows)), rows)], 16)).logits)
 
 
 def product(backend, x, weight, bias=None):

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from saguaro.arrays import Ints
+from saguaro.arrays import Floats, Ints
 
 
 class Span(msgspec.Struct, array_like=True):
@@ -59,6 +59,7 @@ class Batch(NamedTuple):
     outputs: NDArray[np.int32]  # the rows that want logits
     page_size: int
     recent: "Batch | None" = None  # the same rows in the recent pages, where a pool has those; see kv/hybrid.py
+    states: Floats | None = None  # [rows, width], for a model that takes hidden states in
 
     @staticmethod
     def of(spans: Sequence[Span], page_size: int) -> "Batch":
@@ -116,19 +117,21 @@ class Batch(NamedTuple):
             return [self]
         parts = []
         for start in range(0, len(self.rows), most_rows):
-            outputs = self.outputs[(self.outputs >= start) & (self.outputs < start + most_rows)]
-            parts.append(self._replace(rows=self.rows[start : start + most_rows], outputs=outputs - start))
+            own = slice(start, start + most_rows)
+            outputs = self.outputs[(self.outputs >= own.start) & (self.outputs < own.stop)] - start
+            states = None if self.states is None else self.states[own]
+            parts.append(self._replace(rows=self.rows[own], outputs=outputs, states=states))
         return parts
 
     def for_recent(self) -> "Batch":
         """As windows and recurrent layers see it."""
         return self.recent or self
 
-    def visible_slots(self, row: int) -> NDArray[np.int32]:
-        """The slots that a row attends to, in order of position."""
+    def visible_slots(self, row: int, horizon: int | None = None) -> NDArray[np.int32]:
+        """The slots that a row attends to, in order of position: up to its own, or all below `horizon`."""
         position, pages_at, shared, private_at = self.rows[row, [POSITION, PAGES_AT, SHARED, PRIVATE_AT]]
         page, within = np.divmod(np.arange(shared, dtype=np.int32), self.page_size)
-        private = self.slots[private_at : private_at + position + 1 - shared]
+        private = self.slots[private_at : private_at + (horizon or position + 1) - shared]
         return np.concatenate([self.pages[pages_at + page] * self.page_size + within, private])
 
 

@@ -16,6 +16,7 @@ from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.sources import open_model
+from saguaro.models.taps import HALF_BYTES, NO_TAPS, Taps
 from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
@@ -34,6 +35,7 @@ class Model:
     backend: str
     shelf: Shelf
     shard: Shard = WHOLE
+    taps: Taps = NO_TAPS  # what its drafter needs of a target
 
     @property
     def _key(self) -> tuple[object, ...]:
@@ -89,7 +91,7 @@ class Model:
         return self.shelf[self._key], backend
 
     def runner(self, place: Place, pool: PagePool) -> Runner:
-        return Runner(*self.loaded(place), pool)
+        return Runner(*self.loaded(place), pool, taps=self.taps)
 
 
 def open_target(settings: Settings) -> Checkpoint:

@@ -23,6 +23,7 @@ from saguaro.launch.seat import Seat
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Place
+from saguaro.models.taps import Taps
 from saguaro.parallel.group import Group
 from saguaro.parallel.runner import Pass, ShardRunner
 from saguaro.runtime.runner import Runner
@@ -45,6 +46,7 @@ class Build(msgspec.Struct, tag=True):
     place: Place  # of all the ranks on rank 0's host
     pages: int
     seating: Seating | None
+    taps: Taps
 
 
 class Team:
@@ -74,8 +76,8 @@ class Team:
 
     def runner(self, model: Model, place: Place, pool: PagePool) -> Runner:
         """It takes the place of any earlier one."""
-        self._group.broadcast(msgspec.msgpack.encode(Build(place, pool.pages, pool.seating)))
-        return ShardRunner(*model.loaded(place.of_rank(0, self._seat.local_size)), pool, self._group)
+        self._group.broadcast(msgspec.msgpack.encode(Build(place, pool.pages, pool.seating, model.taps)))
+        return ShardRunner(*model.loaded(place.of_rank(0, self._seat.local_size)), pool, self._group, model.taps)
 
 
 def _invite(settings: Settings, seat: Seat, children: list[ChildChannel]) -> Any:
@@ -126,12 +128,12 @@ def _obey(settings: Settings, seat: Seat, group: Group) -> NoReturn:
     runner = None
     while True:
         match orders.decode(group.broadcast()):
-            case Build(place, pages, seating):
+            case Build(place, pages, seating, taps):
                 if seat.rank != seat.local_rank:  # another host, with cores of its own
                     place = placement.taking_turns(settings, Hardware.detect(), (place.device, place.device)).target
                 own, runner = place.of_rank(seat.local_rank, seat.local_size), None
                 model = target_model(settings, open_target(settings), own.device, shelf, seat.rank)
-                runner = ShardRunner(*model.loaded(own), pool_of(pages, PAGE_SIZE, None, seating), group)
+                runner = ShardRunner(*model.loaded(own), pool_of(pages, PAGE_SIZE, None, seating), group, taps)
             case order:
                 assert runner is not None
                 runner.follow(order)

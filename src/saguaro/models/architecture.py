@@ -10,7 +10,7 @@ from saguaro.models import decoder
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.blocks.token_inputs import TokenInputs
-from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name
+from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Weights
 from saguaro.models.inventory import Inventory, Needed
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.rules import KvShape, StateShape
@@ -34,11 +34,20 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap)
 
+    def build(self, weights: Weights, each: decoder.Each = map) -> decoder.Steps:
+        """Asks for every weight, and returns the pass."""
+        return decoder.build(self, weights, each)
+
+    @property
+    def state_width(self) -> int:
+        """Of the hidden state that each row of a pass brings. Only a head takes any."""
+        return 0
+
     @cached_property
     def tensors(self) -> Mapping[Name, Needed]:
         """Every tensor that a checkpoint must hold."""
         inventory = Inventory(self.hidden, self.biased, self.tied)
-        decoder.build(self, inventory)
+        self.build(inventory)
         return inventory.tensors
 
     @property
@@ -49,7 +58,7 @@ class Architecture:
     def active_parameters(self) -> int:
         """Those that multiply one token. Of a table that is not the head, a pass only looks up a few rows."""
         head = EMBEDDING if self.tied else HEAD
-        used = [needed for name, needed in self.tensors.items() if needed.kind != "table" or name == head]
+        used = [own for name, own in self.tensors.items() if own.kind not in ("table", "lookup") or name == head]
         return sum(math.prod(needed.shape) * (needed.chosen or 1) for needed in used)
 
     @property

@@ -27,9 +27,12 @@ class Converter:
         self._already_quantized = checkpoint.quantized_encodings()
 
     def vector(self, name: Name, part: Part) -> Floats:
+        return self.table(name, part).T.flatten()
+
+    def table(self, name: Name, part: Part) -> Floats:
         values = self._checkpoint.tensor(name, part.rows, part.columns)
         numbers: Floats = values.dequantize() if isinstance(values, Blocks) else values.float().numpy()
-        return numbers.T.flatten()
+        return numbers
 
     def bias(self, name: Name, part: Part, expert: int = 0) -> torch.Tensor:
         """One that goes into a sum over the ranks is added by the first alone."""

@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from saguaro.arrays import Floats
 from saguaro.models.blocks.weights import Kind, Name, Part, Weights
 from saguaro.models.shard import WHOLE
 from saguaro.ops.rules import Expert, Matrix, Projections
@@ -36,6 +39,10 @@ class Inventory(Weights):
     def number(self, role: str) -> float:
         self.vector(Part(role, (1,)))
         return 1.0
+
+    def table(self, part: Part) -> Floats:
+        self.tensors[self.name(part)] = Needed(part.shape, "lookup")
+        return np.broadcast_to(np.float32(0), part.shape)
 
     def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
         for part in parts:

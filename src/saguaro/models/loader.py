@@ -10,10 +10,9 @@ import numpy as np
 
 from saguaro.arrays import Floats
 from saguaro.models import weight_file
-from saguaro.models.blocks.run import Run, Value
 from saguaro.models.blocks.weights import Kind, Part, Weights
 from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.decoder import Decoder, build
+from saguaro.models.decoder import Decoder, Steps
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.weight_cache import CacheEntry
@@ -130,9 +129,9 @@ class _Loading:
             return None
         return entry.open()
 
-    def build(self, store: _Store) -> Callable[[Run], Value]:
+    def build(self, store: _Store) -> Steps:
         with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
-            return build(self.checkpoint.architecture, _Loaded(self, store), threads.map if store.converts else map)
+            return self.checkpoint.architecture.build(_Loaded(self, store), threads.map if store.converts else map)
 
 
 class _Loaded(Weights):
@@ -152,6 +151,9 @@ class _Loaded(Weights):
 
     def number(self, role: str) -> float:
         return float(self._numbers(Part(role, (1,)))[0])
+
+    def table(self, part: Part) -> Floats:
+        return self._store.numbers(self._key(part), lambda to: to.table(self.name(part), part)).reshape(part.shape)
 
     def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
         return self._matrices(parts, kind)

@@ -57,7 +57,7 @@ class Precision:
             bits = self.bits(kind)
             encoding = given.get(name) or (Encoding(bits=bits) if bits else None)
             if encoding is None:
-                return plain_bytes
+                return NUMBER_BYTES["float32"] if kind == "lookup" else plain_bytes
             return (encoding.widened if on_gpu else encoding).bits_per_weight / 8
 
         tensors = checkpoint.architecture.tensors

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from saguaro.arrays import Doubles, Flags, Ints
+from saguaro.arrays import Doubles, Flags, Floats, Ints
 from saguaro.kv.batch import Batch
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.rules import (
@@ -71,11 +71,22 @@ class Ranking(NamedTuple):
     scores: NDArray[np.float32]
 
 
+class Outputs(NamedTuple):
+    logits: Logits
+    states: Floats | None = None  # all that the pass emitted, side by side; padding rows may follow its own
+
+
 class Ops(Protocol[T]):
     """The ops of one pass over a batch. A back end may run them at once, or record them."""
 
     def embed(self, table: Matrix, first: int = 0) -> T:
         """The table holds the tokens from `first` on. Any other token gives zeros."""
+
+    def states(self) -> T:
+        """The hidden states that came with the batch."""
+
+    def emit(self, x: T) -> None:
+        """Hands hidden states to the caller, beside the logits. All that a pass emits have the same rows."""
 
     def rotary(self, frequencies: Vector, scale: float) -> T:
         """The cosines and sines of each row's position. Attention turns as many pairs as there are frequencies."""
@@ -95,6 +106,15 @@ class Ops(Protocol[T]):
     def gate(self, gate_up: T, rule: Activation) -> T: ...
     def experts(self, x: T, logits: T, experts: Sequence[Expert], routing: Routing, activation: Activation) -> T: ...
     def attention(self, qkv: T, cos_sin: T, cache: Cache, rule: Attending) -> T: ...
+    def store(self, keys_values: T, cos_sin: T, cache: Cache, rule: Attending) -> None:
+        """Writes the cache as attention does, for a rule with no heads."""
+
+    def convolve_block(self, x: T, changes: T, taps: Vector) -> T:
+        """Each channel over the last rows of its block, which are the consecutive rows after the verified positions.
+
+        `taps` lies as [tap][channel], newest first. Each row adds `changes` to them, as [tap][group of channels].
+        """
+
     def convolve(self, x: T, cache: Cache, taps: Vector, bias: Vector | None) -> T:
         """Each channel over its last positions. `taps` lies as [tap][channel], oldest first."""
 
@@ -129,14 +149,23 @@ class Backend(Protocol):
     def spare_cores(self) -> AbstractContextManager[bool]:
         """Inside it, passes also use the cores that are set aside for a draft. It says whether there are any."""
 
-    def compile(self, forward: Forward) -> Callable[[Batch], Logits]:
-        """Turns a model's pass into a function from a batch to the logits of its output rows."""
+    def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
+        """Turns a model's pass into a function from a batch to the logits of its output rows.
+
+        Each row of a batch must bring a hidden state of `state_width`, unless that is 0.
+        """
 
     def own_stream(self) -> AbstractContextManager[object]:
         """Inside it, this thread's work does not queue behind another's on the device."""
 
     def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
         """Marks the best `quotas[g]` positive scores of each group g. Ties go to the lower index."""
+
+    def spread(self, logits: Logits, tokens: Ints, vocab: int) -> Logits:
+        """Logits over another vocabulary, in which column i stands for `tokens[row, i]`, or with -1 for none.
+
+        One row of tokens may serve for all. A token gets the highest of its columns, or minus infinity.
+        """
 
     def bias(self, logits: Logits, rows: Ints, tokens: Ints, amounts: NDArray[np.float32]) -> None:
         """Adds an amount to each of these distinct tokens, in each of these rows."""

@@ -18,7 +18,7 @@ from saguaro.errors import OptionError
 from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Cache, Matrix, Memory, Value
-from saguaro.ops.backend import Draws, Filter, Forward, Penalties, Ranking
+from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Penalties, Ranking
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu_memory import Arena, zeros
 from saguaro.ops.recorder import Recorder
@@ -92,17 +92,19 @@ class CpuBackend:
     def copy_states(self, caches: Sequence[Memory], sources: Sequence[int], destinations: Sequence[int]) -> None:
         self._machine.copy_states(caches, sources, destinations)
 
-    def compile(self, forward: Forward) -> Callable[[Batch], Floats]:
-        recorder = Recorder(_native.Program(self._machine))
+    def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
+        recorder = Recorder(_native.Program(self._machine), state_width)
         result: Value = forward(recorder)
+        exchange = recorder.exchange
 
-        def run(batch: Batch) -> Floats:
+        def run(batch: Batch) -> Outputs:
+            exchange.given, exchange.emitted = batch.states, []
             rows = batch.outputs if result.outputs_only else batch.rows
             logits = np.empty((len(rows), result.width), np.float32)
             recorder.program.run(
                 self._machine, _tables(batch), _tables(batch.for_recent()), batch.outputs, result, logits
             )
-            return logits
+            return Outputs(logits, np.concatenate(exchange.emitted, 1) if exchange.emitted else None)
 
         return run
 
@@ -122,6 +124,11 @@ class CpuBackend:
         chosen = np.empty(len(scores), np.bool_)
         _native.choose(scores, groups, quotas, chosen)
         return chosen
+
+    def spread(self, logits: Floats, tokens: Ints, vocab: int) -> Floats:
+        out = np.empty((len(logits), vocab), np.float32)
+        self._machine.spread(logits, tokens, out)
+        return out
 
     def bias(self, logits: Floats, rows: Ints, tokens: Ints, amounts: Floats) -> None:
         logits[rows[:, None], tokens] += amounts

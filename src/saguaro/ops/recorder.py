@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from saguaro.arrays import Floats
 from saguaro.ops import _native
@@ -11,11 +12,27 @@ from saguaro.ops.backend import Reduce
 from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, Routing
 
 
+@dataclass
+class Exchange:
+    """The hidden states of the run in progress."""
+
+    given: Floats | None = None
+    emitted: list[Floats] = field(default_factory=list)
+
+    def give(self, rows: Floats) -> None:
+        rows[:] = self.given
+
+    def take(self, rows: Floats) -> None:
+        self.emitted.append(rows.copy())
+
+
 class Recorder:
     """A buffer is reused once the model's code lets go of its value. The program is valid while this lives."""
 
-    def __init__(self, program: _native.Program) -> None:
+    def __init__(self, program: _native.Program, state_width: int) -> None:
         self.program = program
+        self.exchange = Exchange()
+        self._state_width = state_width
         self._operands: list[object] = []  # the program points into these
         self._unused: list[int] = []
         self._fresh = itertools.count()
@@ -35,6 +52,12 @@ class Recorder:
 
     def embed(self, table: Matrix, first: int = 0) -> Value:
         return self._record(self.program.embed, table, first, width=table.inputs)
+
+    def states(self) -> Value:
+        return self._record(lambda out: self.program.visit(out, self.exchange.give), width=self._state_width)
+
+    def emit(self, x: Value) -> None:
+        self.program.visit(x, self.exchange.take)
 
     def rotary(self, frequencies: Floats, scale: float) -> Value:
         return self._record(self.program.rotary, frequencies, scale, width=2 * len(frequencies))
@@ -82,6 +105,16 @@ class Recorder:
         assert qkv.width == (rule.heads + 2 * cache.kv_heads * rule.stores) * cache.head_dim
         assert cos_sin.width <= cache.head_dim
         return self._map(self.program.attention, qkv, cos_sin, cache, rule, width=rule.heads * cache.head_dim)
+
+    def store(self, keys_values: Value, cos_sin: Value, cache: Cache, rule: Attending) -> None:
+        assert keys_values.width == 2 * cache.kv_heads * cache.head_dim and not rule.heads
+        assert cos_sin.width <= cache.head_dim
+        self.program.store(keys_values, cos_sin, cache, rule)
+        self._operands += [cache, rule]
+
+    def convolve_block(self, x: Value, changes: Value, taps: Floats) -> Value:
+        assert len(taps) % x.width == 0 and len(taps) % changes.width == 0 and not x.outputs_only
+        return self._map(self.program.convolve_block, x, changes, taps)
 
     def convolve(self, x: Value, cache: Memory, taps: Floats, bias: Floats | None) -> Value:
         assert x.width == cache.channels

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from saguaro.arrays import Doubles, Flags, Ints
-from saguaro.kv.batch import POSITION, TOKEN, Batch
+from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch
 from saguaro.ops import reference_experts, reference_mixers
-from saguaro.ops.backend import Draws, Filter, Forward, Penalties, Ranking, Reduce
+from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Penalties, Ranking, Reduce
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.reference_mixers import Memory
 from saguaro.ops.reference_noise import gumbel
@@ -34,9 +34,16 @@ class TorchOps:
         self._batch = batch
         self._device = device
         self._rows = torch.from_numpy(batch.rows).to(device).long()
+        self.emitted: list[Tensor] = []
 
     def embed(self, table: PlainMatrix, first: int = 0) -> Tensor:
         return embedded(table.weight.__getitem__, len(table.weight), self._rows[:, TOKEN] - first)
+
+    def states(self) -> Tensor:
+        return torch.tensor(self._batch.states, device=self._device)
+
+    def emit(self, x: Tensor) -> None:
+        self.emitted.append(x)
 
     def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
         return rotary(self._rows[:, POSITION], frequencies, scale)
@@ -80,6 +87,13 @@ class TorchOps:
         if len(qkv) < len(batch.rows):  # only the rows that want logits have come this far
             batch = batch._replace(rows=batch.rows[batch.outputs])
         return reference_mixers.attention(batch, qkv, cos_sin, cache, rule)
+
+    def store(self, keys_values: Tensor, cos_sin: Tensor, cache: Tensor, rule: Attending) -> None:
+        batch = self._batch.for_recent() if rule.window else self._batch
+        reference_mixers.store(batch, keys_values, cos_sin, cache, rule)
+
+    def convolve_block(self, x: Tensor, changes: Tensor, taps: Tensor) -> Tensor:
+        return reference_mixers.convolve_block(self._rows[:, POSITION] - self._rows[:, SETTLED], x, changes, taps)
 
     def convolve(self, x: Tensor, cache: Memory, taps: Tensor, bias: Tensor | None) -> Tensor:
         convolved = reference_mixers.convolve(self._batch.for_recent(), x, cache, taps)
@@ -138,8 +152,13 @@ class TorchBackend:
             cache.inputs[list(destinations)] = cache.inputs[list(sources)]
             cache.matrices[list(destinations)] = cache.matrices[list(sources)]
 
-    def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
-        return lambda batch: forward(TorchOps(batch, self.device))
+    def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
+        def run(batch: Batch) -> Outputs:
+            ops = TorchOps(batch, self.device)
+            logits = forward(ops)
+            return Outputs(logits, torch.cat(ops.emitted, 1).cpu().numpy() if ops.emitted else None)
+
+        return run
 
     def own_stream(self) -> AbstractContextManager[object]:
         if self.device.type != "cuda":
@@ -152,6 +171,13 @@ class TorchBackend:
 
     def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
         return _chosen(*self._on_device(scores, groups, quotas)).cpu().numpy()
+
+    def spread(self, logits: Tensor, tokens: Ints, vocab: int) -> Tensor:
+        [columns] = self._on_device(tokens)
+        # Ids outside the vocabulary go to one more column, which is then dropped.
+        columns = columns.masked_fill((columns < 0) | (columns >= vocab), vocab).expand_as(logits)
+        blank = logits.new_full((len(logits), vocab + 1), -math.inf)
+        return blank.scatter_reduce_(1, columns, logits, "amax")[:, :vocab]
 
     def bias(self, logits: Tensor, rows: Ints, tokens: Ints, amounts: NDArray[np.float32]) -> None:
         which, where, added = self._on_device(rows, tokens, amounts)

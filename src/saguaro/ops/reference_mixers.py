@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from saguaro.kv.batch import PAGES_AT, POSITION, SAVE, SETTLED, SLOT, STATE, Batch
-from saguaro.ops.rules import Attending, DeltaRule, StateShape
+from saguaro.ops.rules import CAUSAL, Attending, DeltaRule, StateShape
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -28,21 +29,44 @@ def attention(batch: Batch, qkv: Tensor, cos_sin: Tensor, cache: Tensor, rule: A
     growth = 1 + rule.growth * torch.log1p(rows[:, POSITION] // rule.growth_period)
     queries = queries * rule.scale * growth[:, None, None]
     if rule.stores:
-        k, v = heads[:, rule.heads :].chunk(2, 1)
-        k, v = _rotate(rms_norm(k, rule.key_norm, rule.eps), cos_sin), rms_norm(v, rule.value_norm, rule.eps)
-        limit = torch.finfo(keys.dtype).max
-        keys[rows[:, SLOT]] = k.clamp(-limit, limit).to(keys.dtype)
-        values[rows[:, SLOT]] = v.clamp(-limit, limit).to(keys.dtype)
+        store(batch, heads[:, rule.heads :].flatten(1), cos_sin, cache, rule)
 
     mixed = torch.empty_like(queries)
     tables = batch.rows[:, PAGES_AT]
     for table in np.unique(tables):
         own = np.flatnonzero(tables == table).tolist()
-        seen = [batch.visible_slots(row)[-rule.window :] for row in own]  # a window of 0 cuts nothing off
+        seen = [_seen_slots(batch, row, rule) for row in own]
         slots = np.unique(np.concatenate(seen))
         is_visible = torch.from_numpy(np.stack([np.isin(slots, one) for one in seen])).to(qkv.device)
         mixed[own] = _attend(queries[own], keys[slots].float(), values[slots].float(), is_visible, rule.sinks)
     return mixed.flatten(1)
+
+
+def store(batch: Batch, keys_values: Tensor, cos_sin: Tensor, cache: Tensor, rule: Attending) -> None:
+    keys, values = cache
+    slots = torch.from_numpy(batch.rows[:, SLOT]).to(keys.device).long()
+    k, v = keys_values.unflatten(-1, (-1, keys.shape[2])).chunk(2, 1)
+    k, v = _rotate(rms_norm(k, rule.key_norm, rule.eps), cos_sin), rms_norm(v, rule.value_norm, rule.eps)
+    limit = torch.finfo(keys.dtype).max
+    keys[slots] = k.clamp(-limit, limit).to(keys.dtype)
+    values[slots] = v.clamp(-limit, limit).to(keys.dtype)
+
+
+def _seen_slots(batch: Batch, row: int, rule: Attending) -> NDArray[np.int32]:
+    position, settled = batch.rows[row, [POSITION, SETTLED]].tolist()
+    horizon = position + 1 if rule.block == CAUSAL else settled + rule.block
+    first = max(0, position + 1 - rule.window) if rule.window else 0
+    return batch.visible_slots(row, horizon)[first:]
+
+
+def convolve_block(places: Tensor, x: Tensor, changes: Tensor, taps: Tensor) -> Tensor:
+    """`places` has each row's place in its block."""
+    by_tap = taps.view(-1, x.shape[1])
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for back, (tap, change) in enumerate(zip(by_tap, changes.chunk(len(by_tap), 1), strict=True)):
+        weights = tap + change.repeat_interleave(x.shape[1] // change.shape[1], 1)
+        total += weights * x.roll(back, 0).masked_fill((places < back)[:, None], 0)
+    return total
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor, sinks: Tensor | None) -> Tensor:

@@ -23,6 +23,9 @@ class Activation(NamedTuple):
 SILU, GELU, SIGMOID, TANH = Activation("silu"), Activation("gelu"), Activation("sigmoid"), Activation("tanh")
 
 
+CAUSAL = -1
+
+
 class Attending(NamedTuple):
     heads: int
     scale: float  # of the scores
@@ -35,6 +38,7 @@ class Attending(NamedTuple):
     sinks: Vector | None = None  # for each head, a score that has no value
     growth: float = 0.0  # scores grow by 1 + growth * log(1 + position // growth_period)
     growth_period: int = 1
+    block: int = CAUSAL  # otherwise a row sees the verified positions and this many more, wherever it lies itself
 
 
 class Routing(NamedTuple):

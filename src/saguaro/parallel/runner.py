@@ -9,7 +9,8 @@ from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.models.decoder import Decoder
 from saguaro.models.shard import Shard
-from saguaro.ops.backend import Backend, Logits
+from saguaro.models.taps import NO_TAPS, Taps
+from saguaro.ops.backend import Backend, Logits, Outputs
 from saguaro.parallel.group import Group
 from saguaro.runtime.runner import Runner
 
@@ -20,32 +21,39 @@ class Pass(msgspec.Struct, tag=True):
     arrays: list[bytes]
     page_size: int
     recent: "Pass | None"
+    states: bytes | None
 
     @staticmethod
     def of(batch: Batch) -> "Pass":
         arrays = [array.tobytes() for array in (batch.rows, batch.pages, batch.slots, batch.outputs)]
-        return Pass(arrays, batch.page_size, Pass.of(batch.recent) if batch.recent else None)
+        states = None if batch.states is None else batch.states.tobytes()
+        return Pass(arrays, batch.page_size, Pass.of(batch.recent) if batch.recent else None, states)
 
     def batch(self) -> Batch:
         rows, pages, slots, outputs = (np.frombuffer(array, np.int32).copy() for array in self.arrays)
         recent = self.recent.batch() if self.recent else None
-        return Batch(rows.reshape(-1, FIELDS), pages, slots, outputs, self.page_size, recent)
+        rows = rows.reshape(-1, FIELDS)
+        states = None if self.states is None else np.frombuffer(self.states, np.float32).reshape(len(rows), -1).copy()
+        return Batch(rows, pages, slots, outputs, self.page_size, recent, states)
 
 
 class ShardRunner(Runner):
-    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool, group: Group) -> None:
+    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool, group: Group, taps: Taps = NO_TAPS) -> None:
+        """Every rank has the same `taps`, since those decide which rows go through the last layers."""
         group.barrier()  # ranks load at their own pace, and capturing a graph already needs them all
-        super().__init__(decoder, backend, pool, group.all_reduce)
+        super().__init__(decoder, backend, pool, group.all_reduce, taps)
+        if group.rank:  # rank 0 has the whole residual stream too
+            self.kept_states = None
         self._group = group
         shares = (Shard(rank, group.size).share(decoder.architecture.vocab) for rank in range(group.size))
         self._widths = list(map(len, shares))
 
-    def compute(self, batch: Batch) -> Logits:
+    def compute(self, batch: Batch) -> Outputs:
         """For rank 0, which gets the logits of the whole vocabulary."""
         self._group.broadcast(msgspec.msgpack.encode(Pass.of(batch)))
-        own = super().compute(batch)
+        own, emitted = super().compute(batch)
         logits = torch.cat([part[:, :width] for part, width in zip(self._gather(own), self._widths, strict=True)], 1)
-        return logits if isinstance(own, torch.Tensor) else logits.numpy()
+        return Outputs(logits if isinstance(own, torch.Tensor) else logits.numpy(), emitted)
 
     def apply(self, changes: Changes) -> None:
         self._group.broadcast(msgspec.msgpack.encode(changes))
@@ -55,7 +63,7 @@ class ShardRunner(Runner):
         if isinstance(order, Changes):
             super().apply(order)
         else:
-            self._gather(super().compute(order.batch()))
+            self._gather(super().compute(order.batch()).logits)
 
     def _gather(self, own: Logits) -> list[torch.Tensor]:
         return self._group.gather(torch.nn.functional.pad(torch.as_tensor(own), (0, max(self._widths) - own.shape[1])))

@@ -1,36 +1,72 @@
 """A decoder with caches of its own: spans of tokens in, logits out."""
 
+import random
 from collections.abc import Iterable, Sequence
 
 from saguaro.kv.batch import TOKEN, Batch, Span
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.kv.table import PageTable
+from saguaro.models.blocks.run import Run
 from saguaro.models.decoder import Decoder
-from saguaro.ops.backend import Backend, Logits, Reduce
+from saguaro.models.taps import NO_TAPS, Taps
+from saguaro.ops.backend import Backend, Logits, Outputs, Reduce
 from saguaro.runtime.caches import Caches
+from saguaro.runtime.states import KeptStates
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool, reduce: Reduce | None = None) -> None:
+    kept_states: KeptStates | None = None  # where it has taps
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        backend: Backend,
+        pool: PagePool,
+        reduce: Reduce | None = None,
+        taps: Taps = NO_TAPS,
+        caches: Caches | None = None,
+    ) -> None:
+        """`caches` are another runner's, for a model that only reads those."""
+        shape = decoder.architecture
         self.backend = backend
         self.pool = pool
-        self.vocab = decoder.architecture.vocab
-        self.max_positions = decoder.architecture.max_positions
-        self._caches = caches = Caches(decoder, backend, pool)
-        self._run = backend.compile(lambda ops: decoder.forward(ops, caches.by_layer, reduce))
+        self.vocab = shape.vocab
+        self.max_positions = shape.max_positions
+        self.caches = caches or Caches(decoder, backend, pool)
+        if taps:
+            self.kept_states = KeptStates(taps, shape.hidden, pool.pages * pool.page_size)
+        by_layer, forward = self.caches.by_layer, decoder.steps.forward
+        self._run = backend.compile(lambda ops: forward(Run(ops, by_layer, reduce, taps)), shape.state_width)
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""
         return self.run(Batch.of(spans, self.pool.page_size))
 
     def run(self, batch: Batch) -> Logits:
+        logits, emitted = self.compute(self.prepared(batch))
+        if self.kept_states and emitted is not None:
+            self.kept_states.write(batch, emitted)
+        return logits
+
+    def rehearse(self, rows: int) -> Logits:
+        """A pass over a made-up text, to be timed."""
+        table = self.pool.table()
+        table.reserve(rows)
+        # The tokens differ, since equal rows would choose the same experts and so look free.
+        span = table.span(random.Random(rows).choices(range(self.vocab), k=rows), rows)
+        logits = self.forward([span])
+        table.release()
+        return logits
+
+    def prepared(self, batch: Batch) -> Batch:
+        """The batch as `compute` takes it, once the caches are ready for it."""
         # A partner with a longer padded vocabulary may choose an id that this model has no row for.
         # Only a draft ever meets one, and a draft is free to read it as any token.
         batch.rows[:, TOKEN] %= self.vocab
         if changes := self.pool.take_changes():
             self.apply(changes)
-        return self.compute(self.pool.locate(batch))
+        return self.pool.locate(batch)
 
     def commit(self, paths: Iterable[tuple[PageTable, Sequence[int]]]) -> None:
         """Extends each table by an accepted path, given as the slots that its tokens ran in.
@@ -44,9 +80,11 @@ class Runner:
         if changes:
             self.apply(changes)
 
-    def compute(self, batch: Batch) -> Logits:
+    def compute(self, batch: Batch) -> Outputs:
         """This and `apply` are all that touches the model, so they are what other ranks follow."""
         return self._run(batch)
 
     def apply(self, changes: Changes) -> None:
-        self._caches.apply(changes)
+        self.caches.apply(changes)
+        if self.kept_states:
+            self.kept_states.move(changes.moves)

@@ -1,7 +1,6 @@
 """Times passes against their rows on this machine, and keeps the result for the next start."""
 
 import contextlib
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -68,15 +67,10 @@ def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
 
 
 def _pass(runner: Runner, rows: int) -> float:
-    """The tokens differ, since equal rows would choose the same experts and so look free."""
-    table, tokens = runner.pool.table(), random.Random(rows).choices(range(runner.vocab), k=rows)
-    table.reserve(rows)
     start = time.perf_counter()
-    logits = runner.forward([table.span(tokens, rows)])
-    runner.backend.draw(logits, Draws.greedy(rows), 1)  # which also waits for a GPU
-    elapsed_s = time.perf_counter() - start
-    table.release()
-    return elapsed_s
+    logits = runner.rehearse(rows)
+    runner.backend.draw(logits, Draws.greedy(len(logits)), 1)  # which also waits for a GPU
+    return time.perf_counter() - start
 
 
 def _time(runner: Runner, sizes: Sequence[int]) -> dict[int, float]:

@@ -1,6 +1,5 @@
 """A layer: a mixer and a feed-forward block, each added to the residual stream."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,8 +22,12 @@ class FeedForward(Protocol):
     def build(self, weights: Weights) -> Step: ...
 
 
-# From the residual stream, and the token inputs if the model has any, to the next residual stream.
-LayerStep = Callable[[Run, Value, Value], Value]
+class LayerStep(Protocol):
+    def __call__(self, run: Run, x: Value, vectors: Value = None, narrows: bool = False) -> Value:
+        """From the residual stream, and the token inputs if the model has any, to the next residual stream.
+
+        If it `narrows`, only the rows that want logits go on after the mixer.
+        """
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,7 @@ class Layer:
     residual_scale: float = 1.0  # of what each block adds
     has_output_scale: bool = False  # a learned factor on the whole stream
 
-    def build(self, weights: Weights, token_inputs: TokenInputs | None, narrows: bool) -> LayerStep:
-        """A layer that `narrows` is the last to write a cache. After that only the rows that want logits go on."""
+    def build(self, weights: Weights, token_inputs: TokenInputs | None = None) -> LayerStep:
         before_mixer = build_norm(weights, "attn_norm")
         mix, out = self.mixer.build(weights)
         feed_forward = self.feed_forward.build(weights)
@@ -45,11 +47,11 @@ class Layer:
         use_token_inputs = token_inputs.build_use(weights) if token_inputs else None
         output_scale = weights.number("layer_output_scale") if self.has_output_scale else 1.0
 
-        def step(run: Run, x: Value, vectors: Value) -> Value:
+        def step(run: Run, x: Value, vectors: Value = None, narrows: bool = False) -> Value:
             ops = run.ops
             mixed = mix(run, before_mixer(run, x))
             if narrows:
-                x, mixed, run.is_narrow = ops.outputs(x), ops.outputs(mixed), True
+                x, mixed = run.narrowed(x, mixed)
             added = after_mixer(run, run.total(run.project(mixed, out)))
             x = ops.add(x, run.scale(added, self.residual_scale))
             added = after_feed_forward(run, feed_forward(run, x))

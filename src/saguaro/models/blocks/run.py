@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from saguaro.models.blocks.weights import Part, Weights
 from saguaro.models.rope import Rope
+from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.ops.backend import Ops, Reduce
 from saguaro.ops.rules import Cache, Projections, Vector
 
@@ -19,6 +20,7 @@ class Run:
     ops: Ops[Value]
     caches: Mapping[int, Cache]  # by layer
     reduce: Reduce | None = None  # sums over the shards
+    taps: Taps = NO_TAPS
     is_narrow: bool = False  # only the rows that want logits are left
     _angles: dict[Rope, Value] = field(default_factory=dict)
 
@@ -31,6 +33,11 @@ class Run:
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.ops.scale(x, factor)
+
+    def narrowed(self, *values: Value) -> list[Value]:
+        """From here on, only the rows that want logits are left."""
+        self.is_narrow = True
+        return [self.ops.outputs(value) for value in values]
 
     def remaining(self, x: Value) -> Value:
         """Of a value that has every row, the rows that are left."""

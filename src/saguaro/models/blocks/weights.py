@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
+from saguaro.arrays import Floats
 from saguaro.models.shard import Shard
 from saguaro.ops.rules import Expert, Matrix, Projections, Vector
 
 # Runs of indices along one dimension, in order.
 Cut = Sequence[range]
-# A table has a row for each token. An exact matrix is never quantised.
-Kind = Literal["matrix", "table", "exact"]
+# A table has a row for each token. An exact matrix is never quantised, nor is one that the host looks rows up in.
+Kind = Literal["matrix", "table", "exact", "lookup"]
 
 
 class Name(NamedTuple):
@@ -70,6 +71,10 @@ class Weights(ABC):
 
     @abstractmethod
     def number(self, role: str) -> float: ...
+
+    @abstractmethod
+    def table(self, part: Part) -> Floats:
+        """In the host's memory, in its own shape."""
 
     @abstractmethod
     def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:

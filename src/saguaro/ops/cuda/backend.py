@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from saguaro.kv.batch import Batch
-from saguaro.ops.backend import Draws, Filter, Forward, Ranking
+from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Ranking
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.cuda import draw
-from saguaro.ops.cuda.graphs import Passes
+from saguaro.ops.cuda.graphs import OnDevice, Passes
+from saguaro.ops.cuda.inputs import Inputs
 from saguaro.ops.cuda.ops import CudaOps
 from saguaro.ops.cuda.product import QuantizedMatrix
 from saguaro.ops.reference import PlainMatrix, TorchBackend
@@ -29,17 +30,24 @@ class CudaBackend(TorchBackend):
         own_bias = None if bias is None else bias.to(self.device, weight.dtype, copy=True)
         return PlainMatrix(weight.to(self.device, copy=True).contiguous(), own_bias)
 
-    def compile(self, forward: Forward) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
         # For quantised weights. Some models overflow float16, but Triton's interpreter has no bfloat16 product.
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float16
         # cuDNN's attention would build a plan for every new length of prompt.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        with self._current():
-            passes = Passes(lambda inputs: forward(CudaOps(inputs, dtype)).tensor, self.device)
 
-        def run(batch: Batch) -> Tensor:
+        def on_device(inputs: Inputs) -> OnDevice:
+            ops = CudaOps(inputs, dtype)
+            logits = forward(ops).tensor
+            return OnDevice(logits, torch.cat(ops.emitted, 1) if ops.emitted else None)
+
+        with self._current():
+            passes = Passes(on_device, self.device, state_width)
+
+        def run(batch: Batch) -> Outputs:
             with self._current():
-                return passes(batch)
+                logits, states = passes(batch)
+            return Outputs(logits, None if states is None else states.to("cpu", copy=True).numpy())
 
         return run
 

@@ -1,7 +1,9 @@
 """Runs a pass as a CUDA graph where it can: a batch is padded to the next bucket, and copied into a fixed buffer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,42 +21,64 @@ TABLE_ENTRIES = 1 << 18
 PROMPT_ROWS = 128
 
 
-class Passes:
-    """The logits that it returns hold until its next call."""
+class OnDevice(NamedTuple):
+    logits: Tensor
+    states: Tensor | None  # that the pass emitted
 
-    def __init__(self, run: Callable[[Inputs], Tensor], device: torch.device) -> None:
+
+class Passes:
+    """What it returns holds until its next call."""
+
+    def __init__(self, run: Callable[[Inputs], OnDevice], device: torch.device, state_width: int = 0) -> None:
         self._run, self._device = run, device
         self._buffer = torch.zeros(_sizes(BUCKETS[-1]).starts[-1] + TABLE_ENTRIES, dtype=torch.int32, device=device)
+        self._given_states = torch.zeros(BUCKETS[-1], state_width, device=device)
         self._logits = torch.empty(0)
+        self._emitted: Tensor | None = None
         # Without a GPU a replay is a call that, like a graph, sees nothing but the buffer.
         self._replays: dict[int, Callable[[], None]] = {bucket: partial(self._fixed, bucket) for bucket in BUCKETS}
         try:
-            self._run(_sizes(1).unpack(torch.from_numpy(_sizes(1).pack(Batch.of([], PAGE_SIZE))).to(device)))
+            self._load(Batch.of([], PAGE_SIZE), 1)
+            self._run(self._loaded(1))
         except NeedsHost:
             self._replays = {}
         if self._replays and device.type == "cuda":
             self._capture()
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch) -> OnDevice:
         prompts = self._prompts(batch)
         bucket = next((bucket for bucket in self._replays if bucket >= len(batch.rows)), None)
         if bucket and not prompts and len(batch.pages) + len(batch.slots) < TABLE_ENTRIES:
             self._load(batch, bucket)
             self._replays[bucket]()
-            return self._logits[: len(batch.outputs)]
+            emitted = None if self._emitted is None else self._emitted[:bucket]
+            return OnDevice(self._logits[: len(batch.outputs)], emitted)
         sizes = Sizes(len(batch.rows), prompts[0].rows.start if prompts else len(batch.rows), len(batch.outputs))
-        return self._run(sizes.unpack(torch.from_numpy(sizes.pack(batch)).to(self._device), prompts, batch)).float()
+        inputs = sizes.unpack(torch.from_numpy(sizes.pack(batch)).to(self._device), prompts, batch)
+        if batch.states is not None:
+            inputs = replace(inputs, states=torch.tensor(batch.states, device=self._device))
+        logits, emitted = self._run(inputs)
+        return OnDevice(logits.float(), emitted)
 
     def _load(self, batch: Batch, bucket: int) -> None:
         packed = torch.from_numpy(_sizes(bucket).pack(batch))
         # The driver has staged pageable memory by the time this returns, so it need not outlive the call.
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+        if batch.states is not None:
+            self._given_states[: len(batch.states)].copy_(torch.from_numpy(batch.states), non_blocking=True)
+
+    def _loaded(self, bucket: int) -> Inputs:
+        return replace(_sizes(bucket).unpack(self._buffer), states=self._given_states[:bucket])
 
     def _fixed(self, bucket: int) -> None:
-        logits = self._run(_sizes(bucket).unpack(self._buffer))
+        logits, emitted = self._run(self._loaded(bucket))
         if not len(self._logits):
             self._logits = logits.new_empty(BUCKETS[-1], logits.shape[1], dtype=torch.float32)
         self._logits[:bucket] = logits
+        if emitted is not None:
+            if self._emitted is None:
+                self._emitted = emitted.new_empty(BUCKETS[-1], emitted.shape[1])
+            self._emitted[:bucket] = emitted
 
     def _capture(self) -> None:
         """All at once, since compiling a kernel in mid-round would miss a deadline. The largest sizes the pool."""

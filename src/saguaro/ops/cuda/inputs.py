@@ -41,6 +41,7 @@ class Inputs:
     tables: Tensor  # the page size, the page tables, then the private slots
     prompts: tuple[Prompt, ...] = ()  # the rows after the paged ones
     batch: Batch | None = None  # on the host; a graph has none
+    states: Tensor | None = None  # [rows, width]
 
 
 class Sizes(NamedTuple):

@@ -7,15 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from saguaro.kv.batch import POSITION, TOKEN
-from saguaro.ops import reference_experts
+from saguaro.kv.batch import POSITION, SETTLED, TOKEN
+from saguaro.ops import reference_experts, reference_mixers
 from saguaro.ops.backend import Reduce
 from saguaro.ops.cuda import attention, product, rows
 from saguaro.ops.cuda.inputs import Inputs, NeedsHost
 from saguaro.ops.cuda.product import QuantizedMatrix
 from saguaro.ops.reference import PlainMatrix, TorchOps, embedded, rotary
 from saguaro.ops.reference_mixers import Memory
-from saguaro.ops.rules import SILU, Activation, Attending, DeltaRule, Expert, Routing
+from saguaro.ops.rules import CAUSAL, SILU, Activation, Attending, DeltaRule, Expert, Routing
 
 
 @dataclass
@@ -36,6 +36,7 @@ class CudaOps:
     def __init__(self, inputs: Inputs, dtype: torch.dtype) -> None:
         self._inputs = inputs
         self._dtype = dtype
+        self.emitted: list[Tensor] = []
 
     @cached_property
     def _reference(self) -> TorchOps:
@@ -49,6 +50,13 @@ class CudaOps:
             return Value(embedded(table.channels, len(table.codes), tokens))
         self._dtype = table.weight.dtype
         return Value(embedded(table.weight.__getitem__, len(table.weight), tokens))
+
+    def states(self) -> Value:
+        assert self._inputs.states is not None
+        return Value(self._inputs.states)
+
+    def emit(self, x: Value) -> None:
+        self.emitted.append(x.tensor.float())
 
     def rotary(self, frequencies: Tensor, scale: float) -> Value:
         return Value(rotary(self._inputs.rows[:, POSITION], frequencies, scale))
@@ -99,10 +107,17 @@ class CudaOps:
     def attention(self, qkv: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> Value:
         turns_whole_heads = cos_sin.tensor.shape[1] == cache.shape[-1]
         has_extras = rule.window or rule.growth or rule.sinks is not None or rule.value_norm is not None
-        if has_extras or not rule.stores or not turns_whole_heads:
+        if has_extras or rule.block != CAUSAL or not rule.stores or not turns_whole_heads:
             return Value(self._reference.attention(qkv.tensor.float(), cos_sin.tensor, cache, rule))
         queries = rows.rotate_and_store(qkv.tensor, cos_sin.tensor, self._inputs.rows, cache, rule)
         return Value(attention.attend(queries, cache, self._inputs, rule.scale, self._dtype))
+
+    def store(self, keys_values: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> None:
+        self._reference.store(keys_values.tensor.float(), cos_sin.tensor, cache, rule)
+
+    def convolve_block(self, x: Value, changes: Value, taps: Tensor) -> Value:
+        places = self._inputs.rows[:, POSITION] - self._inputs.rows[:, SETTLED]
+        return Value(reference_mixers.convolve_block(places, x.tensor, changes.tensor, taps))
 
     def convolve(self, x: Value, cache: Memory, taps: Tensor, bias: Tensor | None) -> Value:
         return Value(self._reference.convolve(x.tensor.float(), cache, taps, bias))
