@@ -31,10 +31,12 @@ lint: install
 
 install: .venv/built
 
-.venv/ready: requirements-dev.txt
+.venv/ready: requirements-dev.txt Makefile
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	@# The oracle of DFlash. It pins packages that its model does not need.
+	$(BIN)/pip install --quiet --no-deps dflash==0.1.0
 	touch $@
 
 .venv/built: .venv/ready pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)

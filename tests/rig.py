@@ -108,7 +108,7 @@ class Loopback:
 
     def __init__(self, speculator, rng):
         self.speculator, self.rng = speculator, rng
-        self.inbox = deque([Ready([], speculator.freedom)])
+        self.inbox = deque([Ready([], speculator.freedom, speculator.primary.taps)])
         self.replies = []
         self.paused = self.dead = False
 

@@ -14,6 +14,7 @@ from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE
 from saguaro.models.sources import open_model
+from saguaro.models.taps import NO_TAPS
 from saguaro.ops.backend import Draws
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
@@ -86,7 +87,7 @@ def save(model, folder, tokenizer=None, **options):
     return str(folder)
 
 
-def runner_for(folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, **precision):
+def runner_for(folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, taps=NO_TAPS, **precision):
     backend = backend or CpuBackend()
     decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision), shard=shard)
     shape = decoder.architecture
@@ -96,6 +97,7 @@ def runner_for(folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce
         backend,
         pool_of(pages, page_size, None, seating if shape.window or shape.is_recurrent else None),
         reduce,
+        taps,
     )
 
 

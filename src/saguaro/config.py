@@ -42,7 +42,9 @@ _precision = one_of("none", "int8", "int4")
 @dataclass(frozen=True)
 class Settings(Options):
     model: str = option("", _source, "The target: a hub id, repo:QUANT, a folder or a GGUF file.")
-    draft: str | None = option(None, _source, "A small model with the same tokenizer, auto, ngram, or module:Class.")
+    draft: str | None = option(
+        None, _source, "A small model, a head such as EAGLE-3, mtp, auto, ngram or module:Class."
+    )
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
     quantization: str | None = option(None, _precision, "The target's weights: none (the default), int8 or int4.")
     draft_quantization: str | None = option(
@@ -102,7 +104,7 @@ class Settings(Options):
         if self.speculator and self.mode == "sd":
             raise OptionError("mode 'sd' drafts on this host; a speculator on another runs in mode 'ssd'")
         if not (self.draft or self.speculator) and self.mode in ("sd", "ssd"):
-            raise OptionError(f"mode {self.mode!r} needs a draft: name a small model of the same family, or ngram")
+            raise OptionError(f"mode {self.mode!r} needs a draft: name a small model, a head, or ngram")
         if self.tree_nodes and self.coupling == "rejection":
             raise OptionError(
                 "tree_nodes needs the coupling 'gumbel': rejection sampling tests one drafted token at a position, "

@@ -1,18 +1,23 @@
 """Whatever the target can do alone, it can do with a draft."""
 
+import logging
+
 import pytest
 import torch
 
-from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro import LLM, SamplingParams
 from tests import tiny
 
 SAMPLED = SamplingParams(max_tokens=60, seed=1, ignore_eos=True)
 
 
-def test_tokenizers_that_differ_are_named(target, oracle, tmp_path):
+def test_the_start_says_whether_the_tokenizers_differ(target, oracle, draft, tmp_path, caplog):
     other = tiny.save(oracle, tmp_path, tiny.byte_tokenizer(swap=(40, 50)))
-    with pytest.raises(SaguaroError, match="token 40 is 'I' in the target and 'S' in the draft"):
-        LLM(target, other)
+    with caplog.at_level(logging.INFO, "saguaro"):
+        LLM(target, draft, mode="sd", lookahead=1).close()
+        assert "differs" not in caplog.text
+        LLM(target, other, mode="sd", lookahead=1).close()
+    assert f"The tokenizer of {other} differs from the target's" in caplog.text
 
 
 @pytest.mark.parametrize("mode", ["sd", "ssd"])

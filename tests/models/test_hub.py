@@ -159,7 +159,7 @@ def test_an_interrupted_download_names_what_is_missing_and_resumes(hub, oracle, 
     [
         (("own/small", 100), "The draft is own/small."),
         (("gated/small", 100), "The draft is ngram, since gated/small is gated"),
-        (("own/other", 100), "The draft is ngram, since the tokenizer of the draft own/other differs"),
+        (("own/other", 100), "The tokenizer of own/other differs"),
         (("own/small", 1e9), "The draft is ngram, since own/small is not small enough"),
         (("", 0), "The draft is ngram, since no small sibling"),
     ],

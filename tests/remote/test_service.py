@@ -21,9 +21,9 @@ PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
 
 
 @contextmanager
-def service(draft, log, listen="127.0.0.1:0", prefix=()):
+def service(draft, log, listen="127.0.0.1:0", prefix=(), more=()):
     command = [*prefix, *SAGUARO, "speculator", draft, "--listen", listen, "--backup", "draft"]
-    command += ["--draft-quantization", "none"]
+    command += ["--draft-quantization", "none", *more]
     with running(command, log, env=os.environ | SECRET) as process:
         yield announced(process, log, r"Listening on (\S+)\n")
 
@@ -64,11 +64,9 @@ def test_knowing_the_speculators_key_is_not_enough(address):
             channel.receive(10)
 
 
-def test_the_handshake_checks_the_tokenizer_and_the_version(oracle, target, address, tmp_path, monkeypatch):
-    with pytest.raises(SaguaroError, match=r"tokenizer of the draft .* token 5 is"):
-        LLM(tiny.save(oracle, tmp_path, tiny.byte_tokenizer(swap=(5, 9))), speculator=address)
+def test_the_handshake_checks_the_version(target, address, monkeypatch):
     monkeypatch.setattr(protocol, "VERSION", 99)
-    with pytest.raises(SaguaroError, match="speaks protocol 99 and the speculator 2"):
+    with pytest.raises(SaguaroError, match="speaks protocol 99 and the speculator 3"):
         LLM(target, speculator=address)
 
 

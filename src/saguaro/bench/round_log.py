@@ -1,7 +1,7 @@
 """A benchmark's rounds as JSON Lines, and the latencies and rates that they show."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import TextIO
@@ -98,7 +98,13 @@ class Recording:
             right = sum(one.accepted for one in primary)
             tested = right + sum(one.accepted < one.drafted for one in primary)
         hit_rate = fmean(self.hits or [0.0])
-        return Rates(right / max(1, tested), hit_rate, source.shape.nodes, max(1, source.budget))
+        rates = Rates(right / max(1, tested), hit_rate, source.shape.nodes, max(1, source.budget))
+        if not (redone := sum(round.right_when_redone for round in self.rounds)):
+            return rates
+        # A head's proposals were partly drafted on late states. Its own counts are of guesses on the target's.
+        right, tested = sum(round.right for round in self.rounds), sum(round.tested for round in self.rounds)
+        late = sum(round.right_when_late for round in self.rounds)
+        return replace(rates, acceptance=right / max(1, tested), late_share=min(1.0, late / redone))
 
     def recipe(self, source: Source) -> Recipe:
         """What the engine did in these rounds, which are of one batch size."""
@@ -131,7 +137,8 @@ def read_round_log(path: Path) -> dict[Source, Recording]:
 
 def _is_possible(source: Source, round: Round) -> bool:
     counts = [source.lookahead, source.budget, source.tree_nodes, round.prefill_rows, round.budget]
-    counts += [round.right, round.tested - round.right, *(step.rows - 1 for step in round.draft_steps)]
+    counts += [round.right, round.tested - round.right, round.right_when_late, round.right_when_redone]
+    counts += [step.rows - 1 for step in round.draft_steps]
     counts += [count for one in round.sequences for count in (one.accepted, one.drafted - one.accepted)]
     return (
         source.mode in ("ar", "sd", "ssd")

@@ -25,11 +25,14 @@ _MEMORY_FLAGS = ("dtype", "gpu_memory_utilization", "kv_cache_tokens", "max_num_
 
 @with_flags(settings=_FLAGS + _MEMORY_FLAGS)
 def speculator(
-    draft: Annotated[str, typer.Argument(metavar="DRAFT", help="A small model, ngram, or module:Class.")],
+    draft: Annotated[str, typer.Argument(metavar="DRAFT", help="A small model, a head, mtp, ngram, or module:Class.")],
     settings: dict[str, Any],
     listen: Annotated[
         str, typer.Option(help="Off loopback, both hosts need the same SAGUARO_SPECULATOR_SECRET.")
     ] = "tcp://127.0.0.1:7461",
+    target: Annotated[
+        str | None, typer.Option(help="For a head or mtp: the engine's model, whose embedding it needs.")
+    ] = None,
 ) -> None:
     """Draft for an engine on another host, which names this one with --speculator."""
     try:
@@ -40,4 +43,4 @@ def speculator(
     require("remote", "saguaro speculator")
     from saguaro.launch.speculator_service import run_service
 
-    run_service(checked, address)
+    run_service(checked, address, target)

@@ -7,6 +7,7 @@ import numpy as np
 
 from saguaro.arrays import Ints
 from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.models.taps import NO_TAPS
 from saguaro.sampling.coupling import Guesses
 
 
@@ -21,6 +22,11 @@ class NodeDrafter:
     """Guesses the tokens after nodes of the forest. Only `guess` is required."""
 
     has_rivals = False  # its guesses list other tokens than its choice, and it can go on from any of them
+    drafts_blocks = False  # one pass serves a whole branch, and each later step only picks tokens
+    # What it needs of the target. Such a drafter gives each sequence `states`, which the engine then fills.
+    # It can guess after a node only once it has guessed after the node's parent.
+    taps = NO_TAPS
+    state_width = 0  # of all those taps
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
         """All in one batch. `nodes` are in order of sequence. Without `proposing`, no child will be made."""
@@ -38,6 +44,10 @@ class NodeDrafter:
     def held_pages(self) -> int:
         """KV pages in use, for the server's metrics."""
         return 0
+
+    def has_states(self, sequence: DraftSequence) -> bool:
+        """Whether all that it needs of the target has come, for the verified tokens."""
+        return True
 
     def backlog(self, sequence: DraftSequence) -> int:
         """How many verified tokens it has yet to read."""

@@ -17,6 +17,7 @@ import numpy as np
 
 from saguaro.arrays import Doubles, Ints, stacked, taken
 from saguaro.drafters.proposal import Proposal
+from saguaro.drafters.received import ReceivedStates
 from saguaro.kv.table import PageTable
 from saguaro.kv.trees import lineage
 from saguaro.sampling.coupling import Guesses
@@ -38,6 +39,9 @@ class DraftSequence:
     is_planned: bool = False  # that proposal's outcomes are in the cache
     fan_outs: Sequence[int] = ()  # how many bonus tokens its planner expects to cache at each depth
     skipped: range = range(0)  # a stretch of the prompt that a draft model leaves out
+    states: ReceivedStates | None = None  # for a head
+    # By node, from the root: what a head chose after it before the target's states had come. Empty if they had.
+    late_choices: list[int] = field(default_factory=list)
 
     @property
     def abridged(self) -> list[int]:
@@ -47,6 +51,11 @@ class DraftSequence:
     @property
     def abridged_length(self) -> int:
         return len(self.tokens) - len(self.skipped)
+
+
+def states_of(sequence: DraftSequence) -> ReceivedStates:
+    assert sequence.states is not None
+    return sequence.states
 
 
 class Nodes(NamedTuple):
@@ -129,6 +138,14 @@ class Forest:
         nodes.depth[adopted] = nodes.level[adopted]
         nodes.weight[adopted] = 0
         self._keep(np.concatenate([np.flatnonzero(~is_replaced[nodes.owner]), adopted]))
+
+    def redo(self, owner: int) -> None:
+        """Forgets what a head made of a sequence's proposal without the target's states, so that it runs again."""
+        nodes = self.nodes
+        own = np.flatnonzero(nodes.owner == owner)
+        choices = np.append(self.guesses.tokens[:, 0], -1)  # a node without a guess finds the last entry
+        self.sequences[owner].late_choices = choices[nodes.guess[own]].tolist()
+        nodes.slot[own] = nodes.guess[own] = -1
 
     def proposed(self) -> Ints:
         """The roots, and the nodes of the proposals that are out."""

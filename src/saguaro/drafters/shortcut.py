@@ -4,8 +4,11 @@ import itertools
 
 from saguaro.arrays import Ints
 from saguaro.drafters import ngram
+from saguaro.drafters.drafter import NodeDrafter
 from saguaro.drafters.forest import DraftSequence, Forest
 from saguaro.drafters.model import ModelDrafter
+from saguaro.drafters.translating import TranslatingDrafter
+from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Guesses
 
 # From this length on, a copied token is right about as often as a small model's.
@@ -16,7 +19,7 @@ READ_FIRST, READ_LAST = 128, 512
 SKIP_STEP = 1024
 
 
-class ShortcutDrafter(ModelDrafter):
+class Shortcuts(NodeDrafter):
     """For drafting in turns. A copied token has no rivals, which planning ahead would need."""
 
     def open(self, sequence: DraftSequence) -> None:
@@ -30,3 +33,11 @@ class ShortcutDrafter(ModelDrafter):
         if len(sure) == len(nodes):
             return ngram.as_guesses(forest, sure)
         return super().guess(forest, nodes, proposing)
+
+
+class ShortcutDrafter(Shortcuts, ModelDrafter[Runner]):
+    """With the target's tokenizer."""
+
+
+class ShortcutTranslatingDrafter(Shortcuts, TranslatingDrafter):
+    """With another."""

@@ -14,6 +14,9 @@ _WORST_RATIO = 2.0
 # The passes that say how fast the machine is just now.
 _RECENT = 12
 _MODEL_STEPS = ("plan", "ahead", "draft")
+# Until it is measured, a head is taken to lose nothing by late states, with the weight of this many choices.
+# The measurements fade round by round, so a speculator that has stopped drafting ahead tries it again.
+_LATE_PRIOR, _LATE_MEMORY = 5.0, 0.998
 
 
 class Estimates:
@@ -28,6 +31,9 @@ class Estimates:
         self._jitter = RunningMean(0.02, weight=2, memory=50)
         self._passes: deque[tuple[int, float]] = deque(maxlen=memory)
         self._steps: deque[tuple[int, float]] = deque(probed.draft_s.points.items() if probed else (), memory)
+        picks = probed.pick_s.points.items() if probed and probed.pick_s else ()
+        self._picks: deque[tuple[int, float]] = deque(picks, memory)
+        self._right_when_late = self._right_when_redone = 0.0
         self._overheads: deque[tuple[int, float]] = deque(maxlen=memory)
         self._acceptance = RunningMean(_USUAL.acceptance, weight=20, memory=3 * memory)
         self._ngram_tokens = RunningMean(1 / (1 - _USUAL.ngram_acceptance), memory=memory)
@@ -58,15 +64,25 @@ class Estimates:
         if self._shape is None:
             return None
         draft_s, overhead_s = (Curve.fitted(samples or [(1, 1e-6)]) for samples in (self._steps, self._overheads))
-        return Costs(self._shape.scaled(self._scale.value), draft_s, overhead_s, self._jitter.value)
+        pick_s = Curve.fitted(self._picks) if self._picks else None
+        return Costs(self._shape.scaled(self._scale.value), draft_s, overhead_s, self._jitter.value, pick_s)
 
     def rates(self) -> Rates:
         """The hit rate is scaled to the usual lookahead and budget."""
         misses = self._misses.value * miss_share(_USUAL.lookahead, _USUAL.budget) / self._miss_share.value
-        return Rates(self._acceptance.value, max(0.0, 1 - misses), ngram_acceptance=1 - 1 / self._ngram_tokens.value)
+        return Rates(
+            self._acceptance.value,
+            max(0.0, 1 - misses),
+            ngram_acceptance=1 - 1 / self._ngram_tokens.value,
+            late_share=min(1.0, (self._right_when_late + _LATE_PRIOR) / (self._right_when_redone + _LATE_PRIOR)),
+        )
 
     def observe(self, round: Round) -> None:
-        self._steps += [(step.rows, step.seconds) for step in round.draft_steps if step.kind in _MODEL_STEPS]
+        for step in round.draft_steps:
+            if step.kind in _MODEL_STEPS:
+                (self._picks if step.is_pick else self._steps).append((step.rows, step.seconds))
+        self._right_when_late = _LATE_MEMORY * self._right_when_late + round.right_when_late
+        self._right_when_redone = _LATE_MEMORY * self._right_when_redone + round.right_when_redone
         if round.tested:
             self._acceptance.add(round.right / round.tested, round.tested)
         self._observe_outcomes(round)

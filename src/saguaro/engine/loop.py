@@ -9,6 +9,7 @@ from saguaro.engine.policy import Policy
 from saguaro.engine.record import Observer, Round, SequenceRound
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.sequence import Sequence
+from saguaro.engine.state_feed import due_states
 from saguaro.engine.verifier import Verdict, Verifier, Work
 from saguaro.speculation.messages import Ask, Open
 from saguaro.speculation.speculator import Speculator
@@ -63,6 +64,8 @@ class Engine:
             verdicts = self.verifier.verify(works) if works else []
         verified_s = time.perf_counter()
         report = self.speculator.take_report()
+        if kept := self.verifier.runner.kept_states:
+            self.speculator.give_states(due_states(kept, self.speculator.wanted_states(), works, verdicts))
         if not plan.is_crowded:
             self.speculator.announce(self._coming_asks(works, verdicts), pace, len(works))
         self._commit_all(works, verdicts, {sequence: proposed_s - asked_s for sequence in asked})
@@ -76,6 +79,8 @@ class Engine:
             preempted=len(plan.preempted),
             tested=report.tested,
             right=report.right,
+            right_when_late=report.right_when_late,
+            right_when_redone=report.right_when_redone,
             budget=self.speculator.freedom.budget or pace.budget,
             had_spare_cores=had_spare_cores,
         )

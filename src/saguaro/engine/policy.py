@@ -112,11 +112,12 @@ class Policy:
         pace = Pace(
             verify_s=costs.verify_s.points,
             draft_s=costs.draft_s.points,
+            pick_s=costs.pick_s.points if costs.pick_s else {},
             overhead_s=float(costs.overhead_s(batch)),
             tokens_per_s=speed,
             acceptance=rates.acceptance,
             budget=recipe.budget,
-            backup=recipe.backup,
+            backup=recipe.backup or "draft",
         )
         self._decisions[key] = Decision(recipe.tree_nodes, pace, estimates.rounds)
         return self._decisions[key]

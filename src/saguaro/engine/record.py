@@ -32,6 +32,8 @@ class Round(msgspec.Struct):
     right: int = 0
     budget: int = 0  # of the speculation cache, for this round's proposals
     had_spare_cores: bool = False  # the target ran on the draft's cores too
+    right_when_late: int = 0  # of the choices that a head made twice; see Report
+    right_when_redone: int = 0
 
     @property
     def verify_s(self) -> float:

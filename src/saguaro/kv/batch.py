@@ -45,6 +45,16 @@ class BranchRows(NamedTuple):
     outputs: Ints  # the rows that want logits
 
 
+class Block(NamedTuple):
+    """Tokens that follow a page table's verified positions, in private slots that each of them can see."""
+
+    tokens: list[int]
+    start: int  # the position of tokens[0]
+    pages: list[int]
+    slots: list[int]
+    outputs: int  # how many of the last tokens want logits
+
+
 # The columns of Batch.rows; csrc/kernels.h describes them.
 FIELDS = 9
 TOKEN, POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT, STATE, SETTLED, SAVE = range(FIELDS)
@@ -87,6 +97,22 @@ class Batch(NamedTuple):
         flat, a = np.array(rows + pages + slots + outputs, np.int32), len(rows)
         b, c = a + len(pages), a + len(pages) + len(slots)
         return Batch(flat[:a].reshape(-1, FIELDS), flat[a:b], flat[b:c], flat[c:], page_size)
+
+    @staticmethod
+    def of_blocks(blocks: Sequence[Block], page_size: int) -> "Batch":
+        rows: list[int] = []
+        pages: list[int] = []
+        slots: list[int] = []
+        outputs: list[int] = []
+        for block in blocks:
+            start, end = block.start, len(rows) // FIELDS + len(block.tokens)
+            for place, (token, slot) in enumerate(zip(block.tokens, block.slots, strict=True)):
+                rows += (token, start + place, slot, len(pages), start, len(slots), 0, start, -1)
+            outputs += range(end - block.outputs, end)
+            pages += block.pages
+            slots += block.slots
+        arrays = [np.array(numbers, np.int32) for numbers in (rows, pages, slots, outputs)]
+        return Batch(arrays[0].reshape(-1, FIELDS), arrays[1], arrays[2], arrays[3], page_size)
 
     def with_branches(self, branches: BranchRows) -> "Batch":
         """This batch, and then those rows."""

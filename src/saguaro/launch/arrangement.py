@@ -5,20 +5,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from saguaro.config import Settings
-from saguaro.errors import CapacityError
+from saguaro.errors import CapacityError, OptionError
 from saguaro.kv.pages import PagePool
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, Footprint, fit, free_bytes
-from saguaro.launch.models import Model, Shelf, draft_model, open_draft, open_target, target_model
+from saguaro.launch.models import Model, Shelf, draft_model, open_draft, open_target, taps_of, target_model
 from saguaro.machine import placement
 from saguaro.machine.hardware import gpu_count
 from saguaro.machine.placement import Devices, Layout, Place
 from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.heads.dflash import DFlash
+from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.runtime.runner import Runner
+from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 from saguaro.tuning import probe
 
 logger = logging.getLogger(__name__)
+
+# A step that only picks tokens from a block, until the rounds have timed one.
+_PICK_S = Curve({1: 0.0003})
 
 # Makes a runner for the target, on one rank or on several.
 StartTarget = Callable[[Model, Place, PagePool], Runner]
@@ -31,6 +37,7 @@ class Pair:
     settings: Settings
     local_ranks: int
     shelf: Shelf
+    taps: Taps = NO_TAPS  # what the drafter needs of the target
     _drafts: dict[str, Model] = field(default_factory=dict)  # by device
     _has_warned_of_paging: bool = False
 
@@ -39,9 +46,19 @@ class Pair:
         self.checkpoints: list[Checkpoint] = [open_target(settings)]
         if settings.mode != "ar" and settings.draft and not settings.speculator and drafting.is_model(settings.draft):
             self.checkpoints.append(open_draft(settings, settings.draft))
+            self.taps = taps_of(self.checkpoints[1])
+        if self.taps.reads_cache:
+            self._check_sharing_cache()
+
+    @property
+    def draft_source(self) -> str:
+        """A name by which another process finds the draft, with no network."""
+        if len(self.checkpoints) > 1 and self.settings.draft != "mtp":
+            return str(self.checkpoints[1].location)
+        return self.settings.draft or ""
 
     def target(self, device: str) -> Model:
-        return target_model(self.settings, self.checkpoints[0], device, self.shelf)
+        return replace(target_model(self.settings, self.checkpoints[0], device, self.shelf), taps=self.taps)
 
     def draft(self, device: str) -> Model | None:
         if device not in self._drafts and len(self.checkpoints) > 1:
@@ -65,6 +82,13 @@ class Pair:
             self._has_warned_of_paging = True
             logger.warning("%s does not fit the memory, so its experts are read from disk as needed.", need.name)
         return capacity
+
+    def _check_sharing_cache(self) -> None:
+        settings, reason = self.settings, f"{self.checkpoints[1].name} reads the target's cache"
+        if settings.mode == "ssd":
+            raise OptionError(f"{reason}, so it cannot draft ahead; use mode 'sd' or 'auto'")
+        if settings.tensor_parallel_size > 1 or settings.draft_device not in (None, settings.device):
+            raise OptionError(f"{reason}, so the two need one device; leave out draft_device and tensor_parallel_size")
 
     def _capacity(self, on: Devices, target: Footprint) -> Capacity:
         needs = [target]
@@ -97,10 +121,11 @@ class Pair:
         def measure() -> probe.Timing:
             capacity = Capacity.for_one(probe.MOST_ROWS)
             big = start_target(target, layout.target, target.pool(capacity))
-            small = draft.runner(layout.draft, draft.pool(capacity)) if draft else None
+            small = draft.runner(layout.draft, draft.pool(capacity), big) if draft else None
             settle()  # nothing else may run beside the probe
             logger.info("Timing %s on %s, once for this machine.", layout.mode, layout)
             return probe.measure(big, small, together=layout.mode == "ssd")
 
         machine = [placement.device_name(place.device) for place in (layout.target, layout.draft)]
-        return probe.remembered((machine, layout, target.workload, draft and draft.workload), measure).costs()
+        costs = probe.remembered((machine, layout, target.workload, draft and draft.workload), measure).costs()
+        return replace(costs, pick_s=_PICK_S) if draft and isinstance(draft.checkpoint.architecture, DFlash) else costs

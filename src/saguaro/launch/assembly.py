@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Self, TextIO
 
 from saguaro.config import Settings
@@ -21,16 +21,19 @@ from saguaro.errors import OptionError, RankError
 from saguaro.launch import drafting, speculators
 from saguaro.launch.arrangement import Pair, StartTarget
 from saguaro.launch.drafting import DraftSetup
-from saguaro.launch.models import Model, Shelf, paired_tokenizer
+from saguaro.launch.models import Model, Shelf, foreign_vocabulary, load_tokenizer
 from saguaro.launch.seat import Seat
 from saguaro.launch.siblings import with_sibling
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Layout
 from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.taps import NO_TAPS
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.grammar import Grammars
 from saguaro.speculation.remote import RemoteSpeculator
+from saguaro.speculation.speculator import Speculator
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import proposal_shape
 from saguaro.theory.trees import Shape
 from saguaro.tuning.choice import choose
@@ -75,8 +78,9 @@ def assemble(
     options, target = pair.options(), pair.checkpoints[0]
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
         traces = [Trace(stack.enter_context(create(settings.trace)))] if settings.trace else []
-        # Its imports take a second, which loading hides. But a pair that does not suit gets no download.
-        tokenizer = thread.submit(_tokenizer, settings.chat_template, *pair.checkpoints)
+        # Its imports take a second, which loading hides. But a model whose tokenizer fails gets no download.
+        tokenizer = thread.submit(_tokenizer, settings.chat_template, target)
+        foreign = _foreign_vocabulary(*pair.checkpoints)
         for checkpoint in pair.checkpoints:
             checkpoint.fetch(before_download=tokenizer.result)
         start_target: StartTarget = Model.runner
@@ -84,22 +88,28 @@ def assemble(
             from saguaro.launch.ranks import Team
 
             start_target = stack.enter_context(closing(Team(settings, seat, on_loss))).runner
-        choice = choose(settings, Hardware.detect(), options, partial(pair.costs, start_target, tokenizer.result))
+        choice = choose(
+            settings, Hardware.detect(), options, partial(pair.costs, start_target, tokenizer.result), pair.taps
+        )
         layout, vocab = choice.layout, target.architecture.vocab
 
         pair.unload_drafts(keep=layout.draft.device if layout.mode == "sd" or layout.shares_gpu else None)
-        capacity = pair.capacity((layout.target.device, layout.draft.device))
-        source = str(pair.checkpoints[1].location) if len(pair.checkpoints) > 1 else settings.draft or ""
-        setup = DraftSetup(settings, source, layout.draft, capacity, vocab, str(target.location))
+        speculator: Speculator | None = None
         if settings.speculator and layout.mode == "ssd":
-            running = speculators.distant_speculator(settings, tokenizer.result().vocabulary, vocab)
-        else:
-            running = speculators.local_speculator(layout, setup, pair.draft(layout.draft.device))
-        speculator = stack.enter_context(running)
-        # A child process loads the draft meanwhile.
+            speculator = stack.enter_context(speculators.distant_speculator(settings, target))
+            pair.taps = speculator.taps
+        elif layout.mode == "ar":
+            pair.taps = NO_TAPS
+        capacity = pair.capacity((layout.target.device, layout.draft.device))
+        setup = DraftSetup(settings, pair.draft_source, layout.draft, capacity, vocab, str(target.location), foreign)
         model = pair.target(layout.target.device)
         pool = model.pool(capacity)
-        runner = start_target(model, layout.target_with_spare_cores(), pool)
+        started_target = cache(partial(start_target, model, layout.target_with_spare_cores(), pool))
+        if speculator is None:
+            draft = pair.draft(layout.draft.device)
+            speculator = stack.enter_context(speculators.local_speculator(layout, setup, draft, started_target))
+        # A child process loads the draft meanwhile.
+        runner = started_target()
         intake = _intake(target, tokenizer.result(), runner, setup, drafts=layout.mode != "ar")
         if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
             speculator.wait_until_ready()
@@ -132,8 +142,15 @@ def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup:
     )
 
 
-def _tokenizer(template: str | None, *checkpoints: Checkpoint) -> Tokenizer:
-    tokenizer = paired_tokenizer(*checkpoints)
+def _foreign_vocabulary(target: Checkpoint, draft: Checkpoint | None = None) -> Vocabulary | None:
+    if draft is None or (vocabulary := foreign_vocabulary(target, draft)) is None:
+        return None
+    logger.info("The tokenizer of %s differs from the target's, so text is carried between the two.", draft.name)
+    return vocabulary
+
+
+def _tokenizer(template: str | None, target: Checkpoint) -> Tokenizer:
+    tokenizer = load_tokenizer(target)
     if template is not None:
         tokenizer.use_template(template)
     return tokenizer

@@ -6,19 +6,26 @@ import msgspec
 
 from saguaro.config import Settings
 from saguaro.drafters.adapter import PluginDrafter
+from saguaro.drafters.assistant import AssistantDrafter
 from saguaro.drafters.blind import RandomDrafter, SilentDrafter
+from saguaro.drafters.block import BlockDrafter
 from saguaro.drafters.drafter import NodeDrafter
+from saguaro.drafters.head import HeadDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
 from saguaro.drafters.plugin import Drafter
-from saguaro.drafters.shortcut import ShortcutDrafter
+from saguaro.drafters.shortcut import ShortcutDrafter, ShortcutTranslatingDrafter
+from saguaro.drafters.translating import TranslatingDrafter
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch import plugins
 from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, Capacity
-from saguaro.launch.models import Model, draft_model, open_draft
+from saguaro.launch.models import Model, draft_model, load_translation, open_draft
 from saguaro.machine.placement import Place, is_gpu
+from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.options import names_class
+from saguaro.runtime.heads import AssistantRunner, BlockRunner, SteppingRunner
+from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.rejection import Rejection
@@ -33,6 +40,7 @@ from saguaro.speculation.planners.probability import ProbabilityPlanner
 from saguaro.speculation.planners.uniform import UniformPlanner
 from saguaro.speculation.proposer import CHUNK, Proposer
 from saguaro.text.tokenizer import tokenizer_json
+from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, freedom_of, proposal_shape
 
 # Each guess ranks this many tokens, for trees and planners to draw on. Later ones are hardly ever the target's.
@@ -52,11 +60,12 @@ _MODELLESS: dict[str, Callable[[int], NodeDrafter]] = {
 
 class DraftSetup(msgspec.Struct, frozen=True):
     settings: Settings
-    source: str  # a model's folder, ngram, or module:Class
+    source: str  # a model's folder, mtp, ngram, or module:Class
     place: Place
     capacity: Capacity
     vocab: int  # the target's
     tokenizer: str | None = None  # a checkpoint to take it from, should a grammar need it
+    foreign: Vocabulary | None = None  # the target's, where the draft has another
 
 
 def branch_tokens(settings: Settings) -> int:
@@ -91,9 +100,9 @@ def make_planner(name: str, vocab: int) -> NodePlanner:
     return ChainPlanner((_CHAIN_PLANNERS.get(name) or plugins.load(name, Planner))(), vocab)
 
 
-def make_inline(setup: DraftSetup, model: Model | None) -> InlineSpeculator:
+def make_inline(setup: DraftSetup, model: Model | None, target: Runner | None = None) -> InlineSpeculator:
     # Whoever names the mode gets the draft that they named, and nothing else.
-    drafter = _drafter(setup, model, ShortcutDrafter if setup.settings.mode == "auto" else ModelDrafter)
+    drafter = _drafter(setup, model, takes_shortcuts=setup.settings.mode == "auto", target=target)
     candidates = max(CANDIDATES, proposal_shape(setup.settings).children)
     return InlineSpeculator(Proposer(drafter, candidates, grammars=_grammars(setup)), setup.capacity.max_rows)
 
@@ -101,7 +110,7 @@ def make_inline(setup: DraftSetup, model: Model | None) -> InlineSpeculator:
 def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator:
     # On a CPU a longer step would keep the verifier waiting. On a GPU it takes hardly longer.
     prefill_tokens = (GPU_ROWS if is_gpu(setup.place.device) else CPU_ROWS) // 8
-    drafter = _drafter(setup, model, ModelDrafter)
+    drafter = _drafter(setup, model)
     return ahead_of(drafter, setup.settings, setup.vocab, setup.capacity.max_rows, prefill_tokens, _grammars(setup))
 
 
@@ -119,22 +128,35 @@ def ahead_of(
     # A planner may spend its whole budget on one position.
     candidates = max(CANDIDATES, proposal_shape(settings).children, (settings.cache_budget or 0) + 1)
     proposer = Proposer(drafter, candidates, [fast] if fast else [], grammars, trees=planner.sees_trees)
-    freedom = freedom_of(settings, "ssd", trees=proposer.grows_trees)
+    freedom = freedom_of(settings, "ssd", trees=proposer.grows_trees, reads_states=bool(drafter.taps))
     return AheadSpeculator(proposer, planner, fast, freedom, most_rows, prefill_tokens)
 
 
-def _drafter(setup: DraftSetup, model: Model | None, kind: type[ModelDrafter]) -> NodeDrafter:
+def _drafter(
+    setup: DraftSetup, model: Model | None, takes_shortcuts: bool = False, target: Runner | None = None
+) -> NodeDrafter:
     if not is_model(setup.source):
         return _modelless(setup.source, setup.vocab)
     settings, capacity = setup.settings, setup.capacity
     model = model or draft_model(settings, open_draft(settings, setup.source), setup.place.device)
-    pool = model.pool(capacity, branch_tokens(settings))
-    return kind(model.runner(setup.place, pool), make_coupling(settings), setup.vocab, capacity.max_rows)
+    runner = model.runner(setup.place, model.pool(capacity, branch_tokens(settings)), target)
+    coupling, vocab, most_rows = make_coupling(settings), setup.vocab, capacity.max_rows
+    match runner:
+        case SteppingRunner():
+            return HeadDrafter(runner, coupling, vocab, most_rows)
+        case BlockRunner():
+            return BlockDrafter(runner, coupling, vocab, most_rows)
+        case AssistantRunner():
+            return AssistantDrafter(runner, coupling)
+    if setup.foreign is None:
+        return (ShortcutDrafter if takes_shortcuts else ModelDrafter)(runner, coupling, vocab, most_rows)
+    kind = ShortcutTranslatingDrafter if takes_shortcuts else TranslatingDrafter
+    return kind(runner, coupling, vocab, most_rows, load_translation(setup.foreign, model.checkpoint))
 
 
 def _grammars(setup: DraftSetup) -> Grammars | None:
-    name = setup.tokenizer
-    return Grammars(lambda: tokenizer_json(open_draft(setup.settings, name).tokenizer_source)) if name else None
+    name, token = setup.tokenizer, setup.settings.hf_token
+    return Grammars(lambda: tokenizer_json(open_model(name, token=token).tokenizer_source)) if name else None
 
 
 def _modelless(name: str, vocab: int) -> NodeDrafter:

@@ -1,7 +1,10 @@
 """A model that is to be run: its checkpoint, its precision and its device. The weights load on first use."""
 
 import filecmp
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from saguaro.config import Settings
@@ -12,6 +15,8 @@ from saguaro.machine.placement import Place, is_gpu, make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
 from saguaro.models.files import first_bytes
+from saguaro.models.heads.head import Head
+from saguaro.models.heads.opening import open_mtp
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
@@ -20,8 +25,11 @@ from saguaro.models.taps import HALF_BYTES, NO_TAPS, Taps
 from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
+from saguaro.runtime.heads import head_runner
 from saguaro.runtime.runner import Runner
-from saguaro.text.tokenizer import Tokenizer
+from saguaro.text.tokenizer import Tokenizer, tokenizer_json
+from saguaro.text.translation import Translation
+from saguaro.text.vocabulary import Vocabulary, read_vocabulary
 
 # Loaded weights. Engines that are given the same shelf share them.
 Shelf = dict[tuple[object, ...], Decoder]
@@ -39,7 +47,7 @@ class Model:
 
     @property
     def _key(self) -> tuple[object, ...]:
-        return self.checkpoint.location, self.precision, self.device, self.backend, self.shard
+        return self.checkpoint.identity, self.precision, self.device, self.backend, self.shard
 
     def footprint(self, local_ranks: int = 1, branch_tokens: int = 0) -> Footprint:
         """Ranks on a CPU share its memory. Those on GPUs are taken to have as much as the first."""
@@ -48,6 +56,8 @@ class Model:
         weight_bytes = 0 if self._key in self.shelf else ranks * size
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
+        # The tapped states lie in the host's memory. Beside a GPU's cache they take only the pages that are used.
+        token += 0 if is_gpu(self.device) else self.taps.width(self.checkpoint.architecture.hidden) * HALF_BYTES
         return Footprint(
             self.checkpoint.name, self.device, weight_bytes, token, branch_tokens, window, recent_token, state
         )
@@ -90,20 +100,26 @@ class Model:
                 self.shelf[self._key] = load_decoder(self.checkpoint, backend, self.precision, advance, self.shard)
         return self.shelf[self._key], backend
 
-    def runner(self, place: Place, pool: PagePool) -> Runner:
+    def runner(self, place: Place, pool: PagePool, target: Runner | None = None) -> Runner:
+        """`target` is needed by a head that reads its cache."""
+        if isinstance(self.checkpoint.architecture, Head):
+            return head_runner(*self.loaded(place), pool, target)
         return Runner(*self.loaded(place), pool, taps=self.taps)
 
 
 def open_target(settings: Settings) -> Checkpoint:
-    return _open(settings, settings.model, settings.revision)
+    return _as_asked(settings, open_model(settings.model, settings.revision, settings.hf_token))
 
 
-def open_draft(settings: Settings, name: str) -> Checkpoint:
-    return _open(settings, name, settings.draft_revision)
+def open_draft(settings: Settings, name: str, target: Callable[[], Checkpoint] | None = None) -> Checkpoint:
+    """A head is opened for `target`, or by default for the model in the settings."""
+    target = target or partial(open_model, settings.model, settings.revision, settings.hf_token)
+    if name == "mtp":
+        return _as_asked(settings, open_mtp(target()))
+    return _as_asked(settings, open_model(name, settings.draft_revision, settings.hf_token, target))
 
 
-def _open(settings: Settings, name: str, revision: str | None) -> Checkpoint:
-    checkpoint = open_model(name, revision, settings.hf_token)
+def _as_asked(settings: Settings, checkpoint: Checkpoint) -> Checkpoint:
     if settings.load_format != "dummy":
         return checkpoint
     from saguaro.models.dummy import DummyCheckpoint
@@ -111,26 +127,44 @@ def _open(settings: Settings, name: str, revision: str | None) -> Checkpoint:
     return DummyCheckpoint(checkpoint)
 
 
+def taps_of(draft: Checkpoint) -> Taps:
+    return draft.architecture.taps if isinstance(draft.architecture, Head) else NO_TAPS
+
+
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    with _reading_tokenizer(checkpoint):
+        return Tokenizer.load(checkpoint.tokenizer_source)
+
+
+def load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    with _reading_tokenizer(checkpoint):
+        return read_vocabulary(checkpoint.tokenizer_source, checkpoint.eos_ids)
+
+
+def load_translation(target: Vocabulary, draft: Checkpoint) -> Translation:
+    vocabulary = load_vocabulary(draft)
+    with _reading_tokenizer(draft):
+        return Translation(target, vocabulary, tokenizer_json(draft.tokenizer_source))
+
+
+def foreign_vocabulary(target: Checkpoint, draft: Checkpoint) -> Vocabulary | None:
+    """The target's, if the draft has another. Siblings mostly have the very same file, and a head has none."""
+    if taps_of(draft) or filecmp.cmpfiles(target.location, draft.location, ["tokenizer.json"], shallow=False)[0]:
+        return None
+    vocabulary = load_vocabulary(target)
+    return None if vocabulary.agrees_with(load_vocabulary(draft)) else vocabulary
+
+
+@contextmanager
+def _reading_tokenizer(checkpoint: Checkpoint) -> Iterator[None]:
     if isinstance(source := checkpoint.tokenizer_source, Path):
         if not (source / "tokenizer.json").exists():
             raise ModelError(f"{source} has no tokenizer.json; transformers' save_pretrained writes one")
         first_bytes(source / "tokenizer.json")
     try:
-        return Tokenizer.load(source)
+        yield
     except Exception as error:  # tokenizers raises plain Exception
         raise ModelError(f"cannot read the tokenizer in {checkpoint.location}: {error}") from None
-
-
-def paired_tokenizer(target: Checkpoint, draft: Checkpoint | None = None) -> Tokenizer:
-    """The target's, once the draft's is known to agree. Siblings mostly have the very same file."""
-    tokenizer = load_tokenizer(target)
-    if (
-        draft is not None
-        and not filecmp.cmpfiles(target.location, draft.location, ["tokenizer.json"], shallow=False)[0]
-    ):
-        tokenizer.vocabulary.check_draft(load_tokenizer(draft).vocabulary, draft.name)
-    return tokenizer
 
 
 def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf: Shelf, rank: int = 0) -> Model:

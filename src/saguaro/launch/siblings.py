@@ -1,11 +1,11 @@
-"""draft="auto": the small model of the target's family, known by its vocabulary rather than by its name."""
+"""draft="auto": the target's own MTP head, or else the small model of its family, known by its vocabulary."""
 
 import logging
 from dataclasses import replace
 
 from saguaro.config import Settings
 from saguaro.errors import ModelError
-from saguaro.launch.models import open_draft, open_target, paired_tokenizer
+from saguaro.launch.models import open_draft, open_target
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +17,9 @@ def with_sibling(settings: Settings) -> Settings:
     if settings.draft != "auto" or settings.mode == "ar" or settings.speculator:
         return settings
     target = open_target(settings)
+    if target.family.has_mtp and _has_mtp_head(settings):
+        logger.info("The draft is the model's own MTP head.")
+        return replace(settings, draft="mtp")
     name, parameters = target.family.siblings.get(target.architecture.vocab, ("", 0))
     try:
         if not name:
@@ -24,10 +27,19 @@ def with_sibling(settings: Settings) -> Settings:
         if target.architecture.active_parameters < LEAST_RATIO * parameters:
             raise ModelError(f"{name} is not small enough beside this model")
         draft = open_draft(settings, name)
-        paired_tokenizer(target, draft)
         draft.fetch(before_download=lambda: logger.info("Fetching the draft %s.", name))
     except ModelError as error:
         logger.info("The draft is ngram, since %s.", error)
         return replace(settings, draft="ngram")
     logger.info("The draft is %s.", name)
     return replace(settings, draft=name)
+
+
+def _has_mtp_head(settings: Settings) -> bool:
+    """Only the weights can tell, since fine-tuning often drops the head and leaves the config as it was."""
+    try:
+        open_draft(settings, "mtp").fetch(before_download=lambda: None)
+    except ModelError as error:
+        logger.info("There is no MTP head to draft with: %s.", error)
+        return False
+    return True

@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import NoReturn
 
 from saguaro.config import Settings
+from saguaro.errors import ModelError, OptionError
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit, free_bytes
-from saguaro.launch.models import draft_model, load_tokenizer, open_target
+from saguaro.launch.models import draft_model, load_vocabulary, open_draft, taps_of
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware, gpu_count
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.sources import open_model
 from saguaro.speculation import worker
 from saguaro.speculation.network import Listener
 from saguaro.speculation.protocol import Hello, SpeculatorEnd
@@ -19,35 +22,69 @@ logger = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        """`settings.model` is the draft, and `device` and `threads` are its own."""
+    def __init__(self, settings: Settings, target: str | None = None) -> None:
+        """`settings.model` is the draft, and `device` and `threads` are its own. A head needs its `target`."""
         self._settings = settings = replace(settings, draft=settings.model, draft_revision=settings.revision)
         drafting.check_plugins(settings)
         device = placement.devices(settings, gpu_count())[0][0]
         self._place = placement.taking_turns(settings, Hardware.detect(), (device, device)).draft
-        self._model, self._vocabulary, self._capacity = None, None, Capacity(0, 0, 0, None)
+        self._target = open_model(target, token=settings.hf_token) if target else None
+        self._model, self._capacity = None, Capacity(0, 0, 0, None)
         if drafting.is_model(settings.model):
-            checkpoint = open_target(settings)
+            checkpoint = open_draft(settings, settings.model, self._target_of_head)
+            if taps_of(checkpoint).reads_cache:
+                raise OptionError(f"{checkpoint.name} reads the target's cache, so it cannot draft on another host")
+            self._vocabulary = load_vocabulary(checkpoint)
             self._model = draft_model(settings, checkpoint, device)
             needs = self._model.footprint(branch_tokens=drafting.branch_tokens(settings))
             free = {device: free_bytes(device, settings)}
             self._capacity = fit(settings, checkpoint.architecture.max_positions, [needs], free)
-            self._vocabulary = load_tokenizer(checkpoint).vocabulary
             self._model.loaded(self._place)
 
     def draft_for(self, hello: Hello, listener: Listener) -> NoReturn:
-        if self._vocabulary is not None:
-            hello.vocabulary.check_draft(self._vocabulary, self._settings.model)
         settings = replace(self._settings, coupling=hello.coupling, saguaro_c=hello.saguaro_c)
-        tokenizer = None if self._model is None else settings.model
-        setup = drafting.DraftSetup(settings, settings.model, self._place, self._capacity, hello.vocab, tokenizer)
+        # A grammar needs the target's tokenizer. Without it the draft ignores grammars, and only guesses worse.
+        tokenizer, foreign = self._target, None
+        if self._model is not None:
+            draft = self._model.checkpoint
+            if taps_of(draft):
+                self._check_target(hello)
+            elif hello.vocabulary.agrees_with(self._vocabulary):
+                tokenizer = draft
+            else:
+                logger.info("The engine's tokenizer differs from the draft's, so text is carried between the two.")
+                foreign = hello.vocabulary
+        location = str(tokenizer.location) if tokenizer else None
+        setup = drafting.DraftSetup(
+            settings, settings.model, self._place, self._capacity, hello.vocab, location, foreign
+        )
         logger.info("Drafting for an engine, on %s.", self._place)
-        worker.serve(drafting.make_ahead(setup, self._model), SpeculatorEnd(listener, hello.vocab))
+        speculator = drafting.make_ahead(setup, self._model)
+        worker.serve(speculator, SpeculatorEnd(listener, hello.vocab, speculator.primary.state_width))
+
+    def _target_of_head(self) -> Checkpoint:
+        if self._target is None:
+            raise OptionError(f"{self._settings.model} is a head; name the model that it drafts for with --target")
+        return self._target
+
+    def _check_target(self, hello: Hello) -> None:
+        target = self._target_of_head()
+        shape = target.architecture
+        sizes = {
+            "width": (shape.hidden, hello.hidden),
+            "depth": (len(shape.layers), hello.layers),
+            "vocabulary's size": (shape.vocab, hello.vocab),
+        }
+        for what, (ours, theirs) in sizes.items():
+            if ours != theirs:
+                raise ModelError(f"its head drafts for {target.name}, whose {what} is {ours}; the engine's is {theirs}")
+        if not hello.vocabulary.agrees_with(self._vocabulary):
+            raise ModelError(f"its head drafts for {target.name}, which has another tokenizer than the engine's model")
 
 
-def run_service(settings: Settings, address: str) -> NoReturn:
+def run_service(settings: Settings, address: str, target: str | None = None) -> NoReturn:
     with closing(Listener(address)) as listener:
-        service = Service(settings)
+        service = Service(settings, target)
         logger.info("Listening on %s", listener.address)
         while True:
             hello = listener.accept()

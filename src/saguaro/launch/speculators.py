@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import msgspec
@@ -14,25 +14,31 @@ from saguaro.extras import require
 from saguaro.launch import drafting
 from saguaro.launch.child import ChildChannel
 from saguaro.launch.drafting import DraftSetup
-from saguaro.launch.models import Model
+from saguaro.launch.models import Model, load_vocabulary
 from saguaro.machine.placement import Layout, make_backend
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.runtime.runner import Runner
 from saguaro.speculation import protocol, worker
 from saguaro.speculation.channel import Channel, SocketChannel
 from saguaro.speculation.messages import FromSpeculator, ToSpeculator
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.speculation.speculator import NoSpeculator, Speculator
-from saguaro.text.vocabulary import Vocabulary
 
 # A thread cannot be killed. One that has not noticed its channel close by then is left to itself.
 _THREAD_END_S = 5.0
 
 
 @contextlib.contextmanager
-def local_speculator(layout: Layout, setup: DraftSetup, draft: Model | None = None) -> Iterator[Speculator]:
-    """`draft` saves loading the weights again, where they are to run in this process."""
+def local_speculator(
+    layout: Layout, setup: DraftSetup, draft: Model | None = None, target: Callable[[], Runner] | None = None
+) -> Iterator[Speculator]:
+    """`draft` saves loading the weights again, where they are to run in this process.
+
+    `target` is started first only where the two take turns, since the draft may then read its cache.
+    """
     speculator: Speculator = NoSpeculator()
     if layout.mode == "sd":
-        speculator = drafting.make_inline(setup, draft)
+        speculator = drafting.make_inline(setup, draft, target() if target else None)
     elif layout.mode == "ssd":
         # Two processes on one GPU would only take turns.
         start = partial(_ThreadChannel, setup, draft) if layout.shares_gpu else partial(_start_child, setup)
@@ -44,21 +50,29 @@ def local_speculator(layout: Layout, setup: DraftSetup, draft: Model | None = No
 
 
 @contextlib.contextmanager
-def distant_speculator(settings: Settings, vocabulary: Vocabulary, vocab: int) -> Iterator[Speculator]:
+def distant_speculator(settings: Settings, target: Checkpoint) -> Iterator[RemoteSpeculator]:
     require("remote", "a speculator on another host")
     from saguaro.speculation.network import EngineChannel, Keys, numeric
 
     assert settings.speculator is not None
     keys, address = Keys.needed_for(settings.speculator), numeric(settings.speculator)
+    shape = target.architecture
     hello = protocol.Hello(
-        protocol.VERSION, secrets.token_hex(8), vocabulary, vocab, settings.coupling, settings.saguaro_c
+        version=protocol.VERSION,
+        engine=secrets.token_hex(8),
+        vocabulary=load_vocabulary(target),
+        vocab=shape.vocab,
+        coupling=settings.coupling,
+        saguaro_c=settings.saguaro_c,
+        hidden=shape.hidden,
+        layers=len(shape.layers),
     )
     encoded = msgspec.Raw(msgspec.msgpack.encode(hello))
 
     def connect() -> Channel:
         channel = EngineChannel(address, keys)
         channel.send(encoded)
-        return protocol.EngineEnd(channel, vocab, drafting.make_coupling(settings).allows_trees)
+        return protocol.EngineEnd(channel, shape.vocab, drafting.make_coupling(settings).allows_trees, hello.layers)
 
     speculator = RemoteSpeculator(connect)
     try:

@@ -31,6 +31,11 @@ class Checkpoint(ABC):
     is_worth_caching = True  # whether its converted weights are kept on disk
 
     @property
+    def identity(self) -> str:
+        """Tells its weights from those of every other checkpoint on this machine."""
+        return str(self.location.resolve())
+
+    @property
     @abstractmethod
     def dtype(self) -> str:
         """Of the weights that are not quantised. Until they are fetched, an estimate."""

@@ -48,6 +48,7 @@ class Family:
     # Given the config that the keys common to all GGUF files make, the changes to it.
     gguf_config: Callable[[GgufFile, Mapping[str, Any]], Mapping[str, Any]] = lambda file, common: {}
     end_tokens: tuple[str, ...] = ()  # a GGUF file names only one
+    has_mtp: bool = False  # its files may hold the head of models/heads/mtp.py
     siblings: Mapping[int, Sibling] = field(default_factory=dict)  # by the size of the vocabulary
 
 

@@ -88,11 +88,15 @@ class FolderCheckpoint(Checkpoint):
         return bool(is_stored) and not torch.equal(*(torch.as_tensor(self.tensor(name)) for name in (HEAD, EMBEDDING)))
 
     @cached_property
-    def _index(self) -> TensorIndex:
+    def entries(self) -> Mapping[str, Entry]:
         if self._repository and not has_weights(self.location):
             self._repository.fetch_weights(self.location)
         paths = [self.location / name for name in weight_files(self.location)]
-        entries = _with_mxfp4_joined({key: entry for path in paths for key, entry in _entries(path).items()})
+        return _with_mxfp4_joined({key: entry for path in paths for key, entry in safetensors_entries(path).items()})
+
+    @cached_property
+    def _index(self) -> TensorIndex:
+        entries = dict(self.entries)
         root = next((root for root in _ROOTS if any(key.startswith(f"{root}layers.") for key in entries)), _ROOTS[0])
         head_root = root.removesuffix("model.") if root == _ROOTS[-1] else ""
         if self.architecture.tied and f"{head_root}lm_head.weight" in entries:
@@ -141,7 +145,7 @@ def _has_mxfp4(config: Mapping[str, Any]) -> bool:
     return bool(described)
 
 
-def _entries(path: Path) -> dict[str, Entry]:
+def safetensors_entries(path: Path) -> dict[str, Entry]:
     if not path.is_file():
         remedy = (
             "pickles such as .bin are never read, so convert them" if path.name == SINGLE_FILE else "fetch it again"

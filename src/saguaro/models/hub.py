@@ -12,7 +12,7 @@ from saguaro.models.files import INDEX, has_weights, weight_files
 from saguaro.models.gguf.header import MAGIC, Header, parse_header
 from saguaro.models.gguf.names import pick, split_names
 
-# All but the weights. Code and pickles are never fetched.
+# All but the weights. Code is never fetched.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -50,8 +50,12 @@ class Repository:
             return cached
         return self._download(_SMALL_FILES)
 
-    def fetch_weights(self, folder: Path) -> None:
+    def fetch_weights(self, folder: Path, otherwise: str | None = None) -> None:
+        """`otherwise` is a file that will do where the repository has no safetensors."""
         # A snapshot's folder is named after its commit, so the weights match the config even if the branch moves.
+        if otherwise and not has_weights(self._download(weight_files(folder), folder.name)):
+            self._download_whole([otherwise], folder.name)
+            return
         self._download_whole(weight_files(folder), folder.name)
 
     def gguf(self, quantization: str | None, check: Callable[[list[Header]], object]) -> Path:

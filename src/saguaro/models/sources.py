@@ -1,7 +1,8 @@
 """From what a user names to a checkpoint: a folder, a GGUF file, a hub id or repo:QUANT."""
 
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from saguaro.errors import ModelError
 from saguaro.models import hub
@@ -9,28 +10,51 @@ from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.files import first_bytes
 from saguaro.models.folder import FolderCheckpoint
 from saguaro.models.gguf.checkpoint import GgufCheckpoint, read_contents
-from saguaro.models.gguf.header import MAGIC
+from saguaro.models.gguf.header import MAGIC, Header, read_header
 from saguaro.models.gguf.names import pick
+from saguaro.models.heads import opening
 
 
-def open_model(name: str, revision: str | None = None, token: str | None = None) -> Checkpoint:
+class _Found(NamedTuple):
+    path: Path  # a folder, or a GGUF file
+    repository: hub.Repository | None = None  # that has the folder's weights
+
+
+def open_model(
+    name: str, revision: str | None = None, token: str | None = None, target: Callable[[], Checkpoint] | None = None
+) -> Checkpoint:
+    """A head opens only as the draft of a `target`."""
+    path, repository = _find(name, revision, token)
+    if path.is_dir():
+        if not opening.is_head_folder(path):
+            return FolderCheckpoint(name, path, repository)
+    elif not opening.is_head_file(header := read_header(path)):
+        return GgufCheckpoint(name, path, header)
+    if target is None:
+        raise ModelError(f"{name} is a head that drafts for another model, and cannot run alone; give it as the draft")
+    if path.is_dir():
+        return opening.open_head_folder(name, path, repository, target())
+    return opening.open_head_file(name, path, target())
+
+
+def _find(name: str, revision: str | None, token: str | None) -> _Found:
     path = Path(name).expanduser().absolute()
     if path.is_file():
         if first_bytes(path).startswith(MAGIC):  # an Ollama blob has no extension to go by
-            return GgufCheckpoint(name, path)
+            return _Found(path)
         raise ModelError(f"{name} is no GGUF file; for safetensors, give the folder that holds config.json")
     if path.is_dir():
         files = [] if any(path.glob("*.safetensors")) else pick([file.name for file in path.iterdir()], None)
         if len(files) > 1:
             raise ModelError(f"{name} holds several GGUF models; name one of {', '.join(files)}")
-        return GgufCheckpoint(name, path / files[0]) if files else FolderCheckpoint(name, path)
+        return _Found(path / files[0] if files else path)
     match = hub.ID.fullmatch(name)
     if not match or match[1].lower().endswith(".gguf"):
         raise ModelError(f"model {name!r} not found: there is no such folder or file, and it is no hub id")
-    return _open_on_hub(name, hub.Repository(match[1], revision, token), match[2])
+    return _find_on_hub(name, hub.Repository(match[1], revision, token), match[2])
 
 
-def _open_on_hub(name: str, repository: hub.Repository, quantization: str | None) -> Checkpoint:
+def _find_on_hub(name: str, repository: hub.Repository, quantization: str | None) -> _Found:
     # A repository may hold both formats, and its bare name then means the safetensors.
     if not quantization and not repository.name.upper().endswith("GGUF"):
         try:
@@ -40,5 +64,10 @@ def _open_on_hub(name: str, repository: hub.Repository, quantization: str | None
                 raise
         else:
             if any((folder / file).exists() for file in ("config.json", "adapter_config.json")):
-                return FolderCheckpoint(name, folder, repository)
-    return GgufCheckpoint(name, repository.gguf(quantization, partial(read_contents, name)))
+                return _Found(folder, repository)
+
+    def check(headers: list[Header]) -> None:
+        if not opening.is_head_file(headers[0]):
+            read_contents(name, headers)
+
+    return _Found(repository.gguf(quantization, check))

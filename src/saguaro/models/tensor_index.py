@@ -1,5 +1,6 @@
 """Finds each tensor that a model needs among those that its files hold, and reads it in our order of rows."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -60,7 +61,9 @@ class TensorIndex:
             if (entry := self._entries.get(key)) is None:
                 raise ModelError(f"the weights lack the tensor {key}; fetch the model again")
             entry.type.check(key)
-            if _squeezed(entry.shape) != _squeezed(shape):
+            # A table that the host reads may be asked for as one long vector.
+            is_flattened = needed.kind == "lookup" and shape == (math.prod(entry.shape),)
+            if _squeezed(entry.shape) != _squeezed(shape) and not is_flattened:
                 raise ModelError(f"{key} has shape {entry.shape}, but {implied_by} implies {shape}")
             if _as_matrix(needed.shape)[1] % entry.type.weights or (entry.type.unpack and found.stored.is_transposed):
                 raise ModelError(f"{key} cannot be {entry.type.name} in the shape {entry.shape}; fetch the model again")

@@ -69,7 +69,7 @@ class CacheEntry:
     def __init__(self, checkpoint: Checkpoint, precision: Precision, shard: Shard) -> None:
         self._checkpoint, self._precision, self._shard = checkpoint, precision, shard
         # Changed weights keep the path, and so replace their entry.
-        self._path = cache_path("weights", str(checkpoint.location.resolve()), precision.of_weights, shard)
+        self._path = cache_path("weights", checkpoint.identity, precision.of_weights, shard)
 
     def open(self) -> WeightFile | None:
         """None if the entry is missing, stale or damaged."""

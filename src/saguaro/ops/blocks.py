@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from saguaro.arrays import Bytes, Floats, Ints
 
-# A power of two is stored as one byte: its exponent plus 128.
-Number = Literal["float32", "float16", "bfloat16", "power_of_two"]
+# A power of two is stored as one byte: its exponent plus 128. Only lists of token ids are whole numbers.
+Number = Literal["float32", "float16", "bfloat16", "power_of_two", "int32", "int64"]
 NUMBER_BYTES: dict[str, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "power_of_two": 1}
 PIECE, SUPER_BLOCK = 32, 256
 

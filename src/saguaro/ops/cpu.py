@@ -127,7 +127,8 @@ class CpuBackend:
 
     def spread(self, logits: Floats, tokens: Ints, vocab: int) -> Floats:
         out = np.empty((len(logits), vocab), np.float32)
-        self._machine.spread(logits, tokens, out)
+        if len(logits):
+            self._machine.spread(logits, tokens, out)
         return out
 
     def bias(self, logits: Floats, rows: Ints, tokens: Ints, amounts: Floats) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from saguaro.arrays import Flags, Ints
 from saguaro.drafters.drafter import NodeDrafter
 from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, Open, Pace, Report
+from saguaro.speculation.messages import Ask, Open, Pace, Report, States
 from saguaro.speculation.planners.planner import NodePlanner
 from saguaro.speculation.proposer import CHUNK, Outcomes, Proposer
 from saguaro.speculation.speculator import Status
@@ -50,6 +50,13 @@ class AheadSpeculator:
         self._adopt()
         self._proposer.close(sequence)
 
+    @property
+    def primary(self) -> NodeDrafter:
+        return self._proposer.primary
+
+    def wanted_states(self) -> dict[int, int]:
+        return self._proposer.wanted_states()
+
     def take_report(self) -> Report:
         return self._proposer.take_report()
 
@@ -59,12 +66,15 @@ class AheadSpeculator:
     def shutdown(self) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
+    def propose(
+        self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0, states: Sequence[States] = ()
+    ) -> list[Proposal]:
         proposer = self._proposer
         self._adopt()
         while not self.freedom.interruptible and self._draft_ahead():
             pass
         self._pace = pace
+        proposer.give_states(states)
         if not asks:
             return []
         outcomes = proposer.locate(asks, pace, other_rows)
@@ -81,7 +91,7 @@ class AheadSpeculator:
         """Fills the cache with empty branches, for each proposal that has none. Says whether there were any."""
         self._adopt()
         proposer, forest = self._proposer, self._proposer.forest
-        if all(sequence.is_planned for sequence in forest.sequences):
+        if not self._budget or all(sequence.is_planned for sequence in forest.sequences):
             return False
         is_due = proposer.is_ready() & np.array([not sequence.is_planned for sequence in forest.sequences], np.bool_)
         if not is_due.any():
@@ -89,10 +99,14 @@ class AheadSpeculator:
         proposed = forest.proposed()
         proposed = proposed[is_due[forest.nodes.owner[proposed]]]
         # The primary has not yet seen the position after a leaf, nor any in a backup's proposal.
+        # A head sees a whole proposal again, if it drafted that on late states.
         from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])
         unseen = proposed[(forest.nodes.guess[proposed] < 0) | from_backup[forest.nodes.owner[proposed]]]
         if len(unseen):
             proposer.grower.score(proposer.primary, unseen)
+        was_late = np.array([bool(sequence.late_choices) for sequence in forest.sequences]) & ~from_backup
+        if was_late.any():
+            proposer.grower.revise_chances(proposed[was_late[forest.nodes.owner[proposed]]])
         forest.start_branches(*self._planner.plan(forest, proposed, self._budget))
         for owner in np.flatnonzero(is_due).tolist():
             sequence = forest.sequences[owner]
@@ -123,7 +137,8 @@ class AheadSpeculator:
             is_primarys = is_primarys & outcomes.limits.fixed_depth[outcomes.owners]
         if is_primarys.any():
             growing = starts[is_primarys & proposer.is_ready()[outcomes.owners]]
-            grower.finish(proposer.primary, growing, starts, outcomes.limits, must=self._fast_backup is None)
+            must = self._fast_backup is None or not self._budget
+            grower.finish(proposer.primary, growing, starts, outcomes.limits, must)
         if self._fast_backup is None:
             return np.zeros(len(starts), np.bool_)
         is_empty = proposer.forest.nodes.guess[starts] < 0

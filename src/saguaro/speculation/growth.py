@@ -77,14 +77,29 @@ class Grower:
 
     def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
         """Has the drafter rank the tokens after each node, to plan with."""
-        start_s = time.perf_counter()
-        self._guess(drafter, nodes, "plan")
-        self.steps.append(DraftStep("plan", len(nodes), start_s, time.perf_counter()))
+        depths = self._forest.nodes.depth[nodes]
+        needs_parents = bool(drafter.taps) and not drafter.drafts_blocks
+        for step in [nodes[depths == depth] for depth in np.unique(depths)] if needs_parents else [nodes]:
+            start_s = time.perf_counter()
+            self._guess(drafter, step, "plan")
+            self._note_step(drafter, step, "plan", start_s)
+
+    def revise_chances(self, proposed: Ints) -> None:
+        """For proposals whose nodes have all been scored anew. `proposed` has parents before their children."""
+        forest, nodes = self._forest, self._forest.nodes
+        children = proposed[nodes.depth[proposed] > 0]
+        rows = nodes.guess[nodes.parent[children]]
+        odds = (forest.odds[rows] * (forest.guesses.tokens[rows] == nodes.token[children, None])).sum(1)
+        for child, own in zip(children.tolist(), odds.tolist(), strict=True):
+            nodes.chance[child] = nodes.chance[nodes.parent[child]] * max(own, LEAST_CHANCE)
 
     def grow_ahead(self, drafter: NodeDrafter, rows: int, most_rows: int) -> bool:
         """One step for the cached branches, if any has a node to expand. Those whose depth is free share `rows`."""
         start_s, nodes = time.perf_counter(), self._forest.nodes
         frontier = self._frontier(nodes.weight > 0, self.limits)
+        if drafter.drafts_blocks and nodes.level[frontier].any():
+            # Picking takes next to no time, so the blocks that have run are used up before any more run.
+            frontier, rows = frontier[nodes.level[frontier] > 0], most_rows
         is_fixed = self.limits.fixed_depth[nodes.owner[frontier]]
         # What a node adds is of use only if its outcome comes true. Fixed shapes go first, and as wholes.
         price = self.prices.row(self._other_rows) * (nodes.level[frontier] > 0)
@@ -109,7 +124,7 @@ class Grower:
             if must:
                 is_due |= nodes.level[frontier] == 0
             if not is_due.all():
-                frontier = self._worth_expanding(frontier, is_due, starts, limits)
+                frontier = self._worth_expanding(frontier, is_due, starts, limits, self._only_picks(drafter, frontier))
             if not len(frontier):
                 break
             self._expand(drafter, frontier, "draft", start_s)
@@ -167,15 +182,16 @@ class Grower:
         chances = nodes.chance[unexpanded] * (progress < limits.depth[owners])
         return unexpanded[self._backend.choose(chances, branches, limits.width[nodes.owner])]
 
-    def _worth_expanding(self, frontier: Ints, is_due: Flags, starts: Ints, limits: Limits) -> Ints:
+    def _worth_expanding(self, frontier: Ints, is_due: Flags, starts: Ints, limits: Limits, is_pick: bool) -> Ints:
         """The nodes that pay for their rows in a step, if together they pay for the step."""
         nodes, prices = self._forest.nodes, self.prices
         owners, chances = nodes.owner[frontier], nodes.chance[frontier]
         row_prices = self._node_prices(self.select(starts, limits), limits)[owners]
         gains = expansion_gain(chances, row_prices, prices.pace.acceptance, limits.children[owners])
         gains[is_due] = np.inf
-        pays = gains > (prices.step(len(frontier)) - prices.step(1)) / len(frontier)
-        return frontier[pays] if gains[pays].sum() > prices.step(int(pays.sum())) else frontier[:0]
+        price_of = prices.pick if is_pick else prices.step
+        pays = gains > (price_of(len(frontier)) - price_of(1)) / len(frontier)
+        return frontier[pays] if gains[pays].sum() > price_of(int(pays.sum())) else frontier[:0]
 
     def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:
         """Runs one draft step, and adds each node's likeliest tokens as its children."""
@@ -191,7 +207,17 @@ class Grower:
         rows, ranks = is_child.nonzero()
         nodes.steps[nodes.branch[frontier]] += 1
         forest.add_children(frontier[rows], guesses.tokens[rows, ranks], np.maximum(_TINY, chances[rows, ranks]))
-        self.steps.append(DraftStep(kind, len(frontier), start_s, time.perf_counter()))
+        self._note_step(drafter, frontier, kind, start_s)
+
+    def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
+        """For a drafter of blocks, the rows of a step that runs the model are its blocks."""
+        is_pick, rows = self._only_picks(drafter, nodes), len(nodes)
+        if drafter.drafts_blocks and not is_pick:
+            rows = int((self._forest.nodes.level[nodes] == 0).sum())
+        self.steps.append(DraftStep(kind, rows, start_s, time.perf_counter(), is_pick))
+
+    def _only_picks(self, drafter: NodeDrafter, nodes: Ints) -> bool:
+        return drafter.drafts_blocks and bool(self._forest.nodes.level[nodes].all())
 
     def _guess(self, drafter: NodeDrafter, nodes: Ints, kind: str) -> tuple[Ints, Guesses, np.ndarray]:
         """The nodes in order of sequence, with their guesses and the odds of each listed token."""

@@ -1,11 +1,11 @@
 """Speculative decoding: the draft and the target take turns on the same hardware."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, Open, Pace, Report
+from saguaro.speculation.messages import Ask, Open, Pace, Report, States
 from saguaro.speculation.proposer import CHUNK, Proposer
 from saguaro.speculation.speculator import Status
 from saguaro.theory.search import Freedom
@@ -22,6 +22,12 @@ class InlineSpeculator:
 
     def close(self, sequence: int) -> None:
         self._proposer.close(sequence)
+
+    def wanted_states(self) -> Mapping[int, int]:
+        return self._proposer.wanted_states()
+
+    def give_states(self, states: Sequence[States]) -> None:
+        self._proposer.give_states(states)
 
     def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
         pass

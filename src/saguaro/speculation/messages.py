@@ -3,6 +3,7 @@
 import msgspec
 
 from saguaro.drafters.proposal import Proposal
+from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.sampling.state import Rules
 from saguaro.theory.forecast import Rates
 from saguaro.theory.search import Freedom
@@ -32,15 +33,25 @@ class Ask(msgspec.Struct, array_like=True):
     depth: int  # the most tokens that the sequence can take, beside a bonus token
 
 
+class States(msgspec.Struct, array_like=True):
+    """The target's hidden states at consecutive verified positions of a sequence, for a drafter that has taps."""
+
+    sequence: int
+    start: int
+    data: bytes  # as in models/taps.py
+    pages: list[int] = []  # the sequence's page table, for a drafter that reads the target's cache
+
+
 class Pace(msgspec.Struct, frozen=True):
     """The engine's estimates, and what its policy has chosen from them."""
 
     verify_s: dict[int, float] = {}  # by rows; empty until known
     draft_s: dict[int, float] = {}
+    pick_s: dict[int, float] = {}  # for a drafter of blocks
     overhead_s: float = 0.0  # of a round
     tokens_per_s: float = 0.0  # what time is worth
     acceptance: float = Rates().acceptance
-    budget: int = 4  # until there are estimates
+    budget: int = 4  # until there are estimates; with 0 nothing is drafted ahead
     backup: str = "draft"
 
 
@@ -49,6 +60,7 @@ class Propose(msgspec.Struct, tag=True):
     asks: list[Ask]
     pace: Pace
     other_rows: int  # of the coming pass, beside the proposals' nodes
+    states: list[States] = []
 
 
 class DraftStep(msgspec.Struct):
@@ -56,6 +68,7 @@ class DraftStep(msgspec.Struct):
     rows: int
     start_s: float  # by time.perf_counter
     end_s: float
+    is_pick: bool = False  # it ran no model, and only picked tokens from blocks that were drafted before
 
     @property
     def seconds(self) -> float:
@@ -68,9 +81,13 @@ class Report(msgspec.Struct):
     steps: list[DraftStep] = []
     tested: int = 0  # first choices of the draft that the target has since judged
     right: int = 0
+    # A head guesses some positions twice: on late states, and again on the target's. These were right each way.
+    right_when_late: int = 0
+    right_when_redone: int = 0
 
     def __add__(self, later: "Report") -> "Report":
-        return Report(self.steps + later.steps, self.tested + later.tested, self.right + later.right)
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(later), strict=True)
+        return Report(*(earlier + added for earlier, added in pairs))
 
 
 class Reply(msgspec.Struct, tag=True):
@@ -78,6 +95,7 @@ class Reply(msgspec.Struct, tag=True):
     proposals: list[Proposal]  # one for each ask
     report: Report
     held_pages: int = 0
+    wanted_states: dict[int, int] = {}  # by sequence, the first position whose state it lacks
 
 
 class Closed(msgspec.Struct, tag=True):
@@ -87,6 +105,7 @@ class Closed(msgspec.Struct, tag=True):
 class Ready(msgspec.Struct, tag=True):
     steps: list[DraftStep]  # of a rehearsal: the first measure for deadlines
     freedom: Freedom
+    taps: Taps = NO_TAPS
 
 
 class Failed(msgspec.Struct, tag=True):

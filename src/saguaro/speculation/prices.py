@@ -37,6 +37,11 @@ class Prices:
         self._cover(rows)
         return self.pace.tokens_per_s * float(self._draft_s[rows])
 
+    def pick(self, rows: int) -> float:
+        """Of a step that only picks tokens from blocks."""
+        self._cover(rows)
+        return self.pace.tokens_per_s * float(self._pick_s[rows])
+
     def buy_rows(self, chances: Doubles, taken: int) -> Purchase:
         """How many of these falling chances to verify, in a pass that has `taken` rows already."""
         self._cover(taken + len(chances))
@@ -60,6 +65,7 @@ class Prices:
         rows = np.arange(size + _FURTHER_ROWS)
         self._verify_s: Doubles = Curve(self.pace.verify_s or {1: 0.0})(rows)
         self._draft_s: Doubles = Curve(self.pace.draft_s or {1: 0.0})(rows)
+        self._pick_s: Doubles = Curve(self.pace.pick_s or {1: 0.0})(rows)
         self._passes = passes = self.pace.tokens_per_s * self._verify_s
         averages = [(passes[more : size + more] - passes[:size]) / more for more in range(1, _FURTHER_ROWS + 1)]
         self._next_row: Doubles = np.min(averages, 0)

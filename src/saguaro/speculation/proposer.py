@@ -12,18 +12,20 @@ import numpy as np
 
 from saguaro.arrays import Flags, Ints, taken
 from saguaro.drafters.drafter import Adoption, NodeDrafter
-from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.drafters.forest import DraftSequence, Forest, states_of
 from saguaro.drafters.proposal import Proposal
 from saguaro.ops.cpu import CpuBackend
 from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.state import Sampler
 from saguaro.speculation.growth import Grower, Limits
-from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Report
+from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Report, States
 from saguaro.theory.trees import Shape
 
 # A sequence this far behind reads its backlog within its next draft step. One further behind gets
 # empty proposals until it has caught up, so that it delays nobody.
 CHUNK = 32
+# A head hears of a prompt only once the target has read it, and then reads it many times faster.
+HEAD_CHUNK = 256
 
 
 class Outcomes(NamedTuple):
@@ -54,7 +56,7 @@ class Proposer:
         self._drafters = [primary, *others]
         self._grammars = grammars
         self._numbers: dict[int, int] = {}  # the engine's number of each sequence, to its place in the forest
-        self._tested = self._right = 0
+        self._report = Report()
 
     def open(self, message: Open) -> None:
         sampler = Sampler(message.rules, message.prompt, self._grammars)
@@ -79,13 +81,28 @@ class Proposer:
             drafter.close(self.forest, sequence)
 
     def take_report(self) -> Report:
-        report = Report(self.grower.steps, self._tested, self._right)
-        self.grower.steps, self._tested, self._right = [], 0, 0
+        report, self._report = self._report, Report()
+        report.steps, self.grower.steps = self.grower.steps, []
         return report
+
+    def wanted_states(self) -> dict[int, int]:
+        if not self.primary.taps:
+            return {}
+        received = {number: states_of(self.forest.sequences[owner]) for number, owner in self._numbers.items()}
+        return {number: states.end for number, states in received.items() if states.wants_more}
+
+    def give_states(self, given: Iterable[States]) -> None:
+        for message in given:
+            states = states_of(self.forest.sequences[self._numbers[message.sequence]])
+            states.extend(message.start, message.data)
+            states.pages = message.pages
 
     def is_ready(self) -> Flags:
         """By sequence: whether the primary has read enough of it to draft."""
-        return np.array([self.primary.backlog(sequence) <= CHUNK for sequence in self.forest.sequences], np.bool_)
+        primary, most = self.primary, HEAD_CHUNK if self.primary.taps else CHUNK
+        return np.array(
+            [primary.has_states(one) and primary.backlog(one) <= most for one in self.forest.sequences], np.bool_
+        )
 
     def catch_up(self, tokens: int, leave: int = 0) -> bool:
         """Reads up to `tokens` for sequences more than `leave` behind, oldest first. Says whether it read any."""
@@ -150,6 +167,7 @@ class Proposer:
         """Commits the outcomes. Nothing here is needed for the reply, so it can follow that."""
         forest = self.forest
         self._learn(outcomes)
+        self._compare_late_choices(outcomes)
         slots = forest.nodes.slot
         adoptions = []
         each = zip(outcomes.owners.tolist(), outcomes.paths, outcomes.asks, proposals, strict=True)
@@ -158,7 +176,7 @@ class Proposer:
             sequence.tokens += ask.verified
             for token in ask.verified:
                 sequence.sampler.advance(token)
-            sequence.proposal, sequence.is_planned = proposal, False
+            sequence.proposal, sequence.is_planned, sequence.late_choices = proposal, False, []
             adoptions.append(Adoption(owner, slots[path].tolist()))
         forest.adopt(outcomes.starts, sent)
         for drafter in self._drafters:
@@ -180,8 +198,8 @@ class Proposer:
         tokens = np.array([token for ask in outcomes.asks for token in ask.verified], np.int64)
         rows, sampled = nodes.guess[passed], self.grower.sampled[nodes.owner[passed]]
         is_tested = rows >= 0
-        self._tested += int(is_tested.sum())
-        self._right += int((forest.guesses.tokens[rows[is_tested], 0] == tokens[is_tested]).sum())
+        self._report.tested += int(is_tested.sum())
+        self._report.right += int((forest.guesses.tokens[rows[is_tested], 0] == tokens[is_tested]).sum())
         # A backup's guess is known only as the source of the node that it made, which follows its parent.
         following = np.minimum(passed + 1, len(forest) - 1)
         from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])[nodes.owner[passed]]
@@ -189,3 +207,16 @@ class Proposer:
         every = np.concatenate([np.flatnonzero(is_tested), np.flatnonzero(from_backup)])
         guesses = taken(forest.guesses, np.concatenate([rows[is_tested], nodes.source[following[from_backup]]]))
         self.grower.calibration.learn(guesses, sampled[every], np.arange(len(every)) >= is_tested.sum(), tokens[every])
+
+    def _compare_late_choices(self, outcomes: Outcomes) -> None:
+        """What drafting ahead costs a head. Both of its choices at a position meet the same token of the target's."""
+        forest = self.forest
+        for owner, path, ask in zip(outcomes.owners.tolist(), outcomes.paths, outcomes.asks, strict=True):
+            sequence = forest.sequences[owner]
+            if not sequence.late_choices or sequence.proposal.from_backup:
+                continue
+            for node, token in zip(path, ask.verified, strict=True):
+                place, row = node - path[0], forest.nodes.guess[node]
+                if row >= 0 and sequence.late_choices[place] >= 0:
+                    self._report.right_when_late += sequence.late_choices[place] == token
+                    self._report.right_when_redone += int(forest.guesses.tokens[row, 0] == token)

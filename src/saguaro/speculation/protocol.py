@@ -9,19 +9,21 @@ import msgspec
 
 from saguaro.drafters.proposal import Proposal
 from saguaro.errors import OptionError, SpeculatorError
+from saguaro.models.taps import HALF_BYTES, Taps
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.state import Rules
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, DraftStep, Open, Pace, Propose, Ready, Reply
+from saguaro.speculation.messages import Close, DraftStep, Open, Pace, Propose, Ready, Reply, States
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, Freedom
 
 # Raise it with any change to Hello or to speculation/messages.py.
-VERSION = 2
+VERSION = 3
 _MOST_TOKENS = 1 << 20  # in a vocabulary, and in a sequence
 _MOST_SEQUENCES, _MOST_ROWS = 4096, 1 << 16
 _LONGEST_STEP_S = 60.0
+_MOST_TAPS = 16
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -33,6 +35,8 @@ class Hello(msgspec.Struct, tag=True):
     vocab: int  # the target's, with its padding
     coupling: str
     saguaro_c: float
+    hidden: int = 0  # the target's width and depth, which a head must have been made for
+    layers: int = 0
 
 
 class _Versioned(msgspec.Struct, tag="Hello"):
@@ -64,8 +68,8 @@ def _are_tokens(tokens: Iterable[int], vocab: int) -> bool:
 class EngineEnd:
     """A channel on which a reply that could mislead the engine counts as a broken link."""
 
-    def __init__(self, channel: Channel, vocab: int, allows_trees: bool) -> None:
-        self._channel, self._vocab, self._allows_trees = channel, vocab, allows_trees
+    def __init__(self, channel: Channel, vocab: int, allows_trees: bool, layers: int = 0) -> None:
+        self._channel, self._vocab, self._allows_trees, self._layers = channel, vocab, allows_trees, layers
         self._asked: Propose | None = None
 
     def send(self, message: Any) -> None:
@@ -81,6 +85,7 @@ class EngineEnd:
                 _move_to_our_clock(message.report.steps)
             if isinstance(message, Ready):
                 _check_freedom(message.freedom)
+                _check_taps(message.taps, self._layers)
                 _move_to_our_clock(message.steps)
         except SpeculatorError as error:
             raise ChannelClosed(str(error)) from None
@@ -93,7 +98,10 @@ class EngineEnd:
         asked, self._asked = self._asked, None
         if asked is None or (asked.round, len(asked.asks)) != (reply.round, len(reply.proposals)):
             raise SpeculatorError("protocol error: a reply that was not asked for")
-        _require(0 <= reply.report.right <= reply.report.tested <= _MOST_TOKENS, "an impossible count")
+        report = reply.report
+        counts = (report.right, report.right_when_late, report.right_when_redone)
+        _require(all(0 <= count <= report.tested <= _MOST_TOKENS for count in counts), "an impossible count")
+        _require(all(position >= 0 for position in reply.wanted_states.values()), "an impossible position")
         for ask, proposal in zip(asked.asks, reply.proposals, strict=True):
             count, parents = len(proposal.tokens), proposal.parents
             _require(
@@ -124,6 +132,11 @@ def _check_freedom(freedom: Freedom) -> None:
     _require(0 < len(freedom.backups) <= 3 and {*freedom.backups} <= {"draft", "ngram", "none"}, "an unknown backup")
 
 
+def _check_taps(taps: Taps, layers: int) -> None:
+    are_layers = len(taps.layers) <= _MOST_TAPS and all(0 <= layer <= layers for layer in taps.layers)
+    _require(are_layers and not taps.reads_cache, "impossible taps")
+
+
 def _move_to_our_clock(steps: list[DraftStep]) -> None:
     """The other host's clock is unrelated. Its last step is taken to have ended just now."""
     _require(all(0 <= step.end_s - step.start_s <= _LONGEST_STEP_S for step in steps), "an impossible time")
@@ -138,8 +151,8 @@ def _move_to_our_clock(steps: list[DraftStep]) -> None:
 class SpeculatorEnd:
     """A channel that raises SpeculatorError for a message that the speculator could not act on."""
 
-    def __init__(self, channel: Channel, vocab: int) -> None:
-        self._channel, self._vocab = channel, vocab
+    def __init__(self, channel: Channel, vocab: int, state_width: int = 0) -> None:
+        self._channel, self._vocab, self._state_bytes = channel, vocab, state_width * HALF_BYTES
         self._lengths: dict[int, int] = {}  # by sequence
         self._sent: dict[int, Proposal] = {}
         self._asked: list[int] = []
@@ -187,11 +200,20 @@ class SpeculatorEnd:
             self._lengths[ask.sequence] += len(ask.verified)
             _require(0 <= ask.room <= MAX_TREE_NODES and 0 <= ask.depth <= MAX_LOOKAHEAD, "too much room")
             _require(self._lengths[ask.sequence] <= _MOST_TOKENS, "too much to hold")
+        for states in message.states:
+            self._check_states(states)
+
+    def _check_states(self, states: States) -> None:
+        _require(self._state_bytes > 0 and states.sequence in self._sent, "states that were not asked for")
+        rows, rest = divmod(len(states.data), self._state_bytes)
+        # A sequence that is about to end is not asked about, so its states may pass its tokens by a proposal's depth.
+        end = self._lengths[states.sequence] + MAX_LOOKAHEAD + 1
+        _require(not rest and not states.pages and 0 <= states.start <= end - rows, "impossible states")
 
 
 def _check_pace(pace: Pace) -> None:
     numbers = [pace.overhead_s, pace.tokens_per_s]
-    for curve in (pace.verify_s, pace.draft_s):
+    for curve in (pace.verify_s, pace.draft_s, pace.pick_s):
         numbers += [*curve, *curve.values()]
     _require(len(numbers) < 1000 and all(0 <= number < 1e9 for number in numbers), "an impossible pace")
     _require(0 <= pace.acceptance <= 1 and 0 <= pace.budget <= MOST_BUDGET, "an impossible pace")

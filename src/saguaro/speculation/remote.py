@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
 from saguaro.drafters.proposal import Proposal
 from saguaro.errors import SpeculatorError
+from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.speculation.channel import Channel, ChannelClosed
 from saguaro.speculation.messages import (
     Ask,
@@ -21,6 +22,7 @@ from saguaro.speculation.messages import (
     Ready,
     Reply,
     Report,
+    States,
 )
 from saguaro.speculation.proposer import CHUNK
 from saguaro.speculation.speculator import Status
@@ -38,6 +40,8 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S, HEALTHY_ROUNDS = 0.1, 60.0, 20
 MIN_START_S = 60.0
 # A new grammar has to be compiled, and the first one makes the speculator read the tokenizer.
 FIRST_GRAMMAR_S, GRAMMAR_S = 5.0, 1.0
+# A reply may also wait for the target's states to cross a link this slow.
+SLOWEST_BYTES_PER_S = 5e6
 # Messages read in one call, so that a speculator that never stops talking cannot hold the engine.
 _MOST_UNREAD = 8192
 
@@ -48,11 +52,16 @@ class RemoteSpeculator:
         self._clock = clock
         self._sequences: dict[int, Open] = {}  # kept up to date, to brief a new speculator
         self._round = 0
-        self._unanswered: list[int] = []  # the sequences of that round's asks, until the reply comes
+        self._unanswered: list[int] | None = None  # the sequences of that round's asks, until the reply comes
         self._allowed_s = 0.0  # for that reply
         self._proposals: dict[int, Proposal] = {}  # by sequence, until the engine takes them
         self._report = Report()
         self.freedom = Freedom("ssd")  # until the speculator has said
+        self._first_taps: Taps | None = None  # those that the target is set up for
+        self._taps = NO_TAPS
+        self._wanted_states: Mapping[int, int] = {}
+        self._unsent_states: list[States] = []
+        self._has_new_sequences = False  # the speculator has yet to say which of their states it wants
         self._step_s = 0.0  # the longest of the recent steps
         self._compiling_s = 0.0  # allowed for in the next deadline
         self._has_grammars = False
@@ -73,6 +82,11 @@ class RemoteSpeculator:
             raise SpeculatorError(f"the speculator could not start: {error}") from None
         self._start_s = self._clock() - self._since
 
+    @property
+    def taps(self) -> Taps:
+        """What its drafter needs of the target. Known once it has been ready."""
+        return self._first_taps or NO_TAPS
+
     def open(self, message: Open) -> None:
         self._sequences[message.sequence] = msgspec.structs.replace(message, output=list(message.output))
         self._tell(message)
@@ -80,7 +94,14 @@ class RemoteSpeculator:
     def close(self, sequence: int) -> None:
         del self._sequences[sequence]
         self._proposals.pop(sequence, None)
+        self._unsent_states = [states for states in self._unsent_states if states.sequence != sequence]
         self._tell(Close(sequence))
+
+    def wanted_states(self) -> Mapping[int, int]:
+        return self._wanted_states
+
+    def give_states(self, states: Sequence[States]) -> None:
+        self._unsent_states += states
 
     def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
         if self.is_ready:
@@ -128,7 +149,8 @@ class RemoteSpeculator:
 
     def shutdown(self) -> None:
         self.is_ready, self._has_grammars, self._held_pages = False, False, 0
-        self._unanswered, self._proposals = [], {}
+        self._unanswered, self._proposals = None, {}
+        self._wanted_states, self._unsent_states = {}, []
         channel, self._channel = self._channel, None
         if channel is not None:
             channel.close()
@@ -136,36 +158,43 @@ class RemoteSpeculator:
     def _greet(self, timeout_s: float | None) -> bool:
         message = self._receive(timeout_s)
         if isinstance(message, Ready):
-            self.is_ready, self.freedom = True, message.freedom
+            if self._first_taps is None:
+                self._first_taps = message.taps
+            if message.taps and message.taps != self._first_taps:
+                raise ChannelClosed("its head reads other layers than the target was started for; restart the engine")
+            self.is_ready, self.freedom, self._taps = True, message.freedom, message.taps
             self._measure(message.steps)
             for sequence in self._sequences.values():
                 self._tell(sequence)
         return self.is_ready
 
     def _ask(self, asks: list[Ask], pace: Pace, other_rows: int) -> None:
-        if not asks:
+        states, self._unsent_states = self._unsent_states, []
+        if not (asks or states or self._has_new_sequences):
             return
         self._round += 1
-        self._tell(Propose(self._round, asks, pace, other_rows))
+        self._has_new_sequences = False
+        self._tell(Propose(self._round, asks, pace, other_rows, states))
         self._unanswered = [ask.sequence for ask in asks]
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
         unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
-        steps = 2 + max(min(ask.room, ask.depth) for ask in asks) + unread
-        self._allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s) + self._compiling_s
+        steps = 2 + max((min(ask.room, ask.depth) for ask in asks), default=0) + unread
+        sending_s = sum(len(one.data) for one in states) / SLOWEST_BYTES_PER_S
+        self._allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s) + self._compiling_s + sending_s
         self._compiling_s = 0.0
 
     def _await_reply(self) -> None:
         deadline = self._clock() + self._allowed_s
         for _ in range(_MOST_UNREAD):
-            if not self._unanswered or self._receive(max(0.0, deadline - self._clock())) is None:
+            if self._unanswered is None or self._receive(max(0.0, deadline - self._clock())) is None:
                 break
-        if self._unanswered:
+        if self._unanswered is not None:
             raise ChannelClosed(f"it gave no reply within {self._allowed_s:.1f} s")
 
-    def _accept(self, reply: Reply) -> None:
-        answers = zip(self._unanswered, reply.proposals, strict=True)
+    def _accept(self, reply: Reply, asked: list[int]) -> None:
+        answers = zip(asked, reply.proposals, strict=True)
         self._proposals |= {sequence: proposal for sequence, proposal in answers if sequence in self._sequences}
-        self._unanswered = []
+        self._unanswered, self._wanted_states = None, reply.wanted_states
         self._measure(reply.report.steps)
         self._report += reply.report
         self._good_rounds += 1
@@ -176,6 +205,7 @@ class RemoteSpeculator:
     def _tell(self, message: Open | Close | Propose) -> None:
         if self.is_ready and self._channel is not None:
             self._channel.send(message)
+            self._has_new_sequences |= isinstance(message, Open) and bool(self._taps)
             if isinstance(message, Open) and message.rules.grammar is not None:
                 self._compiling_s = max(self._compiling_s, GRAMMAR_S if self._has_grammars else FIRST_GRAMMAR_S)
                 self._has_grammars = True
@@ -187,8 +217,9 @@ class RemoteSpeculator:
             raise ChannelClosed(message.reason[:1000])
         if isinstance(message, Reply | Closed):
             self._held_pages = message.held_pages
-        if isinstance(message, Reply) and message.round == self._round and self._unanswered:  # any other is stale
-            self._accept(message)
+        # Any other reply is stale.
+        if isinstance(message, Reply) and message.round == self._round and self._unanswered is not None:
+            self._accept(message, self._unanswered)
         return message
 
     def _give_up(self, reason: str) -> None:

@@ -1,10 +1,10 @@
 """The engine's view of speculation. Which implementation it is given is what the mode means."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, Open, Pace, Report
+from saguaro.speculation.messages import Ask, Open, Pace, Report, States
 from saguaro.theory.search import Freedom
 
 
@@ -19,6 +19,12 @@ class Speculator(Protocol):
     def open(self, message: Open) -> None: ...
 
     def close(self, sequence: int) -> None: ...
+
+    def wanted_states(self) -> Mapping[int, int]:
+        """By sequence, the first position whose hidden state its drafter lacks. Empty unless that has taps."""
+
+    def give_states(self, states: Sequence[States]) -> None:
+        """Comes after a pass, and before the asks that follow from it."""
 
     def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
         """Hears the coming asks early, so that it can answer them while the engine commits the round.
@@ -50,6 +56,12 @@ class NoSpeculator:
         pass
 
     def close(self, sequence: int) -> None:
+        pass
+
+    def wanted_states(self) -> Mapping[int, int]:
+        return {}
+
+    def give_states(self, states: Sequence[States]) -> None:
         pass
 
     def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:

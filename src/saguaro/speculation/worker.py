@@ -6,10 +6,23 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from saguaro.errors import SaguaroError
+from saguaro.models.taps import HALF_BYTES
 from saguaro.sampling.state import Rules
 from saguaro.speculation.ahead import AheadSpeculator
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, Closed, DraftStep, Failed, Open, Propose, Ready, Reply, ToSpeculator
+from saguaro.speculation.messages import (
+    Close,
+    Closed,
+    DraftStep,
+    Failed,
+    Open,
+    Pace,
+    Propose,
+    Ready,
+    Reply,
+    States,
+    ToSpeculator,
+)
 from saguaro.speculation.proposer import CHUNK
 from saguaro.theory.trees import Shape
 
@@ -32,7 +45,7 @@ def reporting_failure(channel: Channel) -> Iterator[None]:
 
 def serve(speculator: AheadSpeculator, channel: Channel) -> NoReturn:
     """Runs until the channel closes."""
-    channel.send(Ready(_rehearse(speculator), speculator.freedom))
+    channel.send(Ready(_rehearse(speculator), speculator.freedom, speculator.primary.taps))
     busy = False
     while True:
         message = channel.receive(0 if busy else None)
@@ -51,8 +64,9 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
             speculator.close(message.sequence)
             channel.send(Closed(speculator.status().held_pages))
         case Propose():
-            proposals = speculator.propose(message.asks, message.pace, message.other_rows)
-            channel.send(Reply(message.round, proposals, speculator.take_report(), speculator.status().held_pages))
+            proposals = speculator.propose(message.asks, message.pace, message.other_rows, message.states)
+            report, held_pages = speculator.take_report(), speculator.status().held_pages
+            channel.send(Reply(message.round, proposals, report, held_pages, speculator.wanted_states()))
             # Every round gets these two steps, however soon the outcome comes: hits then do not
             # depend on timing, and a new prompt is read even beside a busy batch.
             speculator.plan()
@@ -63,6 +77,9 @@ def _rehearse(speculator: AheadSpeculator) -> list[DraftStep]:
     """Drafts ahead for a made-up prompt, and returns the steps. They include whatever a first use has to set up."""
     prompt = [0] * (speculator.prefill_tokens + CHUNK // 2)
     speculator.open(Open(-1, prompt, [], Rules(temperature=1.0, top_p=0.9), Shape.chain(1)))
+    for number, start in speculator.wanted_states().items():
+        blank = bytes((len(prompt) - 1 - start) * speculator.primary.state_width * HALF_BYTES)
+        speculator.propose([], Pace(), states=[States(number, start, blank)])
     while speculator.work():
         pass
     speculator.close(-1)

@@ -75,6 +75,15 @@ def describe(metadata: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def table(metadata: Mapping[str, Any]) -> tuple[dict[int, str], frozenset[int], frozenset[int]]:
+    """The tokens by id, those of them that are added, and those of the added ones that are control tokens."""
+    tokens: list[str] = metadata["tokenizer.ggml.tokens"]
+    kinds = list(enumerate(metadata.get("tokenizer.ggml.token_type") or [1] * len(tokens)))
+    control = frozenset(token for token, kind in kinds if kind in (_UNKNOWN, _CONTROL))
+    added = control | {token for token, kind in kinds if kind == _USER_DEFINED}
+    return {token: tokens[token] for token, kind in kinds if kind != _UNUSED}, added, control
+
+
 def _byte_level(own: Mapping[str, Any], vocab: dict[str, int]) -> tuple[Tokenizer, bool]:
     if own.get("pre") not in _SPLITTING:
         raise ModelError(

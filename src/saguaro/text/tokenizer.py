@@ -12,12 +12,8 @@ from saguaro.errors import OptionError, PromptError
 from saguaro.text import gguf_tokenizer
 from saguaro.text.conversation import normalize, with_tools_spelt_out
 from saguaro.text.prompt_file import read_text
-from saguaro.text.vocabulary import Vocabulary
+from saguaro.text.vocabulary import piece_bytes
 
-# Byte-level tokenizers show a printable byte as itself, and the others as characters from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE}
-_BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 # The arguments of apply_chat_template that a request may set. The others could swap the template itself.
 _OPEN_ARGUMENTS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 
@@ -65,13 +61,7 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """They may be part of a character."""
         piece: str = self._core.id_to_token(token) or ""
-        if token in self._added:
-            return piece.encode()
-        if self._is_byte_level and all(character in _BYTES for character in piece):
-            return bytes(_BYTES[character] for character in piece)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return piece.encode() if token in self._added else piece_bytes(piece, self._is_byte_level)
 
     @cached_property
     def longest_token(self) -> int:
@@ -129,11 +119,6 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and may raise anything
             raise PromptError(f"the chat template refused this conversation: {error}") from None
         return text
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        tokens = {token: text for text, token in self._core.get_vocab(with_added_tokens=True).items()}
-        return Vocabulary(tokens, self._added)
 
 
 def tokenizer_json(source: Path | Mapping[str, Any]) -> str:

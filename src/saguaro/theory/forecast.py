@@ -13,6 +13,8 @@ import numpy as np
 from saguaro.theory.estimates import Curve
 from saguaro.theory.trees import POWER, Numbers, miss_share, tree_tokens
 
+# What a head keeps of its acceptance on late states, where that has not been measured.
+USUAL_LATE_SHARE = 0.8
 # An n-gram backup mostly finds no match. Its proposals count as chains of this length.
 _NGRAM_LENGTH = 2
 # Now and then a verification is short, or the draft slow, by several times the usual jitter, and the verifier
@@ -26,6 +28,15 @@ class Costs:
     draft_s: Curve  # one step
     overhead_s: Curve = field(default_factory=lambda: Curve({1: 0.0}))  # of a round outside both, by batch size
     jitter: float = 0.0  # the share by which a verification is usually shorter or longer
+    pick_s: Curve | None = None  # for a drafter of blocks, whose steps after a branch's first run no model
+
+    def steps_s(self, steps: Numbers, first_rows: Numbers, later_rows: Numbers, done: Numbers = 0) -> Numbers:
+        """That many steps for branches which have had `done`."""
+        first = np.minimum(1, steps) * (done == 0)
+        return first * self.draft_s(first_rows) + (steps - first) * self.later_step_s(later_rows)
+
+    def later_step_s(self, rows: Numbers) -> Numbers:
+        return (self.pick_s or self.draft_s)(rows)
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Rates:
     budget: int = 18
     power: float = POWER
     ngram_acceptance: float = 0.2
+    late_share: float = 1.0  # of its acceptance, that a head keeps when it drafts ahead of the target's states
 
     def hit_rate_at(self, nodes: Numbers, budget: Numbers) -> Numbers:
         scale = (1 - self.hit_rate) / miss_share(self.lookahead, self.budget)
@@ -57,6 +69,7 @@ class Recipe(NamedTuple):
     backup: str = ""  # draft, ngram or none
     backup_steps: Numbers = 0  # that a miss waits for, if the draft is the backup
     interruptible: bool = True
+    reads_states: bool = False  # the drafter is a head
 
 
 class RoundKind(NamedTuple):
@@ -71,7 +84,7 @@ def round_kinds(recipe: Recipe, rates: Rates) -> tuple[RoundKind, RoundKind]:
     def kind(nodes: Numbers, depth: Numbers, acceptance: float) -> RoundKind:
         return RoundKind(nodes, tree_tokens(acceptance, nodes, depth), rates.hit_rate_at(nodes, recipe.budget))
 
-    hit = kind(recipe.tree_nodes, recipe.lookahead, rates.acceptance)
+    hit = kind(recipe.tree_nodes, recipe.lookahead, rates.acceptance * rates.late_share)
     if recipe.backup == "draft":
         share = recipe.backup_steps / recipe.lookahead
         return hit, kind(share * recipe.tree_nodes, recipe.backup_steps, rates.acceptance)
@@ -106,8 +119,7 @@ def tokens_per_second(recipe: Recipe, costs: Costs, rates: Rates) -> Numbers:
 
 def _drafting_s(recipe: Recipe, costs: Costs, steps: Numbers, proposals: Numbers) -> Numbers:
     """Proposals from scratch. The first step has only their roots to expand."""
-    later = np.maximum(0, steps - 1)
-    return (steps - later) * costs.draft_s(proposals) + later * costs.draft_s(proposals * recipe.width)
+    return costs.steps_s(steps, proposals, proposals * recipe.width)
 
 
 def _drafting_ahead(recipe: Recipe, costs: Costs, nodes: Numbers, verify_s: Numbers) -> tuple[Numbers, Numbers]:
@@ -115,8 +127,10 @@ def _drafting_ahead(recipe: Recipe, costs: Costs, nodes: Numbers, verify_s: Numb
     # It first scores the leaves: one in a chain, and about half of what a tree has beyond a chain.
     leaves = recipe.batch + np.maximum(0, nodes - recipe.batch * recipe.lookahead) / 2
     scoring_s = costs.draft_s(leaves)
+    if recipe.reads_states:  # a head goes through the whole proposal again, on the target's states
+        scoring_s = _drafting_s(recipe, costs, recipe.lookahead + 1, recipe.batch)
     branches = recipe.batch * recipe.budget
-    first_s, later_s = costs.draft_s(branches), costs.draft_s(branches * recipe.ahead_width)
+    first_s, later_s = costs.draft_s(branches), costs.later_step_s(branches * recipe.ahead_width)
     done = recipe.lookahead
     if recipe.interruptible:
         started = 1 + np.maximum(0, np.ceil((verify_s - scoring_s - first_s) / later_s))
@@ -130,6 +144,7 @@ def _finishing_s(recipe: Recipe, costs: Costs, done: Numbers, missed: Numbers) -
     lacking, hit = recipe.lookahead - done, recipe.batch - missed
     steps = recipe.backup_steps * (missed > 0) if recipe.backup == "draft" else 0
     together = np.minimum(lacking, steps)
-    hits_alone = (lacking - together) * (hit > 1e-6) * costs.draft_s(hit * recipe.width)
+    hit_rows, all_rows = hit * recipe.width, recipe.batch * recipe.width
+    hits_alone = (hit > 1e-6) * costs.steps_s(lacking - together, hit_rows, hit_rows, done + together)
     misses_alone = _drafting_s(recipe, costs, steps, missed) - _drafting_s(recipe, costs, together, missed)
-    return together * costs.draft_s(recipe.batch * recipe.width) + hits_alone + misses_alone
+    return costs.steps_s(together, all_rows, all_rows) + hits_alone + misses_alone

@@ -27,6 +27,7 @@ class Freedom(msgspec.Struct, frozen=True):
     budget: int = 0  # the size of its cache, if that is fixed
     backups: tuple[str, ...] = ("draft", "ngram")
     interruptible: bool = True
+    reads_states: bool = False  # its drafter is a head
 
 
 def proposal_shape(settings: Settings) -> Shape:
@@ -38,11 +39,11 @@ def proposal_shape(settings: Settings) -> Shape:
     return Shape.chain(MOST_DEPTH, fixed=False) if settings.coupling == "rejection" else AUTOMATIC
 
 
-def freedom_of(settings: Settings, mode: str, trees: bool = True) -> Freedom:
+def freedom_of(settings: Settings, mode: str, trees: bool = True, reads_states: bool = False) -> Freedom:
     """Any backup that takes no time but proposes something is forecast as the n-gram drafter."""
     named = {"auto": ("draft", "ngram"), "draft": ("draft",), "none": ("none",)}
     backups = named.get(settings.backup, ("ngram",))
-    return Freedom(mode, trees, settings.cache_budget or 0, backups, settings.interrupt_drafting)
+    return Freedom(mode, trees, settings.cache_budget or 0, backups, settings.interrupt_drafting, reads_states)
 
 
 def best_recipe(
@@ -82,9 +83,13 @@ def _recipes(freedom: Freedom, shape: Shape, batch: int, most_budget: int) -> li
         # Where the depth is free, a step has as many rows as there are outcomes, and the likeliest nodes get them.
         ahead_width=width if shape.fixed_depth else 1,
         interruptible=freedom.interruptible,
+        reads_states=freedom.reads_states,
     )
     steps = depth if shape.fixed_depth else np.minimum(depth, np.array(_BACKUP_STEPS)[:, None, None, None])
-    return [ahead._replace(backup=name, backup_steps=steps if name == "draft" else 0) for name in freedom.backups]
+    recipes = [ahead._replace(backup=name, backup_steps=steps if name == "draft" else 0) for name in freedom.backups]
+    # A head drafts better if it waits for the target's states, which may be worth more than the time saved.
+    may_wait = freedom.reads_states and not freedom.budget and "draft" in freedom.backups
+    return [in_turns._replace(mode="sd"), *recipes] if may_wait else recipes
 
 
 def _at(field: Any, shape: tuple[int, ...], index: tuple[np.intp, ...]) -> Any:

@@ -7,8 +7,9 @@ from saguaro.config import Settings
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices, Layout, Place
+from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs, Rates, tokens_per_second
+from saguaro.theory.forecast import USUAL_LATE_SHARE, Costs, Rates, tokens_per_second
 from saguaro.theory.search import best_recipe, freedom_of, proposal_shape
 
 USUAL = Rates()
@@ -50,8 +51,13 @@ def likeliest_for_ssd(options: Sequence[Devices]) -> Devices:
 
 
 def choose(
-    settings: Settings, hardware: Hardware, options: Sequence[Devices], measure: Callable[[Layout], Costs]
+    settings: Settings,
+    hardware: Hardware,
+    options: Sequence[Devices],
+    measure: Callable[[Layout], Costs],
+    taps: Taps = NO_TAPS,
 ) -> Choice:
+    """`taps` are the drafter's."""
     turns = placement.taking_turns(settings, hardware, options[0])
     plain = replace(turns, mode="ar")
     if settings.mode == "ar" or not (settings.draft or settings.speculator):
@@ -65,16 +71,17 @@ def choose(
         beside = placement.side_by_side(settings, hardware, likeliest_for_ssd(options))
         return Choice(beside if settings.mode == "ssd" else turns, None, "as asked")
 
-    costs = {layout: measure(layout) for layout in candidates(settings, hardware, options)}
-    speeds = {layout: _speed(settings, layout.mode, own, USUAL) for layout, own in costs.items()}
+    layouts = [one for one in candidates(settings, hardware, options) if one.mode == "sd" or not taps.reads_cache]
+    costs = {layout: measure(layout) for layout in layouts}
+    speeds = {layout: _speed(settings, layout.mode, own, USUAL, taps) for layout, own in costs.items()}
     best = next(iter(speeds))
     for layout, speed in speeds.items():
         if speed > MARGIN * speeds[best]:
             best = layout
     if settings.mode != "auto":
         return Choice(best, costs[best], "as asked")
-    predicted = {"ar": _speed(settings, "ar", next(iter(costs.values())), USUAL)}
-    if _speed(settings, best.mode, costs[best], HOPEFUL) < predicted["ar"]:
+    predicted = {"ar": _speed(settings, "ar", next(iter(costs.values())), USUAL, taps)}
+    if _speed(settings, best.mode, costs[best], HOPEFUL, taps) < predicted["ar"]:
         return Choice(plain, None, "this draft is too slow to pay, even if nine guesses in ten were right")
     for layout, speed in speeds.items():
         predicted[layout.mode] = max(speed, predicted.get(layout.mode, 0))
@@ -82,6 +89,8 @@ def choose(
     return Choice(best, costs[best], f"timed passes predict {figures} tokens/s if 3 guesses in 4 are right")
 
 
-def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates) -> float:
-    freedom = freedom_of(settings, mode, trees=settings.draft != "ngram")
+def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates, taps: Taps) -> float:
+    freedom = freedom_of(settings, mode, trees=settings.draft != "ngram", reads_states=bool(taps))
+    if taps:
+        rates = replace(rates, late_share=USUAL_LATE_SHARE)
     return float(tokens_per_second(best_recipe(freedom, proposal_shape(settings), 1, costs, rates), costs, rates))

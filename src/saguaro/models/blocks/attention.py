@@ -1,12 +1,13 @@
 """Attention with grouped heads, and the variations that families make on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from saguaro.models.blocks.run import Mixing, Run, Value
 from saguaro.models.blocks.weights import Part, Weights
 from saguaro.models.rope import Rope
 from saguaro.models.shard import Shard
-from saguaro.ops.rules import SIGMOID, Attending, KvShape
+from saguaro.ops.rules import CAUSAL, SIGMOID, Attending, KvShape
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Attention:
     borrows_from: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
     growth: float = 0.0  # see Attending
     growth_period: int = 1
+    block: int = CAUSAL
+    input_width: int = 0  # where it is not that of the residual stream
 
     def __str__(self) -> str:
         return f"{self.heads} attention heads on {self.kv_heads} KV heads"
@@ -62,6 +65,18 @@ class Attention:
         out = Part("attn_output", (weights.hidden, width), columns=[weights.shard.share(width)])
         return Mixing(mix, weights.projection(out))
 
+    def build_storing(self, weights: Weights) -> Callable[[Run, Value], None]:
+        """A step that only adds its input's keys and values to the cache."""
+        rule = self._rule(weights)._replace(heads=0, block=CAUSAL)
+        keys_values = weights.projection(*self._inputs(weights)[-2:])
+        frequencies, layer = weights.constant(self.rope.frequencies), weights.layer
+        assert layer is not None and rule.stores and not self.values_are_keys
+
+        def store(run: Run, x: Value) -> None:
+            run.ops.store(run.project(x, keys_values), run.angles(self.rope, frequencies), run.caches[layer], rule)
+
+        return store
+
     def _own_kv_heads(self, shard: Shard) -> range:
         """Where there are fewer than ranks, each is held by all the ranks whose queries read it."""
         first = shard.rank * self.kv_heads // shard.size
@@ -70,14 +85,15 @@ class Attention:
     def _inputs(self, weights: Weights) -> list[Part]:
         """The gates, queries, keys and values, as far as it has them."""
         dim, stride = self.head_dim, self.head_dim * (2 if self.has_gate else 1)
+        width = self.input_width or weights.hidden
         starts = [head * stride for head in weights.shard.share(self.heads)]
-        queries = Part("attn_q", (self.heads * stride, weights.hidden), [range(at, at + dim) for at in starts])
+        queries = Part("attn_q", (self.heads * stride, width), [range(at, at + dim) for at in starts])
         gates = queries._replace(rows=[range(at + dim, at + stride) for at in starts])
         parts = [gates, queries] if self.has_gate else [queries]
         if self.borrows_from is not None:
             return parts
         own = self._own_kv_heads(weights.shard)
-        keys = Part("attn_k", (self.kv_heads * dim, weights.hidden), [range(own.start * dim, own.stop * dim)])
+        keys = Part("attn_k", (self.kv_heads * dim, width), [range(own.start * dim, own.stop * dim)])
         return [*parts, keys] if self.values_are_keys else [*parts, keys, keys._replace(role="attn_v")]
 
     def _rule(self, weights: Weights) -> Attending:
@@ -95,4 +111,5 @@ class Attention:
             sinks=weights.vector(Part("attn_sinks", (self.heads,), [heads])) if self.has_sinks else None,
             growth=self.growth,
             growth_period=self.growth_period,
+            block=self.block,
         )

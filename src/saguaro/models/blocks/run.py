@@ -25,7 +25,10 @@ class Run:
     _angles: dict[Rope, Value] = field(default_factory=dict)
 
     def project(self, x: Value, matrices: Projections) -> Value:
-        return functools.reduce(self.ops.join, [self.ops.linear(x, matrix) for matrix in matrices])
+        return self.joined([self.ops.linear(x, matrix) for matrix in matrices])
+
+    def joined(self, parts: list[Value]) -> Value:
+        return functools.reduce(self.ops.join, parts)
 
     def total(self, part: Value) -> Value:
         """The sum over the ranks."""

@@ -64,10 +64,14 @@ def feed_forward(config: Config, units: int) -> Mlp | MlpBesideExperts:
     return MlpBesideExperts(Mlp(units, activation), experts)
 
 
+def layer_kinds(config: Config) -> list[str]:
+    pattern = [SLIDING if one else FULL for one in usual.all_but_every(6, config)]
+    return [*config.per_layer("layer_types", pattern, (FULL, SLIDING))[:-1], FULL]
+
+
 def describe(config: Config) -> Architecture:
     config.refuse("use_bidirectional_attention", (None, False, "vision"))
-    pattern = [SLIDING if one else FULL for one in usual.all_but_every(6, config)]
-    kinds = [*config.per_layer("layer_types", pattern, (FULL, SLIDING))[:-1], FULL]
+    kinds = layer_kinds(config)
     # The last layers have no keys or values. Each reads those of the last layer of its kind that has.
     owners = len(kinds) - config.size("num_kv_shared_layers", 0, least=0, most=len(kinds) - 1)
     last_owner = {kind: index for index, kind in enumerate(kinds[:owners])}

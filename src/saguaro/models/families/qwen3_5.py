@@ -112,6 +112,7 @@ QWEN3_5 = Family(
         **stacked_or_apart("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
     },
     gguf_config=from_gguf,
+    has_mtp=True,
     siblings={248320: Sibling("Qwen/Qwen3.5-0.8B", 0.75e9)},
 )
 QWEN3_5_MOE = replace(

@@ -4,7 +4,7 @@ from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
-from saguaro.models.family import Family
+from saguaro.models.family import Family, Sibling
 from saguaro.models.naming import (
     GGUF_LIKE_LLAMA,
 )
@@ -35,4 +35,5 @@ SMOLLM3 = Family(
     gguf_architectures=("smollm3",),
     gguf_names=GGUF_LIKE_LLAMA,
     gguf_config=lambda file, common: {"no_rope_layers": file.metadata.get("attention.rope_pattern")},
+    siblings={128256: Sibling("HuggingFaceTB/SmolLM2-135M-Instruct", 0.135e9)},  # with another tokenizer
 )

@@ -39,15 +39,16 @@ class Contents(NamedTuple):
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, header: Header) -> None:
+        """`header` is that of the file at `path`."""
         self._paths = [path.with_name(part) for part in split_names(path.name)]
         for part in self._paths:
             if not part.is_file():
                 raise ModelError(f"the weight file {part} is missing; a split model needs all its parts in one folder")
-        headers = [read_header(part) for part in self._paths]
+        headers = [header if part == path else read_header(part) for part in self._paths]
         self.name, self.location = name, self._paths[0]
         self.tokenizer_source = metadata = headers[0].metadata
-        entries = _all_entries(headers)
+        self.entries = entries = _all_entries(headers)
         for entry in entries.values():
             if entry.end > entry.path.stat().st_size:
                 raise ModelError(

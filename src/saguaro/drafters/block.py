@@ -1,0 +1,172 @@
+"""Drafts with DFlash: one pass gives logits for every position of a branch, and each step only picks from them.
+
+A block starts at the first token that has no state in the context. In turns that is the bonus token. Drafting
+ahead, it is the root of the proposal that is out, and the outcome's tokens take the place of the first masks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from saguaro.arrays import Floats, Ints
+from saguaro.drafters.drafter import Adoption
+from saguaro.drafters.forest import DraftSequence, Forest, states_of
+from saguaro.drafters.paged import PagedDrafter, Read, draw_guesses, gathered, table_of
+from saguaro.drafters.received import ReceivedStates
+from saguaro.kv.batch import Batch, Block
+from saguaro.runtime.heads import BlockRunner
+from saguaro.sampling.coupling import Coupling, Guesses
+
+
+class Drafted(NamedTuple):
+    """What a block's pass gave, with a row for each level of its branch."""
+
+    tokens: Ints  # the best
+    logits: Floats
+    vectors: Floats | None  # for DFlash 2's selector
+    is_late: bool  # the context lacked some of the tokens before the branch
+
+
+@dataclass
+class Blocks:
+    """A sequence's blocks, by the tokens from the first `verified` up to the start of their branch."""
+
+    verified: int
+    by_outcome: dict[tuple[int, ...], Drafted] = field(default_factory=dict)
+
+
+class Start(NamedTuple):
+    sequence: DraftSequence
+    outcome: tuple[int, ...]
+
+
+class BlockDrafter(PagedDrafter[BlockRunner]):
+    drafts_blocks = True
+
+    def __init__(self, runner: BlockRunner, coupling: Coupling, vocab: int, most_rows: int) -> None:
+        super().__init__(runner, coupling, vocab, most_rows)
+        self.taps, self.state_width = runner.head.taps, runner.head.tapped_width
+        self._blocks: dict[DraftSequence, Blocks] = {}
+
+    def open(self, sequence: DraftSequence) -> None:
+        super().open(sequence)
+        sequence.states = ReceivedStates(table_of(sequence).length, self.state_width)
+        self._blocks[sequence] = Blocks(len(sequence.tokens))
+
+    def close(self, forest: Forest, sequence: DraftSequence) -> None:
+        super().close(forest, sequence)
+        del self._blocks[sequence]
+
+    def has_states(self, sequence: DraftSequence) -> bool:
+        return states_of(sequence).end >= len(sequence.tokens) - 1
+
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        branches = forest.nodes.branch[nodes].tolist()
+        starts = {
+            branch: Start(forest.sequences[forest.nodes.owner[branch]], tuple(forest.path(branch)))
+            for branch in dict.fromkeys(branches)
+        }
+        self._draft([start for start in starts.values() if self._drafted(start) is None])
+        rows, has_row = [], np.zeros(len(nodes), np.bool_)
+        for index, (branch, level) in enumerate(zip(branches, forest.nodes.level[nodes].tolist(), strict=True)):
+            drafted = self._drafted(starts[branch])
+            if drafted is not None and level < len(drafted.tokens):
+                rows.append((drafted, level))
+                has_row[index] = True
+        parts = [self._pick(forest, nodes[has_row], rows, proposing)] if rows else []
+        return gathered(parts, has_row, forest.candidates)
+
+    def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
+        for owner, _ in adoptions:
+            sequence = forest.sequences[owner]
+            before, now = self._blocks[sequence], Blocks(len(sequence.tokens))
+            adopted = before.by_outcome.get(tuple(sequence.tokens[before.verified :]))
+            if adopted is None or adopted.is_late:
+                forest.redo(owner)
+            else:
+                now.by_outcome[()] = adopted
+            self._blocks[sequence] = now
+            self._publish(sequence)
+
+    def _text(self, sequence: DraftSequence) -> list[int]:
+        return sequence.tokens
+
+    def _readable(self, sequence: DraftSequence) -> int:
+        return states_of(sequence).end
+
+    def _read_of(self, sequence: DraftSequence, tokens: int) -> Read:
+        """The context needs no tokens, and may get ahead of those that the sequence has adopted."""
+        return sequence, table_of(sequence).span([0] * tokens, 0)
+
+    def _batch_of(self, reads: list[Read]) -> Batch:
+        tapped = [states_of(sequence).between(span.start, span.settled) for sequence, span in reads]
+        return super()._batch_of(reads)._replace(states=np.concatenate(tapped))
+
+    def _publish(self, sequence: DraftSequence) -> None:
+        length = table_of(sequence).length
+        states_of(sequence).drop_before(length)
+        if length <= len(sequence.tokens):
+            super()._publish(sequence)
+
+    def _drafted(self, start: Start) -> Drafted | None:
+        return self._blocks[start.sequence].by_outcome.get(start.outcome)
+
+    def _draft(self, starts: list[Start]) -> None:
+        """Runs a block for each of these branches that has room for one."""
+        if not starts:
+            return
+        size = self._runner.head.block_size
+        self._read_context(list(dict.fromkeys(start.sequence for start in starts)))
+        candidates = [(start, self._known_tokens(start)) for start in starts]
+        due = [(start, known) for start, known in candidates if 0 < len(known) < size]
+        each_pass = min(max(self._most_rows, size), self._scratch.reach, self._runner.pool.scratch_tokens) // size
+        if not each_pass:
+            return
+        self._scratch.reserve(min(each_pass, len(due)) * size)
+        for first in range(0, len(due), each_pass):
+            self._run(due[first : first + each_pass])
+        self._scratch.release()
+
+    def _read_context(self, sequences: list[DraftSequence]) -> None:
+        reads: list[Read] = []
+        for sequence in sequences:
+            backlog = self.backlog(sequence)
+            if backlog + sum(len(span.tokens) for _, span in reads) > self._most_rows:
+                self.catch_up(sequence, backlog)
+            elif backlog and self._has_room(sequence):
+                reads.append(self._read_of(sequence, backlog))
+        if reads:
+            self._runner.run(self._batch_of(reads))
+            self._commit_reads(reads)
+
+    def _known_tokens(self, start: Start) -> list[int]:
+        """From the end of the context up to the start of the branch."""
+        tokens, length = start.sequence.tokens, table_of(start.sequence).length
+        return [*tokens[length:], *start.outcome[max(0, length - len(tokens)) :]]
+
+    def _run(self, due: list[tuple[Start, list[int]]]) -> None:
+        size, mask = self._runner.head.block_size, self._runner.head.mask_token
+        blocks = []
+        for index, (start, known) in enumerate(due):
+            table, masks = table_of(start.sequence), size - len(known)
+            slots = [self._scratch.slot(index * size + place) for place in range(size)]
+            blocks.append(Block(known + [mask] * masks, table.length, table.pages, slots, masks))
+        ranking, vectors = self._runner.draft(blocks)
+        first = 0
+        for (start, known), block in zip(due, blocks, strict=True):
+            own = slice(first, first + block.outputs)
+            own_vectors = None if vectors is None else vectors[own]
+            drafted = Drafted(ranking.tokens[own], ranking.scores[own], own_vectors, is_late=len(known) > 1)
+            self._blocks[start.sequence].by_outcome[start.outcome] = drafted
+            first = own.stop
+
+    def _pick(self, forest: Forest, nodes: Ints, rows: list[tuple[Drafted, int]], proposing: bool) -> Guesses:
+        tokens = np.stack([drafted.tokens[level] for drafted, level in rows])
+        logits = np.stack([drafted.logits[level] for drafted, level in rows])
+        if vectors := [drafted.vectors[level] for drafted, level in rows if drafted.vectors is not None]:
+            logits += self._runner.selection_terms(forest.nodes.token[nodes], tokens, np.stack(vectors))
+        backend = self._runner.backend
+        spread = backend.spread(backend.vector(logits), tokens, self._vocab)
+        return draw_guesses(self._coupling, backend, spread, forest, nodes, proposing)

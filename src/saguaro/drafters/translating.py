@@ -1,0 +1,181 @@
+"""Drafts with a small model that has another tokenizer than the target.
+
+The forest stays in the target's tokens. For each node the draft reads its own tokens for the same text, and its
+logits are moved to the target's tokens before anything is drawn. The noise is therefore keyed by those.
+
+A node's text may tokenise differently from its parent's, so the draft's rows are not the forest's nodes. They form
+a tree of their own, below the *settled* text, whose tokens can no longer change.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from saguaro.arrays import Ints, stacked, taken
+from saguaro.drafters.drafter import Adoption
+from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.drafters.paged import PagedDrafter, draw_guesses, gathered, table_of
+from saguaro.kv.batch import Batch, BranchRows
+from saguaro.runtime.runner import Runner
+from saguaro.sampling.coupling import Coupling, Guesses
+from saguaro.text.translation import Translation
+
+Tokens = tuple[int, ...]
+
+
+@dataclass
+class Reading:
+    """A sequence in the draft's tokens."""
+
+    settled: list[int]
+    open_tokens: list[int] = field(default_factory=list)  # the target's verified tokens after the settled text
+    verified: int = 0  # how many of the sequence's tokens those two cover
+    tails: dict[Tokens, Tokens] = field(default_factory=dict)  # by a node's path: the draft's tokens after `settled`
+    slots: dict[Tokens, int] = field(default_factory=dict)  # by tail: where in the scratch table its last token ran
+
+
+class Row(NamedTuple):
+    owner: int
+    tail: Tokens
+
+
+class TranslatingDrafter(PagedDrafter[Runner]):
+    def __init__(
+        self, runner: Runner, coupling: Coupling, vocab: int, most_rows: int, translation: Translation
+    ) -> None:
+        super().__init__(runner, coupling, vocab, most_rows)
+        self._translation = translation
+        self._target_tokens = translation.target_tokens(runner.vocab)[None]
+        self._readings: dict[DraftSequence, Reading] = {}
+
+    def open(self, sequence: DraftSequence) -> None:
+        tokens = sequence.abridged
+        cut, settled = self._translation.settle(tokens)
+        opening = self._translation.opening
+        if self._translation.encode(tokens[:1]) != opening:
+            settled = opening + settled
+        self._readings[sequence] = Reading(settled, tokens[cut:], len(sequence.tokens))
+        super().open(sequence)
+
+    def close(self, forest: Forest, sequence: DraftSequence) -> None:
+        super().close(forest, sequence)
+        del self._readings[sequence]
+        self._free_scratch()
+
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        reads, has_run = self._due_reads(forest, nodes)
+        free_slots = self._free_slots()
+        rows: dict[Row, int] = {}  # to their places in the pass
+        outputs = []
+        for index in np.flatnonzero(has_run).tolist():
+            owner = int(forest.nodes.owner[nodes[index]])
+            reading = self._readings[forest.sequences[owner]]
+            tail = self._tail(reading, tuple(forest.path(nodes[index])))
+            has_run[index] = self._deal_slots(reading, Row(owner, tail), free_slots, rows)
+            if has_run[index]:
+                outputs.append(rows[Row(owner, tail)])
+        batch = self._batch_of(reads)
+        if rows:
+            batch = batch.with_branches(self._branch_rows(forest, list(rows), np.array(outputs, np.int64)))
+        parts = list(self._run(forest, batch, nodes[has_run], proposing))
+        self._commit_reads(reads)
+        return gathered(parts, has_run, forest.candidates)
+
+    def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
+        sequences = [forest.sequences[owner] for owner, _ in adoptions]
+        self._runner.commit([(table_of(sequence), self._advance(sequence)) for sequence in sequences])
+        for sequence in sequences:
+            self._publish(sequence)
+        self._free_scratch()
+
+    def _text(self, sequence: DraftSequence) -> list[int]:
+        return self._readings[sequence].settled
+
+    def _readable(self, sequence: DraftSequence) -> int:
+        return len(self._readings[sequence].settled)
+
+    def _advance(self, sequence: DraftSequence) -> list[int]:
+        """Takes in the sequence's new tokens. Returns the slots of as much of the newly settled text as has run."""
+        before, table = self._readings[sequence], table_of(sequence)
+        gained = tuple(sequence.tokens[before.verified :])
+        tokens = [*before.open_tokens, *gained]
+        cut, newly_settled = self._translation.settle(tokens)
+        settled = tuple(newly_settled)
+        ran = [before.slots[start] for start in _starts(settled) if start in before.slots]
+        if not table.reserve(table.length + len(ran)):
+            ran = []
+        before.settled += settled
+        after = self._readings[sequence] = Reading(before.settled, tokens[cut:], len(sequence.tokens))
+        # The rows of the branch that has become the proposal stay, so a hit repeats no work.
+        for path, tail in before.tails.items() if len(ran) == len(settled) else ():
+            if path[: len(gained)] == gained and tail[: len(settled)] == settled:
+                rest = after.tails[path[len(gained) :]] = tail[len(settled) :]
+                kept = [start for start in _starts(rest) if settled + start in before.slots]
+                after.slots |= {start: before.slots[settled + start] for start in kept}
+        return [self._scratch.slot(slot) for slot in ran]
+
+    def _tail(self, reading: Reading, path: Tokens) -> Tokens:
+        if path not in reading.tails:
+            reading.tails[path] = tuple(self._translation.encode([*reading.open_tokens, *path]))
+        return reading.tails[path]
+
+    def _deal_slots(self, reading: Reading, wanted: Row, free_slots: Iterator[int], rows: dict[Row, int]) -> bool:
+        """Adds the rows that a tail's logits need, and says whether there was room for them."""
+        if not 0 < len(wanted.tail) < self._runner.max_positions - len(reading.settled):
+            return False
+        for start in _starts(wanted.tail):
+            if start not in reading.slots:
+                if (slot := next(free_slots, None)) is None:
+                    return False
+                reading.slots[start] = slot
+                rows[Row(wanted.owner, start)] = len(rows)
+        rows.setdefault(wanted, len(rows))
+        return True
+
+    def _free_slots(self) -> Iterator[int]:
+        """Each has been reserved by the time that it comes."""
+        in_use = {slot for reading in self._readings.values() for slot in reading.slots.values()}
+        for slot in range(min(self._scratch.reach, self._runner.pool.scratch_tokens)):
+            if slot not in in_use:
+                self._scratch.reserve(slot + 1)
+                yield slot
+
+    def _free_scratch(self) -> None:
+        slots = (slot for reading in self._readings.values() for slot in reading.slots.values())
+        self._scratch.shrink(max(slots, default=-1) + 1)
+
+    def _branch_rows(self, forest: Forest, rows: list[Row], outputs: Ints) -> BranchRows:
+        readings = [self._readings[sequence] for sequence in forest.sequences]
+        slots = np.zeros((len(rows), max(len(tail) for _, tail in rows)), np.int64)
+        for own_slots, (owner, tail) in zip(slots, rows, strict=True):
+            own_slots[: len(tail)] = [self._scratch.slot(readings[owner].slots[start]) for start in _starts(tail)][::-1]
+        tables = [table_of(sequence) for sequence in forest.sequences]
+        return BranchRows(
+            tables=[table.pages for table in tables],
+            states=np.array([table.state for table in tables]),
+            owners=np.array([owner for owner, _ in rows]),
+            tokens=np.array([tail[-1] for _, tail in rows]),
+            shared=np.array([len(readings[owner].settled) for owner, _ in rows]),
+            depths=np.array([len(tail) - 1 for _, tail in rows]),
+            slots=slots,
+            outputs=outputs,
+        )
+
+    def _run(self, forest: Forest, batch: Batch, nodes: Ints, proposing: bool) -> Iterator[Guesses]:
+        """Two nodes may have one text, and so one row. The batch's outputs are therefore in no order."""
+        backend, parts = self._runner.backend, []
+        for index, part in enumerate(batch.split(self._most_rows)):
+            logits = backend.spread(self._runner.run(part), self._target_tokens, self._vocab)
+            own = np.flatnonzero(batch.outputs // self._most_rows == index)
+            if len(own):
+                parts.append((own, draw_guesses(self._coupling, backend, logits, forest, nodes[own], proposing)))
+        if parts:
+            found = stacked(*(guesses for _, guesses in parts))
+            yield taken(found, np.concatenate([own for own, _ in parts]).argsort())
+
+
+def _starts(tokens: Tokens) -> list[Tokens]:
+    """Its first token, its first two, and so on up to all."""
+    return [tokens[: count + 1] for count in range(len(tokens))]

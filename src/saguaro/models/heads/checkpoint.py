@@ -1,0 +1,111 @@
+"""A head's checkpoint: its own tensors, and whichever of the target's two tables it shares."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from saguaro.errors import ModelError
+from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
+from saguaro.models.checkpoint import Checkpoint, fingerprint_of
+from saguaro.models.entries import Entry
+from saguaro.models.heads.head import Description, Head
+from saguaro.models.tensor_index import TensorIndex
+from saguaro.ops.blocks import Blocks, Encoding
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Gives the tensors in a head's files. If it has to download those, it calls its argument first.
+ReadEntries = Callable[[Callable[[], object]], Mapping[str, Entry]]
+
+
+class HeadCheckpoint(Checkpoint):
+    architecture: Head
+
+    def __init__(
+        self, name: str, location: Path, target: Checkpoint, described: Description, read: ReadEntries
+    ) -> None:
+        self.name, self.location, self.architecture = name, location, described.head
+        self.family, self.tokenizer_source = target.family, target.tokenizer_source
+        self.generation_config, self.eos_ids = target.generation_config, target.eos_ids
+        self._target, self._described, self._read = target, described, read
+        self._index: TensorIndex | None = None
+        self._paths: list[Path] = []
+
+    @property
+    def identity(self) -> str:
+        return f"{super().identity}, a head of {self._target.identity}"
+
+    @property
+    def dtype(self) -> str:
+        return self._target.dtype
+
+    @property
+    def fingerprint(self) -> str:
+        self._fetched()
+        return fingerprint_of(self._paths) + self._target.fingerprint
+
+    def fetch(self, before_download: Callable[[], object]) -> None:
+        self._fetched(before_download)
+        self._target.fetch(before_download)
+
+    def tensor(
+        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
+    ) -> "Tensor | Blocks":
+        if self._is_shared(name):
+            return self._target.tensor(self._in_target(name), rows, columns, expert)
+        return self._fetched().read(name, rows, columns, expert)
+
+    def stored_name(self, name: Name) -> str:
+        return self._fetched().found(name).key_of(0)
+
+    def has_own_head(self) -> bool:
+        return self._target.has_own_head()
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(not self._is_shared(name) for name in self.quantized_encodings())
+
+    def quantized_encodings(self) -> Mapping[Name, Encoding]:
+        """Only GGUF files are looked into, so that nothing is downloaded just to be measured."""
+        if not (self.location.is_file() or self._target.is_quantized):
+            return {}
+        encodings, in_target = {}, self._target.quantized_encodings()
+        for name in self.architecture.tensors:
+            if not self._is_shared(name):
+                if (kind := self._fetched().entry(name).type).unpack:
+                    encodings[name] = kind.encoding
+            elif encoding := in_target.get(self._in_target(name)):
+                encodings[name] = encoding
+        return encodings
+
+    def _is_shared(self, name: Name) -> bool:
+        return name in (EMBEDDING, HEAD) and not self._fetched().find(name)
+
+    def _in_target(self, name: Name) -> Name:
+        return HEAD if name == HEAD and self._target.has_own_head() else EMBEDDING
+
+    def _fetched(self, before_download: Callable[[], object] = lambda: None) -> TensorIndex:
+        if self._index is None:
+            entries = self._read(before_download)
+            try:
+                self._index = self._checked(entries)
+            except ModelError as error:
+                raise ModelError(f"{self.name}: {error}") from None
+            self._paths = sorted({entry.path for entry in entries.values()})
+        return self._index
+
+    def _checked(self, entries: Mapping[str, Entry]) -> TensorIndex:
+        head, names, prefix, spare = self._described
+        index = TensorIndex(head, entries, names, prefix)
+        table_shape = self._target.architecture.tensors[EMBEDDING].shape
+        used: set[str] = set()
+        for name, needed in head.tensors.items():
+            can_be_shared = name in (EMBEDDING, HEAD) and needed.shape == table_shape
+            if index.find(name) or not can_be_shared:
+                used.update(index.check(name, "its config, for this target,"))
+        # Such a tensor means arithmetic that we would leave out, as in P-EAGLE and DSpark.
+        for key in sorted(entries.keys() - used):
+            if spare is not None and not any(part in key for part in spare):
+                raise ModelError(f"it holds the tensor {key}, which is not supported in this kind of head")
+        return index

@@ -1,0 +1,103 @@
+"""Tells a head from a whole model by its config, and opens it for a target."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from saguaro.errors import ModelError
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.entries import Entry
+from saguaro.models.files import read_json
+from saguaro.models.folder import FolderCheckpoint
+from saguaro.models.gguf.checkpoint import GgufCheckpoint
+from saguaro.models.gguf.header import Header, read_header
+from saguaro.models.heads import assistant, dflash, eagle3, mtp
+from saguaro.models.heads.checkpoint import HeadCheckpoint
+from saguaro.models.heads.files import folder_entries
+from saguaro.models.heads.head import require_equal
+from saguaro.models.hub import Repository
+
+
+def is_head_folder(folder: Path) -> bool:
+    if not (folder / "config.json").exists():
+        return False
+    contents = read_json(folder / "config.json")
+    kinds = (assistant.is_assistant, dflash.is_dflash, eagle3.is_eagle3)
+    # An EAGLE-3 head with the whole vocabulary may call itself a Llama. A real one would come with a tokenizer.
+    is_lone_layer = contents.get("num_hidden_layers") == 1 and not (folder / "tokenizer.json").exists()
+    is_bare_llama = is_lone_layer and contents.get("model_type") == "llama"
+    return is_bare_llama or "speculators_model_type" in contents or any(is_kind(contents) for is_kind in kinds)
+
+
+def is_head_file(header: Header) -> bool:
+    """llama.cpp's converter can write an MTP head to a file of its own."""
+    has_first_layer = any(key.startswith("blk.0.") for key in header.entries)
+    return any(map(mtp.is_mtp_key, header.entries)) and not has_first_layer and not header.metadata.get("split.count")
+
+
+def open_head_folder(name: str, folder: Path, repository: Repository | None, target: Checkpoint) -> HeadCheckpoint:
+    contents: Mapping[str, Any] = read_json(folder / "config.json")
+    rename: Callable[[str], str] = str
+    with _explained(name):
+        if assistant.is_assistant(contents):
+            described = assistant.describe(contents, target.architecture, target.family)
+        elif dflash.is_dflash(contents):
+            described = dflash.describe(contents, target.architecture)
+        elif (kind := contents.get("speculators_model_type", "eagle3")) == "eagle3":
+            described, rename = eagle3.describe(contents, target.architecture), eagle3.renamed
+        else:
+            raise ModelError(f"of the heads in the speculators format only eagle3 is supported, not {kind!r}")
+
+    def read(before_download: Callable[[], object]) -> dict[str, Entry]:
+        return {rename(key): entry for key, entry in folder_entries(folder, repository, before_download).items()}
+
+    return HeadCheckpoint(name, folder, target, described, read)
+
+
+def open_head_file(name: str, path: Path, target: Checkpoint) -> HeadCheckpoint:
+    header = read_header(path)
+    kind = header.metadata.get("general.architecture")
+    with _explained(name):
+        described = mtp.describe_in_gguf(target.family, target.architecture)
+        require_equal("architecture", kind, target.family.gguf_architectures[0])
+        first_block = min(int(key.split(".")[1]) for key in header.entries if mtp.is_mtp_key(key))
+        require_equal("target's depth", first_block, len(target.architecture.layers))
+        require_equal("width", header.metadata.get(f"{kind}.embedding_length"), target.architecture.hidden)
+        if any(entry.end > path.stat().st_size for entry in header.entries.values()):
+            raise ModelError(f"{path} is truncated or damaged; fetch it again")
+    return HeadCheckpoint(name, path, target, described, lambda before_download: header.entries)
+
+
+def open_mtp(target: Checkpoint) -> HeadCheckpoint:
+    """The head in the target's own files, or in an `mtp-` file beside its GGUF file."""
+    assert isinstance(target, FolderCheckpoint | GgufCheckpoint)
+    name, is_gguf = f"the MTP head of {target.name}", isinstance(target, GgufCheckpoint)
+    with _explained(target.name):
+        describe = mtp.describe_in_gguf if is_gguf else mtp.describe_in_safetensors
+        described = describe(target.family, target.architecture)
+
+    def read(before_download: Callable[[], object]) -> dict[str, Entry]:
+        target.fetch(before_download)
+        if not any(map(mtp.is_mtp_key, target.entries)):
+            raise ModelError(f"{target.name} was saved without its MTP head; use the original, or another draft")
+        # A multimodal checkpoint may keep it inside the model.
+        return {key.replace("model.mtp.", "mtp."): entry for key, entry in target.entries.items()}
+
+    if is_gguf and not any(map(mtp.is_mtp_key, target.entries)):
+        beside = sorted(target.location.parent.glob("mtp-*.gguf"))
+        namesakes = [path for path in beside if path.name == f"mtp-{target.location.name}"]
+        if len(namesakes or beside) > 1:
+            names = ", ".join(path.name for path in beside)
+            raise ModelError(f"several MTP heads lie beside {target.name}; give one as the draft: {names}")
+        for path in namesakes or beside:
+            return open_head_file(str(path), path, target)
+    return HeadCheckpoint(name, target.location, target, described, read)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{name}: {error}") from None

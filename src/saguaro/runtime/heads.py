@@ -1,0 +1,138 @@
+"""Runners for the three kinds of head: those that step, those that draft a block, and those with no cache."""
+
+import numpy as np
+
+from saguaro.arrays import Floats, Ints
+from saguaro.kv.batch import Batch, Block, Span
+from saguaro.kv.pages import PagePool
+from saguaro.models.blocks.run import Run
+from saguaro.models.blocks.weights import HEAD
+from saguaro.models.decoder import Decoder
+from saguaro.models.heads import assistant, dflash, eagle3
+from saguaro.models.heads.head import Head
+from saguaro.ops.backend import Backend, Draws, Logits, Outputs, Ranking
+from saguaro.runtime.caches import Caches
+from saguaro.runtime.runner import Runner
+
+# Of a block's row, this many of the best logits are kept. The others would hardly ever be drawn.
+KEPT_LOGITS = 64
+
+
+class HeadRunner(Runner):
+    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool, caches: Caches | None = None) -> None:
+        super().__init__(decoder, backend, pool, caches=caches)
+        assert isinstance(decoder.architecture, Head)
+        self.head = decoder.architecture
+        self.tables = decoder.steps.tables
+        by_layer, read = self.caches.by_layer, decoder.steps.read
+        self._read = read and backend.compile(lambda ops: read(Run(ops, by_layer)), self.head.tapped_width)
+
+    def _zero_states(self, rows: int) -> Floats:
+        return np.zeros((rows, self.head.state_width), np.float32)
+
+
+class SteppingRunner(HeadRunner):
+    """EAGLE-3 and MTP: each row takes a state in, and gives one for the next step."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool) -> None:
+        super().__init__(decoder, backend, pool)
+        offsets = self.tables.get(eagle3.OFFSETS)
+        self._drafted_tokens = None if offsets is None else (np.arange(len(offsets)) + offsets.astype(np.int64))[None]
+
+    def own_states(self, tapped: Floats) -> Floats:
+        """The target's states, as a step takes them."""
+        if self._read is None:
+            return tapped
+        # These rows use no cache, so they may all name one slot.
+        rows = [Span([0], 0, [0], 0)] * len(tapped)
+        states = self._read(Batch.of(rows, self.pool.page_size)._replace(states=tapped)).states
+        assert states is not None
+        return states[: len(tapped)]
+
+    def step(self, batch: Batch) -> tuple[Logits, Floats]:
+        """For each row that wants them: logits over the target's vocabulary, and the next step's state."""
+        logits, states = self.compute(self.prepared(batch))
+        assert states is not None
+        if self._drafted_tokens is not None:
+            logits = self.backend.spread(logits, self._drafted_tokens, self.vocab)
+        return logits, states[: len(logits)]
+
+    def run(self, batch: Batch) -> Logits:
+        is_fed = batch.states is not None
+        return self.step(batch if is_fed else batch._replace(states=self._zero_states(len(batch.rows))))[0]
+
+
+class BlockRunner(HeadRunner):
+    head: dflash.DFlash
+
+    def run(self, batch: Batch) -> Logits:
+        """Adds the batch's states to the context."""
+        assert self._read is not None
+        return self._read(self.prepared(batch)).logits
+
+    def draft(self, blocks: list[Block]) -> tuple[Ranking, Floats | None]:
+        """The best tokens of each masked row, and its vector for the selector."""
+        logits, vectors = self._run_blocks(blocks)
+        count = self.head.selector.top_k if self.head.selector else min(KEPT_LOGITS, self.vocab)
+        return self.backend.draw(logits, Draws.greedy(len(logits)), count), vectors
+
+    def selection_terms(self, previous: Ints, candidates: Ints, vectors: Floats) -> Floats:
+        """What the selector adds to the logit of each row's candidates, after that row's previous token."""
+        wanted = self.tables[dflash.PREDECESSORS][previous] * vectors
+        terms: Floats = np.einsum("rd,rkd->rk", wanted, self.tables[dflash.SUCCESSORS][candidates])
+        return terms
+
+    def rehearse(self, rows: int) -> Logits:
+        """That many blocks, which all use the same few slots."""
+        size, table = self.head.block_size, self.pool.table()
+        table.reserve(size)
+        block = Block([self.head.mask_token] * size, 0, table.pages, list(map(table.slot, range(size))), size - 1)
+        logits = self._run_blocks([block] * rows).logits
+        table.release()
+        return logits
+
+    def _run_blocks(self, blocks: list[Block]) -> Outputs:
+        return self.compute(self.prepared(Batch.of_blocks(blocks, self.pool.page_size)))
+
+
+class AssistantRunner(HeadRunner):
+    head: assistant.Assistant
+
+    def __init__(self, decoder: Decoder, backend: Backend, target: Runner) -> None:
+        super().__init__(decoder, backend, target.pool, target.caches)
+
+    def step(self, tokens: list[int], states: Floats, contexts: list[tuple[int, list[int]]]) -> tuple[Logits, Floats]:
+        """Each row's logits, and its next state. A context is a length in the target's cache, and its pages."""
+        size = self.pool.page_size
+        # A row has to name a slot, though it writes none. That of the last verified position is sure to exist.
+        blocks = [
+            Block([token], length, pages, [pages[(length - 1) // size] * size + (length - 1) % size], 1)
+            for token, (length, pages) in zip(tokens, contexts, strict=True)
+        ]
+        scores, emitted = self.compute(self.prepared(Batch.of_blocks(blocks, size)._replace(states=states)))
+        assert emitted is not None
+        next_states, normed = np.hsplit(emitted[: len(tokens)], [self.head.state_width])
+        return self._logits_in_clusters(scores, normed) if self.head.clusters else scores, next_states
+
+    def rehearse(self, rows: int) -> Logits:
+        table = self.pool.table()
+        table.reserve(1)
+        logits, _ = self.step([0] * rows, self._zero_states(rows), [(1, table.pages)] * rows)
+        table.release()
+        return logits
+
+    def _logits_in_clusters(self, scores: Logits, normed: Floats) -> Logits:
+        assert self.head.clusters is not None
+        best = self.backend.draw(scores, Draws.greedy(len(scores)), self.head.clusters.kept).tokens
+        members = self.tables[assistant.ORDERING].reshape(self.head.clusters.count, -1)
+        tokens = members[best].reshape(len(best), -1).astype(np.int64).clip(0, self.vocab - 1)
+        logits = np.stack([self.tables[HEAD.role][own] @ x for own, x in zip(tokens, normed, strict=True)])
+        return self.backend.spread(self.backend.vector(logits), tokens, self.vocab)
+
+
+def head_runner(decoder: Decoder, backend: Backend, pool: PagePool, target: Runner | None) -> HeadRunner:
+    if isinstance(decoder.architecture, assistant.Assistant):
+        assert target is not None
+        return AssistantRunner(decoder, backend, target)
+    kind = BlockRunner if isinstance(decoder.architecture, dflash.DFlash) else SteppingRunner
+    return kind(decoder, backend, pool)

@@ -1,0 +1,110 @@
+"""Heads that do not suit their target, and files that are not what they should be."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from saguaro import LLM, SaguaroError
+from saguaro.models.gguf.names import pick
+from tests import gguf_writer, tiny
+from tests.families import cases
+
+
+def changed(oracle, folder, tensors=None, **config):
+    folder = Path(shutil.copytree(oracle.draft, folder / "head"))
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    if tensors:
+        save_file(tensors(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "said"),
+    [
+        ("eagle3", {"hidden_size": 64}, "another target: its target's width is 48, and this target's is 64"),
+        ("eagle3", {"vocab_size": 300}, "its vocabulary's size is 264, and this target's is 300"),
+        ("eagle3, two layers", {"num_hidden_layers": 4}, "reads the input of layer 6, and this target has 4 layers"),
+        ("dflash", {"num_hidden_layers": 7}, "its target's depth is 8, and this target's is 7"),
+        ("dflash", {"hidden_size": 64}, "its width is 48, and this target's is 64"),
+        ("assistant", {}, "its target's architecture is gemma4, and this target's is llama"),
+        ("mtp", {}, "'llama' have no MTP head"),
+    ],
+)
+def test_a_head_for_another_target(oracle_of, tmp_path, kind, target, said):
+    model = tiny.save(tiny.random_model(**{"num_hidden_layers": 8} | target), tmp_path)
+    with pytest.raises(SaguaroError, match=said):
+        LLM(model, oracle_of(kind).draft)
+
+
+def test_an_assistant_and_a_gguf_head_for_another_of_the_family(oracle_of, tmp_path):
+    with pytest.raises(SaguaroError, match="number of KV heads in full_attention is 2, and this target's is 1"):
+        LLM(oracle_of("assistant, clustered").model, oracle_of("assistant").draft)
+    head = Path(oracle_of("mtp, in its own gguf").model).with_name("mtp-m.gguf")
+    with pytest.raises(SaguaroError, match="its target's depth is 4, and this target's is 2"):
+        LLM(tiny.save(cases.model_of("qwen3.5, odd"), tmp_path), head)
+
+
+def test_a_model_that_has_lost_its_mtp_head(tmp_path):
+    model = cases.model_of("qwen3.5")
+    for path in (tiny.save(model, tmp_path / "folder"), gguf_writer.write(model, tmp_path / "m.gguf")):
+        with pytest.raises(SaguaroError, match="was saved without its MTP head"):
+            LLM(path, "mtp")
+        with LLM(path, "auto", mode="sd", lookahead=1) as llm:
+            assert llm._parts.settings.draft == "ngram"
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "said"),
+    [
+        ("eagle3", {"tensors": lambda own: own | {"mask_hidden": torch.ones(3)}}, "holds the tensor mask_hidden"),
+        ("eagle3", {"tensors": lambda own: {k: v for k, v in own.items() if k != "d2t"}}, "lack the tensor d2t"),
+        ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2]}, r"fc.weight has shape \(48, 144\)"),
+        ("eagle3", {"eagle_aux_hidden_state_layer_ids": "1,2,3"}, "must be a list of numbers"),
+        ("eagle3", {"speculators_model_type": "dspark"}, "only eagle3 is supported, not 'dspark'"),
+        ("dflash", {"dflash_config": {}}, "whole number for mask_token_id"),
+        ("dflash", {"dflash_config": {"mask_token_id": 1, "target_layer_ids": 3}}, "bad setting"),
+        ("assistant", {"text_config": None}, "whole number|bad setting|another target"),
+    ],
+)
+def test_a_damaged_head(oracle_of, tmp_path, kind, changes, said):
+    with pytest.raises(SaguaroError, match=said):
+        LLM(oracle_of(kind).model, changed(oracle_of(kind), tmp_path, **changes))
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_pickle_runs_no_code(oracle_of, tmp_path):
+    folder = changed(oracle_of("eagle3, pickled"), tmp_path)
+    torch.save({"fc.weight": Trap(tmp_path / "sprung")}, folder / "pytorch_model.bin")
+    with pytest.raises(SaguaroError, match="holds more than tensors"):
+        LLM(oracle_of("eagle3").model, folder)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_places_where_a_head_cannot_run(oracle_of, saguaro):
+    eagle, assistant = oracle_of("eagle3"), oracle_of("assistant")
+    with pytest.raises(SaguaroError, match="cannot run alone; give it as the draft"):
+        LLM(eagle.draft)
+    with pytest.raises(SaguaroError, match="reads the target's cache, so it cannot draft ahead"):
+        LLM(assistant.model, assistant.draft, mode="ssd")
+    with pytest.raises(SaguaroError, match="the two need one device"):
+        LLM(assistant.model, assistant.draft, tensor_parallel_size=2)
+    listen = ("--listen", "127.0.0.1:0")
+    assert "with --target" in saguaro("speculator", eagle.draft, *listen)[2]
+    assert "on another host" in saguaro("speculator", assistant.draft, "--target", assistant.model, *listen)[2]
+
+
+def test_an_mtp_file_is_not_taken_for_a_model():
+    names = ["m-Q8_0.gguf", "MTP/mtp-m-Q8_0.gguf"]
+    assert pick(names, "Q8_0") == pick(names, None) == names[:1]
+    assert pick(names, "mtp-m-Q8_0") == names[1:]
