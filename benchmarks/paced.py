@@ -7,10 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks import stand_in_heads as heads
 from benchmarks.recording import read_scored
 from benchmarks.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedBackend, PacedRunner, Replay
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
+from saguaro.drafters.block import BlockDrafter
+from saguaro.drafters.head import HeadDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.engine.driver import Driver
 from saguaro.engine.intake import Intake
@@ -28,6 +31,8 @@ from saguaro.request import SamplingParams
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.theory.estimates import Curve
+from saguaro.theory.forecast import USUAL_LATE_SHARE, USUAL_PICK_S, Costs
 from saguaro.theory.search import proposal_shape
 from saguaro.theory.trees import Shape
 from saguaro.tuning import probe
@@ -37,24 +42,62 @@ _PATH_VARIABLE = "PACED_RECORDING"  # how the child process finds the scores
 
 class PacedDrafter(ModelDrafter):
     def __init__(self) -> None:
-        replay = Replay(read_scored(Path(os.environ[_PATH_VARIABLE])))
+        replay = _replay()
         runner = PacedRunner(replay, replay.draft, DRAFT_STEP, PacedBackend())
         super().__init__(runner, SharedNoise(), replay.vocab, GPU_ROWS)
 
 
+class PacedHeadDrafter(heads.LosesWhenLate, HeadDrafter):
+    def __init__(self) -> None:
+        runner = heads.PacedHead(_replay())
+        super().__init__(runner, SharedNoise(), runner.vocab, GPU_ROWS)
+
+
+class PacedBlockDrafter(heads.LosesWhenLate, BlockDrafter):
+    def __init__(self) -> None:
+        runner = heads.PacedBlocks(_replay())
+        super().__init__(runner, SharedNoise(), runner.vocab, GPU_ROWS)
+
+
+_DRAFTERS = {"model": PacedDrafter, "head": PacedHeadDrafter, "block": PacedBlockDrafter}
+
+
+def _replay() -> Replay:
+    return Replay(read_scored(Path(os.environ[_PATH_VARIABLE])))
+
+
+def _target_and_costs(replay: Replay, drafter: str) -> tuple[PacedRunner, Costs]:
+    """The costs are those that the probe would give the policy."""
+    plain = PacedRunner(replay, replay.target, VERIFY, PacedBackend())
+    costs = probe.measure(plain, PacedRunner(replay, replay.draft, DRAFT_STEP, PacedBackend()), False).costs()
+    if drafter == "head":
+        draft_s = Curve({rows: heads.HEAD_STEP(rows) for rows in probe.DRAFT_ROWS})
+        return heads.TappedTarget(replay, VERIFY, heads.HEAD_TAPS), replace(costs, draft_s=draft_s)
+    if drafter == "block":
+        draft_s = Curve({blocks: heads.BLOCK_PASS(blocks * heads.BLOCK_SIZE) for blocks in probe.DRAFT_ROWS})
+        costs = replace(costs, draft_s=draft_s, pick_s=USUAL_PICK_S)
+        return heads.TappedTarget(replay, VERIFY, heads.BLOCK_TAPS), costs
+    return plain, costs
+
+
 def measure(
-    path: Path, tokenizer: Tokenizer, batches: Sequence[int], penalty: float = 1.0, **options: Any
+    path: Path,
+    tokenizer: Tokenizer,
+    batches: Sequence[int],
+    penalty: float = 1.0,
+    drafter: str = "model",
+    late_share: float = USUAL_LATE_SHARE,
+    **options: Any,
 ) -> list[dict[str, Any]]:
     """`options` are settings of the engine. Each figure is over the rounds in which the batch was full."""
-    os.environ[_PATH_VARIABLE] = str(path)
+    os.environ[_PATH_VARIABLE], os.environ[heads.LATE_SHARE_VARIABLE] = str(path), str(late_share)
     recorded = read_scored(path)
-    replay, source = Replay(recorded), "benchmarks.paced:PacedDrafter"
+    replay, source = Replay(recorded), f"benchmarks.paced:{_DRAFTERS[drafter].__name__}"
     settings = Settings("paced", source, threads=1, draft_threads=1, **options)
     layout = placement.side_by_side(settings, Hardware.detect(), ("cpu", "cpu"))
     # The stand-in uses no device. Naming one gives the speculator a GPU's bite of prompt.
     place, capacity = Place("cuda:0", 1, layout.draft.cpus), Capacity(4096, max(batches), POOL_TOKENS, None, GPU_ROWS)
-    target = PacedRunner(replay, replay.target, VERIFY, PacedBackend())
-    costs = probe.measure(target, PacedRunner(replay, replay.draft, DRAFT_STEP, PacedBackend()), False).costs()
+    target, costs = _target_and_costs(replay, drafter)
     shape = Shape() if settings.mode == "ar" else proposal_shape(settings)
     intake = Intake(tokenizer, target.pool, replay.vocab, frozenset(), 4096, shape)
     temperature = recorded[0].text.rules.temperature
@@ -75,26 +118,30 @@ def measure(
             if [request.sequences[0].output for request in requests] != [replay.outputs[text] for text in texts]:
                 raise SystemExit("the engine did not give the recorded text")
             where = {**options, "temperature": temperature, "penalty": penalty, "batch": batch}
-            points.append(where | _figures(recording.at_batch(batch)))
+            full = recording.at_batch(batch)
+            points.append(where | _figures(full) | (_own_times(full) if drafter == "model" else {}))
     return points
 
 
 def _figures(recording: Recording) -> dict[str, float | None]:
     rounds = recording.rounds
     outcomes = [one for round in rounds for one in round.sequences]
-    # The engine's own time: all of a round in which the verifier waited for neither model.
-    own_s, speculators_s = [], []
-    for round in rounds:
-        steps = [step for step in round.draft_steps if step.kind != "backup"]
-        waited_s = sum(min(DRAFT_STEP(step.rows), max(0.0, step.end_s - round.asked_s)) for step in steps)
-        own_s.append(round.end_s - round.start_s - VERIFY(round.rows) - waited_s)
-        speculators_s.append(sum(step.seconds - DRAFT_STEP(step.rows) for step in steps))
     return {
         "tokens_per_second": recording.tokens_per_second,
         "tokens_per_round": fmean(one.accepted + 1 for one in outcomes),
         "nodes": fmean(one.drafted for one in outcomes),
         "budget": fmean(round.budget for round in rounds),
         "hit_rate": fmean(recording.hits) if recording.hits else None,
-        "own_ms": 1000 * fmean(own_s),
-        "draft_steps_own_ms": 1000 * fmean(speculators_s),
+        "share_ahead": fmean(one.hit is not None for one in outcomes),
     }
+
+
+def _own_times(recording: Recording) -> dict[str, float]:
+    """The engine's own time: all of a round in which the verifier waited for neither model."""
+    own_s, speculators_s = [], []
+    for round in recording.rounds:
+        steps = [step for step in round.draft_steps if step.kind != "backup"]
+        waited_s = sum(min(DRAFT_STEP(step.rows), max(0.0, step.end_s - round.asked_s)) for step in steps)
+        own_s.append(round.end_s - round.start_s - VERIFY(round.rows) - waited_s)
+        speculators_s.append(sum(step.seconds - DRAFT_STEP(step.rows) for step in steps))
+    return {"own_ms": 1000 * fmean(own_s), "draft_steps_own_ms": 1000 * fmean(speculators_s)}

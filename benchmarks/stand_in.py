@@ -88,13 +88,18 @@ class PacedRunner(Runner):
         start_s, rows = time.perf_counter(), batch.rows
         first_pages = batch.pages[rows[:, PAGES_AT]]
         self._texts[first_pages[rows[:, POSITION] == 0]] = rows[rows[:, POSITION] == 0, TOKEN] % len(self._starts)
-        texts = self._texts[first_pages[batch.outputs]]
-        places = rows[batch.outputs, POSITION] - self._starts[texts]
-        logits = self._logits[texts, places.clip(0, self._logits.shape[1] - 1)]
-        self.backend.owed_s = self._latency(len(rows)) - (time.perf_counter() - start_s)
-        if not len(logits):
-            self.backend.wait(time.perf_counter())
+        logits = self.scores_after(self._texts[first_pages[batch.outputs]], rows[batch.outputs, POSITION])
+        self.owe(self._latency(len(rows)), start_s, waits_now=not len(logits))
         return logits
+
+    def scores_after(self, texts: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return self._logits[texts, (positions - self._starts[texts]).clip(0, self._logits.shape[1] - 1)]
+
+    def owe(self, pass_s: float, start_s: float, waits_now: bool = False) -> None:
+        """The draw waits for the rest of the pass's time. A pass that nothing is drawn from has to wait itself."""
+        self.backend.owed_s = pass_s - (time.perf_counter() - start_s)
+        if waits_now:
+            self.backend.wait(time.perf_counter())
 
     def apply(self, changes: Changes) -> None:
         pass

@@ -40,6 +40,16 @@ OTHER_SHAPES: dict[str, dict[str, Any]] = {
     **{f"sd, chain of {depth}": {"mode": "sd", "lookahead": depth} for depth in (3, 5)},
     **{f"sd, {n} nodes, depth {d}": {"mode": "sd", "tree_nodes": n, "lookahead": d} for n, d in ((15, 5), (63, 6))},
 }
+# With a fixed budget a head always drafts ahead. Without one, the policy may have it wait for the target's states.
+HEADS: dict[str, dict[str, Any]] = {
+    f"{drafter}, {name}": {"drafter": drafter, **options}
+    for drafter in ("head", "block")
+    for name, options in {
+        "sd": {"mode": "sd"},
+        **{f"ahead, keeps {kept}": {"mode": "ssd", "late_share": kept, "cache_budget": 16} for kept in (1.0, 0.8, 0.6)},
+        **{f"ssd, keeps {kept}": {"mode": "ssd", "late_share": kept} for kept in (1.0, 0.8, 0.6)},
+    }.items()
+}
 
 Points = list[dict[str, Any]]
 
@@ -75,10 +85,16 @@ class Studies:
         return points
 
     def speeds(self) -> Points:
-        """The contestants take turns, and each figure is the median of its turns."""
         runs = [(name, 0.0, BATCHES, 1.0) for name in CONTESTANTS]
         runs += [("ssd", 0.7, BATCHES, 1.0), ("sd", 0.7, BATCHES, 1.0), ("sd, chain of 4", 0.7, (1,), 1.0)]
         runs += [("ssd", 0.0, (16,), 1.1), *((name, 0.0, (1, 16), 1.0) for name in OTHER_SHAPES)]
+        return self._in_turns(runs)
+
+    def heads(self) -> Points:
+        return self._in_turns([(name, 0.0, (1,), 1.0) for name in HEADS])
+
+    def _in_turns(self, runs: list[tuple[str, float, tuple[int, ...], float]]) -> Points:
+        """The contestants take turns, and each figure is the median of its turns."""
         turns = [[self._paced(turn, *run) for run in runs] for turn in range(self._options.turns)]
         points = []
         for alike in zip(*([point for run in turn for point in run] for turn in turns), strict=True):
@@ -124,7 +140,7 @@ class Studies:
             self._scores(temperature)
             tokenizer = Tokenizer.load(open_model(self._options.model).location)
             path = self._options.work / f"scores-{temperature}.json"
-            found = paced.measure(path, tokenizer, batches, penalty, **(CONTESTANTS | OTHER_SHAPES)[name])
+            found = paced.measure(path, tokenizer, batches, penalty, **(CONTESTANTS | OTHER_SHAPES | HEADS)[name])
             return [{"name": name} | point for point in found]
 
         return self._kept(f"paced-{name}-{temperature}-{penalty}-{turn}", run)
@@ -140,7 +156,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=1, help="of each timed run")
     parser.add_argument("--work", type=Path, default=Path("build/studies"))
     parser.add_argument("--out", type=Path, default=Path("docs/plots"))
-    parser.add_argument("--only", choices=["hit-rates", "trees", "speeds"])
+    parser.add_argument("--only", choices=["hit-rates", "trees", "speeds", "heads"])
     options = parser.parse_args()
     for folder in (options.work, options.out):
         folder.mkdir(parents=True, exist_ok=True)
@@ -157,6 +173,8 @@ def main() -> None:
         is_plotted = [one["name"] in CONTESTANTS and (one["temperature"], one["penalty"]) == (0, 1) for one in points]
         plots.speeds([point for point, plotted in zip(points, is_plotted, strict=True) if plotted], options.out)
         shown += points
+    if options.only in (None, "heads"):
+        shown += studies.heads()
     for point in shown:
         print(json.dumps({key: round(x, 3) if isinstance(x, float) else x for key, x in point.items()}))
 

@@ -84,3 +84,17 @@ def test_a_run_without_draft_steps(saguaro, tmp_path):
         line["round"]["draft_steps"] = []
     (tmp_path / "log").write_text("\n".join(map(json.dumps, lines)))
     assert all(speed > 0 for speed in speeds(saguaro, "--run", tmp_path / "log").values())
+
+
+def test_a_head_pays_in_ssd_only_if_it_is_slow_and_loses_little(saguaro):
+    def gain(draft_ms, *more):
+        found = speeds(saguaro, "--verify-ms", 18, "--draft-ms", draft_ms, "--acceptance", 0.75, "--batch", 1, *more)
+        return found["ssd", 1] / found["sd", 1]
+
+    head = ("--no-trees", "--drafter", "head", "--late-share")
+    assert gain(1, "--no-trees") >= gain(1, *head, 1) > 1.1
+    assert gain(1, *head, 0.6) < 0.9
+    # A block costs one pass, however long it is, so there is less waiting to hide.
+    assert gain(2, "--no-trees", "--drafter", "block", "--late-share", 1) < gain(2, "--no-trees")
+    assert "is for a head" in saguaro("plan", "--run", FILES / "rounds.jsonl", "--late-share", 1)[2]
+    assert "--drafter must be" in saguaro("plan", "--run", FILES / "rounds.jsonl", "--drafter", "eagle")[2]

@@ -114,3 +114,15 @@ def test_the_automatic_draft_is_the_models_own_head(oracle_of, name):
     with LLM(oracle_of(name).model, "auto", mode="sd", lookahead=2) as llm:
         assert llm._parts.settings.draft == "mtp"
         assert llm.generate("a", SAMPLED)[0].stats.accepted_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [("eagle3", "is a head"), ("mtp", "is a head"), ("dflash", "whole block"), ("assistant", "cannot")],
+)
+def test_plan_knows_a_head_by_its_config(oracle_of, saguaro, kind, said):
+    oracle = oracle_of(kind)
+    code, out, _ = saguaro("plan", oracle.model, "--draft", oracle.draft, "--gpu", "h100", "--batch", 1, "--json")
+    assert code == 0
+    assert said in out
+    assert ('"mode": "ssd"' in out) == oracle.can_run_ahead

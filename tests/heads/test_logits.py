@@ -62,17 +62,17 @@ class Spy(SharedNoise):
         return super().guess(backend, logits, sites, candidates, proposing)
 
 
-def rig_of(oracle, spy=None, pages=200, backend="auto", **options):
+def rig_of(oracle, spy=None, pages=200, backend="auto", device="cpu", **options):
     settings = Settings(oracle.model, oracle.draft, draft_quantization="none", backend=backend)
     checkpoint = open_draft(settings, oracle.draft)
-    target = replace(target_model(settings, open_target(settings), "cpu", {}), taps=taps_of(checkpoint))
-    draft = draft_model(settings, checkpoint, "cpu")
+    target = replace(target_model(settings, open_target(settings), device, {}), taps=taps_of(checkpoint))
+    draft = draft_model(settings, checkpoint, device)
 
     def runner(model, pages, scratch_tokens, *more):
         shape = model.checkpoint.architecture
         seating = Seating(shape.window, shape.is_recurrent, SEATS, 6, 64, scratch_tokens)
         pool = pool_of(pages, PAGE, 50, seating if shape.window or shape.is_recurrent else None)
-        return model.runner(Place("cpu", 1), pool, *more)
+        return model.runner(Place(device, 1), pool, *more)
 
     def drafter(runner, coupling, vocab, rows):
         if isinstance(runner, AssistantRunner):
@@ -94,15 +94,15 @@ def rig_of(oracle, spy=None, pages=200, backend="auto", **options):
     return Rig(tiny.VOCAB, coupling=spy, drafter=drafter, runners=runners, pages=pages, sequences=SEATS, **options)
 
 
-def spied(oracle, prompts, backend="auto", **options):
+def spied(oracle, prompts, params=PARAMS, **options):
     """A rig that has run these lists of prompts in turn, and its guesses for the last list."""
-    plain = rig_of(oracle, lookahead=0, backend=backend)
+    plain = rig_of(oracle, lookahead=0)
     every = [prompt for batch in prompts for prompt in batch]
-    spy = Spy([prompt + output for prompt, output in zip(every, tiny.ids(plain.generate(every, PARAMS)), strict=True)])
-    rig = rig_of(oracle, spy, backend=backend, **options)
+    spy = Spy([prompt + output for prompt, output in zip(every, tiny.ids(plain.generate(every, params)), strict=True)])
+    rig = rig_of(oracle, spy, **options)
     for batch in prompts:
         spy.seen.clear()
-        rig.results = rig.generate(batch, PARAMS)
+        rig.results = rig.generate(batch, params)
         assert all(prompt + output in spy.texts for prompt, output in zip(batch, tiny.ids(rig.results), strict=True))
     rig.assert_all_free()
     return rig, spy.seen

@@ -17,6 +17,7 @@ from saguaro.models.families.llama import LLAMA
 from saguaro.models.sources import open_model
 from tests import tiny
 from tests.gguf_writer import write
+from tests.heads.oracles import Eagle3
 from tests.models.test_gguf import retyped
 
 
@@ -194,3 +195,11 @@ def test_chat_templates_wherever_they_are_kept_and_no_remote_code(target, tmp_pa
             [{"role": "user", "content": "hi"}], SamplingParams(max_tokens=1), chat_template_kwargs={"mood": "dry"}
         )
     assert result.prompt == "dry:hi"
+
+
+@pytest.mark.parametrize("form", ["original", "pickle"])
+def test_a_head_from_the_hub(hub, tmp_path, form):
+    made = Eagle3(tmp_path, form)
+    shutil.copytree(made.draft, hub.root / "own/head/main")
+    with LLM(made.model, "own/head", mode="ssd", lookahead=2, backup="draft") as llm:
+        assert llm.generate("a", SamplingParams(seed=1, max_tokens=10, ignore_eos=True))[0].stats.drafted_tokens > 5

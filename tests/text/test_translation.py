@@ -170,6 +170,6 @@ def test_the_same_model_in_another_tokenizer_is_always_right(pair, options):
     else:
         assert all(one.accepted == one.drafted for one in rounds)
     assert any(one.hit for one in rounds) != bool(options.get("in_turns"))
-    # The target spelt this with two tokens, and the draft read it as one.
-    assert any(history[-1:] == [rig.draft.by_text[b"th"]] for history in rig.draft.histories)
+    # Some text that the target spelt with two tokens was one token for the draft.
+    assert {draft.text_of(history[-1:]) for history in rig.draft.histories} - {*pieces, b" ", "é".encode()}
     rig.assert_all_free()

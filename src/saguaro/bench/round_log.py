@@ -77,6 +77,10 @@ class Recording:
         return any(one.drafted for round in self.rounds for one in round.sequences)
 
     @property
+    def has_late_choices(self) -> bool:
+        return any(round.right_when_redone for round in self.rounds)
+
+    @property
     def hits(self) -> list[bool]:
         return [one.hit for round in self.rounds for one in round.sequences if one.hit is not None]
 
@@ -99,11 +103,12 @@ class Recording:
             tested = right + sum(one.accepted < one.drafted for one in primary)
         hit_rate = fmean(self.hits or [0.0])
         rates = Rates(right / max(1, tested), hit_rate, source.shape.nodes, max(1, source.budget))
-        if not (redone := sum(round.right_when_redone for round in self.rounds)):
+        if not self.has_late_choices:
             return rates
         # A head's proposals were partly drafted on late states. Its own counts are of guesses on the target's.
         right, tested = sum(round.right for round in self.rounds), sum(round.tested for round in self.rounds)
         late = sum(round.right_when_late for round in self.rounds)
+        redone = sum(round.right_when_redone for round in self.rounds)
         return replace(rates, acceptance=right / max(1, tested), late_share=min(1.0, late / redone))
 
     def recipe(self, source: Source) -> Recipe:
@@ -115,7 +120,7 @@ class Recording:
         missed = [one.from_backup for round in self.rounds for one in round.sequences if one.hit is False]
         backup = "ngram" if 2 * sum(missed) > len(missed) else "draft"
         ahead = in_turns._replace(budget=source.budget, ahead_width=shape.width, interruptible=source.interruptible)
-        return ahead._replace(backup=backup, backup_steps=shape.depth)
+        return ahead._replace(backup=backup, backup_steps=shape.depth, reads_states=self.has_late_choices)
 
 
 def read_round_log(path: Path) -> dict[Source, Recording]:

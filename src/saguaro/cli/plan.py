@@ -29,6 +29,10 @@ def plan(
     hit_rate: Annotated[float | None, typer.Option(help="At --lookahead and --cache-budget; by default 0.87.")] = None,
     lookahead: Annotated[int, typer.Option(min=1, max=32, help="The K at which the hit rate holds.")] = 5,
     cache_budget: Annotated[int, typer.Option(min=1, help="The B at which the hit rate holds.")] = 18,
+    drafter: Annotated[
+        str | None, typer.Option(help="model, head, block or assistant; by default the draft's.")
+    ] = None,
+    late_share: Annotated[float | None, typer.Option(help="Of its acceptance, that a head keeps in ssd.")] = None,
     trees: Annotated[bool, typer.Option(help="Weigh trees as well as chains.")] = True,
     run: Annotated[Path | None, typer.Option(help="Take what is not given from a bench --round-log file.")] = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, max=256, help="A batch size; by default 1 to 32.")] = None,
@@ -47,16 +51,18 @@ def plan(
     else:
         basis = plan_basis.given(verify_ms, draft_ms, acceptance)
     basis = basis.with_times(verify_ms, draft_ms).with_rates(acceptance, hit_rate, lookahead, cache_budget)
+    basis = basis.with_drafter(drafter, late_share)
+    notes = [*basis.notes, *basis.assumptions]
 
-    rows = [basis.best(mode, size, trees) for size in batch or _BATCHES for mode in ("ar", "sd", "ssd")]
+    rows = [basis.best(mode, size, trees) for size in batch or _BATCHES for mode in basis.modes]
     rates = basis.rates
     if as_json:
-        document = {"version": 1, "rates": asdict(rates), "best": rows, "recorded": basis.checks, "notes": basis.notes}
+        document = {"version": 1, "rates": asdict(rates), "best": rows, "recorded": basis.checks, "notes": notes}
         output.show(json.dumps(document) + "\n")
         return
     known = f"{rates.hit_rate:.2f} at K = {rates.lookahead}, B = {rates.budget}"
     lines = [
-        *basis.notes,
+        *notes,
         f"Acceptance {rates.acceptance:.2f}; hit rate {known}.",
         "Tokens/s of the whole batch. The target has the same hardware in each mode; ssd's draft has its own.",
     ]

@@ -9,12 +9,15 @@ from typing import Any
 from saguaro.errors import OptionError
 from saguaro.theory.cards import CARDS, Card, pass_times
 from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs, Rates, Recipe, tokens_per_second
+from saguaro.theory.forecast import USUAL_LATE_SHARE, USUAL_PICK_S, Costs, Rates, Recipe, tokens_per_second
 from saguaro.theory.search import AUTOMATIC, Freedom, best_recipe
 
 # The engine's own time, which a model's time leaves out, as the paced benchmark shows it on one Zen 4 core.
 _OWN_ROUND_S = Curve({1: 0.0013, 16: 0.0026})  # by batch size
 _OWN_STEP_S = Curve({1: 0.00065, 256: 0.001})  # by rows
+
+# A model of its own; a head that steps, such as EAGLE-3 or MTP; one that drafts a block; one that only takes turns.
+DRAFTERS = ("model", "head", "block", "assistant")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,42 @@ class Basis:
     checks: list[dict[str, Any]] = field(default_factory=list)  # predictions beside what a run measured
     has_hit_rate: bool = False
     interruptible: bool = True
+    drafter: str = "model"
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return ("ar", "sd") if self.drafter == "assistant" else ("ar", "sd", "ssd")
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What the kind of drafter adds to the speed model."""
+        late = (
+            f"In ssd it drafts before the target's states have come, and keeps {self.rates.late_share:.2f} of its "
+            "acceptance (--late-share). It then goes through each hit again, while that is verified."
+        )
+        return {
+            "model": [],
+            "head": ["The draft is a head.", late],
+            "block": ["The draft's time is that of a whole block, and every place in it is taken to be as good.", late],
+            "assistant": ["The draft reads the target's cache, so it cannot draft ahead."],
+        }[self.drafter]
+
+    def with_drafter(self, drafter: str | None, late_share: float | None) -> "Basis":
+        if drafter not in (None, *DRAFTERS):
+            raise OptionError(f"--drafter must be one of {', '.join(DRAFTERS)}, not {drafter!r}")
+        drafter = drafter or self.drafter
+        if drafter not in ("head", "block"):
+            if late_share is not None:
+                raise OptionError("--late-share is for a head or a block drafter; see --drafter")
+            return replace(self, drafter=drafter, rates=replace(self.rates, late_share=1.0))
+        is_measured = drafter == self.drafter and self.has_hit_rate
+        late_share = _share("late-share", late_share, self.rates.late_share if is_measured else USUAL_LATE_SHARE)
+
+        def costs(batch: int) -> Costs:
+            own = self.costs(batch)
+            return replace(own, pick_s=(own.pick_s or USUAL_PICK_S) if drafter == "block" else None)
+
+        return replace(self, drafter=drafter, costs=costs, rates=replace(self.rates, late_share=late_share))
 
     def with_times(self, verify_ms: str | None, draft_ms: str | None) -> "Basis":
         changes: dict[str, Any] = {}
@@ -45,7 +84,7 @@ class Basis:
         costs = self.costs(batch)
         if mode == "ar":  # most of the engine's own time goes to drafted tokens
             costs = Costs(costs.verify_s, costs.draft_s)
-        freedom = Freedom(mode, trees, interruptible=self.interruptible)
+        freedom = Freedom(mode, trees, interruptible=self.interruptible, reads_states=self.drafter != "model")
         return _row(best_recipe(freedom, AUTOMATIC, batch, costs, self.rates), costs, self.rates)
 
 
@@ -76,12 +115,19 @@ def estimated(
     """A recorded run gives the rates, which do not depend on the hardware."""
     if draft is None:
         raise OptionError("give the --draft to go with the model")
-    from saguaro.launch.workloads import workload_of
+    from saguaro.launch.workloads import workloads_of
+    from saguaro.models.heads.assistant import Assistant
+    from saguaro.models.heads.dflash import DFlash
+    from saguaro.models.heads.head import Head
 
-    big, small = workload_of(model, quantization, context), workload_of(draft, None, context)
+    big, small, shape = workloads_of(model, draft, quantization, context)
+    kinds = ((DFlash, "block"), (Assistant, "assistant"), (Head, "head"))
+    drafter = next((name for kind, name in kinds if isinstance(shape, kind)), "model")
+    rows_each = shape.block_size if isinstance(shape, DFlash) else 1
 
     def costs(batch: int) -> Costs:
-        draft_s = _with_own_time(pass_times(small, card, 1, batch))
+        pass_s = pass_times(small, card, 1, batch)
+        draft_s = _with_own_time(Curve({count: float(pass_s(count * rows_each)) for count in pass_s.points}))
         return Costs(pass_times(big, card, ranks, batch), draft_s, _OWN_ROUND_S)
 
     times_ms = [1000 * float(curve(1)) for curve in (costs(1).verify_s, costs(1).draft_s)]
@@ -93,8 +139,10 @@ def estimated(
         need, have = big.weight_bytes / 1e9, ranks * card.memory_gb
         notes.append(f"The target does not fit: its weights take {need:.0f} GB, and the cards hold {have:.0f} GB.")
     if run is not None:
-        return replace(recorded(run), costs=costs, notes=notes)
-    return Basis(costs, Rates(), [*notes, "Rates that are not given are those of a usual small sibling."])
+        return replace(recorded(run), costs=costs, notes=notes, drafter=drafter)
+    return Basis(
+        costs, Rates(), [*notes, "Rates that are not given are those of a usual small sibling."], drafter=drafter
+    )
 
 
 def recorded(path: Path) -> Basis:
@@ -113,7 +161,8 @@ def recorded(path: Path) -> Basis:
     chosen = max(reversed(drafting), key=lambda source: source.mode)
     alike = [round for source, one in recordings.items() if source.target == chosen.target for round in one.rounds]
     costs, own = Recording(alike).costs(), recordings[chosen]
-    return Basis(lambda batch: costs, own.rates(chosen), [], checks, bool(own.hits), chosen.interruptible)
+    drafter = "block" if costs.pick_s else "head" if own.has_late_choices else "model"
+    return Basis(lambda batch: costs, own.rates(chosen), [], checks, bool(own.hits), chosen.interruptible, drafter)
 
 
 def _row(recipe: Recipe, costs: Costs, rates: Rates) -> dict[str, Any]:

@@ -17,14 +17,10 @@ from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.heads.dflash import DFlash
 from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.runtime.runner import Runner
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs
+from saguaro.theory.forecast import USUAL_PICK_S, Costs
 from saguaro.tuning import probe
 
 logger = logging.getLogger(__name__)
-
-# A step that only picks tokens from a block, until the rounds have timed one.
-_PICK_S = Curve({1: 0.0003})
 
 # Makes a runner for the target, on one rank or on several.
 StartTarget = Callable[[Model, Place, PagePool], Runner]
@@ -128,4 +124,8 @@ class Pair:
 
         machine = [placement.device_name(place.device) for place in (layout.target, layout.draft)]
         costs = probe.remembered((machine, layout, target.workload, draft and draft.workload), measure).costs()
-        return replace(costs, pick_s=_PICK_S) if draft and isinstance(draft.checkpoint.architecture, DFlash) else costs
+        return (
+            replace(costs, pick_s=USUAL_PICK_S)
+            if draft and isinstance(draft.checkpoint.architecture, DFlash)
+            else costs
+        )

@@ -1,14 +1,27 @@
 """What a pass of a named model reads and multiplies, from its config alone."""
 
+from typing import NamedTuple
+
 from saguaro.config import Settings
-from saguaro.launch.models import target_model
-from saguaro.models.sources import open_model
+from saguaro.launch.models import Model, draft_model, open_draft, open_target, target_model
+from saguaro.models.architecture import Architecture
 from saguaro.theory.cards import Workload
 
 
-def workload_of(name: str, quantization: str | None, context: int) -> Workload:
-    settings = Settings(name, quantization=quantization)
-    model = target_model(settings, open_model(name), "cuda:0", {})
+class Workloads(NamedTuple):
+    target: Workload
+    draft: Workload
+    draft_shape: Architecture
+
+
+def workloads_of(model: str, draft: str, quantization: str | None, context: int) -> Workloads:
+    settings = Settings(model, quantization=quantization)
+    big = target_model(settings, open_target(settings), "cuda:0", {})
+    small = draft_model(settings, open_draft(settings, draft), "cuda:0")
+    return Workloads(_workload(big, context), _workload(small, context), small.checkpoint.architecture)
+
+
+def _workload(model: Model, context: int) -> Workload:
     shape, footprint = model.checkpoint.architecture, model.footprint()
     bytes_each = footprint.weight_bytes / shape.parameters
     stacks = [needed for needed in shape.tensors.values() if needed.experts]

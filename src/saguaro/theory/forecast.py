@@ -15,6 +15,8 @@ from saguaro.theory.trees import POWER, Numbers, miss_share, tree_tokens
 
 # What a head keeps of its acceptance on late states, where that has not been measured.
 USUAL_LATE_SHARE = 0.8
+# A step that only picks tokens from a block, likewise.
+USUAL_PICK_S = Curve({1: 0.0003, 256: 0.001})
 # An n-gram backup mostly finds no match. Its proposals count as chains of this length.
 _NGRAM_LENGTH = 2
 # Now and then a verification is short, or the draft slow, by several times the usual jitter, and the verifier

@@ -28,6 +28,7 @@ class Freedom(msgspec.Struct, frozen=True):
     backups: tuple[str, ...] = ("draft", "ngram")
     interruptible: bool = True
     reads_states: bool = False  # its drafter is a head
+    may_wait: bool = False  # it may stop drafting ahead, and wait for the target's states instead
 
 
 def proposal_shape(settings: Settings) -> Shape:
@@ -43,7 +44,10 @@ def freedom_of(settings: Settings, mode: str, trees: bool = True, reads_states: 
     """Any backup that takes no time but proposes something is forecast as the n-gram drafter."""
     named = {"auto": ("draft", "ngram"), "draft": ("draft",), "none": ("none",)}
     backups = named.get(settings.backup, ("ngram",))
-    return Freedom(mode, trees, settings.cache_budget or 0, backups, settings.interrupt_drafting, reads_states)
+    may_wait = reads_states and not settings.cache_budget and "draft" in backups
+    return Freedom(
+        mode, trees, settings.cache_budget or 0, backups, settings.interrupt_drafting, reads_states, may_wait
+    )
 
 
 def best_recipe(
@@ -88,8 +92,7 @@ def _recipes(freedom: Freedom, shape: Shape, batch: int, most_budget: int) -> li
     steps = depth if shape.fixed_depth else np.minimum(depth, np.array(_BACKUP_STEPS)[:, None, None, None])
     recipes = [ahead._replace(backup=name, backup_steps=steps if name == "draft" else 0) for name in freedom.backups]
     # A head drafts better if it waits for the target's states, which may be worth more than the time saved.
-    may_wait = freedom.reads_states and not freedom.budget and "draft" in freedom.backups
-    return [in_turns._replace(mode="sd"), *recipes] if may_wait else recipes
+    return [in_turns._replace(mode="sd"), *recipes] if freedom.may_wait else recipes
 
 
 def _at(field: Any, shape: tuple[int, ...], index: tuple[np.intp, ...]) -> Any:

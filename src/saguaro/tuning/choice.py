@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from saguaro.config import Settings
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
@@ -92,5 +94,6 @@ def choose(
 def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates, taps: Taps) -> float:
     freedom = freedom_of(settings, mode, trees=settings.draft != "ngram", reads_states=bool(taps))
     if taps:
+        freedom = msgspec.structs.replace(freedom, may_wait=False)  # each layout is judged by what it is for
         rates = replace(rates, late_share=USUAL_LATE_SHARE)
     return float(tokens_per_second(best_recipe(freedom, proposal_shape(settings), 1, costs, rates), costs, rates))

@@ -1,0 +1,60 @@
+"""Whether a head drafts ahead, or waits for the target's states."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from saguaro.config import Settings
+from saguaro.engine.policy import Policy
+from saguaro.engine.record import Round, SequenceRound
+from saguaro.speculation.messages import Pace
+from saguaro.theory.estimates import Curve
+from saguaro.theory.forecast import Costs
+from saguaro.theory.search import AUTOMATIC, freedom_of
+from tests.heads.test_logits import PROMPTS, spied
+
+FREE = freedom_of(Settings("any"), "ssd", reads_states=True)
+
+
+def budgets(late_share, draft_s, freedom=FREE, rounds=200):
+    """Those that the policy chooses, where late choices are right that much less often."""
+    policy, found = Policy(Costs(Curve({1: 0.02, 64: 0.022}), Curve({1: draft_s, 64: draft_s}))), []
+    for _ in range(rounds):
+        policy.decide([SimpleNamespace(shape=AUTOMATIC)], freedom)
+        found.append(policy.pace().budget)
+        late = {"right_when_late": round(10 * late_share), "right_when_redone": 10} if found[-1] else {}
+        policy.observe(Round(0, 0, 0, 0.02, 0.02, 0, [SequenceRound(0, 4, 2, None, False)], [], **late))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("late_share", "draft_s", "drafts_ahead"),
+    [(1.0, 0.001, True), (0.6, 0.001, False), (0.9, 0.003, True), (0.8, 0.0002, False)],
+)
+def test_the_acceptance_lost_is_weighed_against_the_wait_saved(late_share, draft_s, drafts_ahead):
+    found = budgets(late_share, draft_s)
+    assert found[0] > 0
+    assert (found[-1] > 0) == drafts_ahead
+
+
+def test_drafting_ahead_is_tried_again_but_seldom():
+    later = budgets(0.6, 0.001, rounds=5000)[200:]
+    assert 0 < sum(map(bool, later)) < 0.05 * len(later)
+
+
+def test_a_given_budget_is_always_used():
+    assert set(budgets(0.3, 0.001, freedom_of(Settings("any", cache_budget=6), "ssd", reads_states=True))) == {6}
+
+
+class Waiting(Policy):
+    def pace(self):
+        return Pace(budget=0)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_speculator_that_waits_proposes_what_sd_does(oracle_of, kind):
+    def rounds(**options):
+        rig, _ = spied(oracle_of(kind), [PROMPTS[:1]], **options)
+        return [(one.drafted, one.accepted, one.hit) for round in rig.rounds for one in round.sequences]
+
+    assert rounds(in_turns=False, budget=None, backup="auto", policy=Waiting()) == rounds()
