@@ -6,11 +6,14 @@ from saguaro import SamplingParams
 from tests.heads.oracles import HEADS
 from tests.heads.test_logits import TOLERANCE, errors, spied
 
+# The interpreter takes half a minute over the deeper targets of these two.
+DEEP = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("eagle3", "dflash 2")]
 
-@pytest.mark.parametrize("kind", ["eagle3", "mtp", "dflash 2", "assistant, clustered"])
+
+@pytest.mark.parametrize("kind", ["mtp", "assistant, clustered", *DEEP])
 def test_a_heads_logits(backend, device, kind, tmp_path):
     make, options = HEADS[kind]
-    oracle, params = make(tmp_path, **options), SamplingParams(temperature=0, max_tokens=5)
+    oracle, params = make(tmp_path, **options), SamplingParams(temperature=0, max_tokens=7)
     _, seen = spied(oracle, [[[5, 6, 7]]], params, lookahead=2, backend="triton", device=device)
     assert len(seen) >= 3
     assert errors(oracle, seen)[:, 0].max() < TOLERANCE

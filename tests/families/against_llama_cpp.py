@@ -21,6 +21,8 @@ from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.families.cases import CASES, USUAL, YARN, logits_of, model_of, wrapped
 from tests.families.test_logits import TINY_VISION, TOKENS
+from tests.heads.oracles import Mtp
+from tests.heads.test_logits import PROMPTS, TOLERANCE, errors, spied
 
 # The converter knows only published tokenizers, so it is told that the model has none.
 CONVERT = """
@@ -51,17 +53,29 @@ def convert(source, case, folder):
     if case.startswith("gemma3"):  # the converter wants the older name too
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"sliding_window_pattern": 6}))
-    options = [
-        "--outtype",
-        "f32",
-        "--outfile",
-        folder / "m.gguf",
-        *(["--no-mtp"] if case.startswith("qwen3.5") else []),
-    ]
+    return run_converter(source, folder, folder / "m.gguf", *(["--no-mtp"] if case.startswith("qwen3.5") else []))
+
+
+def run_converter(source, folder, path, *flags):
+    options = ["--outtype", "f32", "--outfile", path, *flags]
     done = subprocess.run([sys.executable, "-c", CONVERT, source, folder, *options], capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr[-1500:])
-    return folder / "m.gguf"
+    return path
+
+
+def mtp_agrees(source, case, folder):
+    """Inside the model's file, and in one of its own."""
+    oracle = Mtp(folder, case)
+    saved, worst = Path(oracle.model), 0.0
+    config = json.loads((saved / "config.json").read_text())
+    (saved / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+    run_converter(source, saved, folder / "mtp-apart.gguf", "--mtp")
+    for name, flags in (("whole.gguf", []), ("apart.gguf", ["--no-mtp"])):
+        oracle.model = str(run_converter(source, saved, folder / name, *flags))
+        worst = max(worst, errors(oracle, spied(oracle, [PROMPTS])[1])[:, 0].max())
+    print(f"{case:14} its MTP head is at most {worst:.1e} from transformers", flush=True)
+    return worst < TOLERANCE
 
 
 def tokenizers_agree(source):
@@ -96,6 +110,9 @@ def main(source, python, *cases):
         apart = torch.median((ours - theirs).norm(dim=1) / theirs.norm(dim=1))
         failed |= bool(error > 3e-4 or apart > 0.02)
         print(f"{case:14} at most {error:.1e} from transformers; typically {apart:.2%} from llama.cpp", flush=True)
+        if case.startswith("qwen3.5"):
+            with tempfile.TemporaryDirectory() as folder:
+                failed |= not mtp_agrees(source, case, Path(folder))
     return failed
 
 

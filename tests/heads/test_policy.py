@@ -58,3 +58,15 @@ def test_a_speculator_that_waits_proposes_what_sd_does(oracle_of, kind):
         return [(one.drafted, one.accepted, one.hit) for round in rig.rounds for one in round.sequences]
 
     assert rounds(in_turns=False, budget=None, backup="auto", policy=Waiting()) == rounds()
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_turns"),
+    [("eagle3", False), ("mtp", False), ("dflash 2", False), ("eagle3", True), ("assistant", True)],
+)
+def test_the_same_tokens_while_drafting_is_paused_and_resumed_at_random(oracle_of, kind, in_turns):
+    prompts = [*PROMPTS, [9], [8, 7]]
+    rig, _ = spied(oracle_of(kind), [prompts, prompts], adaptive=True, nodes=6, in_turns=in_turns, pages=24, rows=16)
+    outcomes = [one for round in rig.rounds for one in round.sequences]
+    assert any(one.accepted for one in outcomes)
+    assert any(round.preempted for round in rig.rounds)

@@ -9,7 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from saguaro import LLM, SaguaroError
+from saguaro.config import Settings
+from saguaro.launch.arrangement import Pair
 from saguaro.models.gguf.names import pick
+from saguaro.models.heads.opening import has_mtp_head
+from saguaro.models.sources import open_model
 from tests import gguf_writer, tiny
 from tests.families import cases
 
@@ -62,6 +66,7 @@ def test_a_model_that_has_lost_its_mtp_head(tmp_path):
     [
         ("eagle3", {"tensors": lambda own: own | {"mask_hidden": torch.ones(3)}}, "holds the tensor mask_hidden"),
         ("eagle3", {"tensors": lambda own: {k: v for k, v in own.items() if k != "d2t"}}, "lack the tensor d2t"),
+        ("eagle3", {"tensors": lambda own: own | {"d2t": own["d2t"] + 9}}, "its d2t leaves this one's 264 tokens"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2]}, r"fc.weight has shape \(48, 144\)"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": "1,2,3"}, "must be a list of numbers"),
         ("eagle3", {"speculators_model_type": "dspark"}, "only eagle3 is supported, not 'dspark'"),
@@ -73,6 +78,25 @@ def test_a_model_that_has_lost_its_mtp_head(tmp_path):
 def test_a_damaged_head(oracle_of, tmp_path, kind, changes, said):
     with pytest.raises(SaguaroError, match=said):
         LLM(oracle_of(kind).model, changed(oracle_of(kind), tmp_path, **changes))
+
+
+def test_a_sharded_model_is_not_read_to_find_its_head(oracle_of, tmp_path):
+    folder = Path(shutil.copytree(oracle_of("mtp").model, tmp_path / "model"))
+    (folder / "model.safetensors").unlink()
+    for names, has_head in ((["mtp.fc.weight"], True), (["lm_head.weight"], False)):
+        index = {"weight_map": dict.fromkeys(names, "absent.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        assert has_mtp_head(open_model(str(folder))) == has_head
+
+
+def test_the_kept_states_count_against_the_hosts_memory(oracle_of, monkeypatch):
+    monkeypatch.setattr("saguaro.launch.arrangement.free_bytes", lambda device, _: 1e6 if device == "cpu" else 1e10)
+    eagle, assistant = oracle_of("eagle3"), oracle_of("assistant")
+    capacity = Pair(Settings(eagle.model, eagle.draft), 1, {}).capacity(("cuda:0", "cuda:0"))
+    assert 0 < capacity.kv_tokens * 3 * 48 * 2 <= 1e6
+
+    monkeypatch.setattr("saguaro.launch.arrangement.gpu_count", lambda: 2)
+    assert Pair(Settings(assistant.model, assistant.draft), 1, {}).options() == [("cuda:0", "cuda:0")]
 
 
 class Trap:
@@ -107,4 +131,4 @@ def test_places_where_a_head_cannot_run(oracle_of, saguaro):
 def test_an_mtp_file_is_not_taken_for_a_model():
     names = ["m-Q8_0.gguf", "MTP/mtp-m-Q8_0.gguf"]
     assert pick(names, "Q8_0") == pick(names, None) == names[:1]
-    assert pick(names, "mtp-m-Q8_0") == names[1:]
+    assert pick(names, "mtp-m-Q8_0") == pick(names, "mtp-Q8_0") == names[1:]

@@ -15,7 +15,7 @@ from saguaro.machine.hardware import gpu_count
 from saguaro.machine.placement import Devices, Layout, Place
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.heads.dflash import DFlash
-from saguaro.models.taps import NO_TAPS, Taps
+from saguaro.models.taps import HALF_BYTES, NO_TAPS, Taps
 from saguaro.runtime.runner import Runner
 from saguaro.theory.forecast import USUAL_PICK_S, Costs
 from saguaro.tuning import probe
@@ -88,6 +88,9 @@ class Pair:
 
     def _capacity(self, on: Devices, target: Footprint) -> Capacity:
         needs = [target]
+        if self.taps:  # the tapped states lie in the host's memory, wherever the target runs
+            row_bytes = self.taps.width(self.checkpoints[0].architecture.hidden) * HALF_BYTES
+            needs.append(Footprint(target.name, "cpu", weight_bytes=0, kv_bytes_per_token=row_bytes))
         if draft := self.draft(on[1]):
             needs.append(draft.footprint(branch_tokens=drafting.branch_tokens(self.settings)))
         free = {need.device: free_bytes(need.device, self.settings) for need in needs}
@@ -96,6 +99,8 @@ class Pair:
     def options(self) -> list[Devices]:
         """The placements that fit, all with the target on the first device that holds it."""
         allowed = placement.devices(self.settings, gpu_count(), self.local_ranks)
+        if self.taps.reads_cache:
+            allowed = list(dict.fromkeys((device, device) for device, _ in allowed))
         fitting: list[Devices] = []
         errors = []
         for on in allowed:

@@ -21,7 +21,7 @@ from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.sources import open_model
-from saguaro.models.taps import HALF_BYTES, NO_TAPS, Taps
+from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
@@ -56,8 +56,6 @@ class Model:
         weight_bytes = 0 if self._key in self.shelf else ranks * size
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
-        # The tapped states lie in the host's memory. Beside a GPU's cache they take only the pages that are used.
-        token += 0 if is_gpu(self.device) else self.taps.width(self.checkpoint.architecture.hidden) * HALF_BYTES
         return Footprint(
             self.checkpoint.name, self.device, weight_bytes, token, branch_tokens, window, recent_token, state
         )

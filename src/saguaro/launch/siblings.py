@@ -6,6 +6,7 @@ from dataclasses import replace
 from saguaro.config import Settings
 from saguaro.errors import ModelError
 from saguaro.launch.models import open_draft, open_target
+from saguaro.models.heads.opening import has_mtp_head
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ def with_sibling(settings: Settings) -> Settings:
     if settings.draft != "auto" or settings.mode == "ar" or settings.speculator:
         return settings
     target = open_target(settings)
-    if target.family.has_mtp and _has_mtp_head(settings):
+    if settings.load_format != "dummy" and has_mtp_head(target):
         logger.info("The draft is the model's own MTP head.")
         return replace(settings, draft="mtp")
     name, parameters = target.family.siblings.get(target.architecture.vocab, ("", 0))
@@ -33,13 +34,3 @@ def with_sibling(settings: Settings) -> Settings:
         return replace(settings, draft="ngram")
     logger.info("The draft is %s.", name)
     return replace(settings, draft=name)
-
-
-def _has_mtp_head(settings: Settings) -> bool:
-    """Only the weights can tell, since fine-tuning often drops the head and leaves the config as it was."""
-    try:
-        open_draft(settings, "mtp").fetch(before_download=lambda: None)
-    except ModelError as error:
-        logger.info("There is no MTP head to draft with: %s.", error)
-        return False
-    return True

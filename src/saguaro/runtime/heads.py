@@ -3,6 +3,7 @@
 import numpy as np
 
 from saguaro.arrays import Floats, Ints
+from saguaro.errors import ModelError
 from saguaro.kv.batch import Batch, Block, Span
 from saguaro.kv.pages import PagePool
 from saguaro.models.blocks.run import Run
@@ -36,8 +37,12 @@ class SteppingRunner(HeadRunner):
 
     def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool) -> None:
         super().__init__(decoder, backend, pool)
-        offsets = self.tables.get(eagle3.OFFSETS)
-        self._drafted_tokens = None if offsets is None else (np.arange(len(offsets)) + offsets.astype(np.int64))[None]
+        self._drafted_tokens: Ints | None = None  # where it has a reduced vocabulary
+        if (offsets := self.tables.get(eagle3.OFFSETS)) is not None:
+            tokens = np.arange(len(offsets)) + offsets.astype(np.int64)
+            if tokens.min() < 0 or tokens.max() >= self.vocab:
+                raise ModelError(f"the head was made for another target: its d2t leaves this one's {self.vocab} tokens")
+            self._drafted_tokens = tokens[None]
 
     def own_states(self, tapped: Floats) -> Floats:
         """The target's states, as a step takes them."""

@@ -98,7 +98,8 @@ class RemoteSpeculator:
         self._tell(Close(sequence))
 
     def wanted_states(self) -> Mapping[int, int]:
-        return self._wanted_states
+        """The last reply may have been written before a sequence was closed."""
+        return {sequence: start for sequence, start in self._wanted_states.items() if sequence in self._sequences}
 
     def give_states(self, states: Sequence[States]) -> None:
         self._unsent_states += states

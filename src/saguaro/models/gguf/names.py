@@ -21,10 +21,11 @@ def _is_mtp(name: str) -> bool:
 def pick(names: Iterable[str], wanted: str | None) -> list[str]:
     """The first file of each model whose name ends in `wanted`. A vision projector is no model.
 
-    An MTP head in a file of its own counts only if `wanted` asks for one.
+    An MTP head in a file of its own counts only if `wanted` starts with `mtp-`.
     """
     firsts = {split_names(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name}
     firsts = {name for name in firsts if _is_mtp(name) == _is_mtp(wanted or "")}
+    wanted = wanted and re.sub("(?i)^mtp-", "", wanted)
     ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$" if wanted else "", re.IGNORECASE)
     found = sorted(name for name in firsts if ending.search(_SPLIT.sub(".gguf", name)))
     # Some repositories offer one model both whole and split.

@@ -27,7 +27,7 @@ from saguaro.ops.rules import CAUSAL
 PREDECESSORS, SUCCESSORS = "candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook"
 
 _MOST_BLOCK = 64
-_OWN_KEYS = ("is_causal", "output_multiplier", "final_logit_softcapping", "input_embedding_scale")
+_OWN_KEYS = ("auto_map", "is_causal", "output_multiplier", "final_logit_softcapping", "input_embedding_scale")
 _NAMES: Naming = {
     **SAFETENSORS,
     # Even a file that holds these two was trained with the target's.

@@ -130,7 +130,7 @@ def describe(contents: Mapping[str, Any], target: Architecture) -> Description:
 def _body(contents: Mapping[str, Any]) -> Architecture:
     if (layer := contents.get("transformer_layer_config")) is None:
         # The authors' code takes any config for Llama's.
-        own = {key: value for key, value in contents.items() if key not in (*_SWITCHES, "logit_scale")}
+        own = {key: value for key, value in contents.items() if key not in (*_SWITCHES, "logit_scale", "auto_map")}
         return read_config(own | {"model_type": "llama"})[1]
     kind = layer.get("model_type", "qwen3") if isinstance(layer, dict) else layer
     if kind not in ("llama", "qwen3"):

@@ -8,7 +8,7 @@ from typing import Any
 from saguaro.errors import ModelError
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.entries import Entry
-from saguaro.models.files import read_json
+from saguaro.models.files import INDEX, SINGLE_FILE, read_json, weight_files
 from saguaro.models.folder import FolderCheckpoint
 from saguaro.models.gguf.checkpoint import GgufCheckpoint
 from saguaro.models.gguf.header import Header, read_header
@@ -80,19 +80,35 @@ def open_mtp(target: Checkpoint) -> HeadCheckpoint:
     def read(before_download: Callable[[], object]) -> dict[str, Entry]:
         target.fetch(before_download)
         if not any(map(mtp.is_mtp_key, target.entries)):
-            raise ModelError(f"{target.name} was saved without its MTP head; use the original, or another draft")
+            remedy = "give its mtp- file as the draft, as in repo:mtp-Q8_0" if is_gguf else "use the original"
+            raise ModelError(f"{target.name} was saved without its MTP head; {remedy}, or use another draft")
         # A multimodal checkpoint may keep it inside the model.
         return {key.replace("model.mtp.", "mtp."): entry for key, entry in target.entries.items()}
 
-    if is_gguf and not any(map(mtp.is_mtp_key, target.entries)):
-        beside = sorted(target.location.parent.glob("mtp-*.gguf"))
-        namesakes = [path for path in beside if path.name == f"mtp-{target.location.name}"]
-        if len(namesakes or beside) > 1:
+    if is_gguf and not any(map(mtp.is_mtp_key, target.entries)) and (beside := _files_beside(target)):
+        if len(beside) > 1:
             names = ", ".join(path.name for path in beside)
             raise ModelError(f"several MTP heads lie beside {target.name}; give one as the draft: {names}")
-        for path in namesakes or beside:
-            return open_head_file(str(path), path, target)
+        return open_head_file(str(beside[0]), beside[0], target)
     return HeadCheckpoint(name, target.location, target, described, read)
+
+
+def has_mtp_head(target: Checkpoint) -> bool:
+    """Only the tensors' names can tell, since fine-tuning often drops the head and leaves the config as it was."""
+    assert isinstance(target, FolderCheckpoint | GgufCheckpoint)
+    if not target.family.has_mtp:
+        return False
+    if isinstance(target, GgufCheckpoint):
+        return any(map(mtp.is_mtp_key, target.entries)) or len(_files_beside(target)) == 1
+    # A large model has an index, so that it need not be downloaded before it is known to fit.
+    is_sharded = weight_files(target.location) != [SINGLE_FILE]
+    return any(map(mtp.is_mtp_key, read_json(target.location / INDEX)["weight_map"] if is_sharded else target.entries))
+
+
+def _files_beside(target: Checkpoint) -> list[Path]:
+    """The file that is named after the target's, or else all that may hold its head."""
+    found = sorted(target.location.parent.glob("mtp-*.gguf"))
+    return [path for path in found if path.name == f"mtp-{target.location.name}"] or found
 
 
 @contextmanager
