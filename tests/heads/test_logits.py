@@ -1,6 +1,7 @@
 """Each head's logits against its oracle's, as the real engine asks for them."""
 
 import importlib.util
+import itertools
 import random
 from dataclasses import replace
 from typing import NamedTuple
@@ -173,7 +174,7 @@ def test_after_pre_emption_and_a_prompt_in_chunks(oracle_of, kind):
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
 def test_drafting_ahead_uses_late_states_and_then_the_targets(oracle_of, kind):
-    rig, seen = spied(oracle_of(kind), [PROMPTS], in_turns=False)
+    rig, seen = spied(oracle_of(kind), [PROMPTS], in_turns=False, budget=12)
     assert sum(bool(one.hit) for round in rig.rounds for one in round.sequences) > 5
     assert sum(round.right_when_redone for round in rig.rounds) > 0
     cached = errors(oracle_of(kind), [one for one in seen if one.late])
@@ -181,6 +182,13 @@ def test_drafting_ahead_uses_late_states_and_then_the_targets(oracle_of, kind):
     assert (cached[:, 1] < TOLERANCE).any()
     # Whatever a hit left behind has been redone.
     assert_agrees(oracle_of(kind), [one for one in seen if not one.late])
+
+
+def test_a_hit_too_long_for_a_late_block_waits_for_a_whole_one(oracle_of):
+    rig, _ = spied(oracle_of("dflash"), [PROMPTS[:1]], in_turns=False, budget=16)
+    rounds = [one for round in rig.rounds for one in round.sequences][:-2]
+    after_long_hits = [now for before, now in itertools.pairwise(rounds) if now.hit and before.accepted == LOOKAHEAD]
+    assert {one.drafted for one in after_long_hits} == {LOOKAHEAD}
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "mtp", "dflash"])

@@ -29,11 +29,10 @@ def budgets(late_share, draft_s, freedom=FREE, rounds=200):
 
 @pytest.mark.parametrize(
     ("late_share", "draft_s", "drafts_ahead"),
-    [(1.0, 0.001, True), (0.6, 0.001, False), (0.9, 0.003, True), (0.8, 0.0002, False)],
+    [(1.0, 0.001, True), (0.6, 0.001, False), (1.0, 0.0001, False), (0.8, 0.0005, False)],
 )
 def test_the_acceptance_lost_is_weighed_against_the_wait_saved(late_share, draft_s, drafts_ahead):
     found = budgets(late_share, draft_s)
-    assert found[0] > 0
     assert (found[-1] > 0) == drafts_ahead
 
 

@@ -120,7 +120,8 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
         size = self._runner.head.block_size
         self._read_context(list(dict.fromkeys(start.sequence for start in starts)))
         candidates = [(start, self._known_tokens(start)) for start in starts]
-        due = [(start, known) for start, known in candidates if 0 < len(known) < size]
+        # A long outcome would leave few masks. If it comes true, it is better to wait for a whole block.
+        due = [(start, known) for start, known in candidates if 0 < len(known) <= size // 2]
         each_pass = min(max(self._most_rows, size), self._scratch.reach, self._runner.pool.scratch_tokens) // size
         if not each_pass:
             return

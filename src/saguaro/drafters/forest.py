@@ -147,6 +147,12 @@ class Forest:
         self.sequences[owner].late_choices = choices[nodes.guess[own]].tolist()
         nodes.slot[own] = nodes.guess[own] = -1
 
+    def reopen_barren(self, starts: Ints) -> None:
+        """Branches for which a head had no guess on late states can be tried again, now that the target's have come."""
+        expanded = starts[self.nodes.guess[starts] >= 0]
+        barren = expanded[self.guesses.tokens[self.nodes.guess[expanded], 0] < 0]
+        self.nodes.guess[barren], self.nodes.steps[barren] = -1, 0
+
     def proposed(self) -> Ints:
         """The roots, and the nodes of the proposals that are out."""
         return np.flatnonzero(self.nodes.branch == self.roots[self.nodes.owner])

@@ -135,9 +135,12 @@ class AheadSpeculator:
         is_primarys = np.ones(len(starts), np.bool_) if may_wait else outcomes.is_cached
         if not may_wait and "draft" in self.freedom.backups:
             is_primarys = is_primarys & outcomes.limits.fixed_depth[outcomes.owners]
+        if proposer.primary.taps:
+            proposer.forest.reopen_barren(starts)
         if is_primarys.any():
             growing = starts[is_primarys & proposer.is_ready()[outcomes.owners]]
-            must = self._fast_backup is None or not self._budget
+            # A block's one pass yields a whole proposal, which the price of a single step does not show.
+            must = self._fast_backup is None or not self._budget or proposer.primary.drafts_blocks
             grower.finish(proposer.primary, growing, starts, outcomes.limits, must)
         if self._fast_backup is None:
             return np.zeros(len(starts), np.bool_)

@@ -18,6 +18,9 @@ _NODES_PER_DEPTH = (1, 1.4, 2, 3, 5, 9, 16)
 _BACKUP_STEPS = (1, 3, MOST_DEPTH)
 _BUDGETS = (1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 90, 128, 180, 256)
 
+# The forecast for a head that drafts ahead is about this much too hopeful: its branches seldom grow to their full size.
+_WAITING_PREMIUM = 1.1
+
 
 class Freedom(msgspec.Struct, frozen=True):
     """What a speculator lets the policy choose."""
@@ -60,7 +63,8 @@ def best_recipe(
     for recipes in _recipes(freedom, shape, batch, most_budget):
         speeds = tokens_per_second(recipes, costs, rates)
         best = np.unravel_index(speeds.argmax(), speeds.shape)
-        found.append((speeds[best], Recipe(*(_at(field, speeds.shape, best) for field in recipes))))
+        premium = _WAITING_PREMIUM if freedom.may_wait and recipes.mode == "sd" else 1
+        found.append((premium * speeds[best], Recipe(*(_at(field, speeds.shape, best) for field in recipes))))
     return max(found, key=lambda pair: pair[0])[1]
 
 
