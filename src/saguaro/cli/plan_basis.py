@@ -9,7 +9,7 @@ from typing import Any
 from saguaro.errors import OptionError
 from saguaro.theory.cards import CARDS, Card, pass_times
 from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import USUAL_LATE_SHARE, USUAL_PICK_S, Costs, Rates, Recipe, tokens_per_second
+from saguaro.theory.forecast import USUAL_LATE_SHARE, Costs, Rates, Recipe, tokens_per_second
 from saguaro.theory.search import AUTOMATIC, Freedom, best_recipe
 
 # The engine's own time, which a model's time leaves out, as the paced benchmark shows it on one Zen 4 core.
@@ -61,7 +61,7 @@ class Basis:
 
         def costs(batch: int) -> Costs:
             own = self.costs(batch)
-            return replace(own, pick_s=(own.pick_s or USUAL_PICK_S) if drafter == "block" else None)
+            return replace(own, pick_s=(own.pick_s or _OWN_STEP_S) if drafter == "block" else None)
 
         return replace(self, drafter=drafter, costs=costs, rates=replace(self.rates, late_share=late_share))
 
