@@ -15,7 +15,7 @@ import numpy as np
 
 from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
-from saguaro.launch.capacity import GPU_ROWS, make_pool
+from saguaro.launch.capacity import MOST_DRAFT_PASS_ROWS, make_pool
 from saguaro.launch.drafting import branch_tokens
 from saguaro.launch.models import draft_model, open_draft
 from saguaro.machine.placement import Place
@@ -51,7 +51,7 @@ class ReplayDrafter(ModelDrafter):
         place = Place(str(settings.draft_device), 1)
         model = draft_model(settings, open_draft(settings, str(settings.draft)), place.device)
         runner = model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
-        super().__init__(runner, Replay(), runner.vocab, GPU_ROWS)
+        super().__init__(runner, Replay(), runner.vocab, MOST_DRAFT_PASS_ROWS)
 
 
 if __name__ == "__main__":

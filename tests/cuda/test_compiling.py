@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-ARCHITECTURES = ("80", "90")
+ARCHITECTURES = ("80", "90", "100")
 
 
-def test_every_kernel_compiles_for_ampere_and_hopper(backend):
+def test_every_kernel_compiles_without_spilling_for_ampere_hopper_and_blackwell(backend):
     if backend.device.type == "cuda":
         pytest.skip("the other tests compile them for this GPU")
     from saguaro.ops import cuda
@@ -21,5 +21,5 @@ def test_every_kernel_compiles_for_ampere_and_hopper(backend):
     runs = [
         subprocess.Popen([*command, one], env=environment, stdout=subprocess.PIPE, text=True) for one in ARCHITECTURES
     ]
-    assert len(launched) == 8
-    assert [(set(run.communicate()[0].split()), run.returncode) for run in runs] == [(launched, 0)] * 2
+    assert len(launched) == 13
+    assert [(set(run.communicate()[0].split()), run.returncode) for run in runs] == [(launched, 0)] * len(ARCHITECTURES)

@@ -15,13 +15,6 @@ PARAMS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    """The interpreter runs a kernel's programs one by one, so this has few heads."""
-    model = tiny.random_model("qwen3", num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
-    return tiny.save(model, tmp_path_factory.mktemp("small"))
-
-
 @pytest.mark.parametrize("mode", ["ar", "sd", "ssd"])
 def test_every_mode_gives_the_cpus_tokens(backend, small, device, mode):
     with LLM(small, device="cpu") as llm:

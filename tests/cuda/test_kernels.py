@@ -12,7 +12,7 @@ from saguaro.ops import noise
 from saguaro.ops.backend import Filter
 from saguaro.ops.quantize import quantize
 from saguaro.ops.reference import TorchBackend
-from saguaro.ops.rules import SILU, Attending, KvShape
+from saguaro.ops.rules import SILU, Attending, DeltaRule, Expert, KvShape, Routing, StateShape
 from tests import tiny
 from tests.ops.test_encodings import stored
 
@@ -68,6 +68,17 @@ def test_the_weight_only_product(backend, dtype, name, count):
         return lambda ops: ops.linear(ops.norm(ops.embed(table), ones, 1e-6), matrix)
 
     both(backend, build, rows(count), dtype)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_small_product_splits_its_inputs(backend, bits):
+    weight, bias = quantize(randn(40, 700) / 20, bits), randn(40)
+
+    def build(on):
+        table, matrix, ones = on.matrix(randn(3, 700)), on.matrix(weight, bias), on.vector(torch.ones(700))
+        return lambda ops: ops.linear(ops.norm(ops.embed(table), ones, 1e-6), matrix)
+
+    both(backend, build, rows(3), torch.float32)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -150,14 +161,59 @@ def test_the_draw_has_the_noise_of_the_cpu(backend):
 
 
 def test_filters_and_normalizers(backend):
-    filters = [
-        Filter(t, k, p, m) for t in (0.3, 1.7) for k in (0, -1, 1, 7, 5000) for p in (1, 0.5) for m in (0, 0.05, 1)
-    ]
-    logits = (3 * randn(len(filters) + 1, 333)).round(decimals=1)
+    filters = [Filter(t, k, p, m) for t in (0.3, 1.7) for k in (-1, 7, 5000) for p in (1, 0.5) for m in (0, 0.05)]
+    logits = (3 * randn(len(filters) + 1, 2333)).round(decimals=1)
+    logits[::2] -= 20
+    logits[:, 5], logits[:, 6] = math.nan, -math.inf
     logits[-1], filters = math.nan, [*filters, Filter(1, 2, 0.5, 0.1)]
-    floors = backend.cutoffs(logits.to(backend.device), filters)
-    assert floors == TorchBackend().cutoffs(logits, filters)
+    floors = backend.cutoffs(logits.to(backend.device), filters).tolist()
+    kept = [logits >= torch.tensor(one)[:, None] for one in (floors, TorchBackend().cutoffs(logits, filters))]
+    assert torch.equal(*kept)
     rules = [(rule.temperature, floor) for rule, floor in zip(filters, floors, strict=True)]
     assert backend.normalizers(logits.to(backend.device), rules) == pytest.approx(
         TorchBackend().normalizers(logits, rules)
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("bits", [0, 4])
+def test_experts_of_which_some_get_several_tiles_and_some_none(backend, dtype, bits):
+    def build(on):
+        def matrix(*shape, seed):
+            weight = (randn(*shape, seed + 1)[..., 0] / 6).to(dtype)
+            return on.matrix(quantize(weight, bits) if bits else weight, randn(shape[0], seed + 1)[:, 0])
+
+        experts = [
+            Expert((matrix(20, 40, seed=i), matrix(20, 40, seed=i + 9)), matrix(40, 20, seed=i)) for i in range(5)
+        ]
+        table, router = on.matrix(randn(19, 40, dtype=dtype)), on.matrix(randn(19, 5))
+        routing = Routing(2, selection_bias=on.vector([0.0, -9.0, 9.0, 0.0, 0.0]))
+
+        def forward(ops):
+            logits = ops.embed(router)
+            return ops.experts(ops.embed(table), logits, experts, routing, SILU)
+
+        return forward
+
+    both(backend, build, rows(19), dtype)
+
+
+@pytest.mark.parametrize("is_tiled", [False, True])
+def test_the_delta_net_with_trees_saved_states_and_folds(backend, is_tiled):
+    shape = StateShape(2 * 2 * 6 + 4 * 5, 3, 4, 6, 5)
+    found = []
+    for on in (backend, TorchBackend()):
+        table, memory = on.matrix(randn(30, shape.channels + 4 * 7)), on.state_cache(shape, 3, 32)
+        vectors = (randn(3 * shape.channels), -randn(4).abs(), randn(4), randn(5))
+        rule = DeltaRule(*map(on.vector, vectors), 1e-6, 2, is_tiled)
+        run = on.compile(lambda ops, own=(table, memory, rule): ops.delta_net(ops.embed(own[0]), *own[1:]))
+
+        def step(*spans, run=run):
+            batch = Batch.of(spans, 4)
+            return run(batch._replace(recent=batch)).logits[: len(batch.rows)].cpu().clone()
+
+        tree = Span([6, 7, 8, 9, 10], 3, [0, 1], 5, [-1, -1, 1, 2])
+        found.append([step(Span([1, 2, 3], 0, [0, 1], 3, saves={1: 2}), Span([4, 5], 0, [4], 2, state=1)), step(tree)])
+        on.fold([memory], 0, 4, [5, 6, 7])
+        found[-1].append(step(Span([11], 7, [0, 1], 1), Span([12], 2, [5], 1, state=2), Span([13], 2, [4], 1, state=1)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)

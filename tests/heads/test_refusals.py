@@ -95,7 +95,8 @@ def test_the_kept_states_count_against_the_hosts_memory(oracle_of, monkeypatch):
     capacity = Pair(Settings(eagle.model, eagle.draft), 1, {}).capacity(("cuda:0", "cuda:0"))
     assert 0 < capacity.kv_tokens * 3 * 48 * 2 <= 1e6
 
-    monkeypatch.setattr("saguaro.launch.arrangement.gpu_count", lambda: 2)
+    monkeypatch.setattr("saguaro.machine.gpus.gpu_count", lambda: 2)
+    monkeypatch.setattr("saguaro.machine.gpus.problem_of", lambda gpu, backend: None)
     assert Pair(Settings(assistant.model, assistant.draft), 1, {}).options() == [("cuda:0", "cuda:0")]
 
 

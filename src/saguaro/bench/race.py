@@ -14,7 +14,8 @@ from saguaro.engine.intake import Prompt
 from saguaro.launch.assembly import assemble
 from saguaro.launch.models import Shelf
 from saguaro.machine import placement
-from saguaro.machine.hardware import Hardware, gpu_count
+from saguaro.machine.gpus import usable_devices
+from saguaro.machine.hardware import Hardware
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
 from saguaro.tuning.choice import likeliest_for_ssd
@@ -44,7 +45,7 @@ def line_up(
     client = stack.enter_context(httpx.Client(timeout=3600))
     others: list[Contestant] = [Peer(name, url, client) for name, url in peers.items()]
     settings = replace(settings, enable_prefix_caching=False)
-    on = likeliest_for_ssd(placement.devices(settings, gpu_count()))
+    on = likeliest_for_ssd(usable_devices(settings))
     split = placement.side_by_side(settings, Hardware.detect(), on)
     target, draft = split.target, split.draft
     both = target.threads + draft.threads if settings.threads else None

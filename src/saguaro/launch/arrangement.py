@@ -11,7 +11,7 @@ from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, Footprint, fit, free_bytes
 from saguaro.launch.models import Model, Shelf, draft_model, open_draft, open_target, taps_of, target_model
 from saguaro.machine import placement
-from saguaro.machine.hardware import gpu_count
+from saguaro.machine.gpus import usable_devices
 from saguaro.machine.placement import Devices, Layout, Place
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.heads.dflash import DFlash
@@ -98,7 +98,7 @@ class Pair:
 
     def options(self) -> list[Devices]:
         """The placements that fit, all with the target on the first device that holds it."""
-        allowed = placement.devices(self.settings, gpu_count(), self.local_ranks)
+        allowed = usable_devices(self.settings, self.local_ranks)
         if self.taps.reads_cache:
             allowed = list(dict.fromkeys((device, device) for device, _ in allowed))
         fitting: list[Devices] = []

@@ -19,6 +19,8 @@ IDLE_PREFIX_BYTES = 256 << 20
 GPU_WORKSPACE_BYTES = 2 << 30
 # Rows in a pass. The products gain nothing from more, and sequences that decode would wait longer.
 CPU_ROWS, GPU_ROWS = 256, 2048
+# A draft's pass has no more than the largest CUDA graph. A larger step is cut into several, which all run as graphs.
+MOST_DRAFT_PASS_ROWS = 512
 # Resume points that stay at least: a system prompt's, and those of the last two turns.
 LEAST_RESUME_POINTS = 3
 # The most slots for the branches of a draft with windows or states, where a slot may take a megabyte.

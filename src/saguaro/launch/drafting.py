@@ -18,7 +18,7 @@ from saguaro.drafters.shortcut import ShortcutDrafter, ShortcutTranslatingDrafte
 from saguaro.drafters.translating import TranslatingDrafter
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch import plugins
-from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, Capacity
+from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, MOST_DRAFT_PASS_ROWS, Capacity
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
 from saguaro.machine.placement import Place, is_gpu
 from saguaro.models.sources import open_model
@@ -140,7 +140,7 @@ def _drafter(
     settings, capacity = setup.settings, setup.capacity
     model = model or draft_model(settings, open_draft(settings, setup.source), setup.place.device)
     runner = model.runner(setup.place, model.pool(capacity, branch_tokens(settings)), target)
-    coupling, vocab, most_rows = make_coupling(settings), setup.vocab, capacity.max_rows
+    coupling, vocab, most_rows = make_coupling(settings), setup.vocab, min(capacity.max_rows, MOST_DRAFT_PASS_ROWS)
     match runner:
         case SteppingRunner():
             return HeadDrafter(runner, coupling, vocab, most_rows)

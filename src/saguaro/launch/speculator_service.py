@@ -11,7 +11,8 @@ from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit, free_bytes
 from saguaro.launch.models import draft_model, load_vocabulary, open_draft, taps_of
 from saguaro.machine import placement
-from saguaro.machine.hardware import Hardware, gpu_count
+from saguaro.machine.gpus import usable_devices
+from saguaro.machine.hardware import Hardware
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.sources import open_model
 from saguaro.speculation import worker
@@ -26,7 +27,7 @@ class Service:
         """`settings.model` is the draft, and `device` and `threads` are its own. A head needs its `target`."""
         self._settings = settings = replace(settings, draft=settings.model, draft_revision=settings.revision)
         drafting.check_plugins(settings)
-        device = placement.devices(settings, gpu_count())[0][0]
+        device = usable_devices(settings)[0][0]
         self._place = placement.taking_turns(settings, Hardware.detect(), (device, device)).draft
         self._target = open_model(target, token=settings.hf_token) if target else None
         self._model, self._capacity = None, Capacity(0, 0, 0, None)

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 # Float32, [rows, vocab]: a numpy array or a torch tensor, whichever the back end makes without a copy.
 # Callers use only what the two share: shape, indexing, arithmetic and tolist.
 Logits = Any
+# Float64, [rows], and likewise. A device keeps them to itself unless asked for a list.
+Floors = Any
 # Its handle to activations, [rows, width].
 T = TypeVar("T")
 # Replaces a tensor, in place, with its sum over the ranks.
@@ -42,12 +44,18 @@ class Filter(NamedTuple):
     min_p: float
 
 
+NO_FILTER = Filter(1.0, 0, 1.0, 0.0)
+
+
 class Draws(NamedTuple):
     """How to draw from each row."""
 
     temperatures: Doubles  # scale the noise; 0 adds none
-    floors: Doubles  # lower logits are out
+    floors: Floors  # lower logits are out
     keys: NDArray[np.uint64]  # name the noise; see ops/noise.py
+
+    def without_floors(self) -> "Draws":
+        return self._replace(floors=np.full(len(self.keys), -np.inf))
 
     @staticmethod
     def greedy(rows: int) -> "Draws":
@@ -62,6 +70,12 @@ class Penalties(NamedTuple):
     tokens: NDArray[np.int32]  # [sequences, width]: the distinct tokens of each history
     counts: NDArray[np.float32]  # how often each was generated; 0 if it is only in the prompt
     amounts: NDArray[np.float32]  # [sequences, 3]: the repetition, frequency and presence penalties
+
+
+class Biases(NamedTuple):
+    owners: Ints  # [rows]: each row's list, or -1 for none
+    tokens: Ints  # [lists, width]: distinct, and padded with -1
+    amounts: NDArray[np.float32]
 
 
 class Ranking(NamedTuple):
@@ -167,16 +181,16 @@ class Backend(Protocol):
         One row of tokens may serve for all. A token gets the highest of its columns, or minus infinity.
         """
 
-    def bias(self, logits: Logits, rows: Ints, tokens: Ints, amounts: NDArray[np.float32]) -> None:
-        """Adds an amount to each of these distinct tokens, in each of these rows."""
+    def bias(self, logits: Logits, biases: Biases) -> None:
+        """Adds an amount to each token of a row's list."""
 
     def penalize(self, logits: Logits, penalties: Penalties) -> None:
         """Applies the three penalties in place."""
 
-    def keep(self, logits: Logits, row: int, allowed: NDArray[np.bool_]) -> None:
-        """Bans every other token in one row."""
+    def keep(self, logits: Logits, rows: Ints, allowed: Flags) -> None:
+        """Bans every other token in these rows. `allowed` is [rows, vocab]."""
 
-    def cutoffs(self, logits: Logits, filters: Sequence[Filter]) -> list[float]:
+    def cutoffs(self, logits: Logits, filters: Sequence[Filter]) -> Floors:
         """Each row's floor under min-p, then top-k, then top-p. Tied tokens stay or go together."""
 
     def normalizers(self, logits: Logits, rules: Sequence[tuple[float, float]]) -> list[float]:
@@ -184,3 +198,6 @@ class Backend(Protocol):
 
     def draw(self, logits: Logits, draws: Draws, count: int) -> Ranking:
         """Ranks by logit + temperature * Gumbel noise, so the first is a sample. Ties go to the lower id."""
+
+    def draw_and_rank(self, logits: Logits, draws: Draws, count: int) -> tuple[Ints, Ranking]:
+        """Each row's sample, and its ranking under the same noise but with no floor."""

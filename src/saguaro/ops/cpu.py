@@ -18,7 +18,7 @@ from saguaro.errors import OptionError
 from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Cache, Matrix, Memory, Value
-from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Penalties, Ranking
+from saguaro.ops.backend import Biases, Draws, Filter, Forward, Outputs, Penalties, Ranking
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu_memory import Arena, zeros
 from saguaro.ops.recorder import Recorder
@@ -131,17 +131,20 @@ class CpuBackend:
             self._machine.spread(logits, tokens, out)
         return out
 
-    def bias(self, logits: Floats, rows: Ints, tokens: Ints, amounts: Floats) -> None:
-        logits[rows[:, None], tokens] += amounts
+    def bias(self, logits: Floats, biases: Biases) -> None:
+        for owner, (tokens, amounts) in enumerate(zip(biases.tokens, biases.amounts, strict=True)):
+            rows = np.flatnonzero(biases.owners == owner)
+            logits[rows[:, None], tokens[tokens >= 0]] += amounts[tokens >= 0]
 
     def penalize(self, logits: Floats, penalties: Penalties) -> None:
         self._machine.penalize(logits, *penalties)
 
-    def keep(self, logits: Floats, row: int, allowed: NDArray[np.bool_]) -> None:
-        logits[row] = np.where(allowed, logits[row], -np.inf)
+    def keep(self, logits: Floats, rows: Ints, allowed: Flags) -> None:
+        for row, own in zip(rows.tolist(), allowed, strict=True):
+            logits[row] = np.where(own, logits[row], -np.inf)
 
-    def cutoffs(self, logits: Floats, filters: Sequence[Filter]) -> list[float]:
-        return self._machine.cutoffs(logits, filters)
+    def cutoffs(self, logits: Floats, filters: Sequence[Filter]) -> Doubles:
+        return np.array(self._machine.cutoffs(logits, filters))
 
     def normalizers(self, logits: Floats, rules: Sequence[tuple[float, float]]) -> list[float]:
         return self._machine.normalizers(logits, rules)
@@ -151,3 +154,6 @@ class CpuBackend:
         ranking = Ranking(np.empty(shape, np.int64), np.empty(shape, np.float32))
         self._machine.draw(logits, *draws, *ranking)
         return ranking
+
+    def draw_and_rank(self, logits: Floats, draws: Draws, count: int) -> tuple[Ints, Ranking]:
+        return self.draw(logits, draws, 1).tokens[:, 0], self.draw(logits, draws.without_floors(), count)

@@ -14,11 +14,12 @@ from torch.nn import functional
 from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch
 from saguaro.ops import reference_experts, reference_mixers
-from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Penalties, Ranking, Reduce
+from saguaro.ops.backend import Biases, Draws, Filter, Floors, Forward, Outputs, Penalties, Ranking, Reduce
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.reference_mixers import Memory
 from saguaro.ops.reference_noise import gumbel
 from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, KvShape, Matrix, Routing, StateShape
+from saguaro.ops.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -148,9 +149,10 @@ class TorchBackend:
             cache.fold(state, position, slots)
 
     def copy_states(self, caches: Sequence[Memory], sources: Sequence[int], destinations: Sequence[int]) -> None:
+        origin, end = self._on_device(np.array(sources), np.array(destinations))
         for cache in caches:
-            cache.inputs[list(destinations)] = cache.inputs[list(sources)]
-            cache.matrices[list(destinations)] = cache.matrices[list(sources)]
+            cache.inputs[end] = cache.inputs[origin]
+            cache.matrices[end] = cache.matrices[origin]
 
     def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
         def run(batch: Batch) -> Outputs:
@@ -179,21 +181,25 @@ class TorchBackend:
         blank = logits.new_full((len(logits), vocab + 1), -math.inf)
         return blank.scatter_reduce_(1, columns, logits, "amax")[:, :vocab]
 
-    def bias(self, logits: Tensor, rows: Ints, tokens: Ints, amounts: NDArray[np.float32]) -> None:
-        which, where, added = self._on_device(rows, tokens, amounts)
-        logits[which[:, None], where] += added
+    def bias(self, logits: Tensor, biases: Biases) -> None:
+        owners, tokens, amounts = self._on_device(*biases)
+        # Whatever is no entry adds zero to the first token.
+        is_entry = (tokens[owners] >= 0) & (owners >= 0)[:, None]
+        logits.scatter_add_(1, tokens[owners] * is_entry, amounts[owners].masked_fill(~is_entry, 0))
 
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         logits.copy_(_penalized(logits, *self._on_device(*penalties)))
 
     def _on_device(self, *arrays: NDArray[np.generic]) -> list[Tensor]:
-        return [torch.from_numpy(array).to(self.device, non_blocking=True) for array in arrays]
+        return [upload(array, self.device) for array in arrays]
 
-    def keep(self, logits: Tensor, row: int, allowed: NDArray[np.bool_]) -> None:
-        logits[row].masked_fill_(torch.from_numpy(~allowed).to(logits.device, non_blocking=True), -math.inf)
+    def keep(self, logits: Tensor, rows: Ints, allowed: Flags) -> None:
+        which, packed, masks = self._on_device(rows, np.packbits(allowed, 1), 128 >> np.arange(8, dtype=np.uint8))
+        is_banned = ((packed[..., None] & masks) == 0).flatten(1)[:, : logits.shape[1]]
+        logits[which] = logits[which].masked_fill(is_banned, -math.inf)
 
-    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
-        return [_cutoff(row, rule) for row, rule in zip(_exact(logits), filters, strict=True)]
+    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> Floors:
+        return np.array([_cutoff(row, rule) for row, rule in zip(_exact(logits), filters, strict=True)])
 
     def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
         return [
@@ -210,6 +216,9 @@ class TorchBackend:
         scores = functional.pad(scores, (0, max(0, count - scores.shape[1])), value=-math.inf)
         best, tokens = (x[:, :count] for x in scores.sort(descending=True, stable=True))
         return Ranking(tokens.masked_fill(best == -math.inf, -1).numpy(), best.float().numpy())
+
+    def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
+        return self.draw(logits, draws, 1).tokens[:, 0], self.draw(logits, draws.without_floors(), count)
 
 
 def _chosen(scores: Tensor, groups: Tensor, quotas: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from saguaro.errors import RankError
 SILENCE_S = 30.0
 JOIN_S = 300.0
 _PULSE_S, _ABORT_S = 0.2, 2.0
+# A rank that has died shows in the pulse within this time.
+_BLAME_S = 1.0
 # Most rounds fit, and then take one broadcast. The length comes first.
 _FIRST_BYTES = 4096
 _LENGTH = struct.Struct("<Q")
@@ -67,7 +69,7 @@ class Group:
     def all_reduce(self, x: Tensor) -> None:
         if not x.numel():
             return
-        with self._watched():
+        with self._watched(uses_nccl=x.is_cuda):
             if x.is_cuda:
                 self._on(x).allreduce([x]).wait()
                 return
@@ -80,7 +82,7 @@ class Group:
         """Every rank's tensor on rank 0, and none elsewhere. They have one shape."""
         parts = [] if self.rank else list(x.new_empty(self.size, *x.shape))
         if x.numel():
-            with self._watched():
+            with self._watched(uses_nccl=x.is_cuda):
                 self._on(x).gather([parts] if parts else [], [x], distributed.GatherOptions()).wait()
                 if x.is_cuda and parts:  # a pass that was cut short must not be taken for a result
                     torch.cuda.current_stream(x.device).synchronize()
@@ -136,11 +138,21 @@ class Group:
         self._on_end(self._lost if running else None)
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _watched(self, uses_nccl: bool = False) -> Iterator[None]:
+        """Gloo fails only when a peer is gone. NCCL has many faults of its own, so the pulse is asked which it is."""
         self.check()
         try:
             yield
         except RuntimeError as error:
+            if uses_nccl:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._lost, _BLAME_S)
+                self.check()
+                cause = " ".join(str(error).split())
+                self._lost = RankError(
+                    f"NCCL failed on rank {self.rank} of {self.size}, though no rank has died: {cause}"
+                )
+                raise self._lost from error
             self._lost = RankError(
                 f"rank {self.rank} of {self.size} lost another rank, which died or stopped answering; "
                 "the model cannot run without it"

@@ -34,10 +34,11 @@ class Rejection:
             return Guesses(*backend.draw(logits, Draws.greedy(len(logits)), candidates), np.full(len(logits), None))
         count = max(candidates, SUPPORT) if draws.temperatures.any() else candidates
         tokens, scores = backend.draw(logits, Draws.greedy(len(logits)), count)
+        floors = draws.floors.tolist()
         choices, distributions = tokens[:, 0].copy(), np.full(len(logits), None)
         for row in np.flatnonzero((draws.temperatures > 0) & (choices >= 0)).tolist():
             level, fan_outs = int(proposing.levels[row]), proposing.fan_outs[sites.owners[row]]
-            kept = scores[row][(scores[row] >= draws.floors[row]) & (tokens[row] >= 0)][:SUPPORT].astype(np.float64)
+            kept = scores[row][(scores[row] >= floors[row]) & (tokens[row] >= 0)][:SUPPORT].astype(np.float64)
             weights = np.exp((kept - kept[0]) / draws.temperatures[row])
             q = saguaro_sampling.reshape(weights, fan_outs[level] if level < len(fan_outs) else 0, self._c)
             # A position may be drafted again in a later round. Keying the draw by where the proposal starts

@@ -23,8 +23,7 @@ class SharedNoise:
         if not any(sampler.rules.filters for sampler in sites.samplers):
             return Guesses(*backend.draw(logits, draws, candidates), np.full(len(logits), None))
         # The target's filters keep other tokens than the draft's, so candidates are ranked unfiltered.
-        ranking = backend.draw(logits, draws._replace(floors=np.full(len(logits), -np.inf)), candidates)
-        return Guesses.choosing(backend.draw(logits, draws, 1).tokens[:, 0], ranking)
+        return Guesses.choosing(*backend.draw_and_rank(logits, draws, candidates))
 
     def decide(self, backend: Backend, logits: Logits, sites: Sites, drafted: Mapping[int, Drafted]) -> list[int]:
         tokens: list[int] = backend.draw(logits, prepare(backend, logits, sites), 1).tokens[:, 0].tolist()

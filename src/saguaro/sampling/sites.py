@@ -1,7 +1,7 @@
 """The places at which the rows of a pass choose a token, and the adjustments that their logits get there."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from saguaro.arrays import Ints
 from saguaro.kv.trees import lineage
-from saguaro.ops.backend import Backend, Draws, Filter, Logits, Penalties
+from saguaro.ops.backend import NO_FILTER, Backend, Biases, Draws, Filter, Logits, Penalties
 from saguaro.ops.noise import derive_each
 from saguaro.sampling.state import Sampler, Stream
 
@@ -45,26 +45,39 @@ class Sites:
 
 def prepare(backend: Backend, logits: Logits, sites: Sites) -> Draws:
     """Applies bias, then penalties, then bans, in place. Returns the draws that sample each row as the target does."""
-    for owner, sampler in enumerate(sites.samplers):
-        if bias := sampler.rules.logit_bias:
-            _add(backend, logits, np.flatnonzero(sites.owners == owner), list(bias), list(bias.values()))
+    rules = [sampler.rules for sampler in sites.samplers]
+    _bias(backend, logits, sites.owners, [one.logit_bias for one in rules])
     if any(sampler.history is not None for sampler in sites.samplers):
         backend.penalize(logits, _penalties(sites))
-    for owner, sampler in enumerate(sites.samplers):
-        rules = sampler.rules
-        if sampler.parsed is not None:
-            for row in np.flatnonzero(sites.owners == owner).tolist():
-                backend.keep(logits, row, sampler.parsed.along(sites.path(row)).allowed(logits.shape[1], rules.end_ids))
-        if rules.end_ids and sampler.position < rules.first_end:
-            early = np.flatnonzero((sites.owners == owner) & (sites.depths < rules.first_end - sampler.position))
-            _add(backend, logits, early, rules.end_ids, [-math.inf] * len(rules.end_ids))
+    if any(sampler.parsed is not None for sampler in sites.samplers):
+        _follow_grammars(backend, logits, sites)
+    # Under min_tokens, this many more tokens must come before an end.
+    lacking = [sampler.rules.first_end - sampler.position for sampler in sites.samplers]
+    if max(lacking) > 0:
+        early = np.where(sites.depths < np.array(lacking)[sites.owners], sites.owners, -1)
+        _bias(backend, logits, early, [dict.fromkeys(one.end_ids, -math.inf) for one in rules])
     return _draws(backend, logits, sites)
 
 
-def _add(backend: Backend, logits: Logits, rows: Ints, tokens: Sequence[int], amounts: Sequence[float]) -> None:
-    ids = np.array(tokens)
-    known = ids < logits.shape[1]  # a draft may lack the target's padding tokens
-    backend.bias(logits, rows, ids[known].astype(np.int64), np.array(amounts, np.float32)[known])
+def _bias(backend: Backend, logits: Logits, owners: Ints, by_owner: Sequence[Mapping[int, float]]) -> None:
+    if not any(by_owner):
+        return
+    shape = (len(by_owner), max(map(len, by_owner)))
+    tokens, amounts = np.full(shape, -1), np.zeros(shape, np.float32)
+    for owner, own in enumerate(by_owner):
+        tokens[owner, : len(own)], amounts[owner, : len(own)] = list(own), list(own.values())
+    tokens[tokens >= logits.shape[1]] = -1  # a draft may lack the target's padding tokens
+    backend.bias(logits, Biases(owners, tokens, amounts))
+
+
+def _follow_grammars(backend: Backend, logits: Logits, sites: Sites) -> None:
+    masks = {}
+    for row, owner in enumerate(sites.owners.tolist()):
+        sampler = sites.samplers[owner]
+        if sampler.parsed is not None:
+            masks[row] = sampler.parsed.along(sites.path(row)).allowed(logits.shape[1], sampler.rules.end_ids)
+    if masks:
+        backend.keep(logits, np.array(list(masks)), np.stack(list(masks.values())))
 
 
 def _penalties(sites: Sites) -> Penalties:
@@ -85,11 +98,11 @@ def _draws(backend: Backend, logits: Logits, sites: Sites) -> Draws:
     if not any(one.temperature for one in rules):
         return Draws.greedy(len(owners))
     floors = np.full(len(owners), -np.inf)
-    filters = [Filter(one.temperature, one.top_k, one.top_p, one.min_p) if one.filters else None for one in rules]
-    if any(filters):
-        filtered = {row: own for row, owner in enumerate(owners.tolist()) if (own := filters[owner])}
-        if filtered:
-            floors[list(filtered)] = backend.cutoffs(rows_of(logits, list(filtered)), list(filtered.values()))
+    if any(one.filters for one in rules):
+        filters = [
+            Filter(one.temperature, one.top_k, one.top_p, one.min_p) if one.filters else NO_FILTER for one in rules
+        ]
+        floors = backend.cutoffs(logits, [filters[owner] for owner in owners.tolist()])
     positions = np.array([sampler.position for sampler in sites.samplers])[owners] + sites.depths
     keys = derive_each(np.array([one.key for one in rules], np.uint64)[owners], len(Stream) * positions + Stream.TARGET)
     return Draws(np.array([one.temperature for one in rules], np.float64)[owners], floors, keys)

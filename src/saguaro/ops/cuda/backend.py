@@ -1,28 +1,56 @@
 """The back end for a GPU. It is not batch-invariant: cuBLAS and the split over keys both follow the number of rows."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from saguaro.arrays import Ints
 from saguaro.kv.batch import Batch
 from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Ranking
 from saguaro.ops.blocks import Blocks
-from saguaro.ops.cuda import draw
+from saguaro.ops.cuda import draw, recurrence
+from saguaro.ops.cuda.capture import GATE
+from saguaro.ops.cuda.experts import Banks
+from saguaro.ops.cuda.filters import cutoffs
 from saguaro.ops.cuda.graphs import OnDevice, Passes
 from saguaro.ops.cuda.inputs import Inputs
 from saguaro.ops.cuda.ops import CudaOps
 from saguaro.ops.cuda.product import QuantizedMatrix
 from saguaro.ops.reference import PlainMatrix, TorchBackend
+from saguaro.ops.reference_mixers import Memory
+from saguaro.ops.transfers import download, upload
 
-# Rows that are filtered together. Each takes several float64 copies of the vocabulary.
+# Rows that are normalised together. Each takes several float64 copies of the vocabulary.
 _EXACT_ROWS = 32
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _device_work(method: Method) -> Method:
+    @functools.wraps(method)
+    def wrapped(backend: "CudaBackend", *arguments: Any) -> Any:
+        with backend.working():
+            return method(backend, *arguments)
+
+    return cast(Method, wrapped)
 
 
 class CudaBackend(TorchBackend):
     """It works on the calling thread's current stream."""
+
+    # In plain torch these are a few kernels for a whole batch, and none makes the host wait.
+    bias = _device_work(TorchBackend.bias)
+    penalize = _device_work(TorchBackend.penalize)
+    keep = _device_work(TorchBackend.keep)
+    spread = _device_work(TorchBackend.spread)
+    copy_slots = _device_work(TorchBackend.copy_slots)
+    copy_states = _device_work(TorchBackend.copy_states)
 
     def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> PlainMatrix | QuantizedMatrix:
         if isinstance(weight, Blocks):
@@ -35,52 +63,58 @@ class CudaBackend(TorchBackend):
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float16
         # cuDNN's attention would build a plan for every new length of prompt.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        banks: dict[int, Banks] = {}
 
         def on_device(inputs: Inputs) -> OnDevice:
-            ops = CudaOps(inputs, dtype)
+            ops = CudaOps(inputs, dtype, banks)
             logits = forward(ops).tensor
             return OnDevice(logits, torch.cat(ops.emitted, 1) if ops.emitted else None)
 
-        with self._current():
+        with GATE.capturing(), self._current():
             passes = Passes(on_device, self.device, state_width)
 
         def run(batch: Batch) -> Outputs:
-            with self._current():
+            with self.working():
                 logits, states = passes(batch)
-            return Outputs(logits, None if states is None else states.to("cpu", copy=True).numpy())
+                return Outputs(logits, None if states is None else download(states))
 
         return run
 
-    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> list[float]:
-        return self._by_rows(_cutoffs, logits, filters)
+    @_device_work
+    def fold(self, caches: Sequence[Memory], state: int, position: int, slots: Sequence[int]) -> None:
+        recurrence.fold(caches, state, position, slots)
 
+    @_device_work
+    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> Tensor:
+        return cutoffs(logits, filters)
+
+    @_device_work
     def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
-        return self._by_rows(_normalizers, logits, rules)
-
-    def draw(self, logits: Tensor, draws: Draws, count: int) -> Ranking:
-        with self._current():
-            return draw.draw(logits, draws, count)
-
-    def _by_rows(self, op: Callable[..., Tensor], logits: Tensor, rules: Sequence[Sequence[float]]) -> list[float]:
-        """`op` takes float64 logits, in which NaN is a token that cannot be drawn, and a column for each field."""
-        table = torch.tensor(rules, dtype=torch.float64).to(self.device, non_blocking=True)
+        table = upload(np.array(rules, np.float64), self.device)
         parts = zip(logits.split(_EXACT_ROWS), table.split(_EXACT_ROWS), strict=True)
-        found = [op(x.double().nan_to_num(-math.inf, math.inf, -math.inf), *own.split(1, 1)) for x, own in parts]
-        return torch.cat(found).tolist()
+        found: list[float] = download(torch.cat([_normalizers(x, *own.split(1, 1)) for x, own in parts])).tolist()
+        return found
+
+    @_device_work
+    def draw(self, logits: Tensor, draws: Draws, count: int) -> Ranking:
+        return draw.read(draw.rank(logits, draws, count))
+
+    @_device_work
+    def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
+        both = [draw.rank(logits, draws, 1), draw.rank(logits, draws.without_floors(), count)]
+        tokens, scores = draw.read(torch.cat(both, 1))
+        return tokens[:, 0], Ranking(tokens[:, 1:], scores[:, 1:])
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        with GATE.working(), self._current():
+            yield
 
     def _current(self) -> contextlib.AbstractContextManager[object]:
         """Triton launches on the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
 
 
-def _cutoffs(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    ranked = logits.sort(descending=True).values
-    least = (ranked[:, :1] + temperature * min_p.log()).float()
-    kth = ranked.gather(1, (top_k.long().clamp(0, ranked.shape[1]) - 1) % ranked.shape[1])
-    kept = (ranked >= kth) & ~(ranked < least)
-    short = (ranked.masked_fill(~kept, -math.inf).div(temperature).softmax(1).cumsum(1) < top_p) | (top_p == 1)
-    return ranked.gather(1, torch.minimum(short.sum(1), kept.sum(1) - 1)[:, None])[:, 0]
-
-
 def _normalizers(logits: Tensor, temperature: Tensor, floor: Tensor) -> Tensor:
-    return temperature[:, 0] * (logits.masked_fill(logits < floor, -math.inf) / temperature).logsumexp(1)
+    exact = logits.double().nan_to_num(-math.inf, math.inf, -math.inf)
+    return temperature[:, 0] * (exact.masked_fill(exact < floor, -math.inf) / temperature).logsumexp(1)

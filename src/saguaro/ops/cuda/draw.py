@@ -8,6 +8,7 @@ from torch import Tensor
 
 from saguaro.ops import noise
 from saguaro.ops.backend import Draws, Ranking
+from saguaro.ops.transfers import download, upload
 
 _CHUNK = 1024
 _STEP = tl.constexpr(noise.STEP)
@@ -26,16 +27,17 @@ def _gumbel(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["logits", "stride", "vocab", "count"])
 def _rank_chunks(
-    logits: tl.tensor, rules: tl.tensor, ranked: tl.tensor, stride: int, vocab: int, count: int, CHUNK: tl.constexpr
-) -> None:
+    logits: tl.tensor, rules: tl.tensor, floors: tl.tensor, ranked: tl.tensor, stride: int, vocab: int, count: int,
+    CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
     row, chunk = tl.program_id(0), tl.program_id(1)
     tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-    temperature = tl.load(rules + 3 * row).to(tl.float64, bitcast=True)
-    floor = tl.load(rules + 3 * row + 1).to(tl.float64, bitcast=True)
+    temperature = tl.load(rules + 2 * row).to(tl.float64, bitcast=True)
+    floor = tl.load(floors + row)
     scores = tl.load(logits + row.to(tl.int64) * stride + tokens, tokens < vocab, float("-inf")).to(tl.float64)
     scores = tl.where(scores >= floor, scores, float("-inf"))  # which also rules NaN out
     if temperature > 0:
-        scores += temperature * _gumbel(tl.load(rules + 3 * row + 2).to(tl.uint64, bitcast=True), tokens)
+        scores += temperature * _gumbel(tl.load(rules + 2 * row + 1).to(tl.uint64, bitcast=True), tokens)
     to = ranked + 2 * (row * tl.num_programs(1) + chunk) * count
     for place in range(count):
         best, at = tl.max(scores, 0, return_indices=True)
@@ -56,14 +58,18 @@ def _merge(ranked: tl.tensor, out: tl.tensor, chunks: int, count: int, BLOCK: tl
         heads += tl.where(lanes == at, 2, 0)
 
 
-def draw(logits: Tensor, draws: Draws, count: int) -> Ranking:
-    """Reading the result is the only wait for the device in a draft step or a verification."""
-    (rows, vocab), chunks = logits.shape, triton.cdiv(logits.shape[1], _CHUNK)
-    table = torch.from_numpy(np.stack([column.view(np.int64) for column in draws], 1))
-    # Pairs of a score and a token.
+def rank(logits: Tensor, draws: Draws, count: int) -> Tensor:
+    """[rows, count, 2]: pairs of a score and a token, which stay on the device."""
+    (rows, vocab), chunks, device = logits.shape, triton.cdiv(logits.shape[1], _CHUNK), logits.device
+    rules = upload(np.stack([draws.temperatures.view(np.int64), draws.keys.view(np.int64)], 1), device)
+    floors = draws.floors if isinstance(draws.floors, Tensor) else upload(draws.floors, device)
     ranked, out = (logits.new_empty(rows, length, 2, dtype=torch.float64) for length in (chunks * count, count))
-    on_device = table.to(logits.device, non_blocking=True)
-    _rank_chunks[(rows, chunks)](logits, on_device, ranked, logits.stride(0), vocab, count, _CHUNK)
+    _rank_chunks[(rows, chunks)](logits, rules, floors, ranked, logits.stride(0), vocab, count, _CHUNK)
     _merge[(rows,)](ranked, out, chunks, count, triton.next_power_of_2(chunks))
-    scores, tokens = out.cpu().numpy().transpose(2, 0, 1)
+    return out
+
+
+def read(pairs: Tensor) -> Ranking:
+    """This is the only wait for the device in a draft step or a verification."""
+    scores, tokens = download(pairs).transpose(2, 0, 1)
     return Ranking(np.where(scores > -np.inf, tokens, -1).astype(np.int64), scores.astype(np.float32))

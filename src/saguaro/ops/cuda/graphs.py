@@ -12,6 +12,7 @@ from torch import Tensor
 from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, Batch
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.ops.cuda.inputs import Inputs, NeedsHost, Prompt, Sizes
+from saguaro.ops.transfers import staged, upload
 
 # Decoding, verification and draft steps are all just rows, so they share these.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -19,6 +20,8 @@ BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 TABLE_ENTRIES = 1 << 18
 # From this many rows of one prompt on, gathering its keys for flash attention costs little.
 PROMPT_ROWS = 128
+
+_ONLY_PADDING = Batch.of([], PAGE_SIZE)._replace(recent=Batch.of([], PAGE_SIZE))
 
 
 class OnDevice(NamedTuple):
@@ -31,14 +34,15 @@ class Passes:
 
     def __init__(self, run: Callable[[Inputs], OnDevice], device: torch.device, state_width: int = 0) -> None:
         self._run, self._device = run, device
-        self._buffer = torch.zeros(_sizes(BUCKETS[-1]).starts[-1] + TABLE_ENTRIES, dtype=torch.int32, device=device)
+        size = _sizes(BUCKETS[-1]).starts[-1] + TABLE_ENTRIES
+        self._buffer, self._recent_buffer = (torch.zeros(size, dtype=torch.int32, device=device) for _ in range(2))
         self._given_states = torch.zeros(BUCKETS[-1], state_width, device=device)
         self._logits = torch.empty(0)
         self._emitted: Tensor | None = None
         # Without a GPU a replay is a call that, like a graph, sees nothing but the buffer.
         self._replays: dict[int, Callable[[], None]] = {bucket: partial(self._fixed, bucket) for bucket in BUCKETS}
         try:
-            self._load(Batch.of([], PAGE_SIZE), 1)
+            self._load(_ONLY_PADDING, 1)
             self._run(self._loaded(1))
         except NeedsHost:
             self._replays = {}
@@ -54,21 +58,25 @@ class Passes:
             emitted = None if self._emitted is None else self._emitted[:bucket]
             return OnDevice(self._logits[: len(batch.outputs)], emitted)
         sizes = Sizes(len(batch.rows), prompts[0].rows.start if prompts else len(batch.rows), len(batch.outputs))
-        inputs = sizes.unpack(torch.from_numpy(sizes.pack(batch)).to(self._device), prompts, batch)
+        inputs = sizes.unpack(upload(sizes.pack(batch), self._device), prompts, batch)
+        if batch.recent is not None:
+            inputs = replace(inputs, recent=sizes.unpack(upload(sizes.pack(batch.recent), self._device)))
         if batch.states is not None:
-            inputs = replace(inputs, states=torch.tensor(batch.states, device=self._device))
+            inputs = replace(inputs, states=upload(batch.states, self._device))
         logits, emitted = self._run(inputs)
         return OnDevice(logits.float(), emitted)
 
     def _load(self, batch: Batch, bucket: int) -> None:
-        packed = torch.from_numpy(_sizes(bucket).pack(batch))
-        # The driver has staged pageable memory by the time this returns, so it need not outlive the call.
-        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+        for buffer, own in ((self._buffer, batch), (self._recent_buffer, batch.recent)):
+            if own is not None:
+                packed = staged(_sizes(bucket).pack(own), self._device)
+                buffer[: len(packed)].copy_(packed, non_blocking=True)
         if batch.states is not None:
-            self._given_states[: len(batch.states)].copy_(torch.from_numpy(batch.states), non_blocking=True)
+            self._given_states[: len(batch.states)].copy_(staged(batch.states, self._device), non_blocking=True)
 
     def _loaded(self, bucket: int) -> Inputs:
-        return replace(_sizes(bucket).unpack(self._buffer), states=self._given_states[:bucket])
+        whole, recent = map(_sizes(bucket).unpack, (self._buffer, self._recent_buffer))
+        return replace(whole, states=self._given_states[:bucket], recent=recent)
 
     def _fixed(self, bucket: int) -> None:
         logits, emitted = self._run(self._loaded(bucket))
@@ -87,7 +95,7 @@ class Passes:
         torch.cuda.synchronize(self._device)
         for bucket in reversed(BUCKETS):
             with torch.cuda.stream(stream):
-                self._load(Batch.of([], PAGE_SIZE), bucket)
+                self._load(_ONLY_PADDING, bucket)
                 self._fixed(bucket)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
@@ -105,7 +113,7 @@ class Passes:
         breaks = np.flatnonzero(is_break) + start + 1
         runs = list(map(slice, [start, *breaks.tolist()], [*breaks.tolist(), len(rows)]))
         first = next((index for index, run in enumerate(runs) if run.stop - run.start >= PROMPT_ROWS), len(runs))
-        slots = [torch.from_numpy(batch.visible_slots(run.stop - 1)).to(self._device) for run in runs[first:]]
+        slots = [upload(batch.visible_slots(run.stop - 1), self._device) for run in runs[first:]]
         return tuple(map(Prompt, runs[first:], slots))
 
 

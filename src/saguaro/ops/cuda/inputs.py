@@ -18,6 +18,7 @@ FIELDS = tl.constexpr(columns.FIELDS)
 POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT = map(
     tl.constexpr, (columns.POSITION, columns.SLOT, columns.PAGES_AT, columns.SHARED, columns.PRIVATE_AT)
 )
+STATE, SETTLED, SAVE = map(tl.constexpr, (columns.STATE, columns.SETTLED, columns.SAVE))
 # It writes no slot, lies in no tile and sees no key.
 _PADDING_ROW = (0, -1, -1, 0, 0, 0, 0, 0, -1)
 
@@ -42,6 +43,7 @@ class Inputs:
     prompts: tuple[Prompt, ...] = ()  # the rows after the paged ones
     batch: Batch | None = None  # on the host; a graph has none
     states: Tensor | None = None  # [rows, width]
+    recent: "Inputs | None" = None  # as recurrent layers see the same rows
 
 
 class Sizes(NamedTuple):

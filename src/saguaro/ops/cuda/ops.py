@@ -10,7 +10,8 @@ from torch import Tensor
 from saguaro.kv.batch import POSITION, SETTLED, TOKEN
 from saguaro.ops import reference_experts, reference_mixers
 from saguaro.ops.backend import Reduce
-from saguaro.ops.cuda import attention, product, rows
+from saguaro.ops.cuda import attention, product, recurrence, rows
+from saguaro.ops.cuda import experts as mixture
 from saguaro.ops.cuda.inputs import Inputs, NeedsHost
 from saguaro.ops.cuda.product import QuantizedMatrix
 from saguaro.ops.reference import PlainMatrix, TorchOps, embedded, rotary
@@ -33,8 +34,10 @@ class Value:
 class CudaOps:
     """The residual stream is float32. Other activations have the embedding's type, as cuBLAS wants them."""
 
-    def __init__(self, inputs: Inputs, dtype: torch.dtype) -> None:
+    def __init__(self, inputs: Inputs, dtype: torch.dtype, banks: dict[int, mixture.Banks]) -> None:
+        """`banks` outlives the pass. It has each layer's table of experts, by the identity of their list."""
         self._inputs = inputs
+        self._banks = banks
         self._dtype = dtype
         self.emitted: list[Tensor] = []
 
@@ -43,6 +46,11 @@ class CudaOps:
         if self._inputs.batch is None:
             raise NeedsHost
         return TorchOps(self._inputs.batch, self._inputs.rows.device)
+
+    @cached_property
+    def _recent(self) -> tuple[Inputs, Tensor]:
+        assert self._inputs.recent is not None
+        return self._inputs.recent, recurrence.links_of(self._inputs.recent)
 
     def embed(self, table: PlainMatrix | QuantizedMatrix, first: int = 0) -> Value:
         tokens = self._inputs.rows[:, TOKEN] - first
@@ -100,14 +108,20 @@ class CudaOps:
     def experts(
         self, x: Value, logits: Value, experts: Sequence[Expert], routing: Routing, activation: Activation
     ) -> Value:
-        if self._inputs.batch is None:
-            raise NeedsHost  # the host loops over the chosen experts
-        return Value(reference_experts.mix(self._linear, x.tensor, logits.tensor, experts, routing, activation))
+        if not len(x.base):
+            return Value(x.base)
+        if id(experts) not in self._banks:
+            self._banks[id(experts)] = mixture.Banks.of(experts)
+        banks = self._banks[id(experts)]
+        chosen, weights = reference_experts.route(logits.tensor.float(), routing)
+        tiles = mixture.tiles_of(chosen, len(experts))
+        gate_up = torch.cat([mixture.multiply(x.tensor, bank, tiles, self._dtype) for bank in banks.gate_up], 1)
+        down = mixture.multiply(self.gate(Value(gate_up), activation).tensor, banks.down, tiles, self._dtype)
+        return Value((weights[..., None] * down.unflatten(0, chosen.shape)).sum(1))
 
     def attention(self, qkv: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> Value:
-        turns_whole_heads = cos_sin.tensor.shape[1] == cache.shape[-1]
         has_extras = rule.window or rule.growth or rule.sinks is not None or rule.value_norm is not None
-        if has_extras or rule.block != CAUSAL or not rule.stores or not turns_whole_heads:
+        if has_extras or rule.block != CAUSAL or not rule.stores:
             return Value(self._reference.attention(qkv.tensor.float(), cos_sin.tensor, cache, rule))
         queries = rows.rotate_and_store(qkv.tensor, cos_sin.tensor, self._inputs.rows, cache, rule)
         return Value(attention.attend(queries, cache, self._inputs, rule.scale, self._dtype))
@@ -120,10 +134,12 @@ class CudaOps:
         return Value(reference_mixers.convolve_block(places, x.tensor, changes.tensor, taps))
 
     def convolve(self, x: Value, cache: Memory, taps: Tensor, bias: Tensor | None) -> Value:
-        return Value(self._reference.convolve(x.tensor.float(), cache, taps, bias))
+        convolved = recurrence.convolve(x.tensor, *self._recent, cache, taps)
+        return Value(convolved if bias is None else convolved + bias)
 
     def delta_net(self, x: Value, cache: Memory, rule: DeltaRule) -> Value:
-        return Value(self._reference.delta_net(x.tensor.float(), cache, rule))
+        mixed, gates = recurrence.delta_net(x.tensor, *self._recent, cache, rule)
+        return Value(self.norm(Value(mixed), rule.norm, rule.eps).tensor * torch.nn.functional.silu(gates))
 
     def outputs(self, x: Value) -> Value:
         return Value(x.tensor[self._inputs.outputs])

@@ -1,5 +1,6 @@
 """The weight-only product: integer weights are widened in registers, and activations keep their type."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,11 @@ from torch import Tensor
 from saguaro.ops.blocks import Blocks
 
 # Narrow, so that even a draft's matrices give every multiprocessor a program.
-_BLOCK_N, _BLOCK_K = 32, 128
+BLOCK_N, BLOCK_K = 32, 128
+# A small product also splits its inputs, until there are a few programs for each multiprocessor of a large GPU.
+_PROGRAMS = 512
+# Each split takes at least this many steps, so that writing its sums costs little beside them.
+_LEAST_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -45,46 +50,68 @@ class QuantizedMatrix:
         return weights.flatten(1)[:, : self.inputs].contiguous()
 
 
+@triton.jit
+def widened(
+    codes: tl.tensor, scales: tl.tensor, offsets: tl.tensor, channels: tl.tensor, start: int,
+    OUTPUTS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, HAS_OFFSET: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[BLOCK_N, BLOCK_K]: the weights of these channels for the inputs from `start` on."""
+    wide = channels.to(tl.int64)[:, None]
+    width: tl.constexpr = BLOCKS * BLOCK * BITS // 8
+    at = start * BITS // 8 + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
+    whole = tl.load(codes + wide * width + at, (wide < OUTPUTS) & (at < width), 0).to(tl.int32)
+    if BITS == 4:
+        whole = tl.join(whole << 28 >> 28, whole >> 4) & (15 if HAS_OFFSET else -1)
+    blocks = start // BLOCK + tl.arange(0, BLOCK_K // BLOCK)[None, :]
+    present = (wide < OUTPUTS) & (blocks < BLOCKS)
+    weights = tl.reshape(whole, [BLOCK_N, BLOCK_K // BLOCK, BLOCK]).to(tl.float32)
+    weights *= tl.load(scales + wide * BLOCKS + blocks, present, 0.0).to(tl.float32)[:, :, None]
+    if HAS_OFFSET:
+        weights += tl.load(offsets + wide * BLOCKS + blocks, present, 0.0).to(tl.float32)[:, :, None]
+    return tl.reshape(weights, [BLOCK_N, BLOCK_K])
+
+
 @triton.jit(do_not_specialize=["count"])
 def _product(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, offsets: tl.tensor, bias: tl.tensor, out: tl.tensor, count: int,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
     HAS_OFFSET: tl.constexpr, HAS_BIAS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SHARE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    """Each split sums over SHARE of the inputs, into its own part of `out`."""
+    rows, split = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None], tl.program_id(2)
     channels = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    wide = channels.to(tl.int64)[:, None]
-    width: tl.constexpr = BLOCKS * BLOCK * BITS // 8
     sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for start in range(0, INPUTS, BLOCK_K):
-        at = start * BITS // 8 + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
-        whole = tl.load(codes + wide * width + at, (wide < OUTPUTS) & (at < width), 0).to(tl.int32)
-        if BITS == 4:
-            whole = tl.join(whole << 28 >> 28, whole >> 4) & (15 if HAS_OFFSET else -1)
-        blocks = start // BLOCK + tl.arange(0, BLOCK_K // BLOCK)[None, :]
-        present = (wide < OUTPUTS) & (blocks < BLOCKS)
-        weights = tl.reshape(whole, [BLOCK_N, BLOCK_K // BLOCK, BLOCK]).to(tl.float32)
-        weights *= tl.load(scales + wide * BLOCKS + blocks, present, 0.0).to(tl.float32)[:, :, None]
-        if HAS_OFFSET:
-            weights += tl.load(offsets + wide * BLOCKS + blocks, present, 0.0).to(tl.float32)[:, :, None]
+    for step in range(0, SHARE, BLOCK_K):
+        start = split * SHARE + step
+        weights = widened(
+            codes, scales, offsets, channels, start, OUTPUTS, BITS, BLOCK, BLOCKS, HAS_OFFSET, BLOCK_N, BLOCK_K
+        )
         inputs = start + tl.arange(0, BLOCK_K)[None, :]
         values = tl.load(x + rows * INPUTS + inputs, (rows < count) & (inputs < INPUTS), 0.0)
-        narrow = tl.reshape(weights, [BLOCK_N, BLOCK_K]).to(values.dtype)
-        sums += tl.dot(values, tl.trans(narrow), input_precision="ieee")
+        sums += tl.dot(values, tl.trans(weights.to(values.dtype)), input_precision="ieee")
     if HAS_BIAS:
-        sums += tl.load(bias + channels, channels < OUTPUTS, 0.0)[None, :]
-    tl.store(out + rows * OUTPUTS + channels[None, :], sums, (rows < count) & (channels[None, :] < OUTPUTS))
+        sums += tl.load(bias + channels, (channels < OUTPUTS) & (split == 0), 0.0)[None, :]
+    to = out + (split * count + rows) * OUTPUTS + channels[None, :]
+    tl.store(to, sums, (rows < count) & (channels[None, :] < OUTPUTS))
 
 
 def multiply(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
     count, (outputs, blocks) = len(x), matrix.scales.shape
-    out, block_m = x.new_empty(count, outputs), 16 if count <= 16 else 64
+    if not count:
+        return x.new_empty(0, outputs)
+    block_m = 16 if count <= 16 else 64
+    tiles = (triton.cdiv(count, block_m), triton.cdiv(outputs, BLOCK_N))
+    steps = triton.cdiv(matrix.inputs, BLOCK_K)
+    steps_each = min(steps, max(_LEAST_STEPS, triton.cdiv(steps * math.prod(tiles), _PROGRAMS)))
+    splits = triton.cdiv(steps, steps_each)
+    # The splits are added afterwards, since atomic additions would come in a different order each time.
+    parts = x.new_empty(splits, count, outputs, dtype=x.dtype if splits == 1 else torch.float32)
     optional = (matrix.offsets, matrix.bias)
-    if count:
-        _product[(triton.cdiv(count, block_m), triton.cdiv(outputs, _BLOCK_N))](
-            *(x, matrix.codes, matrix.scales, *(matrix.scales if one is None else one for one in optional), out, count),
-            *(outputs, matrix.inputs, matrix.bits, matrix.block, blocks, *(one is not None for one in optional)),
-            *(block_m, _BLOCK_N, _BLOCK_K),
-        )
-    return out
+    _product[(*tiles, splits)](
+        *(x, matrix.codes, matrix.scales, *(matrix.scales if one is None else one for one in optional), parts, count),
+        *(outputs, matrix.inputs, matrix.bits, matrix.block, blocks, *(one is not None for one in optional)),
+        *(steps_each * BLOCK_K, block_m, BLOCK_N, BLOCK_K),
+    )
+    return parts[0] if splits == 1 else parts.sum(0).to(x.dtype)

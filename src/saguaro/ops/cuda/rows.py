@@ -59,46 +59,47 @@ def gate(gate_up: Tensor) -> Tensor:
 def _rotate_and_store(
     qkv: tl.tensor, cos_sin: tl.tensor, rows: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, eps: float, limit: float,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, NORM: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of one row: a query, a key or a value. `a` and `b` are its two halves."""
+    """One head of one row: a query, a key or a value. Each of its first PAIRS dimensions turns with one of the next."""
     row, head = tl.program_id(0), tl.program_id(1)
-    pairs = tl.arange(0, BLOCK)
-    inside = pairs < HALF
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pairs
-    a = tl.load(source, inside, 0.0).to(tl.float32)
-    b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    dims = tl.arange(0, BLOCK)
+    inside, turns = dims < DIM, dims < 2 * PAIRS
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    x = tl.load(source + dims, inside, 0.0).to(tl.float32)
     if head < HEADS + KV_HEADS:
+        partners = (dims + PAIRS) % (2 * PAIRS)
+        partner = tl.load(source + partners, turns, 0.0).to(tl.float32)
         if NORM:
             weights = query_norm if head < HEADS else key_norm
-            scale = tl.rsqrt(tl.sum(a * a + b * b, 0) / (2 * HALF) + eps)
-            a *= scale * tl.load(weights + pairs, inside, 0.0)
-            b *= scale * tl.load(weights + HALF + pairs, inside, 0.0)
-        cos = tl.load(cos_sin + row * 2 * HALF + pairs, inside, 0.0)
-        sin = tl.load(cos_sin + row * 2 * HALF + HALF + pairs, inside, 0.0)
-        a, b = a * cos - b * sin, b * cos + a * sin
+            scale = tl.rsqrt(tl.sum(x * x, 0) / DIM + eps)
+            x *= scale * tl.load(weights + dims, inside, 0.0)
+            partner *= scale * tl.load(weights + partners, turns, 0.0)
+        angles = cos_sin + row * 2 * PAIRS + dims % PAIRS
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + PAIRS, turns, 0.0)
+        x = x * cos + tl.where(dims < PAIRS, -partner, partner) * sin
     slot = tl.load(rows + row * FIELDS + SLOT).to(tl.int64)
     if head < HEADS:
-        to = queries + (row.to(tl.int64) * HEADS + head) * 2 * HALF
+        to = queries + (row.to(tl.int64) * HEADS + head) * DIM
     elif head < HEADS + KV_HEADS:
-        to = keys + (slot * KV_HEADS + head - HEADS) * 2 * HALF
+        to = keys + (slot * KV_HEADS + head - HEADS) * DIM
     else:
-        to = values + (slot * KV_HEADS + head - HEADS - KV_HEADS) * 2 * HALF
+        to = values + (slot * KV_HEADS + head - HEADS - KV_HEADS) * DIM
     kept = inside & ((head < HEADS) | (slot >= 0))  # a padding row has no slot
-    tl.store(to + pairs, tl.clamp(a, -limit, limit, tl.PropagateNan.ALL), kept)
-    tl.store(to + HALF + pairs, tl.clamp(b, -limit, limit, tl.PropagateNan.ALL), kept)
+    tl.store(to + dims, tl.clamp(x, -limit, limit, tl.PropagateNan.ALL), kept)
 
 
 def rotate_and_store(qkv: Tensor, cos_sin: Tensor, rows: Tensor, layer: Tensor, rule: Attending) -> Tensor:
     """Writes the keys and values to a layer's cache, and returns the queries in its type: [rows, heads, head_dim]."""
     _, _, kv_heads, head_dim = layer.shape
-    heads, half = qkv.shape[1] // head_dim - 2 * kv_heads, head_dim // 2
+    heads = qkv.shape[1] // head_dim - 2 * kv_heads
     queries = layer.new_empty(len(qkv), heads, head_dim)
     has_norms = rule.query_norm is not None
     norms = (rule.query_norm, rule.key_norm) if has_norms else (cos_sin, cos_sin)
     _rotate_and_store[(len(qkv), heads + 2 * kv_heads)](
         *(qkv, cos_sin, rows, *norms, queries, layer[0], layer[1], rule.eps, torch.finfo(layer.dtype).max),
-        *(heads, kv_heads, half, has_norms, triton.next_power_of_2(half)),
+        *(heads, kv_heads, head_dim, cos_sin.shape[1] // 2, has_norms, triton.next_power_of_2(head_dim)),
         num_warps=1,
     )
     return queries
