@@ -101,7 +101,7 @@ def test_the_paper_preset_logs_rounds_that_plan_reads(saguaro, target, draft, tm
 def test_the_example_planner_runs_in_the_child_and_in_bench(saguaro, target, draft):
     variant = "mode=ssd,backup=draft,fan_out=examples.margin_planner:MarginPlanner"
     flags = ["--draft", draft, "--modes", "ar", "--variant", variant, "--num-prompts", 2, "--lookahead", 3, "--json"]
-    flags += ["--draft-quantization", "none"]
+    flags += ["--draft-quantization", "none", "--cache-budget", 8]
     [[_, row]] = json.loads(saguaro("bench", target, *flags)[1])["tables"].values()
     assert row["same_text"] == 1
     assert row["hit_rate"] > 0.1

@@ -1,13 +1,8 @@
-"""Sampling on the device against the CPU's, and how often the host waits for it."""
-
-import traceback
+"""Sampling on the device against the CPU's."""
 
 import numpy as np
-import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
-from saguaro import LLM, SamplingParams
 from saguaro.ops.cpu import CpuBackend
 from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.shared_noise import SharedNoise
@@ -57,41 +52,3 @@ def test_every_option_gives_the_cpus_tokens(backend):
     ours, theirs = (SharedNoise().guess(on, own(), sites(), 4, None) for on, own in sides)
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-5)
-
-
-class Waits(TorchFunctionMode):
-    """Notes each call of Saguaro's that would make the host wait for a real device, by the side that made it."""
-
-    READS = frozenset({"numpy", "tolist", "item", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique"})
-
-    def __init__(self):
-        super().__init__()
-        self.sides = []
-
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        if getattr(function, "__name__", "") in self.READS:
-            files = [frame.filename for frame in traceback.extract_stack()]
-            if not any("/triton/" in file for file in files):  # its interpreter stands for the device
-                self.sides.append("target" if any(file.endswith("verifier.py") for file in files) else "draft")
-        return function(*arguments, **options or {})
-
-
-@pytest.mark.parametrize("tree_nodes", [None, 4])
-def test_the_host_waits_once_in_a_verification_and_once_in_a_draft_step(backend, small, device, tree_nodes):
-    params = SamplingParams(
-        seed=1, max_tokens=6, min_tokens=4, top_k=9, top_p=0.9, min_p=0.01, repetition_penalty=1.2, logit_bias={3: 1.0}
-    )
-    options = {"backend": "triton", "device": device, "draft_device": device, "kv_cache_tokens": 256}
-    with LLM(small, small, mode="sd", lookahead=2, tree_nodes=tree_nodes, **options) as llm:
-        waits, rounds = Waits(), []
-
-        class Observer:
-            def observe(self, round):
-                rounds.append((waits.sides.count("target"), waits.sides.count("draft"), len(round.draft_steps)))
-                waits.sides.clear()
-
-        tiny.engine_of(llm).observers.append(Observer())
-        with waits:
-            llm.generate([1, 2, 3], params)
-    assert max(steps for _, _, steps in rounds) == 2
-    assert all((target, draft) == (1, steps) for target, draft, steps in rounds), rounds

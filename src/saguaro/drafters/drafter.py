@@ -23,6 +23,7 @@ class NodeDrafter:
 
     has_rivals = False  # its guesses list other tokens than its choice, and it can go on from any of them
     drafts_blocks = False  # one pass serves a whole branch, and each later step only picks tokens
+    rolls_out = False  # it runs whole branches on a GPU; see drafters/rollout.py
     # What it needs of the target. Such a drafter gives each sequence `states`, which the engine then fills.
     # It can guess after a node only once it has guessed after the node's parent.
     taps = NO_TAPS

@@ -77,19 +77,20 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
         tapped = [states_of(sequence).between(span.start, span.settled) for sequence, span in reads]
         return super()._batch_of(reads)._replace(states=self._own_states(tapped))
 
-    def _with_nodes(self, batch: Batch, forest: Forest, rows: Ints, outputs: Ints, shared: Ints) -> Batch:
+    def _with_nodes(self, batch: Batch, forest: Forest, rows: Ints, outputs: Ints) -> Batch:
         nodes = forest.nodes
         self._cover(self._scratch.capacity)
         states = self._outputs[nodes.slot[nodes.parent[rows]]]
         is_true = self._is_true[nodes.slot[rows]] = self._have_states(forest, rows)
         owners = nodes.owner[rows[is_true]]
+        shared = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])
         positions = shared[owners] + nodes.depth[rows[is_true]]
         each = zip(owners.tolist(), positions.tolist(), strict=True)
         states[is_true] = self._own_states(
             [states_of(forest.sequences[owner]).between(at, at + 1) for owner, at in each]
         )
         assert batch.states is not None
-        whole = super()._with_nodes(batch, forest, rows, outputs, shared)
+        whole = super()._with_nodes(batch, forest, rows, outputs)
         return whole._replace(states=np.concatenate([batch.states, states]))
 
     def _logits(self, batch: Batch, slots: Ints) -> Logits:

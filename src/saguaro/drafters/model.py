@@ -7,7 +7,7 @@ import numpy as np
 from saguaro.arrays import Ints
 from saguaro.drafters.drafter import Adoption
 from saguaro.drafters.forest import DraftSequence, Forest
-from saguaro.drafters.paged import AnyRunner, PagedDrafter, draw_guesses, gathered, table_of
+from saguaro.drafters.paged import AnyRunner, PagedDrafter, Read, draw_guesses, gathered, table_of
 from saguaro.kv.batch import Batch, BranchRows
 from saguaro.ops.backend import Logits
 from saguaro.sampling.coupling import Guesses
@@ -36,19 +36,23 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         self._free_scratch(forest)
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        reads, fits = self._due_reads(forest, nodes)
-        shared = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])
-        fits &= shared[forest.nodes.owner[nodes]] + forest.nodes.depth[nodes] + 1 < self._runner.max_positions
-        batch = self._batch_of(reads)
-        rows, is_wanted = self._deal_slots(forest, nodes[fits])
-        if len(rows):
-            batch = self._with_nodes(batch, forest, rows, is_wanted.nonzero()[0], shared)
-        running = rows[is_wanted]
+        batch, reads, running = self._next_pass(forest, nodes)
         parts = list(self._run(forest, batch, running, proposing))
         self._commit_reads(reads)
         # The nodes that found no room get no guess.
-        has_run = fits if len(running) == len(nodes) else np.isin(nodes, running)
+        has_run = np.ones(len(nodes), np.bool_) if len(running) == len(nodes) else np.isin(nodes, running)
         return gathered(parts, has_run, forest.candidates)
+
+    def _next_pass(self, forest: Forest, nodes: Ints) -> tuple[Batch, list[Read], Ints]:
+        """The rows for these nodes, the verified tokens that run with them, and the nodes that found room."""
+        reads, fits = self._due_reads(forest, nodes)
+        lengths = np.array([sequence.abridged_length for sequence in forest.sequences])
+        fits &= lengths[forest.nodes.owner[nodes]] + forest.nodes.depth[nodes] < self._runner.max_positions
+        batch = self._batch_of(reads)
+        rows, is_wanted = self._deal_slots(forest, nodes[fits])
+        if len(rows):
+            batch = self._with_nodes(batch, forest, rows, is_wanted.nonzero()[0])
+        return batch, reads, rows[is_wanted]
 
     def _text(self, sequence: DraftSequence) -> list[int]:
         return sequence.abridged
@@ -87,24 +91,29 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         has_slot = nodes.slot[rows] >= 0
         return rows[has_slot], is_wanted[has_slot]
 
+    def _held_slots(self, forest: Forest) -> Ints:
+        return forest.nodes.slot
+
     def _free_slots(self, forest: Forest, count: int) -> Ints:
         is_free = np.ones(self._scratch.capacity + count + 1, np.bool_)
-        is_free[forest.nodes.slot] = False  # -1 marks the last entry, which is spare
+        is_free[self._held_slots(forest)] = False  # -1 marks the last entry, which is spare
         free = is_free[: min(self._scratch.reach, self._runner.pool.scratch_tokens)].nonzero()[0][:count]
         if len(free):
             self._scratch.reserve(int(free[-1]) + 1)
         return free
 
     def _free_scratch(self, forest: Forest) -> None:
-        self._scratch.shrink(int(forest.nodes.slot.max(initial=-1)) + 1)
+        self._scratch.shrink(int(self._held_slots(forest).max(initial=-1)) + 1)
 
-    def _with_nodes(self, batch: Batch, forest: Forest, rows: Ints, outputs: Ints, shared: Ints) -> Batch:
+    def _with_nodes(self, batch: Batch, forest: Forest, rows: Ints, outputs: Ints) -> Batch:
+        slots = forest.nodes.slot[forest.lineage(rows)]
+        return batch.with_branches(self._branch_rows(forest, rows, slots, outputs))
+
+    def _branch_rows(self, forest: Forest, rows: Ints, slots: Ints, outputs: Ints) -> BranchRows:
+        """`slots` has each row's place in the scratch table, then its parent's, and so on."""
         nodes, size = forest.nodes, self._runner.pool.page_size
         scratch = (np.array(self._scratch.pages)[:, None] * size + np.arange(size)).ravel()
         owners, tables = nodes.owner[rows], [table_of(sequence) for sequence in forest.sequences]
         pages, states = [table.pages for table in tables], np.array([table.state for table in tables])
-        slots = scratch[nodes.slot[forest.lineage(rows)]]
-        branches = BranchRows(
-            pages, states, owners, nodes.token[rows], shared[owners], nodes.depth[rows], slots, outputs
-        )
-        return batch.with_branches(branches)
+        shared = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])[owners]
+        return BranchRows(pages, states, owners, nodes.token[rows], shared, nodes.depth[rows], scratch[slots], outputs)

@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Floats, Ints
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Span(msgspec.Struct, array_like=True):
@@ -55,6 +58,14 @@ class Block(NamedTuple):
     outputs: int  # how many of the last tokens want logits
 
 
+class Chosen(NamedTuple):
+    """What a GPU has chosen for a batch of branch rows, and the host has not seen."""
+
+    tokens: "Tensor"
+    # [rows, levels]: for each of a row's last private slots, the row whose list has the right one in that place.
+    ancestors: "Tensor"
+
+
 # The columns of Batch.rows; csrc/kernels.h describes them.
 FIELDS = 9
 TOKEN, POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT, STATE, SETTLED, SAVE = range(FIELDS)
@@ -70,6 +81,7 @@ class Batch(NamedTuple):
     page_size: int
     recent: "Batch | None" = None  # the same rows in the recent pages, where a pool has those; see kv/hybrid.py
     states: Floats | None = None  # [rows, width], for a model that takes hidden states in
+    chosen: Chosen | None = None
 
     @staticmethod
     def of(spans: Sequence[Span], page_size: int) -> "Batch":

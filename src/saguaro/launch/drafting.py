@@ -1,6 +1,8 @@
 """Builds the draft's side from plain data, in whichever process it is to run."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
@@ -10,6 +12,7 @@ from saguaro.drafters.assistant import AssistantDrafter
 from saguaro.drafters.blind import RandomDrafter, SilentDrafter
 from saguaro.drafters.block import BlockDrafter
 from saguaro.drafters.drafter import NodeDrafter
+from saguaro.drafters.forest import Forest
 from saguaro.drafters.head import HeadDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
@@ -20,8 +23,9 @@ from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch import plugins
 from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, MOST_DRAFT_PASS_ROWS, Capacity
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
-from saguaro.machine.placement import Place, is_gpu
+from saguaro.machine.placement import Place, is_gpu, uses_triton
 from saguaro.models.sources import open_model
+from saguaro.ops.backend import Backend
 from saguaro.ops.cpu import CpuBackend
 from saguaro.options import names_class
 from saguaro.runtime.heads import AssistantRunner, BlockRunner, SteppingRunner
@@ -31,6 +35,7 @@ from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.rejection import Rejection
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
+from saguaro.speculation.growth import Grower
 from saguaro.speculation.inline import InlineSpeculator
 from saguaro.speculation.planners.adapter import ChainPlanner
 from saguaro.speculation.planners.geometric import GeometricPlanner
@@ -39,9 +44,13 @@ from saguaro.speculation.planners.plugin import Planner
 from saguaro.speculation.planners.probability import ProbabilityPlanner
 from saguaro.speculation.planners.uniform import UniformPlanner
 from saguaro.speculation.proposer import CHUNK, Proposer
+from saguaro.speculation.rolling import RollingGrower
 from saguaro.text.tokenizer import tokenizer_json
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, freedom_of, proposal_shape
+
+if TYPE_CHECKING:
+    from saguaro.drafters.rollout import RolloutDrafter
 
 # Each guess ranks this many tokens, for trees and planners to draw on. Later ones are hardly ever the target's.
 CANDIDATES = 16
@@ -103,8 +112,9 @@ def make_planner(name: str, vocab: int) -> NodePlanner:
 def make_inline(setup: DraftSetup, model: Model | None, target: Runner | None = None) -> InlineSpeculator:
     # Whoever names the mode gets the draft that they named, and nothing else.
     drafter = _drafter(setup, model, takes_shortcuts=setup.settings.mode == "auto", target=target)
-    candidates = max(CANDIDATES, proposal_shape(setup.settings).children)
-    return InlineSpeculator(Proposer(drafter, candidates, grammars=_grammars(setup)), setup.capacity.max_rows)
+    grower = _grower_for(drafter, plans=False)
+    proposer = Proposer(drafter, candidates_of(setup.settings), grammars=_grammars(setup), make_grower=grower)
+    return InlineSpeculator(proposer, setup.capacity.max_rows)
 
 
 def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator:
@@ -125,11 +135,21 @@ def ahead_of(
     planner = make_planner(settings.fan_out, vocab)
     fast_name = "ngram" if settings.backup == "auto" else settings.backup
     fast = None if fast_name == "draft" else _modelless(fast_name, vocab)
-    # A planner may spend its whole budget on one position.
-    candidates = max(CANDIDATES, proposal_shape(settings).children, (settings.cache_budget or 0) + 1)
-    proposer = Proposer(drafter, candidates, [fast] if fast else [], grammars, trees=planner.sees_trees)
+    others, grower = [fast] if fast else [], _grower_for(drafter, plans=True)
+    proposer = Proposer(drafter, candidates_of(settings), others, grammars, planner.sees_trees, grower)
     freedom = freedom_of(settings, "ssd", trees=proposer.grows_trees, reads_states=bool(drafter.taps))
     return AheadSpeculator(proposer, planner, fast, freedom, most_rows, prefill_tokens)
+
+
+def candidates_of(settings: Settings) -> int:
+    """A planner may spend its whole budget on one position."""
+    return max(CANDIDATES, proposal_shape(settings).children, (settings.cache_budget or 0) + 1)
+
+
+def _grower_for(drafter: NodeDrafter, plans: bool) -> Callable[[Forest, Backend], Grower]:
+    if drafter.rolls_out:
+        return partial(RollingGrower, drafter=cast("RolloutDrafter", drafter), plans=plans)
+    return Grower
 
 
 def _drafter(
@@ -148,6 +168,10 @@ def _drafter(
             return BlockDrafter(runner, coupling, vocab, most_rows)
         case AssistantRunner():
             return AssistantDrafter(runner, coupling)
+    if setup.foreign is None and uses_triton(setup.place, model.backend) and isinstance(coupling, SharedNoise):
+        from saguaro.drafters.rollout import RolloutDrafter
+
+        return RolloutDrafter(runner, vocab, most_rows, candidates_of(settings))
     if setup.foreign is None:
         return (ShortcutDrafter if takes_shortcuts else ModelDrafter)(runner, coupling, vocab, most_rows)
     kind = ShortcutTranslatingDrafter if takes_shortcuts else TranslatingDrafter

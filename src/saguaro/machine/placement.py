@@ -137,8 +137,12 @@ def _pins(hardware: Hardware, start: int, end: int, threads: int) -> tuple[int, 
     return tuple(core.cpus[0] for core in (fast if len(fast) >= threads else cores))
 
 
+def uses_triton(place: Place, kind: str) -> bool:
+    return kind == "triton" or (kind == "auto" and is_gpu(place.device))
+
+
 def make_backend(place: Place, kind: str) -> Backend:
-    if kind == "triton" or (kind == "auto" and is_gpu(place.device)):
+    if uses_triton(place, kind):
         require("cuda", "running on a GPU")
         if not is_gpu(place.device) and os.environ.get("TRITON_INTERPRET") != "1":
             raise OptionError("the triton back end needs a CUDA device, or TRITON_INTERPRET=1")

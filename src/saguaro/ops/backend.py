@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 Logits = Any
 # Float64, [rows], and likewise. A device keeps them to itself unless asked for a list.
 Floors = Any
+# Token ids, [rows, depth], and likewise.
+Paths = Any
 # Its handle to activations, [rows, width].
 T = TypeVar("T")
 # Replaces a tensor, in place, with its sum over the ranks.
@@ -66,7 +68,7 @@ class Penalties(NamedTuple):
     """A row is penalised for its sequence's history and for its own path. Both are padded with -1."""
 
     owners: Ints  # [rows]: each row's sequence
-    paths: Ints  # [rows, depth]: the tokens between the history and the row
+    paths: Paths  # the tokens between the history and each row
     tokens: NDArray[np.int32]  # [sequences, width]: the distinct tokens of each history
     counts: NDArray[np.float32]  # how often each was generated; 0 if it is only in the prompt
     amounts: NDArray[np.float32]  # [sequences, 3]: the repetition, frequency and presence penalties

@@ -190,8 +190,8 @@ class TorchBackend:
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         logits.copy_(_penalized(logits, *self._on_device(*penalties)))
 
-    def _on_device(self, *arrays: NDArray[np.generic]) -> list[Tensor]:
-        return [upload(array, self.device) for array in arrays]
+    def _on_device(self, *arrays: NDArray[np.generic] | Tensor) -> list[Tensor]:
+        return [array if isinstance(array, Tensor) else upload(array, self.device) for array in arrays]
 
     def keep(self, logits: Tensor, rows: Ints, allowed: Flags) -> None:
         which, packed, masks = self._on_device(rows, np.packbits(allowed, 1), 128 >> np.arange(8, dtype=np.uint8))

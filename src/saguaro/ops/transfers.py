@@ -19,3 +19,14 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> NDArray[Any]:
     return tensor.to("cpu", copy=True).numpy()
+
+
+class Marker:
+    """A point in the work that has been queued for a device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def is_passed(self) -> bool:
+        """It never waits."""
+        return self._event is None or bool(self._event.query())

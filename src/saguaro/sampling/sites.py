@@ -9,7 +9,7 @@ import numpy as np
 
 from saguaro.arrays import Ints
 from saguaro.kv.trees import lineage
-from saguaro.ops.backend import NO_FILTER, Backend, Biases, Draws, Filter, Logits, Penalties
+from saguaro.ops.backend import NO_FILTER, Backend, Biases, Draws, Filter, Logits, Paths, Penalties
 from saguaro.ops.noise import derive_each
 from saguaro.sampling.state import Sampler, Stream
 
@@ -26,7 +26,7 @@ class Sites:
     tokens: Ints
 
     @cached_property
-    def paths(self) -> Ints:
+    def paths(self) -> Paths:
         """[rows, depth]: each row's unverified tokens, last first, padded with -1."""
         width = int(self.depths.max())
         tokens = self.tokens[lineage(self.parents, self.nodes, width)]

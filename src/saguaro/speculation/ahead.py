@@ -160,6 +160,6 @@ class AheadSpeculator:
     def _draft_ahead(self) -> bool:
         """A branch whose depth is free gets only steps that end before the outcome is due."""
         grower = self._proposer.grower
-        most = min(self._most_rows, self._budget * int((~grower.limits.fixed_depth).sum()))
-        rows = grower.prices.rows_within(self._outcome_due_s - time.perf_counter(), most)
-        return grower.grow_ahead(self._proposer.primary, rows, self._most_rows)
+        rows = min(self._most_rows, self._budget * int((~grower.limits.fixed_depth).sum()))
+        seconds = self._outcome_due_s - time.perf_counter()
+        return grower.grow_ahead(self._proposer.primary, seconds, rows, self._most_rows)

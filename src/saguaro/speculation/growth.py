@@ -93,9 +93,13 @@ class Grower:
         for child, own in zip(children.tolist(), odds.tolist(), strict=True):
             nodes.chance[child] = nodes.chance[nodes.parent[child]] * max(own, LEAST_CHANCE)
 
-    def grow_ahead(self, drafter: NodeDrafter, rows: int, most_rows: int) -> bool:
-        """One step for the cached branches, if any has a node to expand. Those whose depth is free share `rows`."""
+    def grow_ahead(self, drafter: NodeDrafter, seconds: float, rows: int, most_rows: int) -> bool:
+        """One step for the cached branches, if any has a node to expand.
+
+        Those whose depth is free share as many of `rows` as can run in `seconds`.
+        """
         start_s, nodes = time.perf_counter(), self._forest.nodes
+        rows = self.prices.rows_within(seconds, rows)
         frontier = self._frontier(nodes.weight > 0, self.limits)
         if drafter.drafts_blocks and nodes.level[frontier].any():
             # Picking takes next to no time, so the blocks that have run are used up before any more run.

@@ -33,9 +33,12 @@ class Prices:
         self._cover(taken)
         return float(self._next_row[taken])
 
-    def step(self, rows: int) -> float:
+    def step_s(self, rows: int) -> float:
         self._cover(rows)
-        return self.pace.tokens_per_s * float(self._draft_s[rows])
+        return float(self._draft_s[rows])
+
+    def step(self, rows: int) -> float:
+        return self.pace.tokens_per_s * self.step_s(rows)
 
     def pick(self, rows: int) -> float:
         """Of a step that only picks tokens from blocks."""

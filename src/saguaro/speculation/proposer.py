@@ -5,7 +5,7 @@ that, and `adopt` makes it the sequence's whole tree.
 """
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from saguaro.arrays import Flags, Ints, taken
 from saguaro.drafters.drafter import Adoption, NodeDrafter
 from saguaro.drafters.forest import DraftSequence, Forest, states_of
 from saguaro.drafters.proposal import Proposal
+from saguaro.ops.backend import Backend
 from saguaro.ops.cpu import CpuBackend
 from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.state import Sampler
@@ -47,12 +48,13 @@ class Proposer:
         others: Iterable[NodeDrafter] = (),
         grammars: Grammars | None = None,
         trees: bool = True,
+        make_grower: Callable[[Forest, Backend], Grower] = Grower,
     ) -> None:
         """Without `trees`, a proposal whose shape is free is a chain."""
         self.grows_trees = trees and primary.has_rivals
         self.primary = primary
         self.forest = Forest(candidates)
-        self.grower = Grower(self.forest, CpuBackend())
+        self.grower = make_grower(self.forest, CpuBackend())
         self._drafters = [primary, *others]
         self._grammars = grammars
         self._numbers: dict[int, int] = {}  # the engine's number of each sequence, to its place in the forest

@@ -97,13 +97,17 @@ class CudaBackend(TorchBackend):
 
     @_device_work
     def draw(self, logits: Tensor, draws: Draws, count: int) -> Ranking:
-        return draw.read(draw.rank(logits, draws, count))
+        return draw.as_ranking(download(draw.rank(logits, draws, count)))
 
     @_device_work
     def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
-        both = [draw.rank(logits, draws, 1), draw.rank(logits, draws.without_floors(), count)]
-        tokens, scores = draw.read(torch.cat(both, 1))
+        tokens, scores = draw.as_ranking(download(draw.choose_and_rank(logits, draws, count)))
         return tokens[:, 0], Ranking(tokens[:, 1:], scores[:, 1:])
+
+    @_device_work
+    def choose_and_rank(self, logits: Tensor, draws: Draws, count: int) -> Tensor:
+        """What `draw_and_rank` reads, left on the device."""
+        return draw.choose_and_rank(logits, draws, count)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from saguaro.arrays import Doubles
 from saguaro.ops import noise
 from saguaro.ops.backend import Draws, Ranking
-from saguaro.ops.transfers import download, upload
+from saguaro.ops.transfers import upload
 
 _CHUNK = 1024
 _STEP = tl.constexpr(noise.STEP)
@@ -69,7 +70,13 @@ def rank(logits: Tensor, draws: Draws, count: int) -> Tensor:
     return out
 
 
-def read(pairs: Tensor) -> Ranking:
-    """This is the only wait for the device in a draft step or a verification."""
-    scores, tokens = download(pairs).transpose(2, 0, 1)
+def choose_and_rank(logits: Tensor, draws: Draws, count: int) -> Tensor:
+    """[rows, 1 + count, 2]: each row's sample, and then its ranking under the same noise but with no floor."""
+    ranked = rank(logits, draws.without_floors(), count)
+    has_floors = isinstance(draws.floors, Tensor) or (draws.floors > -np.inf).any()
+    return torch.cat([rank(logits, draws, 1) if has_floors else ranked[:, :1], ranked], 1)
+
+
+def as_ranking(pairs: Doubles) -> Ranking:
+    scores, tokens = pairs.transpose(2, 0, 1)
     return Ranking(np.where(scores > -np.inf, tokens, -1).astype(np.int64), scores.astype(np.float32))

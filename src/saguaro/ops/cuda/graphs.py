@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, Batch
+from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, TOKEN, Batch, Chosen
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.ops.cuda.inputs import Inputs, NeedsHost, Prompt, Sizes
-from saguaro.ops.transfers import staged, upload
+from saguaro.ops.transfers import download, staged, upload
 
 # Decoding, verification and draft steps are all just rows, so they share these.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -57,6 +57,8 @@ class Passes:
             self._replays[bucket]()
             emitted = None if self._emitted is None else self._emitted[:bucket]
             return OnDevice(self._logits[: len(batch.outputs)], emitted)
+        if batch.chosen is not None:
+            _choose_on_host(batch, batch.chosen)
         sizes = Sizes(len(batch.rows), prompts[0].rows.start if prompts else len(batch.rows), len(batch.outputs))
         inputs = sizes.unpack(upload(sizes.pack(batch), self._device), prompts, batch)
         if batch.recent is not None:
@@ -71,6 +73,10 @@ class Passes:
             if own is not None:
                 packed = staged(_sizes(bucket).pack(own), self._device)
                 buffer[: len(packed)].copy_(packed, non_blocking=True)
+                if batch.chosen is not None:
+                    inputs = _sizes(bucket).unpack(buffer)
+                    private = inputs.tables[1 + len(own.pages) :][: len(own.slots)]
+                    _choose(inputs.rows[: len(own.rows)], private, batch.chosen)
         if batch.states is not None:
             self._given_states[: len(batch.states)].copy_(staged(batch.states, self._device), non_blocking=True)
 
@@ -115,6 +121,19 @@ class Passes:
         first = next((index for index, run in enumerate(runs) if run.stop - run.start >= PROMPT_ROWS), len(runs))
         slots = [upload(batch.visible_slots(run.stop - 1), self._device) for run in runs[first:]]
         return tuple(map(Prompt, runs[first:], slots))
+
+
+def _choose(rows: Tensor, private_slots: Tensor, chosen: Chosen) -> None:
+    rows[:, TOKEN] = chosen.tokens
+    nearest = private_slots.view(len(rows), -1)[:, -chosen.ancestors.shape[1] :]
+    nearest.copy_(nearest.gather(0, chosen.ancestors))
+
+
+def _choose_on_host(batch: Batch, chosen: Chosen) -> None:
+    """For a pass whose ops read the batch there. It waits for the device."""
+    on_host = Chosen(*(torch.from_numpy(download(part)) for part in chosen))
+    for own in filter(None, (batch, batch.recent)):
+        _choose(torch.from_numpy(own.rows), torch.from_numpy(own.slots), on_host)
 
 
 def _sizes(bucket: int) -> Sizes:

@@ -1,0 +1,179 @@
+"""Drafts on a GPU. A *rollout* runs every step of some branches on the device, and the host reads it once.
+
+Step by step, the host would wait for each draw before it could name the next step's nodes. Here the device names
+them (ops/cuda/beam.py). The host knows the rest beforehand: each lane's depth, its noise and its slot. The forest is
+then grown as ever, but finds its guesses ready and its nodes already run.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from saguaro.arrays import Ints
+from saguaro.drafters.forest import Forest
+from saguaro.drafters.model import ModelDrafter
+from saguaro.drafters.rolled import RolledSlots
+from saguaro.kv.batch import Chosen
+from saguaro.ops import transfers
+from saguaro.ops.backend import Logits, Ranking
+from saguaro.ops.cuda.backend import CudaBackend
+from saguaro.ops.cuda.beam import Beam
+from saguaro.ops.cuda.draw import as_ranking
+from saguaro.runtime.runner import Runner
+from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.shared_noise import SharedNoise
+from saguaro.sampling.sites import Sites, prepare
+
+
+class Step(NamedTuple):
+    """One that has been launched and not yet read."""
+
+    slots: Ints
+    parent_slots: Ints  # those of the step before
+    edges: Tensor  # [rows, 2]: a row of that step, and the token after it
+    ranked: Tensor
+
+
+@dataclass(frozen=True)
+class LaneSites(Sites):
+    """Sites below the nodes that it names, by tokens that only the device knows."""
+
+    whole_paths: Tensor
+
+    @property
+    def paths(self) -> Tensor:
+        return self.whole_paths
+
+
+class RolloutDrafter(ModelDrafter[Runner]):
+    """A guess that no rollout has made takes a step of its own, as in any draft model."""
+
+    rolls_out = True
+
+    def __init__(self, runner: Runner, vocab: int, most_rows: int, candidates: int) -> None:
+        super().__init__(runner, SharedNoise(), vocab, most_rows)
+        assert isinstance(runner.backend, CudaBackend)
+        self._backend = runner.backend
+        self._candidates = candidates
+        self._rolled = RolledSlots(candidates)
+        self._unread: list[Step] = []
+        self._last_launch = transfers.Marker(self._backend.device)
+
+    def roll_out(self, forest: Forest, starts: Ints, steps: int, lanes: int) -> list[int]:
+        """Launches a step for these starts of branches, and up to `steps` more. Returns the rows of each."""
+        starts = starts[forest.nodes.owner[starts].argsort(kind="stable")][: self._most_rows]
+        batch, reads, starts = self._next_pass(forest, starts)
+        ranked, done = [], 0
+        for part in batch.split(self._most_rows):
+            logits, own = self._runner.run(part), starts[done : done + len(part.outputs)]
+            done += len(own)
+            if len(own):
+                ranked.append(self._rank(logits, forest.sites(own)))
+        self._commit_reads(reads)
+        if not len(starts):
+            return []
+
+        slots = self._lane_slots(forest, starts, steps, lanes)
+        start_slots = forest.nodes.slot[starts]
+        self._rolled.claim(start_slots, start_slots, len(slots))
+        with self._backend.working():
+            no_edges = torch.zeros(len(starts), 2, dtype=torch.int64, device=self._backend.device)
+            self._unread.append(Step(start_slots, np.array([-1]), no_edges, torch.cat(ranked)))
+        if len(slots):
+            self._run_lanes(forest, starts, slots)
+        with self._backend.working():
+            self._last_launch = transfers.Marker(self._backend.device)
+        return [len(starts), *map(len, slots)]
+
+    def is_running(self) -> bool:
+        """Whether `read` would have to wait."""
+        with self._backend.working():
+            return bool(self._unread) and not self._last_launch.is_passed()
+
+    def read(self) -> None:
+        """Takes in all that has been launched, in one copy."""
+        if not self._unread:
+            return
+        steps, self._unread = self._unread, []
+        with self._backend.working():
+            parts = [torch.cat([step.edges[:, None].double(), step.ranked], 1) for step in steps]
+            table = transfers.download(torch.cat(parts))
+        # In order of launch, since a later rollout may have taken over the slots of a dead one.
+        for step, own in zip(steps, np.split(table, np.cumsum([len(step.slots) for step in steps])), strict=False):
+            parents, tokens = own[:, 0].astype(np.int64).T
+            ranking = as_ranking(own[:, 1:])
+            guesses = Guesses.choosing(ranking.tokens[:, 0], Ranking(ranking.tokens[:, 1:], ranking.scores[:, 1:]))
+            self._rolled.fill(step.slots, step.parent_slots[parents], tokens, guesses)
+
+    def steps_below(self, forest: Forest, nodes: Ints) -> Ints:
+        """How many more steps a rollout has run after each node's, or -1 if none has run the node."""
+        return self._rolled.steps_below(forest.nodes.slot[nodes])
+
+    def find_slots(self, forest: Forest, children: Ints) -> None:
+        """Gives new nodes the slots in which a rollout has run them, if one has."""
+        nodes = forest.nodes
+        nodes.slot[children] = self._rolled.children(nodes.slot[nodes.parent[children]], nodes.token[children])
+
+    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+        slots = forest.nodes.slot[nodes]
+        is_rolled = self._rolled.has(slots)
+        if is_rolled.any():
+            self.read()
+        guesses = self._rolled.guesses(slots)
+        if not is_rolled.all():
+            others = super().guess(forest, nodes[~is_rolled], proposing)
+            guesses.tokens[~is_rolled], guesses.scores[~is_rolled] = others.tokens, others.scores
+        return guesses
+
+    def _held_slots(self, forest: Forest) -> Ints:
+        return np.concatenate([forest.nodes.slot, self._rolled.keep_branches(forest.nodes.slot)])
+
+    def _free_slots(self, forest: Forest, count: int) -> Ints:
+        free = super()._free_slots(forest, count)
+        self._rolled.cover(self._scratch.capacity)
+        return free
+
+    def _lane_slots(self, forest: Forest, starts: Ints, steps: int, lanes: int) -> Ints:
+        """[steps, starts * lanes]. Where room is short, a rollout gets narrower before it gets shorter."""
+        nodes = forest.nodes
+        lengths = np.array([sequence.abridged_length for sequence in forest.sequences])
+        last_position = int((lengths[nodes.owner[starts]] + nodes.depth[starts]).max())
+        steps = max(0, min(steps, self._runner.max_positions - 1 - last_position))
+        lanes = min(lanes, self._most_rows // len(starts))
+        free = self._free_slots(forest, steps * len(starts) * lanes)
+        lanes = max(1, len(free) // max(1, steps * len(starts)))
+        rows = len(starts) * lanes
+        steps = len(free) // rows
+        return free[: steps * rows].reshape(steps, rows)
+
+    def _run_lanes(self, forest: Forest, starts: Ints, slots: Ints) -> None:
+        lanes = slots.shape[1] // len(starts)
+        above = starts.repeat(lanes)  # the start of each lane's branch
+        sites = forest.sites(above)
+        with self._backend.working():
+            beam = Beam(len(starts), lanes, self._backend.device)
+            paths_above = transfers.upload(sites.paths, self._backend.device)
+        for level in range(1, len(slots) + 1):
+            before = self._unread[-1]
+            with self._backend.working():
+                edges = beam.advance(before.ranked)
+                chosen = Chosen(beam.tokens[:, -1] % self._runner.vocab, beam.ancestors)
+                paths = torch.cat([paths_above, beam.tokens], 1)
+            # The host lays each lane out as if it went straight on, and the device corrects that.
+            straight = np.concatenate([slots[:level][::-1].T, forest.nodes.slot[forest.lineage(above)]], 1)
+            rows = self._branch_rows(forest, above, straight, np.arange(len(above)))
+            batch = self._batch_of([]).with_branches(rows._replace(depths=rows.depths + level))
+            logits = self._runner.run(batch._replace(chosen=chosen))
+            depths = sites.depths + level
+            ranked = self._rank(
+                logits, LaneSites(sites.samplers, sites.owners, depths, above, sites.parents, sites.tokens, paths)
+            )
+            self._rolled.claim(slots[level - 1], forest.nodes.slot[above], len(slots) - level)
+            self._unread.append(Step(slots[level - 1], before.slots, edges, ranked))
+
+    def _rank(self, logits: Logits, sites: Sites) -> Tensor:
+        logits = logits[:, : self._vocab]
+        return self._backend.choose_and_rank(logits, prepare(self._backend, logits, sites), self._candidates)

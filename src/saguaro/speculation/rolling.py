@@ -1,0 +1,163 @@
+"""Grows branches from rollouts (drafters/rollout.py), so that the host waits for a GPU once in a round.
+
+A rollout cannot stop when a further step is no longer worth its time, so its size is settled before it starts.
+"""
+
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from saguaro.arrays import Flags, Ints
+from saguaro.drafters.drafter import NodeDrafter
+from saguaro.drafters.forest import Forest
+from saguaro.ops.backend import Backend
+from saguaro.sampling.coupling import Guesses
+from saguaro.speculation.growth import Grower, Limits
+from saguaro.speculation.messages import DraftStep, Pace
+from saguaro.theory.trees import acceptance_with_siblings
+
+if TYPE_CHECKING:
+    from saguaro.drafters.rollout import RolloutDrafter
+
+# Where a tree's size is free, it gets the lanes that make a step at most this much slower.
+_LANES_SLOWDOWN = 1.25
+# Between two looks at a device that is drafting ahead.
+_POLL_S = 1e-4
+
+
+class RollingGrower(Grower):
+    """While any sequence has a grammar, it goes step by step: the host must see a token to know what may follow."""
+
+    def __init__(self, forest: Forest, backend: Backend, drafter: "RolloutDrafter", plans: bool) -> None:
+        """With `plans`, the leaves of a proposal run too, since outcomes are planned from their guesses."""
+        super().__init__(forest, backend)
+        self._drafter = drafter
+        self._leaf_steps = int(plans)
+        self._untimed: list[tuple[str, int]] = []  # the kind and the rows of each step that is under way
+        self._launched_s = 0.0
+
+    def start_round(self, pace: Pace, other_rows: int) -> None:
+        super().start_round(pace, other_rows)
+        # Nobody may ever look at a rollout that the outcome has overtaken, so its end is unknown.
+        self._untimed.clear()
+
+    def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
+        """A leaf that the beam left out is unlikely, so no step is spent on the outcomes after it."""
+        forest = self._forest
+        is_beside_beam = self._is_beside_beam(nodes)
+        if is_beside_beam.any():
+            blank = Guesses.none(int(is_beside_beam.sum()), forest.candidates)
+            forest.note_guesses(nodes[is_beside_beam], blank, np.zeros_like(blank.scores))
+        if not is_beside_beam.all():
+            super().score(drafter, nodes[~is_beside_beam])
+
+    def grow_ahead(self, drafter: NodeDrafter, seconds: float, rows: int, most_rows: int) -> bool:
+        if self._has_grammars:
+            return super().grow_ahead(drafter, seconds, rows, most_rows)
+        nodes = self._forest.nodes
+        starts = np.flatnonzero((nodes.weight > 0) & (nodes.guess < 0) & (nodes.level == 0))
+        waiting = starts[self._drafter.steps_below(self._forest, starts) < 0]
+        if len(waiting) and self._launch_ahead(waiting[(-nodes.weight[waiting]).argsort()], seconds, most_rows):
+            return True
+        if self._drafter.is_running():
+            time.sleep(_POLL_S)
+            return True
+        self._read()
+        is_rolled = self._drafter.steps_below(self._forest, np.arange(len(self._forest))) >= 0
+        frontier = self._frontier((nodes.weight > 0) & is_rolled, self.limits)
+        if len(frontier):
+            self._expand(drafter, frontier, "ahead", time.perf_counter())
+        return bool(len(frontier))
+
+    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, must: bool) -> None:
+        if self._has_grammars:
+            return super().finish(drafter, growing, starts, limits, must)
+        nodes = self._forest.nodes
+        is_new = (nodes.guess[growing] < 0) & (self._drafter.steps_below(self._forest, growing) < 0)
+        fresh = growing[is_new & (limits.depth[nodes.owner[growing]] > 0)]
+        if len(fresh):
+            lanes = self._lanes(fresh, limits)
+            # A level yields a token for each sequence whose target comes that far.
+            price = self.prices.step(len(fresh) * lanes) / len(fresh)
+            depth = max(int(must), self._depth(fresh, limits, lanes, price))
+            while depth and len(fresh) and self._launch("draft", fresh, depth, lanes):
+                fresh = fresh[self._drafter.steps_below(self._forest, fresh) < 0]
+        is_rolled = self._drafter.steps_below(self._forest, growing) >= 0
+        if (is_rolled & (nodes.guess[growing] < 0)).any():
+            self._read()
+        while len(frontier := self._frontier(self._in_branches(growing[is_rolled]), limits)):
+            self._expand(drafter, frontier, "draft", time.perf_counter())
+        return None
+
+    def _launch_ahead(self, starts: Ints, seconds: float, most_rows: int) -> bool:
+        """For the likeliest of these outcomes. Where the depth is free, it ends before the outcome is due."""
+        limits, prices = self.limits, self.prices
+        is_fixed = bool(limits.fixed_depth[self._forest.nodes.owner[starts]].any())
+        if not is_fixed and self._untimed:
+            return False
+        starts = starts[: most_rows if is_fixed else prices.rows_within(seconds / 2, most_rows)]
+        if not len(starts):
+            return False
+        lanes = self._lanes(starts, limits)
+        depth = self._depth(starts, limits, lanes, prices.row(self._other_rows))
+        step_s = prices.step_s(len(starts) * lanes)
+        if not is_fixed and step_s * (depth + self._leaf_steps) > seconds:
+            depth = int(seconds / step_s) - self._leaf_steps
+        return depth > 0 and self._launch("ahead", starts, depth, lanes)
+
+    def _lanes(self, starts: Ints, limits: Limits) -> int:
+        owners = self._forest.nodes.owner[starts]
+        most = int(np.minimum(limits.children, limits.nodes)[owners].max())
+        if limits.fixed_size[owners].any():
+            return max(1, most)
+        rows = self.prices.rows_within(_LANES_SLOWDOWN * self.prices.step_s(len(starts)), most * len(starts))
+        return max(1, rows // len(starts))
+
+    def _depth(self, starts: Ints, limits: Limits, lanes: int, price: float) -> int:
+        """The levels that the target reaches with a chance above the price."""
+        owners = self._forest.nodes.owner[starts]
+        most = int(limits.depth[owners].max())
+        if limits.fixed_depth[owners].any():
+            return most
+        onward = acceptance_with_siblings(self.prices.pace.acceptance, lanes, 1)
+        return int((onward ** np.arange(1, most + 1) > price).sum())
+
+    def _launch(self, kind: str, starts: Ints, depth: int, lanes: int) -> bool:
+        if not self._untimed:
+            self._launched_s = time.perf_counter()
+        rows = self._drafter.roll_out(self._forest, starts, depth - 1 + self._leaf_steps, lanes)
+        self._untimed += [(kind, count) for count in rows]
+        return bool(rows)
+
+    def _read(self) -> None:
+        """Only the end of the last step can be seen, so the steps share the time evenly."""
+        self._drafter.read()
+        times = np.linspace(self._launched_s, time.perf_counter(), len(self._untimed) + 1).tolist()
+        for index, (kind, rows) in enumerate(self._untimed):
+            self.steps.append(DraftStep(kind, rows, times[index], times[index + 1]))
+        self._untimed.clear()
+
+    def _is_beside_beam(self, nodes: Ints) -> Flags:
+        forest = self._forest
+        from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])
+        is_in_rollout = self._drafter.steps_below(forest, forest.nodes.branch[nodes]) >= 0
+        has_run = self._drafter.steps_below(forest, nodes) >= 0
+        is_backups: Flags = from_backup[forest.nodes.owner[nodes]]
+        return is_in_rollout & ~has_run & ~is_backups
+
+    def _frontier(self, among: Flags, limits: Limits) -> Ints:
+        if not self._has_grammars:
+            among = among & (self._drafter.steps_below(self._forest, np.arange(len(among))) >= self._leaf_steps)
+        return super()._frontier(among, limits)
+
+    def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:
+        first = len(self._forest)
+        super()._expand(drafter, frontier, kind, start_s)
+        if drafter is self._drafter:
+            self._drafter.find_slots(self._forest, np.arange(first, len(self._forest)))
+
+    def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
+        """Looking guesses up is no step."""
+        if drafter is not self._drafter or (self._drafter.steps_below(self._forest, nodes) < 0).any():
+            super()._note_step(drafter, nodes, kind, start_s)
