@@ -1,9 +1,12 @@
 PYTHON ?= python3
 TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# Of the host that the bundle is for.
+BUNDLE_PYTHON ?= 3.12
+BUNDLE_MACHINE ?= x86_64
 BIN := .venv/bin
 
-.PHONY: demo test test-slow kernels sanitized arm lint install
+.PHONY: demo test test-slow kernels sanitized arm bundle lint install
 
 demo: install
 	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96
@@ -22,6 +25,9 @@ sanitized: install
 
 arm:
 	tests/native/check-arm
+
+bundle:
+	$(PYTHON) -m benchmarks.gpu.bundle --python $(BUNDLE_PYTHON) --machine $(BUNDLE_MACHINE)
 
 lint: install
 	$(BIN)/ruff check .

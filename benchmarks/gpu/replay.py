@@ -25,6 +25,7 @@ from saguaro.sampling.sites import Sites
 
 PATTERN = Path(__file__).with_name("pattern.json")
 SETTINGS_VARIABLE = "REPLAY_SETTINGS"  # how the drafter, in whichever process, finds its model
+PLACE_VARIABLE = "REPLAY_PLACE"  # and its device or cores
 _TOKEN = 40  # the target's, at every position
 
 
@@ -48,7 +49,7 @@ class Replay(SharedNoise):
 class ReplayDrafter(ModelDrafter):
     def __init__(self) -> None:
         settings = msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=Settings)
-        place = Place(str(settings.draft_device), 1)
+        place = msgspec.json.decode(os.environ[PLACE_VARIABLE], type=Place)
         model = draft_model(settings, open_draft(settings, str(settings.draft)), place.device)
         runner = model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
         super().__init__(runner, Replay(), runner.vocab, MOST_DRAFT_PASS_ROWS)

@@ -2,25 +2,57 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
 
-_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-# Those, then the MLP's width, the vocabulary, and whether the head is the embedding.
+
+class Shape(NamedTuple):
+    family: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate: int
+    vocab: int
+    tied: bool  # whether the head is the embedding
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+
 SHAPES = {
-    "Llama-3.1-70B": ("llama", (80, 8192, 64, 8, 128), 28672, 128256, False),
-    "Llama-3.1-8B": ("llama", (32, 4096, 32, 8, 128), 14336, 128256, False),
-    "Llama-3.2-1B": ("llama", (16, 2048, 32, 8, 64), 8192, 128256, True),
-    "Qwen3-32B": ("qwen3", (64, 5120, 64, 8, 128), 25600, 151936, False),
-    "Qwen3-0.6B": ("qwen3", (28, 1024, 16, 8, 128), 3072, 151936, True),
-    "tiny": ("llama", (1, 32, 2, 1, 16), 64, 64, True),
+    "Llama-3.1-70B": Shape("llama", 80, 8192, 64, 8, 128, 28672, 128256, False),
+    "Llama-3.1-8B": Shape("llama", 32, 4096, 32, 8, 128, 14336, 128256, False),
+    "Llama-3.2-1B": Shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, True),
+    "Qwen3-32B": Shape("qwen3", 64, 5120, 64, 8, 128, 25600, 151936, False),
+    "Qwen3-0.6B": Shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, True),
+    "SmolLM2-1.7B": Shape("llama", 24, 2048, 32, 32, 64, 8192, 49152, True),
+    "SmolLM2-135M": Shape("llama", 30, 576, 9, 3, 64, 1536, 49152, True),
+    "tiny": Shape("llama", 1, 32, 2, 1, 16, 64, 64, True),
 }
+# vLLM finds a model by this name.
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 
 
-def describe(name: str, root: Path, dtype: str) -> str:
-    family, sizes, intermediate, vocab, tied = SHAPES[name]
-    config = {"model_type": family, **dict(zip(_KEYS, sizes, strict=True)), "intermediate_size": intermediate}
-    config |= {"vocab_size": vocab, "tie_word_embeddings": tied, "max_position_embeddings": 4096, "dtype": dtype}
+def describe(name: str, root: Path, dtype: str, most_layers: int | None = None) -> str:
+    shape = SHAPES[name]
+    config = {
+        "model_type": shape.family,
+        "architectures": [_CLASSES[shape.family]],
+        "num_hidden_layers": min(shape.layers, most_layers or shape.layers),
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "intermediate_size": shape.intermediate,
+        "vocab_size": shape.vocab,
+        "tie_word_embeddings": shape.tied,
+        "max_position_embeddings": 4096,
+        "dtype": dtype,
+    }
     folder = root / name
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

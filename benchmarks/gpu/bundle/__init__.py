@@ -1,0 +1,1 @@
+"""One file that carries the GPU benchmark to a host with only Python, torch, Triton and a C++ compiler."""
