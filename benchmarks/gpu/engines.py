@@ -64,7 +64,7 @@ def replaying(settings: Settings, shelf: Shelf) -> Iterator[Assembly]:
     layout = arrange(settings, Hardware.detect(), (str(settings.device), str(settings.draft_device)))
     os.environ[replay.SETTINGS_VARIABLE] = msgspec.json.encode(settings).decode()
     os.environ[replay.PLACE_VARIABLE] = msgspec.json.encode(layout.draft).decode()
-    with assemble(replace(settings, draft="benchmarks.gpu.replay:ReplayDrafter"), shelf) as parts:
+    with assemble(replace(settings, draft=replay.drafter_for(settings, layout.draft)), shelf) as parts:
         parts.engine.verifier.coupling = replay.Replay()
         yield parts
 

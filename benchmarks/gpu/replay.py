@@ -12,13 +12,18 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from torch import Tensor
 
 from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
+from saguaro.drafters.rollout import RolloutDrafter
 from saguaro.launch.capacity import MOST_DRAFT_PASS_ROWS, make_pool
-from saguaro.launch.drafting import branch_tokens
+from saguaro.launch.drafting import branch_tokens, candidates_of
 from saguaro.launch.models import draft_model, open_draft
-from saguaro.machine.placement import Place
+from saguaro.machine.placement import Place, uses_triton
+from saguaro.ops import transfers
+from saguaro.ops.backend import Logits, Ranking
+from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Guesses, Proposing
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.sites import Sites
@@ -32,27 +37,63 @@ _TOKEN = 40  # the target's, at every position
 class Replay(SharedNoise):
     def __init__(self) -> None:
         pattern = json.loads(PATTERN.read_text())
-        self._ranks, self._margins = np.array(pattern["ranks"]), np.array(pattern["margins"], np.float32)
+        self._ranks = np.array(pattern["ranks"])
+        self._margins = np.array(pattern["margins"], np.float32)
+
+    def ranking(self, sites: Sites, candidates: int) -> Ranking:
+        """It depends only on each site's sequence and depth, which the host knows without waiting for the device."""
+        starts = np.array([(sampler.rules.key + sampler.position) % len(self._ranks) for sampler in sites.samplers])
+        places = (starts[sites.owners] + sites.depths) % len(self._ranks)
+        ranks = np.arange(candidates)
+        tokens = np.where(ranks == self._ranks[places, None], _TOKEN, ranks)
+        scores = (ranks > 0) * (-self._margins[places, None] - 0.4 * (ranks - 1))
+        return Ranking(tokens, scores)
 
     def guess(self, backend: Any, logits: Any, sites: Sites, candidates: int, proposing: Proposing | None) -> Guesses:
         guesses = super().guess(backend, logits, sites, candidates, proposing)
-        starts = np.array([(sampler.rules.key + sampler.position) % len(self._ranks) for sampler in sites.samplers])
-        places, ranks = (starts[sites.owners] + sites.depths) % len(self._ranks), np.arange(candidates)
-        guesses.tokens[:] = np.where(ranks == self._ranks[places, None], _TOKEN, ranks)
-        guesses.scores[:] = (ranks > 0) * (-self._margins[places, None] - 0.4 * (ranks - 1))
+        guesses.tokens[:], guesses.scores[:] = self.ranking(sites, candidates)
         return guesses
 
     def decide(self, backend: Any, logits: Any, sites: Sites, drafted: Any) -> list[int]:
         return [_TOKEN for _ in super().decide(backend, logits, sites, drafted)]
 
 
+def _draft_runner() -> tuple[Settings, Runner]:
+    settings = msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=Settings)
+    place = msgspec.json.decode(os.environ[PLACE_VARIABLE], type=Place)
+    model = draft_model(settings, open_draft(settings, str(settings.draft)), place.device)
+    return settings, model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
+
+
 class ReplayDrafter(ModelDrafter):
+    """For the CPU back end, which drafts step by step."""
+
     def __init__(self) -> None:
-        settings = msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=Settings)
-        place = msgspec.json.decode(os.environ[PLACE_VARIABLE], type=Place)
-        model = draft_model(settings, open_draft(settings, str(settings.draft)), place.device)
-        runner = model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
+        _, runner = _draft_runner()
         super().__init__(runner, Replay(), runner.vocab, MOST_DRAFT_PASS_ROWS)
+
+
+class RolloutReplayDrafter(RolloutDrafter):
+    """For the Triton back end. The recorded ranking goes to the device, where the next step's nodes are chosen."""
+
+    def __init__(self) -> None:
+        settings, runner = _draft_runner()
+        super().__init__(runner, runner.vocab, MOST_DRAFT_PASS_ROWS, candidates_of(settings))
+        self._coupling = self._replay = Replay()
+
+    def _rank(self, logits: Logits, sites: Sites) -> Tensor:
+        super()._rank(logits, sites)  # for the time that it takes
+        ranking = self._replay.ranking(sites, self._candidates)
+        pairs = np.stack([ranking.scores, ranking.tokens], 2)
+        # The first pair is the choice, which is the best of the ranking that follows it.
+        with self._backend.working():
+            return transfers.upload(np.concatenate([pairs[:, :1], pairs], 1), self._backend.device)
+
+
+def drafter_for(settings: Settings, place: Place) -> str:
+    """Its name as a plug-in."""
+    kind = RolloutReplayDrafter if uses_triton(place, settings.backend) else ReplayDrafter
+    return f"{__name__}:{kind.__name__}"
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -28,6 +29,8 @@ from saguaro.ops.transfers import download, upload
 
 # Rows that are normalised together. Each takes several float64 copies of the vocabulary.
 _EXACT_ROWS = 32
+# Without a GPU the kernels run in Triton's interpreter, which keeps its state in globals: one thread at a time.
+_INTERPRETER = threading.RLock()
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -116,7 +119,7 @@ class CudaBackend(TorchBackend):
 
     def _current(self) -> contextlib.AbstractContextManager[object]:
         """Triton launches on the current device, wherever the tensors are."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else _INTERPRETER
 
 
 def _normalizers(logits: Tensor, temperature: Tensor, floor: Tensor) -> Tensor:
