@@ -18,8 +18,9 @@ from saguaro import SamplingParams
 from saguaro.bench.contestants import Local, Run
 from saguaro.bench.race import race
 from saguaro.bench.report import ratio_of_medians
+from saguaro.chat.template import Chat
 from saguaro.config import Settings
-from saguaro.engine.intake import Chat, Prompt
+from saguaro.engine.intake import Prompt
 from saguaro.launch.assembly import assemble
 from saguaro.text.prompt_file import read_prompts
 

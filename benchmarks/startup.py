@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.tune_llama_cpp import start
 from saguaro import SamplingParams
-from saguaro.engine.intake import Chat
+from saguaro.chat.template import Chat
 
 PROMPT = "Why is the sky blue?"
 

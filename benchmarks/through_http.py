@@ -13,8 +13,8 @@ from saguaro import SamplingParams
 from saguaro.bench.contestants import Local
 from saguaro.bench.race import race
 from saguaro.bench.report import ratio_of_medians
+from saguaro.chat.template import Chat
 from saguaro.config import Settings
-from saguaro.engine.intake import Chat
 from saguaro.launch.assembly import assemble
 
 _FIELDS = {"name": "string", "country": "string", "population": "integer", "known_for": "string"}

@@ -19,7 +19,7 @@ import httpx
 from saguaro import SaguaroError, SamplingParams
 from saguaro.bench.contestants import Peer
 from saguaro.bench.race import race
-from saguaro.engine.intake import Chat
+from saguaro.chat.template import Chat
 from saguaro.text.prompt_file import read_prompts
 
 _DRAFT = "--spec-type draft-simple --spec-draft-n-max {ahead} --spec-draft-p-min {least}"

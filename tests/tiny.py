@@ -134,3 +134,15 @@ def engine_of(llm):
 
 def child_of(llm):
     return engine_of(llm).speculator._channel.process
+
+
+def recite(parts, text, monkeypatch):
+    """Makes the next answers of an assembled engine this text."""
+    tokenizer = parts.intake.tokenizer
+    tokens = [*tokenizer.encode(text, special_tokens=False), *[tokenizer.eos_id] * 9]
+
+    def decide(backend, logits, sites, drafted):
+        starts = [sites.samplers[owner].rules.first_end for owner in sites.owners]
+        return [tokens[sites.position(row) - start] for row, start in enumerate(starts)]
+
+    monkeypatch.setattr(parts.engine.verifier.coupling, "decide", decide)

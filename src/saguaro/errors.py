@@ -16,6 +16,13 @@ class PromptError(SaguaroError, ValueError):
 class PromptTooLong(PromptError):
     """It does not fit the context."""
 
+    tokens = 0  # that the prompt has at the least
+    limit = 0  # the tokens that the context holds
+
+    def measuring(self, tokens: int, limit: int) -> "PromptTooLong":
+        self.tokens, self.limit = tokens, limit
+        return self
+
 
 class ModelError(SaguaroError):
     """A checkpoint is missing, damaged or unsupported, or does not suit its partner."""

@@ -4,8 +4,9 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from saguaro.chat.template import Chat
 from saguaro.config import Settings
-from saguaro.engine.intake import Chat, Prompt, Request
+from saguaro.engine.intake import Prompt, Request
 from saguaro.errors import OptionError, SaguaroError
 from saguaro.launch.assembly import Assembly, assemble
 from saguaro.options import is_whole
@@ -60,21 +61,23 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answers one conversation, or each of several."""
+        """Answers one conversation, or each of several. An output's `message` has its reasoning and tool calls."""
         each = messages if _is_list_of(messages, list | tuple) else [messages]
-        return self._run([Chat(one, chat_template_kwargs) for one in each], sampling_params)
+        return self._run([Chat(one, chat_template_kwargs, tools) for one in each], sampling_params)
 
     def stream(
         self,
         prompt: str | Sequence[int] | Conversation,
         sampling_params: SamplingParams | None = None,
         *,
+        tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> TextStream:
         """Yields the text for one prompt or one conversation."""
-        one: Any = Chat(prompt, chat_template_kwargs) if _is_list_of(prompt, Mapping) else prompt
+        one: Any = Chat(prompt, chat_template_kwargs, tools) if _is_list_of(prompt, Mapping) else prompt
         [request] = self._requests([one], sampling_params)
         if len(request.sequences) > 1:
             raise OptionError("a stream has one sample; use generate or chat for n above 1")

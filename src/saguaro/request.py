@@ -38,14 +38,21 @@ def _biases(value: Any) -> dict[int, float]:
 def _structure(value: Any) -> dict[str, Any]:
     try:
         [(kind, content)] = value.items()
-        if kind == "grammar" and isinstance(content, str):
+        if kind in ("grammar", "regex") and isinstance(content, str):
             return {kind: content}
+        if kind == "choice" and isinstance(content, list | tuple) and {type(text) for text in content} == {str}:
+            return {kind: list(content)}
+        if kind == "json_object" and content is True:
+            return {"json": {"type": "object"}}
         schema = json.loads(content if isinstance(content, str) else json.dumps(content, allow_nan=False))
         if kind == "json" and isinstance(schema, dict):
             return {kind: schema}
     except (AttributeError, TypeError, ValueError, RecursionError):
         pass
-    raise ValueError('{"json": a JSON schema} or {"grammar": a Lark grammar}')
+    raise ValueError(
+        '{"json": a JSON schema}, {"regex": a pattern}, {"choice": a list of texts} '
+        'or {"grammar": a grammar in Lark or GBNF}'
+    )
 
 
 def _seed(value: Any) -> int | None:

@@ -1,6 +1,7 @@
 """What a caller gets back."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class CompletionOutput:
     stop_reason: str | int | None  # the stop string or id that matched; None for end-of-sequence
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
+    message: dict[str, Any] | None = None  # of a chat: the text parted into content, reasoning and tool_calls
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import pytest
 from saguaro import SaguaroError, SamplingParams
 from saguaro.bench.contestants import Peer
 from saguaro.bench.report import ratio_of_medians
-from saguaro.engine.intake import Chat
+from saguaro.chat.template import Chat
 
 
 def strict_server(request):

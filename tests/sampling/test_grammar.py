@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.sampling.grammar import Grammars, as_lark
+from saguaro.sampling.grammar import Grammars
+from saguaro.sampling.schemas import as_lark
 from tests import tiny
 from tests.rig import TOKENIZER
 

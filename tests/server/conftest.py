@@ -10,7 +10,8 @@ from saguaro import SaguaroError
 from saguaro.config import Settings
 from saguaro.launch.assembly import assemble
 from saguaro.server import run
-from saguaro.server.app import Site
+from saguaro.server.service import Site
+from tests import tiny
 from tests.processes import wait_for
 
 
@@ -75,15 +76,4 @@ def client(served):
 @pytest.fixture
 def says(served, monkeypatch):
     """Makes the model's next answers this text."""
-
-    def script(text):
-        engine, tokenizer = served.parts.engine, served.parts.intake.tokenizer
-        tokens = [*tokenizer.encode(text, special_tokens=False), *[tokenizer.eos_id] * 9]
-
-        def decide(backend, logits, sites, drafted):
-            starts = [sites.samplers[owner].rules.first_end for owner in sites.owners]
-            return [tokens[sites.position(row) - start] for row, start in enumerate(starts)]
-
-        monkeypatch.setattr(engine.verifier.coupling, "decide", decide)
-
-    return script
+    return lambda text: tiny.recite(served.parts, text, monkeypatch)

@@ -1,6 +1,7 @@
 """Each feature, through the official client."""
 
 import json
+import re
 from typing import Literal
 
 import openai
@@ -214,12 +215,68 @@ def test_a_schema_where_llama_cpp_takes_it(client):
     )
 
 
-def test_tools_reach_a_model_whose_template_ignores_them(served, monkeypatch):
-    tokenizer = served.parts.intake.tokenizer
-    call = {"function": {"name": "time", "arguments": "{}"}}
-    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "noon"}]
-    text = tokenizer.render_chat(messages, {"tools": TOOLS})
-    assert text.startswith("<s>[system]You may call") and json.dumps(TOOLS[0]) in text
-    assert '[assistant]<tool_call>{"name": "time", "arguments": {}}</tool_call>[user]<tool_response>noon' in text
-    monkeypatch.setattr(tokenizer.wrapped, "chat_template", "{{ tools | length }} {{ messages | length }}")
-    assert tokenizer.render_chat(messages, {"tools": TOOLS}) == "2 3"
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_json": {"const": [7]}}, r"\[7\]"),
+        ({"guided_json": '{"const": [7]}'}, r"\[7\]"),
+        ({"json_schema": {"const": [7]}}, r"\[7\]"),
+        ({"guided_regex": r"\d{2}/[a-c]"}, r"\d{2}/[a-c]"),
+        ({"guided_choice": ["yes", 'n"o 🌵']}, 'yes|n"o 🌵'),
+        ({"guided_grammar": 'start: "a" ("b" | "c")'}, "a[bc]"),
+        ({"grammar": 'root ::= "a" some-more\nsome-more ::= [b-d]'}, "a[b-d]"),
+    ],
+)
+def test_other_servers_names_for_structured_output(client, fields, pattern):
+    reply = client.chat.completions.create(model="tiny", messages=HELLO, n=4, extra_body=fields)
+    assert all(re.fullmatch(pattern, choice.message.content) for choice in reply.choices)
+    assert re.fullmatch(pattern, client.completions.create(model="tiny", prompt="a", extra_body=fields).choices[0].text)
+
+
+def test_fields_at_their_neutral_values_pass_and_llama_cpps_names_work(client):
+    theirs = {"n_predict": 9, "repeat_penalty": 3, "mirostat": 0, "typical_p": 1.0, "bad_words": [], "grammar": ""}
+    replies = [
+        client.chat.completions.create(model="tiny", messages=HELLO, temperature=0, extra_body=fields).choices
+        for fields in (theirs, {"max_tokens": 9, "repetition_penalty": 3}, {"max_tokens": 9})
+    ]
+    assert replies[0] == replies[1] != replies[2]
+
+
+def test_the_last_message_is_continued(served, client):
+    begun = {"messages": [*HELLO, {"role": "assistant", "content": "Well,"}], "temperature": 0, "max_tokens": 8}
+    more = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = client.chat.completions.create(model="tiny", **begun, extra_body=more)
+    raw = client.completions.create(model="tiny", prompt="[user]Hello[assistant]Well,", temperature=0, max_tokens=8)
+    assert reply.choices[0].message.content == raw.choices[0].text
+    assert served.http.post("/tokenize", json=begun | more).json()["count"] == raw.usage.prompt_tokens
+
+
+@pytest.mark.parametrize("asked", [{"tool_choice": "required"}, {"response_format": {"type": "json_object"}}])
+def test_a_pattern_that_cannot_be_enforced_matters_only_if_strict(client, asked):
+    properties = {"file": {"type": "string", "pattern": "^(?![.])[a-z.]+$", "maxLength": 3}, "mode": {"enum": ["r"]}}
+    schema = {"type": "object", "properties": properties, "required": ["file", "mode"], "additionalProperties": False}
+    request = {"model": "tiny", "messages": HELLO, "seed": 1, "n": 8, "max_tokens": 120, "temperature": 2, **asked}
+    function = {"name": "open", "parameters": schema}
+    reply = client.chat.completions.create(**request, tools=[{"type": "function", "function": function}])
+    calls = [json.loads(call.function.arguments) for one in reply.choices for call in one.message.tool_calls or []]
+    assert calls and all(call["mode"] == "r" and len(call["file"]) <= 3 for call in calls)
+    with pytest.raises(openai.BadRequestError, match="cannot be used"):
+        client.chat.completions.create(**request, tools=[{"type": "function", "function": function | {"strict": True}}])
+
+
+def test_the_template_sees_a_tools_keys_in_the_clients_order(served):
+    function = {"name": "f", "description": "d", "parameters": {"type": "object"}}
+    tools = [{"type": "function", "function": function}]
+    tokens = served.http.post("/tokenize", json={"messages": HELLO, "tools": tools}).json()["tokens"]
+    assert json.dumps(function) in served.parts.intake.tokenizer.decode(tokens)
+
+
+def test_arguments_stream_as_they_come_and_a_cut_call_is_not_finished(client, says):
+    text = '<tool_call>{"name": "weather", "arguments": {"city": "Llanfairpwllgwyngyll"}}</tool_call>'
+    says(text)
+    request = {"model": "tiny", "messages": HELLO, "tools": TOOLS}
+    chunks = client.chat.completions.create(**request, stream=True)
+    deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert len(deltas) > 4 and [bool(delta.id) for delta in deltas].count(True) == 1
+    [cut] = whole_and_streamed(client, **request, max_tokens=60).choices
+    assert cut.finish_reason == "length" and len(cut.message.content) >= 60 and text.startswith(cut.message.content)

@@ -44,7 +44,7 @@ REFUSED = [
     (COMPLETE, {"prompt": "a", "temperature": math.nan}, 400, "temperature must be"),
     (COMPLETE, {"prompt": "a", "temperature": "hot"}, 400, "temperature: Input should be"),
     (COMPLETE, {"prompt": "\ud800"}, 400, "nicode"),
-    (COMPLETE, {"prompt": "a", "max_tokens": 1024}, 400, "the context holds 1024"),
+    (COMPLETE, {"prompt": "a", "max_tokens": 1024}, 400, "maximum context length is 1024"),
     (COMPLETE, {"prompt": "a" * 4_000_000}, 400, "too long"),
     (COMPLETE, {"prompt": "a" * limits.BODY_BYTES}, 413, "larger than 8 MiB"),
     (COMPLETE, {"prompt": "a", "n": 129}, 400, "n: Input should be less than or equal to 128"),
@@ -59,7 +59,12 @@ REFUSED = [
     (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, 400, "cannot set chat_template"),
     (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "not in tools"),
     (CHAT, schema(None), 400, "under json_schema.schema"),
-    (CHAT, {"messages": HELLO, "guided_json": {}}, 400, "use response_format"),
+    (CHAT, {"messages": HELLO, "guided_json": {}, "grammar": "x"}, 400, "only one of guided_json and grammar"),
+    (CHAT, {"messages": HELLO, "grammar": "root ::= ("}, 400, "GBNF grammar cannot be read"),
+    (CHAT, {"messages": HELLO, "bad_words": ["x"]}, 400, "bad_words is not supported"),
+    (CHAT, {"messages": HELLO, "mirostat": 2}, 400, "mirostat is not supported"),
+    (CHAT, {"messages": HELLO, "reasoning_effort": "huge"}, 400, "reasoning_effort: Input should be"),
+    (CHAT, {"messages": HELLO, "continue_final_message": True, "add_generation_prompt": True}, 400, "cannot both"),
     (CHAT, schema({"type": "cactus"}), 400, "cannot be used"),
     (CHAT, schema({"description": "x" * limits.SCHEMA_CHARACTERS}), 400, "schema is longer"),
     (CHAT, schema({"const": 1}) | {"min_tokens": 9}, 422, "every token is banned"),
@@ -168,14 +173,6 @@ def test_metrics_count_what_the_reply_reports(served):
     assert gained["vllm:spec_decode_num_draft_tokens_total"] == figures["num_draft_tokens"]
     assert gained["vllm:spec_decode_num_accepted_tokens_per_pos_total"] == figures["num_accepted_draft_tokens"] > 0
     assert gained["saguaro:speculation_cache_hits_total"] == figures["cache_hits"]
-
-
-def test_other_sites_pages_are_kept_out(served):
-    statuses = [
-        served.http.get("/v1/models", headers={"Origin": origin}).status_code
-        for origin in (served.url, "https://other.example")
-    ]
-    assert statuses == [200, 403]
 
 
 def test_the_defaults_are_the_checkpoints(oracle, plain, tmp_path):

@@ -2,6 +2,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from saguaro.text.stops import StopStrings
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
 from tests import tiny
@@ -39,7 +40,7 @@ def test_any_tokens_give_one_whole_decode(tokens, skip):
 
 @given(st.text("abé", max_size=30), st.lists(st.text("abé", min_size=1, max_size=4), min_size=1, max_size=3))
 def test_text_ends_before_the_first_stop_to_complete(text, stops):
-    transcript = Transcript(BYTES.decode, [1], stops)
+    transcript = Transcript(BYTES.decode, [1], [StopStrings(stops)])
     stream(transcript, BYTES.encode(text, special_tokens=False))
     matches = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     assert transcript.text == text[: min(matches, default=(0, len(text)))[1]]
@@ -52,3 +53,19 @@ def test_a_decoder_that_strips_the_first_space_loses_none():
     transcript = Transcript(core.decode, [0])
     stream(transcript, [1, 3, 3, 0, 2, 1])
     assert transcript.text == " b a  b"
+
+
+@given(st.lists(st.integers(0, 5), max_size=12), st.lists(st.integers(0, 5), max_size=4))
+def test_prompt_and_completion_are_the_decoding_of_both(prompt, completion):
+    """As SentencePiece decodes. The prompt may end in special tokens, or in characters that were spelt in bytes."""
+    pieces = ["▁a", "b", "<x>", "<0xE5>", "<0x9B>", "<0xBD>"]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(pieces, range(6), strict=True)), "<x>"))
+    steps = tokenizers.decoders
+    core.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)])
+    core.add_special_tokens(["<x>"])
+    prompt, completion = ([t for n in part for t in ([n] if n < 3 else [3, 4, 5])] for part in (prompt, completion))
+    transcript = Transcript(core.decode, prompt)
+    for token in completion:
+        transcript.push(token)
+    transcript.close()
+    assert core.decode(prompt) + transcript.text == core.decode(prompt + completion)

@@ -17,8 +17,8 @@ from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.launch.assembly import Assembly
 from saguaro.launch.models import Shelf
-from saguaro.server.app import Site
 from saguaro.server.run import Server, bind
+from saguaro.server.service import Site
 
 _LOOPBACK = "127.0.0.1"
 

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 import httpx
 
-from saguaro.engine.intake import Chat, Prompt
+from saguaro.chat.template import Chat
+from saguaro.engine.intake import Prompt
 from saguaro.errors import SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.request import SamplingParams

@@ -15,7 +15,8 @@ from saguaro.errors import PromptError
 from saguaro.request import SamplingParams
 
 if TYPE_CHECKING:
-    from saguaro.engine.intake import Prompt
+    from saguaro.chat.blocks import Event
+    from saguaro.chat.template import Chat
     from saguaro.launch.assembly import Assembly
 
 
@@ -29,13 +30,14 @@ def chat(
 ) -> None:
     """Talk with a model. /clear starts over, Ctrl-C cuts an answer short, and /exit or Ctrl-D leaves."""
     checked, _ = Settings(model, **settings), SamplingParams(**sampling)  # bad values fail before anything loads
+    from saguaro.chat.template import Chat
     from saguaro.launch.assembly import assemble
 
     with assemble(checked, on_loss=output.die) as parts:
         if not parts.intake.tokenizer.has_chat_template:
             raise PromptError(f"{model} has no chat template; use saguaro generate")
         params = replace(parts.intake.defaults, **sampling)
-        opening = [{"role": "system", "content": system}] if system else []
+        opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         history = opening
         while (line := _ask()) != "/exit":
             if line == "/clear":
@@ -45,15 +47,7 @@ def chat(
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    history = [
-                        *asked,
-                        {
-                            "role": "assistant",
-                            "content": _answer(
-                                parts, parts.intake.as_user_turn(asked, variables=chat_template_kwargs), params
-                            ),
-                        },
-                    ]
+                    history = [*asked, _answer(parts, Chat(asked, chat_template_kwargs), params)]
                 except PromptError as error:
                     typer.echo(f"Error: {error}. /clear starts a new conversation.", err=True)
 
@@ -74,13 +68,29 @@ def _ask() -> str:
         return ""
 
 
-def _answer(parts: "Assembly", prompt: "Prompt", params: SamplingParams) -> str:
-    request = parts.intake.request(prompt, params)
+def _answer(parts: "Assembly", chat: "Chat", params: SamplingParams) -> dict[str, Any]:
+    """Shows the answer as it comes, with any reasoning dimmed on standard error. Returns the message."""
+    from saguaro.chat.blocks import as_message
+    from saguaro.chat.parser import ReplyParser
+
+    request = parts.intake.request(chat, params)
+    assert request.reading is not None
+    parser = ReplyParser(request.reading)
     with contextlib.closing(parts.driver.pieces(request)) as pieces, contextlib.suppress(KeyboardInterrupt):
         for piece in pieces:
-            output.show(piece)
+            _show(parser.feed(piece))
+    _show(parser.feed("", last=True))
     output.show("\n")
-    result = request.result()
-    output.check(result)
-    output.report(result.stats)
-    return result.outputs[0].text
+    output.check(request.result())
+    output.report(request.stats)
+    return as_message(parser.blocks)
+
+
+def _show(events: "list[Event]") -> None:
+    for step, block, text in events:
+        if block.kind == "reasoning":
+            output.show_aside("\n\n" if step == "close" else text)
+        elif block.kind == "call" and step == "open":
+            output.show(f"{block.name} ")
+        else:
+            output.show(text)

@@ -16,6 +16,11 @@ def show(text: str) -> None:
     sys.stdout.flush()
 
 
+def show_aside(text: str) -> None:
+    """Text of the model's that is no part of its answer."""
+    typer.secho(text, nl=False, err=True, dim=True)
+
+
 def as_json(result: RequestOutput) -> dict[str, Any]:
     return dataclasses.asdict(result) | {"stats": result.stats.as_dict()}
 

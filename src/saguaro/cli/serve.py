@@ -1,5 +1,6 @@
 """saguaro serve"""
 
+import re
 from typing import Annotated, Any
 
 import typer
@@ -17,18 +18,35 @@ def serve(
     settings: dict[str, Any],
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other hosts in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(envvar="SAGUARO_API_KEY", help="Require this bearer token.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="SAGUARO_API_KEY", help="Require this key.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="The name in the API; by default MODEL.")] = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Sequences that may wait; more get a 429.")] = 1024,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(help="Sites whose pages may call the API (CORS), or * for all.")
+    ] = None,
 ) -> None:
-    """Serve an OpenAI-compatible API, and a page that shows speculation at work."""
+    """Serve OpenAI's, Anthropic's and Ollama's APIs, and a page that shows speculation at work."""
     checked = Settings(model, **settings)
     if api_key is not None and not api_key.strip():
         raise OptionError("--api-key is empty, which would let everyone in")
+    origins = [origin for given in allowed_origins or [] for origin in _origins(given)]
     require("server", "saguaro serve")
     from saguaro.launch.assembly import assemble
     from saguaro.server import run
-    from saguaro.server.app import Site
+    from saguaro.server.service import Site
 
+    site = Site(served_model_name or model, model, api_key, max_queue, origins)
     with run.bind(host, port) as listener, assemble(checked, on_loss=output.die) as parts:
-        run.Server(parts, Site(served_model_name or model, model, api_key, max_queue)).run_on(listener)
+        run.Server(parts, site).run_on(listener)
+
+
+def _origins(given: str) -> list[str]:
+    """Separated by commas, or as the JSON list that vLLM takes. A browser sends an origin in lower case."""
+    listed = given.strip()
+    if listed.startswith("["):
+        listed = listed[1:].removesuffix("]").replace('"', "")
+    origins = [origin.strip().removesuffix("/").lower() for origin in listed.split(",")]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+            raise OptionError(f"--allowed-origins takes origins such as https://app.example:8443, or *, not {origin!r}")
+    return origins

@@ -5,28 +5,44 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from saguaro.chat.blocks import as_message
+from saguaro.chat.ending import endings
+from saguaro.chat.grammar import reply_grammar
+from saguaro.chat.parser import Reading, parse
+from saguaro.chat.template import Chat, ChatTemplate
 from saguaro.engine.sequence import Sequence
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.kv.pages import PagePool
 from saguaro.ops.noise import derive
 from saguaro.options import is_whole
 from saguaro.request import SamplingParams
-from saguaro.results import RequestOutput, Stats
-from saguaro.sampling.grammar import Grammars, as_lark
+from saguaro.results import CompletionOutput, RequestOutput, Stats
+from saguaro.sampling.grammar import Grammars
+from saguaro.sampling.schemas import as_lark
 from saguaro.sampling.state import Rules, Sampler
+from saguaro.text.stops import StopStrings
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.text.transcript import Decode, Transcript
 from saguaro.theory.trees import Shape
+
+Prompt = str | Iterable[int] | Chat
+
+_BANNED = -100.0  # the lowest logit bias
 
 
 @dataclass(frozen=True)
-class Chat:
-    messages: Any
-    variables: Mapping[str, Any] | None = None  # for the template
+class _Task:
+    """What a prompt comes to, whichever way it was given."""
 
-
-Prompt = str | Iterable[int] | Chat
+    text: str | None
+    tokens: list[int]
+    grammar: str | None
+    reading: Reading | None = None  # of a chat's reply
+    end_ids: frozenset[int] = frozenset()  # beside the model's own
+    banned_ids: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,26 +50,37 @@ class Request:
     text: str | None
     seed: int
     sequences: list[Sequence]  # one for each sample
+    reading: Reading | None = None  # of a chat's replies
 
     @property
     def is_finished(self) -> bool:
         return all(sequence.finish_reason for sequence in self.sequences)
 
-    def result(self) -> RequestOutput:
+    @property
+    def stats(self) -> Stats:
+        """Samples run side by side: their counts add up, and their times do not."""
         each = [sequence.stats for sequence in self.sequences]
         ttft_s = min(stats.ttft_s for stats in each)
         decode_s = max(stats.ttft_s + stats.decode_s for stats in each) - ttft_s
         waited_s = max(stats.draft_wait_s for stats in each)
+        return replace(sum(each, Stats()), ttft_s=ttft_s, decode_s=decode_s, draft_wait_s=waited_s)
+
+    def result(self) -> RequestOutput:
         return RequestOutput(
             prompt=self.text,
             prompt_token_ids=self.sequences[0].prompt,
-            outputs=[sequence.result(index) for index, sequence in enumerate(self.sequences)],
+            outputs=[self._output(index) for index in range(len(self.sequences))],
             seed=self.seed,
-            # Samples run side by side: their counts add up, and their times do not.
-            stats=replace(sum(each, Stats()), ttft_s=ttft_s, decode_s=decode_s, draft_wait_s=waited_s),
+            stats=self.stats,
             num_cached_tokens=self.sequences[0].cached,
             prompt_logprobs=self.sequences[0].prompt_logprobs or None,
         )
+
+    def _output(self, index: int) -> CompletionOutput:
+        output = self.sequences[index].result(index)
+        if self.reading is None:
+            return output
+        return replace(output, message=as_message(parse(self.reading, output.text)))
 
 
 @dataclass(frozen=True)
@@ -75,36 +102,47 @@ class Intake:
             try:
                 requests.append(self.request(prompt, own))
             except (PromptError, OptionError) as error:
-                raise error if len(prompts) == 1 else type(error)(f"prompt {number}: {error}") from None
+                if len(prompts) > 1:
+                    error.args = (f"prompt {number}: {error}",)
+                raise
         return requests
 
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        templated = isinstance(prompt, Chat)
-        if isinstance(prompt, Chat):
-            prompt = self.tokenizer.render_chat(prompt.messages, prompt.variables)
-        tokens = self._tokens(prompt, templated)
+        task = self._chat_task(prompt, params) if isinstance(prompt, Chat) else self._plain_task(prompt, params)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
-        seed = secrets.randbits(63) if params.seed is None else params.seed
+        tokens = task.tokens
         max_length = min(self.max_length, len(tokens) + (params.max_tokens or self.max_length))
         if len(tokens) + params.min_tokens > max_length:
             raise OptionError(
                 f"min_tokens is {params.min_tokens}, but the context has room for {max_length - len(tokens)}"
             )
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        decode = self._decoder(task, params)
         sequences = [
             Sequence(
                 next(self._numbers),
                 tokens,
                 params,
-                Sampler(self._rules(params, derive(derive(seed, 0), sample), len(tokens)), tokens, self.grammars),
+                Sampler(self._rules(task, params, derive(derive(seed, 0), sample)), tokens, self.grammars),
                 max_length,
                 self._shape(params.lookahead),
                 self.pool.table(),
                 self.tokenizer,
+                _transcript(task, params, decode),
             )
             for sample in range(params.n)
         ]
-        return Request(prompt if isinstance(prompt, str) else None, seed, sequences)
+        return Request(task.text, seed, sequences, task.reading)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def tokenize(self, prompt: str | Chat, special_tokens: bool | None = None) -> list[int]:
+        """The tokens that a request would have, whether or not they fit."""
+        text = self.template.render(prompt).text if isinstance(prompt, Chat) else prompt
+        return self.tokenizer.encode(text, isinstance(prompt, str) if special_tokens is None else special_tokens)
 
     def as_user_turn(
         self, prompt: str | list[dict[str, Any]], raw: bool = False, variables: Mapping[str, Any] | None = None
@@ -128,12 +166,27 @@ class Intake:
             return Shape.tree(self.shape.nodes, lookahead)
         return Shape.chain(lookahead)
 
+    def _plain_task(self, prompt: str | Iterable[int], params: SamplingParams) -> _Task:
+        grammar = as_lark(params.structured_outputs) if params.structured_outputs else None
+        return _Task(prompt if isinstance(prompt, str) else None, self._tokens(prompt, templated=False), grammar)
+
+    def _chat_task(self, chat: Chat, params: SamplingParams) -> _Task:
+        rendered = self.template.render(chat)
+        tokens = self._tokens(rendered.text, templated=True)
+        answer = params.structured_outputs
+        grammar = reply_grammar(rendered, answer, chat.must_call, self.tokenizer.added_tokens)
+        reading = replace(rendered.reading, bare_calls=chat.must_call or not answer)
+        # A tokenizer may have more tokens than the model has rows.
+        end_ids = frozenset(token for token in rendered.end_ids if token < self.vocab)
+        banned_ids = frozenset(token for token in rendered.banned_ids if token < self.vocab)
+        return _Task(rendered.text, tokens, grammar, reading, end_ids, banned_ids)
+
     def _tokens(self, prompt: str | Iterable[int], templated: bool) -> list[int]:
         if isinstance(prompt, str):
             if len(prompt) > self.max_length and len(prompt) > self.max_length * self.tokenizer.longest_token:
                 raise PromptTooLong(
                     f"the prompt is too long: {len(prompt)} characters cannot fit {self.max_length} tokens"
-                )
+                ).measuring(len(prompt) // self.tokenizer.longest_token + 1, self.max_length)
             tokens = self.tokenizer.encode(prompt, special_tokens=not templated) if prompt else []
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
             tokens = list(prompt)
@@ -145,7 +198,7 @@ class Intake:
             raise PromptTooLong(
                 f"the prompt is too long: it has {len(tokens)} tokens, and the context holds {self.max_length} "
                 "with the output (see max_model_len and kv_cache_tokens)"
-            )
+            ).measuring(len(tokens), self.max_length)
         for token in tokens:
             if not (is_whole(token) and 0 <= token < self.vocab):
                 raise PromptError(f"the prompt holds {token!r:.40}, but token ids run from 0 to {self.vocab - 1}")
@@ -156,10 +209,19 @@ class Intake:
             if token >= self.vocab:
                 raise OptionError(f"{name} names token {token}, but token ids run from 0 to {self.vocab - 1}")
 
-    def _rules(self, params: SamplingParams, key: int, prompt_length: int) -> Rules:
-        grammar = params.structured_outputs and as_lark(params.structured_outputs)
+    def _decoder(self, task: _Task, params: SamplingParams) -> Decode:
+        """The parser and the stop strings have to see the special tokens that they look for."""
+        stops = "\0".join(params.stop or ())
+        shown = {text for text in self.tokenizer.special_tokens if text in stops} if stops else set()
+        if task.reading is not None:
+            shown |= task.reading.tags
+        return self.tokenizer.decoder(params.skip_special_tokens, shown)
+
+    def _rules(self, task: _Task, params: SamplingParams, key: int) -> Rules:
+        end_ids = set(params.stop_token_ids or ())
         # Once a grammar is complete, nothing else could follow.
-        end_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos and not grammar else self.eos_ids)}
+        if task.grammar or not params.ignore_eos:
+            end_ids |= self.eos_ids | task.end_ids
         return Rules(
             key=key,
             # Below this, float32 cannot tell a temperature from none.
@@ -170,8 +232,16 @@ class Intake:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
-            logit_bias=dict(params.logit_bias or {}),
+            logit_bias=dict.fromkeys(task.banned_ids, _BANNED) | dict(params.logit_bias or {}),
             end_ids=tuple(sorted(end_ids)),
-            first_end=prompt_length + params.min_tokens,
-            grammar=grammar or None,
+            first_end=len(task.tokens) + params.min_tokens,
+            grammar=task.grammar,
         )
+
+
+def _transcript(task: _Task, params: SamplingParams, decode: Decode) -> Transcript:
+    stops, keep_stop = params.stop or (), params.include_stop_str_in_output
+    if task.reading is None:
+        return Transcript(decode, task.tokens, [StopStrings(stops, keep_stop)])
+    context = task.tokens if task.reading.continues else []
+    return Transcript(decode, context, endings(task.reading, stops, keep_stop))

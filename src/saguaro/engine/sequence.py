@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence as Many
-from functools import partial
 
 from saguaro.kv.table import PageTable
 from saguaro.request import SamplingParams
@@ -27,6 +26,7 @@ class Sequence:
         shape: Shape,
         table: PageTable,
         tokenizer: Tokenizer,
+        transcript: Transcript,
     ) -> None:
         self.number = number  # unique in its engine
         self.prompt = prompt
@@ -36,8 +36,7 @@ class Sequence:
         self.tokens = list(prompt)
         self.sampler = sampler
         self._tokenizer = tokenizer
-        decode = partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-        self.transcript = Transcript(decode, prompt, params.stop or (), params.include_stop_str_in_output)
+        self.transcript = transcript
         self.logprobs: list[dict[int, Logprob]] = []
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [] if params.prompt_logprobs is None else [None]
         self.finish_reason: str | None = None
@@ -101,8 +100,9 @@ class Sequence:
         return len(self.tokens) - before
 
     def finish(self, reason: str, cause: str | int | None = None) -> None:
-        self.finish_reason, self.stop_reason = reason, cause
-        self.transcript.close()
+        # The end of a chat's answer may have been held back, in case it began a call. A stop string there counts too.
+        cut = self.transcript.close(may_stop=reason in ("stop", "length") and self._may_stop)
+        self.finish_reason, self.stop_reason = (reason, cause) if cut is None else ("stop", cut.stop)
 
     def result(self, index: int) -> CompletionOutput:
         wanted = self.params.logprobs is not None
@@ -117,14 +117,18 @@ class Sequence:
             cumulative_logprob=sum(own) if wanted else None,
         )
 
+    @property
+    def _may_stop(self) -> bool:
+        return len(self.tokens) > self.sampler.rules.first_end
+
     def _check_end(self, token: int) -> None:
         rules = self.sampler.rules
         if token in rules.end_ids:
             if self.params.include_stop_str_in_output:
                 self.transcript.push(token, may_stop=False)
             self.finish("stop", token if token in (self.params.stop_token_ids or ()) else None)
-        elif stop := self.transcript.push(token, may_stop=len(self.tokens) > rules.first_end):
-            self.finish("stop", stop)
+        elif cut := self.transcript.push(token, self._may_stop):
+            self.finish("stop", cut.stop)
         elif len(self.tokens) >= self.max_length:
             self.finish("length")
 

@@ -5,8 +5,7 @@ a node of a tree, and one parser for each sequence walks to whichever node is as
 """
 
 import functools
-import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,7 @@ from numpy.typing import NDArray
 
 from saguaro.errors import OptionError
 
-# Free whitespace would let a model pad its answer for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _END = "<|end of grammar|>"
-
-
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The right side of a Lark rule."""
-    return f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
-
-
-def as_lark(wanted: Mapping[str, Any]) -> str:
-    """From SamplingParams.structured_outputs."""
-    return wanted["grammar"] if "grammar" in wanted else f"start: {json_rule(wanted['json'])}"
 
 
 class Grammars:

@@ -1,164 +1,101 @@
-"""The routes."""
+"""Puts the routes and the checks before them together."""
 
-import asyncio
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import prometheus_client
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
-from saguaro.engine.intake import Intake
-from saguaro.errors import PromptTooLong, SaguaroError
+from saguaro.errors import SaguaroError
 from saguaro.launch.assembly import Assembly
-from saguaro.server import bodies, translate
-from saguaro.server.delivery import Delivery
+from saguaro.server import tokens
 from saguaro.server.gate import Gate
 from saguaro.server.metrics import Metrics
+from saguaro.server.origins import OriginCheck
+from saguaro.server.protocols import chat_completions, completions, messages, ollama, responses
 from saguaro.server.pump import Pump
-from saguaro.server.refusal import Json, Refusal
-from saguaro.server.replies import Reply
+from saguaro.server.refusal import Json, Refusal, refuse
+from saguaro.server.service import Service, Site
 
 _STATIC = Path(__file__).with_name("static")
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'"
 
 
-@dataclass(frozen=True)
-class Site:
-    model: str  # its name in the API
-    root: str  # where it came from
-    api_key: str | None = None
-    max_queue: int = 1024
+class _PageFiles(StaticFiles):
+    """A browser asks each time whether a file has changed, so that it never mixes the scripts of two releases."""
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers["Cache-Control"] = "no-cache"
+        return response
 
 
 def make_app(parts: Assembly, site: Site, pump: Pump, metrics: Metrics) -> FastAPI:
     # The usual pages of documentation would load scripts from other hosts.
     app = FastAPI(title="Saguaro", docs_url=None, redoc_url=None, default_response_class=Json)
+    # A request meets these from the last to the first. A browser's preflight has no key, so CORS comes before the gate.
     app.add_middleware(Gate, api_key=site.api_key)
+    if site.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=site.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(OriginCheck, allowed=site.allowed_origins, has_key=site.api_key is not None)
     for kind in (Refusal, SaguaroError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _refuse)
-    for routes in (_openai(parts.intake, site, pump), _tokens(parts.intake), _operation(parts, pump, metrics)):
-        app.include_router(routes)
-    app.mount("/static", StaticFiles(directory=_STATIC))
+        app.add_exception_handler(kind, refuse)
+
+    service = Service(parts.intake, site, pump)
+    for module in (chat_completions, completions, responses, messages, ollama, tokens):
+        app.include_router(module.routes(service))
+    app.include_router(_models(service))
+    app.include_router(_operation(parts, pump, metrics))
+    app.mount("/static", _PageFiles(directory=_STATIC))
     return app
 
 
-def _openai(intake: Intake, site: Site, pump: Pump) -> APIRouter:
-    routes = APIRouter(prefix="/v1")
-    card = {"id": site.model, "object": "model", "created": int(time.time()), "owned_by": "saguaro"}
-    card |= {"root": site.root, "max_model_len": intake.max_length}
+def _models(service: Service) -> APIRouter:
+    router = APIRouter()
+    card = {
+        "id": service.site.model,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "saguaro",
+        "root": service.site.root,
+        "max_model_len": service.intake.max_length,
+    }
 
-    def check_model(name: str | None) -> None:
-        if name and name != site.model:
-            raise Refusal(
-                404, f"the model {name!r:.200} is not served here; {site.model!r} is", "model", "model_not_found"
-            )
-
-    async def generate(body: bodies.Generation, prepare: Callable[[Any, Intake, str], Reply]) -> Response:
-        check_model(body.model)
-        pump.check_room(1)
-        return Delivery(await asyncio.to_thread(prepare, body, intake, site.model), pump)
-
-    @routes.post("/chat/completions")
-    async def chat_completions(body: bodies.ChatCompletion) -> Response:
-        return await generate(body, translate.chat)
-
-    @routes.post("/completions")
-    async def completions(body: bodies.Completion) -> Response:
-        return await generate(body, translate.completion)
-
-    @routes.get("/models")
+    @router.get("/v1/models")
     async def models() -> Json:
         return Json({"object": "list", "data": [card]})
 
-    @routes.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        check_model(name)
+        service.check_model(name)
         return Json(card)
 
-    return routes
-
-
-def _tokens(intake: Intake) -> APIRouter:
-    routes, tokenizer = APIRouter(), intake.tokenizer
-
-    @routes.post("/tokenize")
-    def tokenize(body: bodies.Tokenize) -> Json:
-        if (body.prompt is None) == (body.messages is None):
-            raise Refusal(400, "give either prompt or messages", "prompt")
-        text = (
-            body.prompt or ""
-            if body.messages is None
-            else tokenizer.render_chat(body.messages, body.chat_template_kwargs)
-        )
-        tokens = tokenizer.encode(
-            text, body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-        )
-        return Json({"tokens": tokens, "count": len(tokens), "max_model_len": intake.max_length})
-
-    @routes.post("/detokenize")
-    def detokenize(body: bodies.Detokenize) -> Json:
-        if not all(0 <= token < intake.vocab for token in body.tokens):
-            raise Refusal(400, f"token ids run from 0 to {intake.vocab - 1}", "tokens")
-        return Json({"prompt": tokenizer.decode(body.tokens)})
-
-    @routes.get("/tokenizer_info")
-    def tokenizer_info() -> Json:
-        return Json(
-            {
-                name: getattr(tokenizer.wrapped, name)
-                for name in ("eos_token", "bos_token", "pad_token", "chat_template")
-            }
-        )
-
-    return routes
+    return router
 
 
 def _operation(parts: Assembly, pump: Pump, metrics: Metrics) -> APIRouter:
-    routes = APIRouter()
+    router = APIRouter()
 
-    @routes.get("/health")
+    @router.get("/health")
     async def health() -> Json:
         speculator = pump.speculator.state
         status = "failed" if pump.is_dead else "degraded" if speculator == "restarting" else "ok"
-        return Json(
-            {"status": status, "speculator": speculator, "mode": parts.layout.mode}, 503 if pump.is_dead else 200
-        )
+        state = {"status": status, "speculator": speculator, "mode": parts.layout.mode}
+        return Json(state, 503 if pump.is_dead else 200)
 
-    @routes.get("/metrics")
+    @router.get("/metrics")
     def scrape() -> Response:
         return Response(prometheus_client.generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
 
-    @routes.get("/", include_in_schema=False)
+    # Ollama's clients ask for its head, to see that the server is up.
+    @router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:
-        return FileResponse(_STATIC / "index.html", headers={"Content-Security-Policy": _PAGE_POLICY})
+        headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
+        return FileResponse(_STATIC / "index.html", headers=headers)
 
-    return routes
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    match error:
-        case Refusal():
-            return error.response()
-        case RequestValidationError():
-            # A field that takes several types has an error for each. The deepest came closest.
-            problem = max(error.errors(), key=lambda one: (one["type"].endswith("long"), len(one["loc"])))
-            if problem["type"] == "json_invalid":
-                return Refusal(400, f"the body is not valid JSON: {problem['ctx']['error']}").response()
-            path = [str(part) for part in problem["loc"][1:] if str(part).replace("_", "").isalnum()] or ["the body"]
-            return Refusal(
-                400, f"{'.'.join(path)}: {problem['msg']}", path[0] if problem["loc"][1:] else None
-            ).response()
-        case HTTPException():
-            response = Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}").response()
-            response.headers.update(error.headers or {})
-            return response
-    return Refusal(
-        400, str(error), code="context_length_exceeded" if isinstance(error, PromptTooLong) else None
-    ).response()
+    return router

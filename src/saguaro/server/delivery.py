@@ -1,29 +1,25 @@
-"""Runs a job for as long as its client is there, and sends the reply whole or as server-sent events."""
+"""Runs a job for as long as its client is there, and sends the reply whole or as a stream."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator
-from typing import Any
+import time
+from collections.abc import Iterable
 
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from saguaro.server import limits
-from saguaro.server.pump import Job, Pump, Update
+from saguaro.server.pump import Job, Pump
 from saguaro.server.refusal import Json, Refusal
 from saguaro.server.replies import Reply
 
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class Delivery(Response):
     def __init__(self, reply: Reply, pump: Pump) -> None:
         super().__init__()
-        self._reply, self._pump = reply, pump
+        self._reply = reply
+        self._pump = pump
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = Job(self._reply.sequences, self._reply.streams)
@@ -45,34 +41,50 @@ class Delivery(Response):
 
     async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            updates = [update async for update in _updates(job)]
+            updates = [await job.next_update() for _ in job.sequences]
             response = await asyncio.to_thread(lambda: Json(self._reply.whole(updates)))
         except Refusal as refusal:
-            response = refusal.response()
+            response = refusal.response(scope["path"])
         await asyncio.wait_for(response(scope, receive, send), limits.STALL_S)
 
     async def _stream(self, job: Job, send: Send) -> None:
-        async def write(events: list[Any], more: bool = True) -> None:
-            lines = (event if isinstance(event, str) else json.dumps(event, separators=(",", ":")) for event in events)
-            body = "".join(f"data: {line}\n\n" for line in lines).encode()
-            message: Message = {"type": "http.response.body", "body": body, "more_body": more}
-            async with asyncio.timeout(limits.STALL_S):
-                await send(message)
-
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        reply = self._reply
+        stream = _Stream(send)
+        await stream.start(reply.STREAM_TYPE)
+        await stream.write(reply.opening())
+        unfinished = len(job.sequences)
         try:
-            async for update in _updates(job):
-                await write(list(self._reply.chunks(update)))
+            while unfinished:
+                try:
+                    async with asyncio.timeout(stream.keep_alive_in_s):
+                        update = await job.next_update()
+                except TimeoutError:
+                    await stream.write([reply.keep_alive()])
+                else:
+                    unfinished -= update.finished
+                    await stream.write(reply.frames(update))
+            await stream.write(reply.closing(), more=False)
         except Refusal as refusal:
-            await write([refusal.body])
-        await write(["[DONE]"], more=False)
+            await stream.write(reply.failure(refusal), more=False)
 
 
-async def _updates(job: Job) -> AsyncIterator[Update]:
-    unfinished = len(job.sequences)
-    while unfinished:
-        news = await job.updates.get()
-        if isinstance(news, Refusal):
-            raise news
-        unfinished -= news.finished
-        yield news
+class _Stream:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._written_at = time.monotonic()
+
+    @property
+    def keep_alive_in_s(self) -> float:
+        """A stream is silent during a prefill, and while a call that is sent whole is being written."""
+        return self._written_at + limits.KEEP_ALIVE_S - time.monotonic()
+
+    async def start(self, media_type: str) -> None:
+        headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, frames: Iterable[str], more: bool = True) -> None:
+        body = "".join(frames).encode()
+        if body or not more:
+            async with asyncio.timeout(limits.STALL_S):
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+            self._written_at = time.monotonic()

@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import re
-from urllib.parse import urlsplit
 
 import numpy as np
 from starlette.datastructures import Headers, MutableHeaders
@@ -26,10 +25,14 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         try:
-            self._check_caller(scope["path"], Headers(scope=scope))
+            headers = Headers(scope=scope)
+            if not _OPEN.fullmatch(scope["path"]):
+                self._check_key(headers)
+            if headers.get("content-encoding", "identity") != "identity":
+                raise Refusal(415, "a compressed body (Content-Encoding) is not supported")
             unread: list[Message] = [{"type": "http.request", "body": await _body(receive)}]
         except Refusal as refusal:
-            return await refusal.response()(scope, receive, send)
+            return await refusal.response(scope["path"])(scope, receive, send)
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
@@ -37,25 +40,14 @@ class Gate:
         MutableHeaders(scope=scope)["content-type"] = "application/json"  # which curl -d does not say
         await self._app(scope, replay, send)
 
-    def _check_caller(self, path: str, headers: Headers) -> None:
-        if _OPEN.fullmatch(path):
+    def _check_key(self, headers: Headers) -> None:
+        """OpenAI's clients send a bearer token, and Anthropic's a header of their own."""
+        if self._api_key is None:
             return
-        if self._api_key is not None:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                key.strip().encode("latin-1"), self._api_key.encode()
-            ):
-                raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
-        # Without a key, any web page that the user has open could otherwise send work here.
-        elif headers.get("origin", "").startswith(("http", "null")) and _host(headers["origin"]) != headers.get("host"):
-            raise Refusal(403, "requests from other sites' pages need the server to have an --api-key")
-
-
-def _host(origin: str) -> str:
-    try:
-        return urlsplit(origin).netloc
-    except ValueError:
-        return ""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if not any(hmac.compare_digest(key.encode("latin-1").strip(), self._api_key.encode()) for key in keys):
+            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
 
 
 async def _body(receive: Receive) -> bytes:

@@ -8,5 +8,7 @@ STOPS, STOP_CHARACTERS = 64, 1024
 SCHEMA_CHARACTERS = 256 << 10
 # A client may take this long to send its body, or to make room for the next piece of a reply.
 STALL_S = 30.0
+# A stream that has been silent for this long gets an event that says nothing.
+KEEP_ALIVE_S = 5.0
 # After SIGTERM, running requests have this long to finish.
 DRAIN_S = 120

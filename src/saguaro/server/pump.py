@@ -37,12 +37,18 @@ class Job:
 
     def __init__(self, sequences: list[Sequence], streams: bool) -> None:
         self.sequences, self.streams = sequences, streams
-        self.updates: asyncio.Queue[Update | Refusal] = asyncio.Queue()
+        self._updates: asyncio.Queue[Update | Refusal] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
     def post(self, news: Update | Refusal) -> None:
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.updates.put_nowait, news)
+            self._loop.call_soon_threadsafe(self._updates.put_nowait, news)
+
+    async def next_update(self) -> Update:
+        news = await self._updates.get()
+        if isinstance(news, Refusal):
+            raise news
+        return news
 
 
 @dataclass

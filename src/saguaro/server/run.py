@@ -11,9 +11,10 @@ import uvicorn
 from saguaro.errors import OptionError, SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.server import limits
-from saguaro.server.app import Site, make_app
+from saguaro.server.app import make_app
 from saguaro.server.metrics import Metrics
 from saguaro.server.pump import Pump
+from saguaro.server.service import Site
 
 logger = logging.getLogger(__name__)
 

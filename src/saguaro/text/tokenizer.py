@@ -1,21 +1,16 @@
 """A checkpoint's tokenizer and chat template."""
 
-import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from saguaro.errors import OptionError, PromptError
 from saguaro.text import gguf_tokenizer
-from saguaro.text.conversation import normalize, with_tools_spelt_out
 from saguaro.text.prompt_file import read_text
 from saguaro.text.vocabulary import piece_bytes
-
-# The arguments of apply_chat_template that a request may set. The others could swap the template itself.
-_OPEN_ARGUMENTS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 
 
 class Tokenizer:
@@ -58,10 +53,33 @@ class Tokenizer:
         text: str = self._core.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
+    def decoder(self, skip_special_tokens: bool, shown: Collection[str] = ()) -> Callable[[Sequence[int]], str]:
+        """A function that decodes. The special tokens in `shown` are never left out."""
+        kept = {token for text, token in self.special_tokens.items() if text in shown} if shown else set()
+        if not (skip_special_tokens and kept):
+            return partial(self.decode, skip_special_tokens=skip_special_tokens)
+        hidden = set(self.special_tokens.values()) - kept
+        return lambda ids: self.decode([token for token in ids if token not in hidden])
+
+    def token_id(self, text: str) -> int | None:
+        token: int | None = self._core.token_to_id(text)
+        return token
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """Those that are matched whole, before the text is split."""
+        return {token.content: number for number, token in self._core.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """The added tokens that are no part of the text."""
+        added = self._core.get_added_tokens_decoder().items()
+        return {token.content: number for number, token in added if token.special}
+
     def token_bytes(self, token: int) -> bytes:
         """They may be part of a character."""
         piece: str = self._core.id_to_token(token) or ""
-        return piece.encode() if token in self._added else piece_bytes(piece, self._is_byte_level)
+        return piece.encode() if piece in self.added_tokens else piece_bytes(piece, self._is_byte_level)
 
     @cached_property
     def longest_token(self) -> int:
@@ -71,10 +89,6 @@ class Tokenizer:
     def as_json(self) -> str:
         text: str = self._core.to_str()
         return text
-
-    @cached_property
-    def _added(self) -> frozenset[int]:
-        return frozenset(self._core.get_added_tokens_decoder())
 
     @cached_property
     def _is_byte_level(self) -> bool:
@@ -95,30 +109,6 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return bool(self.wrapped.chat_template)
-
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
-        """The text of a conversation. It has its special tokens, so encode it without adding more."""
-        if not self.has_chat_template:
-            raise PromptError("this model has no chat template; give it plain text instead")
-        conversation, variables = normalize(messages), variables or {}
-        for name in (
-            inspect.signature(self.wrapped.apply_chat_template).parameters.keys() & variables.keys() - _OPEN_ARGUMENTS
-        ):
-            raise PromptError(f"chat_template_kwargs cannot set {name}")
-        try:
-            if variables.get("tools") and "tools" not in str(self.wrapped.chat_template):
-                conversation = with_tools_spelt_out(conversation, variables["tools"])
-            text: str = self.wrapped.apply_chat_template(
-                conversation,
-                **{
-                    "add_generation_prompt": not variables.get("continue_final_message"),
-                    **variables,
-                    "tokenize": False,
-                },
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise PromptError(f"the chat template refused this conversation: {error}") from None
-        return text
 
 
 def tokenizer_json(source: Path | Mapping[str, Any]) -> str:

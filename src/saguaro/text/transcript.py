@@ -1,26 +1,22 @@
-"""A sequence's text as it grows a token at a time, up to the first stop string."""
+"""A sequence's text as it grows a token at a time, up to the first ending."""
 
 from collections.abc import Callable, Sequence
 
+from saguaro.text.stops import Cut, Ending
+
+Decode = Callable[[Sequence[int]], str]
+
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-# Tokens decoded ahead of a new one: some decoders treat the start of their input specially.
-_CONTEXT = 4
+# How many of the prompt's tokens may be decoded ahead of the first new one.
+_CONTEXT_SIZES = (4, 5, 6, 7, 32, 33, 34, 35)
 
 
 class Transcript:
-    def __init__(
-        self,
-        decode: Callable[[Sequence[int]], str],
-        prompt: Sequence[int],
-        stops: Sequence[str] = (),
-        keep_stop: bool = False,
-    ) -> None:
+    def __init__(self, decode: Decode, prompt: Sequence[int], endings: Sequence[Ending] = ()) -> None:
+        """The text continues the prompt's. Without a prompt it starts afresh, as a chat's reply does."""
         self._decode = decode
-        self._stops = stops
-        self._keep_stop = keep_stop
-        self._window = list(prompt[-_CONTEXT:])
-        if _INCOMPLETE in decode(self._window):
-            self._window = []
+        self._endings = endings
+        self._window = _context(decode, prompt)
         self._taken = len(decode(self._window))  # characters of the window that are accounted for
         self._clean = len(self._window)  # tokens in the window when it last ended on a whole character
         self._closed = False
@@ -29,24 +25,17 @@ class Transcript:
 
     @property
     def settled(self) -> int:
-        """The length of the text that no later stop string can take back."""
+        """The length of the text that no later ending can take back."""
         if self._closed:
             return len(self.text)
-        pending = (
-            size
-            for stop in self._stops
-            for size in range(1, min(len(stop), len(self.text) + 1))
-            if self.text[-size] == stop[0] and self.text.endswith(stop[:size])
-        )
-        return len(self.text) - max(pending, default=0)
+        return min((ending.settled for ending in self._endings), default=len(self.text))
 
-    def push(self, token: int, may_stop: bool = True) -> str | None:
-        """Adds a token. If that completes a stop string, cuts the text there and returns the string."""
+    def push(self, token: int, may_stop: bool = True) -> Cut | None:
+        """Adds a token. If that completes an ending, cuts the text there."""
         self._window.append(token)
         decoded = self._decode(self._window)
         complete = decoded.rstrip(_INCOMPLETE)
-        old = len(self.text)
-        self.starts.append(old)
+        self.starts.append(len(self.text))
         self.text += complete[self._taken :]
         self._taken = max(self._taken, len(complete))
         if complete == decoded:
@@ -55,19 +44,31 @@ class Transcript:
             if context := self._decode(recent):
                 self._window, self._taken = recent, len(context)
             self._clean = len(self._window)
-        return self._cut(old) if may_stop else None
+        return self._cut(may_stop, last=False)
 
-    def close(self) -> None:
+    def close(self, may_stop: bool = False) -> Cut | None:
         """Ends the text, with the bytes of an unfinished character as a whole decode shows them."""
-        if not self._closed:
-            self.text += self._decode(self._window)[self._taken :]
-            self._closed = True
-
-    def _cut(self, old: int) -> str | None:
-        found = [(self.text.find(stop, max(0, old + 1 - len(stop))), len(stop), stop) for stop in self._stops]
-        start, size, stop = min((match for match in found if match[0] >= 0), default=(0, 0, ""))
-        if not stop:
+        if self._closed:
             return None
-        self.text = self.text[: start + size * self._keep_stop]
+        self.text += self._decode(self._window)[self._taken :]
         self._closed = True
-        return stop
+        return self._cut(may_stop, last=True)
+
+    def _cut(self, may_stop: bool, last: bool) -> Cut | None:
+        cuts = [cut for ending in self._endings if (cut := ending.find(self.text, last))]
+        if not (cuts and may_stop):
+            return None
+        first = min(cuts, key=lambda cut: cut.length)
+        self.text = self.text[: first.length]
+        self._closed = True
+        return first
+
+
+def _context(decode: Decode, prompt: Sequence[int]) -> list[int]:
+    """Some decoders drop a space at the start of their input, so the context has to be text, in whole characters."""
+    for size in _CONTEXT_SIZES:
+        window = list(prompt[-size:])
+        text = decode(window)
+        if text and not text.endswith(_INCOMPLETE):
+            return window
+    return []

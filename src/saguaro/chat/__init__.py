@@ -1,0 +1,1 @@
+"""Chats: from messages to a prompt, and from a model's text to reasoning, an answer and tool calls."""

@@ -1,0 +1,173 @@
+"""How each family of models marks its reasoning and its tool calls. The parser and the grammars follow this table."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from saguaro.chat import calls
+from saguaro.chat.literals import GEMMA_QUOTE, as_json
+
+# A piece of a mark that a tokenizer may have as one token.
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+
+
+class Thinking(NamedTuple):
+    opening: str
+    closing: str
+    pad: str = ""  # just inside each of the two marks
+    gap: str = ""  # after the closing mark
+
+
+class CallMarks(NamedTuple):
+    """What a call is read by. Any opening may also be followed by JSON envelopes, or by a list of calls."""
+
+    opening: str
+    closing: str
+    read: calls.ReadCall
+    leads: bool = False  # it counts only where no answer text stands before it
+
+
+class Pairs(NamedTuple):
+    """Arguments that are written one by one, and not as a JSON object."""
+
+    before: str  # with KEY in it
+    after: str
+    between: str
+    quote: str | None  # around a string that is written raw; None if strings are JSON
+    is_sorted: bool = False
+
+
+@dataclass(frozen=True)
+class Format:
+    sign: str  # a chat template that has this text, or a tokenizer that has this token, is of this format
+    marks: tuple[CallMarks, ...]  # the first is the one that we write
+    head: str  # between the opening and the arguments, with NAME in it
+    tail: str  # between the arguments and the closing
+    pairs: Pairs | None = None
+    gap: str = ""  # between text and a call, and between two calls
+    thinking: Thinking = Thinking("<think>", "</think>", "\n", "\n\n")  # noqa: RUF009
+    framing: tuple[str, ...] = ()  # marks that only part one block from the next
+    answer_opening: str = ""
+    turn_ends: tuple[str, ...] = ()  # tokens after which the model waits for a tool's result
+
+    @property
+    def opening(self) -> str:
+        return self.marks[0].opening
+
+    @property
+    def closing(self) -> str:
+        """As the model writes it before its turn ends."""
+        closing = self.marks[0].closing
+        return "" if closing in self.turn_ends else closing
+
+    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+        if self.pairs is None:
+            body = as_json(arguments)
+        else:
+            body = self.pairs.between.join(_pair(self.pairs, key, value) for key, value in arguments.items())
+        return f"{self.opening}{self.head.replace('NAME', name)}{body}{self.tail}{self.closing}"
+
+
+def _pair(pairs: Pairs, key: str, value: Any) -> str:
+    is_raw = isinstance(value, str) and pairs.quote is not None
+    text = f"{pairs.quote}{value}{pairs.quote}" if is_raw else as_json(value)
+    return f"{pairs.before.replace('KEY', key)}{text}{pairs.after}"
+
+
+ENVELOPE_HEAD = '{"name": "NAME", "arguments": '
+_TAGGED = CallMarks("<tool_call>", "</tool_call>", calls.elements)
+
+# For a model that has no format of its own. Its system message then tells it this one.
+PLAIN = Format(sign="", marks=(_TAGGED,), head=ENVELOPE_HEAD, tail="}")
+HERMES = Format(sign="<tool_call>", marks=(_TAGGED,), head=f"\n{ENVELOPE_HEAD}", tail="}\n", gap="\n")
+QWEN_XML = Format(
+    sign="<parameter=",
+    # Qwen3-Coder often leaves out the outer tag.
+    marks=(_TAGGED, CallMarks("<function=", "</tool_call>", calls.elements)),
+    head="\n<function=NAME>\n",
+    tail="</function>\n",
+    pairs=Pairs("<parameter=KEY>\n", "\n</parameter>\n", between="", quote=""),
+    gap="\n\n",
+)
+GEMMA = Format(
+    sign="<|tool_call>",
+    marks=(CallMarks("<|tool_call>", "<tool_call|>", calls.name_and_object),),
+    head="call:NAME{",
+    tail="}",
+    pairs=Pairs("KEY:", "", between=",", quote=GEMMA_QUOTE, is_sorted=True),
+    thinking=Thinking("<|channel>thought", "<channel|>", pad="\n"),
+    turn_ends=("<|tool_response>",),
+)
+HARMONY = Format(
+    sign="<|channel|>",
+    marks=(
+        CallMarks("<|channel|>commentary to=functions.", "<|call|>", calls.name_and_object),
+        CallMarks("<|channel|>analysis to=functions.", "<|call|>", calls.name_and_object),
+        CallMarks("to=functions.", "<|call|>", calls.name_and_object, leads=True),
+    ),
+    head="NAME <|constrain|>json<|message|>",
+    tail="",
+    thinking=Thinking("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant"),
+    framing=(
+        "<|start|>assistant",
+        "<|channel|>final<|message|>",
+        "<|channel|>final <|constrain|>json<|message|>",
+        "<|channel|>commentary<|message|>",
+        "<|end|>",
+        "<|return|>",
+    ),
+    answer_opening="<|channel|>final<|message|>",
+    turn_ends=("<|call|>",),
+)
+LFM = Format(
+    sign="<|tool_call_start|>",
+    marks=(CallMarks("<|tool_call_start|>", "<|tool_call_end|>", calls.python_call),),
+    head="[NAME(",
+    tail=")]",
+    pairs=Pairs("KEY=", "", between=", ", quote=None),
+)
+MISTRAL = Format(
+    sign="[ARGS]",
+    marks=(CallMarks("[TOOL_CALLS]", "", calls.name_and_object),),
+    head="NAME[ARGS]",
+    tail="",
+    thinking=Thinking("[THINK]", "[/THINK]"),
+)
+OLD_MISTRAL = replace(MISTRAL, sign="[TOOL_CALLS]", head=f"[{ENVELOPE_HEAD}", tail="}]")
+GRANITE = Format(
+    sign="<|tool_call|>",
+    marks=(CallMarks("<|tool_call|>", "", calls.envelope),),
+    head=f"[{ENVELOPE_HEAD}",
+    tail="}]",
+)
+# An answer that is nothing but JSON.
+BARE = CallMarks("", "", calls.envelope, leads=True)
+LLAMA = Format(
+    sign="ipython",
+    marks=(BARE, CallMarks("<|python_tag|>", "", calls.envelope, leads=True)),
+    head='{"name": "NAME", "parameters": ',
+    tail="}",
+    gap="; ",
+    turn_ends=("<|eom_id|>",),
+)
+
+# The first whose sign is found is the model's own.
+FORMATS = (HARMONY, GEMMA, LFM, QWEN_XML, HERMES, MISTRAL, OLD_MISTRAL, GRANITE, LLAMA)
+
+
+def format_of(template: str, added_tokens: Collection[str]) -> Format:
+    """The template has the first word, since a fine-tune may be taught another format than its base model."""
+    in_template = (one for one in FORMATS if one.sign in template)
+    in_tokenizer = (one for one in FORMATS if one.sign in added_tokens)
+    return next(in_template, None) or next(in_tokenizer, PLAIN)
+
+
+def readable(own: Format) -> list[Format]:
+    """Models stray into each other's formats, so all are read. But another's framing would swallow plain text."""
+    return [own, *(other for other in FORMATS if not other.framing)]
+
+
+def tags_in(*marks: str) -> Iterator[str]:
+    for mark in marks:
+        yield from TAG.findall(mark)

@@ -1,0 +1,209 @@
+"""OpenAI's chat completions: POST /v1/chat/completions."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter
+from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
+from starlette.responses import Response
+
+from saguaro.chat.blocks import Block, Event, as_tool_call, joined
+from saguaro.chat.parser import ReplyParser
+from saguaro.chat.template import Chat
+from saguaro.engine.intake import Request
+from saguaro.engine.sequence import Sequence
+from saguaro.server.bodies import Body, Effort, Many, Name, Object, check_choice
+from saguaro.server.protocols.choices import ChoicesReply, Generation
+from saguaro.server.pump import Update
+from saguaro.server.refusal import Refusal
+from saguaro.server.service import Service
+
+
+class Function(Body):
+    name: Name
+    parameters: Object | None = None
+    strict: bool | None = None
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+def _as_sent(given: Object, check: ValidatorFunctionWrapHandler) -> Object:
+    """The template writes a tool's keys in the order that they have, and a model is used to the client's."""
+    check(given)
+    function = {key: value for key, value in given["function"].items() if value is not None}
+    return given | {"function": function}
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Many[Tool]
+
+
+class SomeTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Conversation(Body):
+    """The fields that make the prompt."""
+
+    tools: Many[Annotated[Tool, WrapValidator(_as_sent)]] | None = None
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: Many[Object] | None = None
+    chat_template_kwargs: Object | None = None
+
+    def chat(self, messages: list[Object], **choice: Any) -> Chat:
+        given = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message", "documents")}
+        variables = {name: value for name, value in given.items() if value is not None}
+        variables |= self.chat_template_kwargs or {}
+        return Chat(messages, variables, self.tools, reasoning_effort=self.reasoning_effort, **choice)
+
+
+class ChatCompletion(Generation, Conversation):
+    UNSUPPORTED: ClassVar[Mapping[str, Any]] = {
+        **Generation.UNSUPPORTED,
+        "add_special_tokens": False,
+        "audio": None,
+        "chat_template": None,
+        "echo": False,
+        "function_call": "none",
+        "functions": None,
+        "include_reasoning": True,
+        "modalities": ["text"],
+        "thinking_token_budget": None,
+        "verbosity": "medium",
+        "web_search_options": None,
+    }
+
+    messages: Many[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    tool_choice: Literal["none", "auto", "required"] | Tool | SomeTools | None = None
+    parallel_tool_calls: bool | None = None
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(body: ChatCompletion) -> Response:
+        return await service.respond(body.model, partial(_prepare, body, service))
+
+    return router
+
+
+def _prepare(body: ChatCompletion, service: Service) -> "ChatReply":
+    if body.top_logprobs and not body.logprobs:
+        raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+    chat = body.chat(body.messages, one_call=body.parallel_tool_calls is False, **_choice_of_tools(body))
+    tokens = body.most_tokens() if body.max_completion_tokens is None else body.max_completion_tokens
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    params = body.params(service, max_tokens=tokens, logprobs=logprobs)
+    [request] = service.requests([chat], params, room_for=tokens)
+    return ChatReply(request, body, service)
+
+
+def _choice_of_tools(body: ChatCompletion) -> Object:
+    tools: list[Any] = body.tools or []
+    offered = {tool["function"]["name"] for tool in tools}
+    match body.tool_choice:
+        case SomeTools(allowed_tools=allowed):
+            chosen, must_call = {tool.function.name for tool in allowed.tools}, allowed.mode == "required"
+        case Tool(function=function):
+            chosen, must_call = {function.name}, True
+        case "none":
+            chosen, must_call = set(), False
+        case "required":
+            chosen, must_call = offered, True
+        case _:
+            return {}
+    check_choice(chosen, offered, must_call)
+    return {"may_call": chosen, "must_call": must_call}
+
+
+class ChatReply(ChoicesReply):
+    ID = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
+
+    def __init__(self, request: Request, body: ChatCompletion, service: Service) -> None:
+        super().__init__([request], body, service)
+        assert request.reading is not None
+        self._parsers = [ReplyParser(request.reading) for _ in self.sequences]
+        self._opened_calls = [0] * len(self.sequences)
+
+    def _choice(self, update: Update) -> Object:
+        parser = self._parsers[update.index]
+        parser.feed(update.text, last=True)
+        calls = [as_tool_call(block) for block in parser.blocks if block.kind == "call"]
+        message = {"role": "assistant", "refusal": None, "content": None if calls else ""}
+        message |= _fields(joined(parser.blocks, "text"), joined(parser.blocks, "reasoning"), calls)
+        return {**self._about(update), "message": message}
+
+    def _deltas(self, update: Update) -> list[Object]:
+        events = self._parsers[update.index].feed(update.text, update.finished)
+        texts = {"text": "", "reasoning": ""}
+        calls: dict[Block, Object] = {}
+        for event in events:
+            if event.block.kind == "call":
+                self._add_to_call(calls, event, update.index)
+            else:
+                texts[event.block.kind] += event.text
+        choice = {**self._about(update), "delta": _fields(texts["text"], texts["reasoning"], list(calls.values()))}
+        if update.tokens.start:
+            return [choice]
+        # The openai client counts twice any logprobs that come in a choice's first chunk.
+        role = {"role": "assistant", "content": ""}
+        return [{"index": update.index, "delta": role, "finish_reason": None, "logprobs": None}, choice]
+
+    def _add_to_call(self, calls: dict[Block, Object], event: Event, sample: int) -> None:
+        """A call's id and name are sent once, and its arguments as they come."""
+        if event.step == "open":
+            function = {"name": event.block.name, "arguments": ""}
+            calls[event.block] = {
+                "index": self._opened_calls[sample],
+                **as_tool_call(event.block),
+                "function": function,
+            }
+            self._opened_calls[sample] += 1
+        elif event.step == "grow":
+            unopened = {"index": self._opened_calls[sample] - 1, "function": {"arguments": ""}}
+            calls.setdefault(event.block, unopened)["function"]["arguments"] += event.text
+
+    def _about(self, update: Update) -> Object:
+        """All of a choice but its text."""
+        sequence = self.sequences[update.index]
+        choice = {**self._ending(update), "logprobs": None}
+        blocks = self._parsers[update.index].blocks
+        if choice["finish_reason"] == "stop" and any(block.is_whole_call for block in blocks):
+            choice["finish_reason"] = "tool_calls"
+        if sequence.params.logprobs is not None:
+            scored = [self._scored(sequence, place) for place in update.tokens]
+            choice["logprobs"] = {"content": scored, "refusal": None}
+        return choice
+
+    def _scored(self, sequence: Sequence, place: int) -> Object:
+        known = sequence.logprobs[place]
+
+        def entry(token: int) -> Object:
+            return {
+                "token": self._name(token),
+                "logprob": known[token].logprob,
+                "bytes": list(self._tokenizer.token_bytes(token)),
+            }
+
+        top = sorted(known, key=lambda token: known[token].rank)[: sequence.params.logprobs]
+        return {**entry(sequence.tokens[len(sequence.prompt) + place]), "top_logprobs": [entry(token) for token in top]}
+
+
+def _fields(text: str, reasoning: str, calls: list[Object]) -> Object:
+    # Clients differ in which name they read the reasoning under.
+    fields = {"content": text, "reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
+    return {key: value for key, value in fields.items() if value}

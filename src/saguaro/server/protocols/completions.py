@@ -1,0 +1,101 @@
+"""OpenAI's completions: POST /v1/completions."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from saguaro.engine.intake import Request
+from saguaro.results import Logprob
+from saguaro.server.bodies import Many, Object
+from saguaro.server.protocols.choices import ChoicesReply, Generation
+from saguaro.server.pump import Update
+from saguaro.server.refusal import Refusal
+from saguaro.server.replies import Usage
+from saguaro.server.service import Service
+from saguaro.server.timeline import token_starts
+from saguaro.text.transcript import Transcript
+
+_DEFAULT_TOKENS = 16  # as OpenAI has it
+
+
+class Completion(Generation):
+    UNSUPPORTED: ClassVar[Mapping[str, Any]] = {**Generation.UNSUPPORTED, "suffix": None, "add_special_tokens": True}
+
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    echo: bool | None = None
+    logprobs: int | None = None
+    best_of: int | None = None
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/completions")
+    async def completions(body: Completion) -> Response:
+        return await service.respond(body.model, partial(_prepare, body, service))
+
+    return router
+
+
+def _prepare(body: Completion, service: Service) -> "CompletionReply":
+    if body.best_of not in (None, body.n or 1):
+        raise Refusal(400, "best_of must equal n", "best_of")
+    several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
+    prompts: Any = body.prompt if several else [body.prompt]
+    asked = body.most_tokens()
+    # The engine always makes a token. Where none is wanted, the reply leaves it out.
+    tokens = max(_DEFAULT_TOKENS, body.min_tokens or 0) if asked is None else asked or 1
+    scoring = body.logprobs if body.echo else None
+    params = body.params(service, max_tokens=tokens, logprobs=body.logprobs, prompt_logprobs=scoring)
+    return CompletionReply(service.requests(prompts, params, room_for=asked), body, service)
+
+
+class CompletionReply(ChoicesReply):
+    ID = "cmpl"
+    WHOLE = CHUNK = "text_completion"
+
+    def __init__(self, requests: list[Request], body: Completion, service: Service) -> None:
+        super().__init__(requests, body, service)
+        self._silent = body.most_tokens() == 0
+        echoes = [self._echo(request) if body.echo else ("", []) for request in requests]
+        self._echoes = [echo for echo, request in zip(echoes, requests, strict=True) for _ in request.sequences]
+
+    def usage(self) -> Usage:
+        usage = super().usage()
+        return usage._replace(output=0) if self._silent else usage
+
+    def _echo(self, request: Request) -> tuple[str, list[int]]:
+        """The prompt's text, and where in it each token starts."""
+        prompt = request.sequences[0].prompt
+        # Special tokens that the tokenizer added are not in a prompt's text.
+        hidden = request.text is not None and self._tokenizer.decode(prompt) != request.text
+        transcript = Transcript(self._tokenizer.decoder(skip_special_tokens=hidden), [])
+        for token in prompt:
+            transcript.push(token)
+        transcript.close()
+        return request.text or transcript.text, transcript.starts
+
+    def _choice(self, update: Update) -> Object:
+        sequence, (echo, echo_starts) = self.sequences[update.index], self._echoes[update.index]
+        is_first, places = update.tokens.start == 0, range(0) if self._silent else update.tokens
+        choice = {**self._ending(update), "text": echo * is_first + update.text * (not self._silent), "logprobs": None}
+        if self._silent:
+            choice |= {"finish_reason": "length", "stop_reason": None}
+        if sequence.params.logprobs is None:
+            return choice
+        rows = [*zip(sequence.prompt, sequence.prompt_logprobs, echo_starts, strict=False)] if is_first else []
+        for place, start in zip(places, token_starts(sequence, update), strict=False):
+            rows.append((sequence.tokens[len(sequence.prompt) + place], sequence.logprobs[place], len(echo) + start))
+        choice["logprobs"] = {
+            "tokens": [self._name(token) for token, _, _ in rows],
+            "token_logprobs": [top and top[token].logprob for token, top, _ in rows],
+            "top_logprobs": [top and self._by_name(top) for _, top, _ in rows],
+            "text_offset": [start for _, _, start in rows],
+        }
+        return choice
+
+    def _by_name(self, top: dict[int, Logprob]) -> dict[str, float]:
+        return {self._name(token): entry.logprob for token, entry in top.items()}
