@@ -13,7 +13,7 @@ from saguaro.server import limits
 from saguaro.server.refusal import Refusal
 
 # These hold no text of any user's, and the page has to load before it can ask for the key.
-_OPEN = re.compile(r"/(|health|metrics|openapi\.json|static/[\w.]+)")
+_OPEN = re.compile(r"/(|health|metrics|openapi\.json|static(/\w[\w.-]*)+)")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
