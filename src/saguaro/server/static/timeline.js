@@ -1,44 +1,45 @@
-// The two lanes and the three figures, from the "timeline" of each streamed chunk.
+// Draws the three figures and the two lanes of a reply.
 
-const ROUNDS_SHOWN = 14;
-const show = (id, text) => (document.getElementById(id).textContent = text);
+import { byId, element, setChildren, setText } from "./dom.js";
+import { emptyReply, endOf, startOf } from "./reply.js";
 
-export class Timeline {
-  recent = [];
-  rounds = 0;
-  tokens = 0;
-  hits = 0;
-  misses = 0;
+const NO_FIGURE = "–";
 
-  add(round) {
-    const end = round.verifier.at(-1)[2];
-    if (this.start === undefined) {
-      this.start = end; // as elsewhere, speed counts from the first token
-    } else {
-      this.rounds += 1;
-      this.tokens += round.tokens.length;
-      this.hits += round.hit === true;
-      this.misses += round.hit === false;
-      show("speed", (this.tokens / (end - this.start)).toFixed(1));
-      show("yield", (this.tokens / this.rounds).toFixed(2));
-      show("hits", this.hits + this.misses ? `${Math.round((100 * this.hits) / (this.hits + this.misses))}%` : "–");
-    }
-    this.recent = [...this.recent, round].slice(-ROUNDS_SHOWN);
-    this.draw(this.recent[0].verifier[0][1], end);
+export function drawTimeline(reply = emptyReply()) {
+  drawFigures(reply.totals);
+  drawLanes(reply.recentRounds);
+}
+
+function drawFigures({ rounds, tokens, seconds, hits, misses }) {
+  const lookups = hits + misses;
+  setText(byId("speed"), seconds ? (tokens / seconds).toFixed(1) : NO_FIGURE);
+  setText(byId("yield"), rounds ? (tokens / rounds).toFixed(2) : NO_FIGURE);
+  setText(byId("hits"), lookups ? `${Math.round((100 * hits) / lookups)}%` : NO_FIGURE);
+}
+
+function drawLanes(rounds) {
+  const from = rounds.length ? startOf(rounds[0]) : 0;
+  const to = rounds.length ? endOf(rounds.at(-1)) : 0;
+  for (const lane of ["verifier", "speculator"]) {
+    const steps = rounds.flatMap((round) => round[lane]);
+    const bars = steps.map((step) => bar(step, from, to));
+    setChildren(byId(lane), bars);
   }
+  setText(byId("span"), rounds.length ? `the last ${(to - from).toFixed(2)} s` : "");
+}
 
-  draw(from, to) {
-    const share = (seconds) => `${(100 * seconds) / (to - from)}%`;
-    for (const lane of ["verifier", "speculator"]) {
-      const bars = this.recent.flatMap((round) => round[lane]).map(([kind, start, end]) => {
-        const bar = document.createElement("i");
-        bar.className = kind;
-        bar.title = `${kind}, ${(1000 * (end - start)).toFixed(1)} ms`;
-        Object.assign(bar.style, { left: share(start - from), width: share(end - start) });
-        return bar;
-      });
-      document.getElementById(lane).replaceChildren(...bars);
-    }
-    show("span", `the last ${(to - from).toFixed(2)} s`);
-  }
+function bar([kind, start, end], from, to) {
+  const percent = (seconds) => `${(100 * seconds) / (to - from)}%`;
+  const milliseconds = (1000 * (end - start)).toFixed(1);
+  const made = element("i", kind);
+  made.title = `${nameOf(kind)}, ${milliseconds} ms`;
+  made.style.left = percent(start - from);
+  made.style.width = percent(end - start);
+  return made;
+}
+
+// A bar goes by the name that the legend gives it.
+function nameOf(kind) {
+  const [swatch] = byId("bars").getElementsByClassName(kind);
+  return swatch?.parentElement.textContent ?? kind;
 }
