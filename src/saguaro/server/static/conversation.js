@@ -34,11 +34,7 @@ export function retry() {
 export async function retryWithLess() {
   const turn = state.turns.at(-1);
   do {
-    const earlier = rememberedTurns();
-    const lastToForget = earlier[Math.ceil(earlier.length / 2) - 1];
-    for (const older of state.turns.slice(0, state.turns.indexOf(lastToForget) + 1)) {
-      older.isForgotten = true;
-    }
+    forgetOlderHalf();
     await answerLastTurn();
   } while (turn.reply.ending === "overflow" && rememberedTurns().length > 0);
 }
@@ -69,6 +65,15 @@ export function rememberedTurns() {
   return earlier.filter((turn) => !turn.isForgotten && turn.reply.answer);
 }
 
+function forgetOlderHalf() {
+  const earlier = rememberedTurns();
+  const lastToForget = earlier[Math.ceil(earlier.length / 2) - 1];
+  const count = state.turns.indexOf(lastToForget) + 1;
+  for (const turn of state.turns.slice(0, count)) {
+    turn.isForgotten = true;
+  }
+}
+
 function messagesFor(question) {
   const messages = [];
   for (const turn of rememberedTurns()) {
@@ -92,7 +97,7 @@ async function answerLastTurn() {
   try {
     reply.ending = await receive(reply, messagesFor(turn.question), running.signal);
   } catch (failure) {
-    reply.ending = running.signal.aborted ? "stopped" : failure.kind ?? "failed";
+    reply.ending = running.signal.aborted ? "stopped" : (failure.kind ?? "failed");
     reply.problem = failure.message;
     // A retry that brings nothing does not cost the text of the attempt before it.
     if (!hasText(reply)) {
