@@ -128,6 +128,12 @@ def test_reading_a_hybrid_machine_in_a_container(tmp_path, monkeypatch):
             "sys/fs/cgroup/pod/memory.current": "7000",
             "sys/fs/cgroup/pod/memory.stat": "anon 6000\ninactive_file 600\nactive_file 400",
         },
+        {
+            "sys/fs/cgroup/cpu.max": "150000 100000",
+            "sys/fs/cgroup/memory.max": "20000",
+            "sys/fs/cgroup/memory.high": "9000",
+            "sys/fs/cgroup/memory.current": "6000",
+        },
     ],
 )
 def test_a_parent_groups_limits_less_what_others_use(files, tmp_path, monkeypatch):

@@ -83,13 +83,14 @@ def _quota(root: Path) -> float:
 
 def _free_bytes(group: Path) -> float:
     """What a group's limit leaves, whoever uses the rest. Cached files give way, so they count as free."""
-    limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-    if not limit.isdigit():
+    # Past memory.high a group is slowed down and swapped out, and past the others it is killed.
+    given = [_read(group / f"memory.{name}") for name in ("high", "max", "limit_in_bytes")]
+    if not (limits := [int(limit) for limit in given if limit.isdigit()]):
         return math.inf
     used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
     counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
     cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file"))
-    return int(limit) - (int(used) - cached if used else psutil.Process().memory_info().rss)
+    return min(limits) - (int(used) - cached if used else psutil.Process().memory_info().rss)
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
