@@ -180,12 +180,14 @@ class Rig:
         policy=None,
         seating=None,
         runners=None,
+        affordable=1.0,
     ):
         """`runners` has a real target, and a function that makes a real draft."""
         coupling, rng = coupling or SharedNoise(), random.Random(0)
 
         def stand_in(pages, blur=0.0):
-            return (HybridRunner if seating else TableRunner)(pool_of(pages, 4, 8, seating), vocab, blur)
+            pool = pool_of(pages, 4, 8, seating, lambda: affordable)
+            return (HybridRunner if seating else TableRunner)(pool, vocab, blur)
 
         self.target, make_draft = runners or (stand_in(pages), lambda: stand_in(draft_pages, blur))
         self.now_s = 0.0

@@ -25,13 +25,14 @@ class Traffic(RuleBasedStateMachine):
         adaptive=st.booleans(),
         nodes=st.sampled_from([None, 4, 15, 40]),
         in_turns=st.sampled_from([False, False, True]),
+        affordable=st.sampled_from([1.0, 0.3, 0.0]),
         seating=st.none()
         | st.builds(
             Seating,
             window=st.sampled_from([0, 1, 4, 10]),
             is_recurrent=st.booleans(),
             seats=st.integers(1, 5),
-            resume_points=st.integers(0, 3),
+            resume_points=st.sampled_from([0, 1, 2, 3, 12]),
             pass_rows=st.just(ROWS),
             scratch_tokens=st.sampled_from([6, 60]),
         ),

@@ -16,13 +16,18 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import POSITION, SETTLED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes, Fold
 from saguaro.kv.pages import PagePool, Seating
 from saguaro.kv.table import PageTable
 
-# A chat template may rewrite this many of a prompt's last tokens in the next turn, such as an opening <think>.
-_UNSTABLE_TOKENS = 6
+# A later prompt may lack the end of this one, so resume points are made these many tokens before it, the most useful
+# first. The next turn drops the template's last tokens, such as an opening <think>. A new conversation drops the
+# messages after the system prompt, however long those were.
+_DROPPED_TOKENS = (6, 512, 64, 2048, 8192)
+# Those of this many prompts fit the pool together, so that a side request does not evict a conversation's.
+_PROMPTS_KEPT = 4
 # The recent page of every page that has none. It is never written.
 _NOWHERE = 0
 
@@ -30,19 +35,23 @@ _NOWHERE = 0
 class HybridPool(PagePool):
     seating: Seating
 
-    def __init__(self, pages: int, page_size: int, idle_limit: int | None, seating: Seating) -> None:
-        super().__init__(pages, page_size, idle_limit)
+    def __init__(
+        self, pages: int, page_size: int, idle_limit: int | None, seating: Seating, affordable: Affordable
+    ) -> None:
+        super().__init__(pages, page_size, idle_limit, affordable)
         self.seating = seating
         self.scratch_tokens = seating.scratch_tokens
         self.free_seats = seating.seats
         # States are counted, indexed and evicted just as pages are.
-        self.states = PagePool(seating.states, idle_limit=seating.resume_points)
+        self.states = PagePool(seating.states, idle_limit=seating.resume_points, affordable=affordable)
         self.restores: dict[int, int] = {}  # for the runner to carry out: by state, the saved one that it starts as
         self._most_kept = seating.kept_pages(page_size)
         recent_pages = 1 + min(pages, seating.recent_pages(page_size))
         self.recent_slots, self.state_count = recent_pages * page_size, self.states.pages
         self._recent_of = np.full(pages, _NOWHERE, np.int32)
-        self._blank_recent = list(range(recent_pages - 1, _NOWHERE, -1))  # the last is used first
+        self._recent_allowance = Allowance(recent_pages, affordable)
+        self._last_recent = _NOWHERE  # the highest that has been opened
+        self._blank_recent: list[int] = []
         self._readers: Counter[int] = Counter()  # by page: the sequences that have it in their window
         self._kept: set[int] = set()  # pages that lie in a resume point's window
         self._unread: OrderedDict[int, None] = OrderedDict()  # the kept pages with no reader, oldest first
@@ -71,7 +80,7 @@ class HybridPool(PagePool):
         """Gives these slots' pages recent pages."""
         for page in {slot // self.page_size for slot in slots}:
             if not self.has_recent(page):
-                self._recent_of[page] = self._blank_recent.pop()
+                self._recent_of[page] = self._allocate_recent()
 
     def has_recent(self, page: int) -> bool:
         return bool(self._recent_of[page] != _NOWHERE)
@@ -104,6 +113,15 @@ class HybridPool(PagePool):
             self._recent_of[page] = _NOWHERE
         self._kept.discard(page)
         self._unread.pop(page, None)
+
+    def _allocate_recent(self) -> int:
+        if not self._blank_recent and self._unread and not self._recent_allowance.exceeds(self._last_recent):
+            self.detach(next(iter(self._unread)))
+        if self._blank_recent:
+            return self._blank_recent.pop()
+        self._last_recent += 1
+        assert self._last_recent * self.page_size < self.recent_slots
+        return self._last_recent
 
     def _on_emptied(self, page: int) -> None:
         self.detach(page)
@@ -146,9 +164,9 @@ class HybridTable(PageTable):
         super().release()
 
     def share_prefix(self, tokens: Sequence[int]) -> int:
-        """Takes the cached pages up to the last resume point, and plans two points of its own.
+        """Takes the cached pages up to the last resume point, and plans points of its own.
 
-        One is near the end of these tokens. The other is where they part from the cache, as after a system prompt.
+        One is where these tokens part from the cache, as after a system prompt. The others lie before their end.
         """
         pool, size = self._pool, self._pool.page_size
         if not self._take_seat():
@@ -163,8 +181,9 @@ class HybridTable(PageTable):
         self._reading = range(self._window_start(self.length), count)
         pool.start_reading(self._window_before(self.length))
         if pool.caches_prefixes:
-            near_end = (len(tokens) - _UNSTABLE_TOKENS) // size * size
-            self._resume_points = {length for length in (self.matched, near_end) if length > self.length}
+            distances = _DROPPED_TOKENS[: max(1, self._seating.resume_points // _PROMPTS_KEPT)]
+            lengths = [self.matched, *((len(tokens) - distance) // size * size for distance in distances)]
+            self._resume_points = {length for length in lengths if length > self.length}
         return self.length
 
     def span(self, tokens: list[int], outputs: int, parents: Sequence[int] = ()) -> Span:
@@ -240,5 +259,9 @@ class HybridTable(PageTable):
         pool.stop_reading(self.pages[before.start : self._reading.start])
 
 
-def pool_of(pages: int, page_size: int, idle_limit: int | None, seating: Seating | None) -> PagePool:
-    return HybridPool(pages, page_size, idle_limit, seating) if seating else PagePool(pages, page_size, idle_limit)
+def pool_of(
+    pages: int, page_size: int, idle_limit: int | None, seating: Seating | None, affordable: Affordable = everything
+) -> PagePool:
+    if seating:
+        return HybridPool(pages, page_size, idle_limit, seating, affordable)
+    return PagePool(pages, page_size, idle_limit, affordable)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import Batch
 from saguaro.kv.changes import Changes
 from saguaro.kv.table import EMPTY_PREFIX, PageTable
@@ -52,18 +53,22 @@ class Seating:
 class PagePool:
     """Counts references to pages. An indexed page that nobody holds stays findable until evicted.
 
-    The memory behind a page is touched only when the page is first used. So no new page is opened
-    while more than `idle_limit` indexed pages lie idle. With a limit of None nothing is indexed.
+    The memory behind a page is touched only when the page is first used. So an idle page is evicted in place of
+    opening one, if more than `idle_limit` lie idle or no more is `affordable`.
+    With a limit of None nothing is indexed.
     """
 
     seating: Seating | None = None
 
-    def __init__(self, pages: int, page_size: int = PAGE_SIZE, idle_limit: int | None = None) -> None:
+    def __init__(
+        self, pages: int, page_size: int = PAGE_SIZE, idle_limit: int | None = None, affordable: Affordable = everything
+    ) -> None:
         self.pages = pages
         self.page_size = page_size
         self.scratch_tokens = pages * page_size  # the most slots that a draft's branches may take
         self.recent_slots = self.state_count = 0
         self._idle_limit = idle_limit
+        self._allowance = Allowance(pages, affordable)
         self._opened = 0
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -102,7 +107,7 @@ class PagePool:
         assert self.free_pages > 0
         if self._blank:
             page = self._blank.pop()
-        elif self._opened < self.pages and len(self._idle) <= (self._idle_limit or 0):
+        elif not self._idle or self._may_open():
             page = self._opened
             self._opened += 1
         else:
@@ -145,6 +150,10 @@ class PagePool:
                 del self._idle[indexed]
                 self._empty(indexed)
         return name
+
+    def _may_open(self) -> bool:
+        has_room = self._opened < self.pages and len(self._idle) <= (self._idle_limit or 0)
+        return has_room and self._allowance.exceeds(self._opened)
 
     def _empty(self, page: int) -> None:
         self._blank.append(page)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from saguaro.config import Settings
 from saguaro.errors import CapacityError, OptionError
+from saguaro.kv.allowance import Affordable, everything
 from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import PAGE_SIZE, PagePool, Seating
 from saguaro.machine.hardware import available_memory_bytes
@@ -13,8 +14,11 @@ from saguaro.machine.placement import is_gpu
 DEFAULT_MAX_SEQUENCES = 32
 # The share of the host's memory left after the weights that the KV caches may grow into.
 KV_SHARE = 0.5
-# Finished sequences leave about this much KV behind for later prompts to reuse.
-IDLE_PREFIX_BYTES = 256 << 20
+# The share of a device's memory left after the weights that resume points may take.
+RESUME_SHARE = 0.25
+# However few sequences may run, the pool has this many full contexts, memory permitting, for finished ones to stay in.
+# A CPU pays only for what is written. A GPU pays at once, so it holds just a conversation and a side request.
+CPU_CONTEXTS, GPU_CONTEXTS = 32, 2
 # Kept free on a GPU for activations, logits and graphs.
 GPU_WORKSPACE_BYTES = 2 << 30
 # Rows in a pass. The products gain nothing from more, and sequences that decode would wait longer.
@@ -23,6 +27,8 @@ CPU_ROWS, GPU_ROWS = 256, 2048
 MOST_DRAFT_PASS_ROWS = 512
 # Resume points that stay at least: a system prompt's, and those of the last two turns.
 LEAST_RESUME_POINTS = 3
+# The most, for each full context that the pool has.
+RESUME_POINTS_PER_CONTEXT = 4
 # The most slots for the branches of a draft with windows or states, where a slot may take a megabyte.
 MOST_HYBRID_BRANCH_TOKENS = 2048
 
@@ -38,12 +44,16 @@ class Footprint:
     window: int = 0
     recent_bytes_per_token: int = 0
     state_bytes: int = 0
+    # Weights that every pass reads from a mapped file. The system reports their memory as free.
+    mapped_bytes: int = 0
 
-    def seating(self, seats: int, pass_rows: int, caches_prefixes: bool = True) -> Seating | None:
+    @property
+    def resume_point_bytes(self) -> int:
+        return -(-self.window // PAGE_SIZE) * PAGE_SIZE * self.recent_bytes_per_token + self.state_bytes
+
+    def seating(self, seats: int, pass_rows: int, points: int) -> Seating | None:
         if not (self.window or self.state_bytes):
             return None
-        affordable = IDLE_PREFIX_BYTES // (self.window * self.recent_bytes_per_token + self.state_bytes)
-        points = max(LEAST_RESUME_POINTS, min(affordable, 4 * seats)) if caches_prefixes else 0
         scratch_tokens = min(self.branch_tokens, MOST_HYBRID_BRANCH_TOKENS)
         return Seating(self.window, self.state_bytes > 0, seats, points, pass_rows, scratch_tokens)
 
@@ -52,10 +62,26 @@ class Footprint:
         on_gpu = is_gpu(self.device)
         own = replace(self, window=min(self.window, length), branch_tokens=self.branch_tokens * on_gpu)
         total = own.weight_bytes + own.branch_tokens * own.kv_bytes_per_token
-        if seating := own.seating(seats, GPU_ROWS * on_gpu, caches_prefixes=on_gpu):
+        if seating := own.seating(seats, GPU_ROWS * on_gpu, LEAST_RESUME_POINTS * on_gpu):
             total += seating.recent_pages(PAGE_SIZE) * PAGE_SIZE * own.recent_bytes_per_token
             total += seating.states * own.state_bytes
         return total
+
+
+@dataclass(frozen=True)
+class Retention:
+    """What finished sequences may leave behind for later prompts: every page of the pool, and these resume points."""
+
+    resume_points: int
+    host_bytes: int  # that all the caches in the host's memory take when they are full
+    mapped_bytes: int
+
+    def affordable(self) -> float:
+        """The share of those caches that would fit the memory that is free now.
+
+        They grow only while they are smaller than that, so they leave at least as much as they take.
+        """
+        return (available_memory_bytes() - self.mapped_bytes) / self.host_bytes
 
 
 @dataclass(frozen=True)
@@ -63,7 +89,7 @@ class Capacity:
     max_length: int
     max_sequences: int
     kv_tokens: int
-    idle_tokens: int | None  # None turns prefix caching off
+    retention: Retention | None  # None turns prefix caching off
     max_rows: int = CPU_ROWS
 
     @staticmethod
@@ -71,10 +97,19 @@ class Capacity:
         """One sequence, which may run in a single pass."""
         return Capacity(tokens, 1, tokens, None, tokens)
 
+    def pool(self, model: Footprint) -> PagePool:
+        tokens, retention = self.kv_tokens + model.branch_tokens, self.retention
+        seating = model.seating(self.max_sequences, self.max_rows, retention.resume_points if retention else 0)
+        if retention is None:
+            return make_pool(tokens, None, seating)
+        return make_pool(tokens, tokens, seating, everything if is_gpu(model.device) else retention.affordable)
 
-def make_pool(tokens: int, idle_tokens: int | None, seating: Seating | None = None) -> PagePool:
+
+def make_pool(
+    tokens: int, idle_tokens: int | None, seating: Seating | None = None, affordable: Affordable = everything
+) -> PagePool:
     idle_pages = None if idle_tokens is None else idle_tokens // PAGE_SIZE
-    return pool_of(-(-tokens // PAGE_SIZE), PAGE_SIZE, idle_pages, seating)
+    return pool_of(-(-tokens // PAGE_SIZE), PAGE_SIZE, idle_pages, seating, affordable)
 
 
 def free_bytes(device: str, settings: Settings) -> int:
@@ -119,6 +154,27 @@ def _seats(settings: Settings, length: int, models: list[Footprint], free_bytes:
     return settings.max_num_seqs or next(seats for seats in range(DEFAULT_MAX_SEQUENCES, 0, -1) if fits(seats, 0.25))
 
 
+def _resume_points(models: list[Footprint], spare_bytes: dict[str, int], contexts: int) -> int:
+    """How many each model keeps."""
+    points = RESUME_POINTS_PER_CONTEXT * contexts
+    for device, spare in spare_bytes.items():
+        if each := sum(model.resume_point_bytes for model in models if model.device == device):
+            points = min(points, LEAST_RESUME_POINTS + int(RESUME_SHARE * max(0, spare)) // each)
+    return points
+
+
+def _retention(models: list[Footprint], capacity: Capacity, points: int) -> Retention:
+    on_host = [model for model in models if not is_gpu(model.device)]
+    host_bytes = sum(
+        model.fixed_bytes(capacity.max_sequences, capacity.max_length)
+        - model.weight_bytes
+        + capacity.kv_tokens * model.kv_bytes_per_token
+        + points * model.resume_point_bytes
+        for model in on_host
+    )
+    return Retention(points, host_bytes, sum(model.mapped_bytes for model in on_host))
+
+
 def fit(settings: Settings, max_positions: int, models: list[Footprint], free_bytes: dict[str, int]) -> Capacity:
     if (settings.max_model_len or 0) > max_positions:
         raise OptionError(f"max_model_len is {settings.max_model_len}, but the model has {max_positions} positions")
@@ -129,23 +185,30 @@ def fit(settings: Settings, max_positions: int, models: list[Footprint], free_by
     for model in models:
         # Where every layer has a window, tokens cost nothing more.
         per_token[model.device] += max(1, model.kv_bytes_per_token)
-    room = {device: left[device] // per_token[device] for device in per_token}
-    most = min(room.values())
+    most = min(left[device] // per_token[device] for device in left)
     for name in ("kv_cache_tokens", "max_model_len"):
         if (getattr(settings, name) or 0) > most:
             raise CapacityError(
                 f"{name} is {getattr(settings, name)}, but the free memory holds the KV of {most} tokens"
             )
 
-    usual = min(tokens if is_gpu(device) else int(tokens * KV_SHARE) for device, tokens in room.items())
-    affordable = max(usual, settings.max_model_len or PAGE_SIZE)
-    kv_tokens = settings.kv_cache_tokens or min(affordable, max_sequences * (length + PAGE_SIZE))
-    on_gpu = is_gpu(models[0].device)
-    idle_tokens = kv_tokens if on_gpu else IDLE_PREFIX_BYTES // per_token.total()
-    return Capacity(
-        min(length, kv_tokens),
-        max_sequences,
-        kv_tokens,
-        idle_tokens if settings.enable_prefix_caching else None,
-        max(GPU_ROWS if on_gpu else CPU_ROWS, 2 * max_sequences),
+    contexts, points = max_sequences, 0
+    if settings.enable_prefix_caching:
+        contexts = max(contexts, GPU_CONTEXTS if any(map(is_gpu, left)) else CPU_CONTEXTS)
+        # On a GPU, resume points take their memory from the pages, but never from those that were asked for.
+        asked = max(settings.kv_cache_tokens or length, settings.max_model_len or 0)
+        spare = {device: left[device] - asked * per_token[device] * is_gpu(device) for device in left}
+        points = _resume_points(models, spare, contexts)
+        for model in models:
+            left[model.device] -= (points - LEAST_RESUME_POINTS) * model.resume_point_bytes * is_gpu(model.device)
+
+    usual = min(int(left[device] // per_token[device] * (1 if is_gpu(device) else KV_SHARE)) for device in left)
+    room = max(usual, settings.max_model_len or PAGE_SIZE)
+    kv_tokens = settings.kv_cache_tokens or min(room, contexts * (length + PAGE_SIZE))
+    max_rows = max(GPU_ROWS if is_gpu(models[0].device) else CPU_ROWS, 2 * max_sequences)
+    capacity = Capacity(min(length, kv_tokens), max_sequences, kv_tokens, None, max_rows)
+    return (
+        replace(capacity, retention=_retention(models, capacity, points))
+        if settings.enable_prefix_caching
+        else capacity
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.kv.pages import PagePool
-from saguaro.launch.capacity import Capacity, Footprint, make_pool
+from saguaro.launch.capacity import Capacity, Footprint
 from saguaro.machine.placement import Place, is_gpu, make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
@@ -56,23 +56,27 @@ class Model:
         weight_bytes = 0 if self._key in self.shelf else ranks * size
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
+        mapped = int(ranks * size * (1 - self.pageable_share())) if self._is_mapped else 0
         return Footprint(
-            self.checkpoint.name, self.device, weight_bytes, token, branch_tokens, window, recent_token, state
+            self.checkpoint.name, self.device, weight_bytes, token, branch_tokens, window, recent_token, state, mapped
         )
+
+    @property
+    def _is_mapped(self) -> bool:
+        """Whether it runs from a file of the weight cache."""
+        is_cached = (self.device, self.backend) == ("cpu", "auto") and self.checkpoint.is_worth_caching
+        return is_cached and CacheEntry(self.checkpoint, self.precision, self.shard).can_be_kept()
 
     def pageable_share(self) -> float:
         """The share of the weights that need not be in memory at once: mapped experts that a token does not choose."""
-        is_mapped = (self.device, self.backend) == ("cpu", "auto") and self.checkpoint.is_worth_caching
-        if not is_mapped or not CacheEntry(self.checkpoint, self.precision, self.shard).can_be_kept():
+        if not self._is_mapped:
             return 0
         sizes, tensors = self.precision.tensor_bytes(self.checkpoint), self.checkpoint.architecture.tensors
         idle = sum(sizes[name] * (1 - own.chosen / own.experts) for name, own in tensors.items() if own.experts)
         return idle / sum(sizes.values())
 
     def pool(self, capacity: Capacity, branch_tokens: int = 0) -> PagePool:
-        needs = self.footprint(branch_tokens=branch_tokens)
-        seating = needs.seating(capacity.max_sequences, capacity.max_rows, capacity.idle_tokens is not None)
-        return make_pool(capacity.kv_tokens + branch_tokens, capacity.idle_tokens, seating)
+        return capacity.pool(self.footprint(branch_tokens=branch_tokens))
 
     @property
     def workload(self) -> str:

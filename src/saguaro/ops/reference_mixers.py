@@ -101,6 +101,8 @@ class Memory(NamedTuple):
             (slots, shape.channels),
             (slots, shape.heads, shape.key_dim + shape.value_dim + 1),
         )
+        if device.type == "cpu":  # numpy's zeros, unlike torch's, take no memory until they are written
+            return Memory(*(torch.from_numpy(np.zeros(size, np.float32)) for size in sizes))
         return Memory(*(torch.zeros(size, device=device) for size in sizes))
 
     def fold(self, state: int, position: int, slots: Sequence[int]) -> None:
