@@ -1,5 +1,7 @@
 """The real SmolLM2 pair. The slow test downloads 3.7 GB, and the others 270 MB."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -13,7 +15,18 @@ TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-13
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
-def test_the_small_model_matches_transformers():
+@pytest.fixture
+def small_model():
+    """A mirror of the hub may lack it, which says nothing about the engine."""
+    try:
+        open_model(DRAFT).fetch()
+    except SaguaroError as error:
+        if not re.search("Client error '40[34] ", str(error)):
+            raise
+        pytest.skip(f"the hub does not serve {DRAFT}")
+
+
+def test_the_small_model_matches_transformers(small_model):
     with LLM(DRAFT) as llm:
         [result] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=40))
     prompt, output = result.prompt_token_ids, result.outputs[0].token_ids

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from saguaro import PromptError
 from saguaro.chat.template import Chat, ChatTemplate
+from saguaro.errors import PromptError
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.chat import templates

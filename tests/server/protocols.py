@@ -61,8 +61,6 @@ class ChatCompletions:
 
 
 class Responses(ChatCompletions):
-    OVERFLOW = openai.BadRequestError, "context_length_exceeded"
-
     def ask(self, history, stream=False, tools=(), schema=None, most=200, think=None):
         request = {"model": "tiny", "input": history, "temperature": 0, "max_output_tokens": most}
         request["tools"] = [{"type": "function", **tool} for tool in tools]

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from saguaro import SamplingParams
+from saguaro.config import Settings
+from tests.server.conftest import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SEEDED = {"model": "tiny", "seed": 4, "max_tokens": 24}
@@ -280,3 +282,12 @@ def test_arguments_stream_as_they_come_and_a_cut_call_is_not_finished(client, sa
     assert len(deltas) > 4 and [bool(delta.id) for delta in deltas].count(True) == 1
     [cut] = whole_and_streamed(client, **request, max_tokens=60).choices
     assert cut.finish_reason == "length" and len(cut.message.content) >= 60 and text.startswith(cut.message.content)
+
+
+def test_without_a_speculation_cache_drafted_tokens_are_neither_hits_nor_misses(target):
+    with serving(Settings(target, target, mode="sd", lookahead=2)) as served:
+        chunks = served.client.chat.completions.create(
+            messages=HELLO, **SEEDED, stream=True, extra_body={"timeline": True}
+        )
+        rounds = [chunk.timeline for chunk in chunks if hasattr(chunk, "timeline")]
+    assert {token["origin"] for round in rounds for token in round["tokens"]} == {"drafted", "bonus"}

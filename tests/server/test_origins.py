@@ -2,9 +2,9 @@
 
 import pytest
 
-from saguaro import OptionError
 from saguaro.cli.serve import _origins
 from saguaro.config import Settings
+from saguaro.errors import OptionError
 from tests.server.conftest import serving
 
 APP, OTHER = "https://app.example", "https://other.example"

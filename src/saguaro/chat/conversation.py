@@ -66,7 +66,8 @@ def _tool_call(call: Any, index: int) -> dict[str, Any]:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):  # a call that was cut short, whose text the message has too
             arguments = {}
-    return {**call, "function": {**function, "arguments": arguments if isinstance(arguments, Mapping) else {}}}
+    arguments = arguments if isinstance(arguments, Mapping) else {}
+    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
 
 
 def _name_results(conversation: list[Message]) -> None:

@@ -49,7 +49,10 @@ def with_one_system_message(conversation: list[Message]) -> list[Message]:
 
 def _with_offer(conversation: list[Message], tools: Tools, own: Format) -> list[Message]:
     listed = "\n".join(map(as_json, tools))
-    offer = f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite each call as {own.write('NAME', {})}."
+    offer = (
+        f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite each call as {own.write('NAME', {})}. "
+        "The user then sends you its result. Use the result to answer in plain words."
+    )
     first, *rest = conversation
     if first["role"] != "system":
         return [{"role": "system", "content": offer}, *conversation]

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -80,7 +81,7 @@ class CacheEntry:
         if file.index.source != self._source() or not file.is_intact():
             return None
         with contextlib.suppress(OSError):  # a cache may be shared and read-only
-            os.utime(self._path)
+            os.utime(self._path, (time.time(),) * 2)  # the file system's own clock ticks only every few ms
         return file
 
     def can_be_kept(self) -> bool:
