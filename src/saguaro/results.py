@@ -1,6 +1,6 @@
 """What a caller gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -61,7 +61,8 @@ class CompletionOutput:
     stop_reason: str | int | None  # the stop string or id that matched; None for end-of-sequence
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
-    message: dict[str, Any] | None = None  # of a chat: the text parted into content, reasoning and tool_calls
+    # Of a chat: the text parted into content, reasoning and tool_calls. The calls' ids are random.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

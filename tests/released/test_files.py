@@ -24,7 +24,9 @@ def test_a_result_file_resumes_and_a_seed_still_gives_its_tokens(saguaro, target
     assert saguaro("generate", "target", "--prompts", FILES / "prompts.txt", *flags)[0] == 0
     resumed = Path("out.jsonl").read_text().splitlines()
     assert resumed[0] == stored[0]
-    assert [json.loads(line)["outputs"] for line in resumed] == [json.loads(line)["outputs"] for line in stored]
+    for now, then in zip(resumed, stored, strict=True):
+        for output, kept in zip(json.loads(now)["outputs"], json.loads(then)["outputs"], strict=True):
+            assert {field: output[field] for field in kept} == kept  # later releases may add fields
 
 
 def test_a_round_log(saguaro):

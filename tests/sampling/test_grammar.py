@@ -56,7 +56,7 @@ def test_a_draft_that_proposes_prose(target, draft, plain):
         assert all(json.loads(result.outputs[0].text) for result in llm.generate(prompts, PARAMS))
 
 
-@pytest.mark.parametrize("wanted", [{"grammar": "start: missing"}, {"json": "{"}, {"regex": "a"}, "json"])
+@pytest.mark.parametrize("wanted", [{"grammar": "start: missing"}, {"json": "{"}, {"regex": "("}, {"xml": "a"}, "json"])
 def test_a_grammar_that_cannot_be_used(plain, wanted):
     with pytest.raises(SaguaroError, match=r"cannot be used|must be"):
         plain.generate("a", SamplingParams(structured_outputs=wanted))

@@ -21,7 +21,7 @@ def fit(conversation: list[Message], tools: Tools, habits: Habits, own: Format) 
     if tools_are_text:
         conversation = _with_offer(conversation, tools, own)
     if any(message["role"] == "tool" or "tool_calls" in message for message in conversation):
-        conversation = _fit_calls(conversation, habits, own)
+        conversation = _fit_calls(conversation, habits, own, as_text=tools_are_text or not habits.shows_calls)
         if tools_are_text or not habits.shows_results:
             conversation = [_result_as_text(message) for message in conversation]
     if any(message["role"] == "system" for message in conversation[1:]) and not habits.shows_system_anywhere:
@@ -59,10 +59,10 @@ def _with_offer(conversation: list[Message], tools: Tools, own: Format) -> list[
     return [first | {"content": f"{first['content']}\n\n{offer}".lstrip()}, *rest]
 
 
-def _fit_calls(conversation: list[Message], habits: Habits, own: Format) -> list[Message]:
+def _fit_calls(conversation: list[Message], habits: Habits, own: Format, as_text: bool) -> list[Message]:
     if not habits.takes_any_id:
         conversation = [_with_short_ids(message) for message in conversation]
-    if not habits.shows_calls:
+    if as_text:
         return [_calls_as_text(message, own) for message in conversation]
     if habits.wants_text_as_reasoning:
         conversation = [_text_as_reasoning(message) for message in conversation]

@@ -34,7 +34,7 @@ class Habits:
 
     @cached_property
     def shows_calls(self) -> bool:
-        return self._shows(_round_trip(_NINE_CHARACTERS), _QUESTION["content"], _NAME, _ARGUMENT)
+        return self._shows(_round_trip(_NINE_CHARACTERS), _ARGUMENT)
 
     @cached_property
     def shows_results(self) -> bool:
