@@ -97,6 +97,7 @@ class Settings(Options):
     draft_revision: str | None = option(None, _text, "The draft's.")
     hf_token: str | None = option(None, _text, "For gated models; by default HF_TOKEN or the saved login.")
     chat_template: str | None = option(None, _source, "A Jinja file, or the template itself, in place of the model's.")
+    allow_control_tokens: bool = option(False, flag, "Let the text of a chat message spell control tokens.")
     trace: str | None = option(None, _source, "Write a timeline to this file, for Perfetto.")
 
     def __post_init__(self) -> None:

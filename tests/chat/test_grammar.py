@@ -50,7 +50,7 @@ class Model:
         self.grammars = Grammars(self.tokenizer.as_json)
 
     def start(self, answer=None, must_call=False, tools=TOOLS, may_think=False, open_thinking=None):
-        rendered = Rendered("", Reading(self.own, tools, open_thinking), may_think, frozenset(), frozenset())
+        rendered = Rendered("", Reading(self.own, tools, open_thinking), may_think)
         return self.grammars.start(reply_grammar(rendered, answer, must_call, self.tokenizer.added_tokens))
 
     def allowed(self, prefix):

@@ -18,6 +18,7 @@ import pytest
 from saguaro import SamplingParams
 from saguaro.config import Settings
 from saguaro.server import limits
+from saguaro.server.service import Service
 from tests import tiny
 from tests.processes import SAGUARO, announced, is_gone, running, wait_for
 from tests.server.conftest import Served, serving
@@ -282,9 +283,17 @@ def test_a_port_in_use(served, target):
     assert done.stderr.startswith("Error: cannot listen on 127.0.0.1")
 
 
-def test_schemathesis_finds_no_server_error(target, draft, tmp_path):
+@pytest.mark.parametrize("examples", ["12", pytest.param("300", marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+def test_schemathesis_finds_no_server_error(target, draft, tmp_path, monkeypatch, examples):
+    monkeypatch.setattr(Service, "check_model", lambda *_: None)  # or most requests would end there
     with serving(Settings(target, draft, mode="sd", lookahead=2, max_model_len=48)) as served:
-        options = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "1", "--request-timeout", "60"]
+        options = ["--checks", "not_a_server_error", "--max-examples", examples, "--seed", "1"]
+        options += [
+            "--request-timeout",
+            "60",
+            "--phases",
+            "examples,fuzzing" if examples == "12" else "coverage,fuzzing",
+        ]
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{served.url}/openapi.json", *options]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-5000:]

@@ -61,6 +61,12 @@ class Format:
         closing = self.marks[0].closing
         return "" if closing in self.turn_ends else closing
 
+    @property
+    def tags(self) -> set[str]:
+        """Those in its reasoning and its calls."""
+        quote = self.pairs.quote if self.pairs else None
+        return set(tags_in(*self.thinking, self.opening, self.closing, self.head, quote or ""))
+
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         if self.pairs is None:
             body = as_json(arguments)

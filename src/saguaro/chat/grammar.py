@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from saguaro.cancellation import checkpoint
 from saguaro.chat import formats
 from saguaro.chat.formats import Format, Pairs, Thinking
 from saguaro.chat.literals import as_json, escaped
@@ -18,6 +19,8 @@ _PLAIN_WORD = re.compile(r"[\w.-]+")
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "x-guidance"}
 _NOTES = {"title", "description", "default", "examples", "$schema"}
 _MOST_PAIRS = 64
+# Each argument that refers to a definition gets a copy of them all. This bounds the characters of those copies.
+_MOST_COPIED = 1 << 16
 
 
 def reply_grammar(
@@ -113,6 +116,7 @@ def _call(lark: _Lark, own: Format, tools: list[Tool]) -> str:
 
 
 def _call_of(lark: _Lark, own: Format, tool: Tool) -> str:
+    checkpoint()
     schema = {**(tool.parameters or {"additionalProperties": False}), "type": "object"}
     schema = schema if tool.strict else enforceable(schema)
     head, tail = own.head, own.tail
@@ -149,10 +153,12 @@ def _pairs(lark: _Lark, pairs: Pairs, tool: Tool) -> str | None:
 def _is_plain(tool: Tool) -> bool:
     schema, properties = tool.parameters, tool.properties
     required = schema.get("required", [])
-    references = re.findall(r'"\$ref": "([^"]*)', json.dumps(schema))
+    text = json.dumps(schema)
+    references = re.findall(r'"\$ref": "([^"]*)', text)
     return (
         schema.keys() <= _PLAIN_OBJECT | _NOTES
         and len(properties) <= _MOST_PAIRS
+        and min(len(references), len(properties)) * len(text) <= _MOST_COPIED
         and (schema.get("additionalProperties") is False or "properties" in schema)
         and not isinstance(schema.get("additionalProperties"), Mapping)
         and isinstance(required, list)

@@ -1,11 +1,14 @@
 """A checkpoint's chat template: turns a chat into a prompt, and says how to read the reply."""
 
 import inspect
+import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from saguaro.cancellation import checkpoint
 from saguaro.chat import fitting, formats
+from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, normalize
 from saguaro.chat.formats import Format, Thinking
 from saguaro.chat.habits import Habits
@@ -25,7 +28,10 @@ EFFORTS = {
     "max": ("high", "xhigh"),
 }
 # The arguments of apply_chat_template that a request may set. The others could swap the template itself.
-_OPEN_ARGUMENTS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+_OPEN_ARGUMENTS = {"documents", "add_generation_prompt", "continue_final_message"}
+# A token of this shape is a control token, even where a template puts it together from pieces.
+_BARRED = re.compile(r"<[|\uff5c].+>")
+_WRITES_ASCII = re.compile(r"ensure_ascii\s*=\s*[Tt]rue")
 
 
 @dataclass(frozen=True)
@@ -38,73 +44,114 @@ class Chat:
     one_call: bool = False
     reasoning_effort: str | None = None  # one of EFFORTS
 
+    def offered_tools(self) -> list[Tool]:
+        """They may also come as one of the template's variables."""
+        given = self.tools or (self.variables or {}).get("tools") or []
+        if not isinstance(given, list | tuple):
+            raise PromptError("tools must be a list")
+        return [Tool.read(tool) for tool in given]
+
 
 @dataclass(frozen=True)
 class Rendered:
-    text: str  # it has its special tokens, so no more are added
+    text: str
     reading: Reading
     may_think: bool  # the model may open its reasoning itself
-    end_ids: frozenset[int]  # tokens that end the turn
-    banned_ids: frozenset[int]
+    end_ids: frozenset[int] = frozenset()  # tokens that end the turn
+    banned_ids: frozenset[int] = frozenset()
+    tokens: list[int] = field(default_factory=list)
+
+
+class _Study(NamedTuple):
+    """What is known of one template."""
+
+    source: str
+    format: Format
+    habits: Habits
+    controls: ControlTokens
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, allow_control_tokens: bool = False) -> None:
         self._tokenizer = tokenizer
-        self._studied: tuple[str, Format, Habits] | None = None
+        self._allow_control_tokens = allow_control_tokens
+        self._studied: _Study | None = None
 
     @property
     def thinks(self) -> bool:
         """Whether the template knows of reasoning."""
-        source, own, _ = self._study()
-        return own.thinking.opening in source or own.thinking.closing in source
+        study = self._study()
+        return study.format.thinking.opening in study.source or study.format.thinking.closing in study.source
 
-    def render(self, chat: Chat) -> Rendered:
+    def render(self, chat: Chat, most_tokens: int | None = None) -> Rendered:
         if not self._tokenizer.has_chat_template:
             raise PromptError("this model has no chat template; give it plain text instead")
-        _, own, habits = self._study()
+        _, own, habits, controls = self._study()
         variables = self._variables(chat, habits)
-        offered = _read_tools(chat.tools or variables.pop("tools", None))
+        offered = chat.offered_tools()
         tools = {tool.name: tool for tool in offered if chat.may_call is None or tool.name in chat.may_call}
 
         # Tools that may not be called stay in the prompt, which keeps it in the cache, if a call can be banned.
         opening_id = self._tokenizer.added_tokens.get(own.opening)
         banned = {opening_id} if offered and not tools and opening_id is not None else set()
         shown = [tool.given for tool in offered] if tools or banned else []
-        if shown:
-            variables["tools"] = shown if habits.takes_bare_tools else list(map(fitting.filled_in, shown))
 
-        conversation = fitting.fit(normalize(chat.messages), shown, habits, own)
-        try:
-            text = self._apply(conversation, variables)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise PromptError(f"the chat template refused this conversation: {error!s:.500}") from None
-
+        conversation = normalize(chat.messages)
+        masked = self._masked_prompt(conversation, shown, variables)
         begun = conversation[-1]["content"] if variables.get("continue_final_message") else ""
         reading = Reading(own, tools, continues=bool(begun), one_call=chat.one_call)
-        thinking = _open_thinking(reading, text, begun)
+        thinking = _open_thinking(reading, masked, begun)
         if thinking is not None and chat.reasoning_effort == "none" and not begun:
-            text += thinking.pad + thinking.closing + thinking.gap
+            masked += thinking.pad + thinking.closing + thinking.gap
             thinking = None
-        has_thought = bool(begun) or text.rstrip().endswith(own.thinking.closing)
+        has_thought = bool(begun) or masked.rstrip().endswith(own.thinking.closing)
         is_switched_off = variables.get("enable_thinking") is False and not own.framing
+        checkpoint()
         return Rendered(
-            text,
+            controls.unmask(masked),
             replace(reading, open_thinking=thinking),
             may_think=self.thinks and not has_thought and not is_switched_off,
             end_ids=self._ids([habits.turn_end, *own.turn_ends]),
             banned_ids=frozenset(banned),
+            tokens=controls.encode(masked, most_tokens),
         )
 
-    def _study(self) -> tuple[str, Format, Habits]:
+    def _masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: dict[str, Any]) -> str:
+        source, own, habits, controls = self._study()
+        try:
+            conversation, tools, variables = controls.mask([conversation, tools, variables])
+        except RecursionError:
+            raise PromptError("the conversation is nested too deeply") from None
+        # A reply that is sent back as the model wrote it keeps the marks of its reasoning and its calls.
+        own_tags = [] if own.framing else list(own.tags)
+        for message in conversation:
+            if message["role"] == "assistant":
+                message["content"] = controls.unmask_tags(message["content"], own_tags)
+        if tools:
+            variables["tools"] = tools if habits.takes_bare_tools else list(map(fitting.filled_in, tools))
+        conversation = fitting.fit(conversation, tools, habits, own)
+        checkpoint()
+        try:
+            text = self._apply(conversation, variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            reason = controls.unmask(f"{error!s:.500}")
+            raise PromptError(f"the chat template refused this conversation: {reason}") from None
+        return controls.unescape(text) if _WRITES_ASCII.search(source) else text
+
+    def _study(self) -> _Study:
         """Again whenever a program has given the tokenizer another template."""
-        source = str(self._tokenizer.wrapped.chat_template)
-        if self._studied is None or self._studied[0] != source:
-            self._studied = source, formats.format_of(source, self._tokenizer.added_tokens), Habits(self._apply)
+        tokenizer = self._tokenizer
+        source = str(tokenizer.wrapped.chat_template)
+        if self._studied is None or self._studied.source != source:
+            own = formats.format_of(source, tokenizer.added_tokens)
+            # Fine-tunes differ in which tokens they call special, so any that the template or the format uses counts.
+            used = [text for text in tokenizer.added_tokens if _is_used(text, source)]
+            texts = [] if self._allow_control_tokens else [*tokenizer.special_tokens, *used, *own.tags]
+            self._studied = _Study(source, own, Habits(self._apply), ControlTokens(tokenizer, texts))
         return self._studied
 
     def _variables(self, chat: Chat, habits: Habits) -> dict[str, Any]:
-        given = dict(chat.variables or {})
+        given = {name: value for name, value in (chat.variables or {}).items() if name != "tools"}
         arguments = inspect.signature(self._tokenizer.wrapped.apply_chat_template).parameters
         for name in arguments.keys() & given.keys() - _OPEN_ARGUMENTS:
             raise PromptError(f"chat_template_kwargs cannot set {name}")
@@ -128,10 +175,8 @@ class ChatTemplate:
         return frozenset(token for token in ids if token is not None)
 
 
-def _read_tools(given: Any) -> list[Tool]:
-    if not isinstance(given or [], list | tuple):
-        raise PromptError("tools must be a list")
-    return [Tool.read(tool) for tool in given or []]
+def _is_used(token: str, source: str) -> bool:
+    return bool(_BARRED.fullmatch(token) or (formats.TAG.fullmatch(token) and token in source))
 
 
 def _open_thinking(reading: Reading, prompt: str, begun: str) -> Thinking | None:

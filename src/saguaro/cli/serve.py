@@ -24,6 +24,7 @@ def serve(
     allowed_origins: Annotated[
         list[str] | None, typer.Option(help="Sites whose pages may call the API (CORS), or * for all.")
     ] = None,
+    log_requests: Annotated[bool, typer.Option(help="A line for each request, without its text.")] = True,
 ) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a page that shows speculation at work."""
     checked = Settings(model, **settings)
@@ -35,7 +36,7 @@ def serve(
     from saguaro.server import run
     from saguaro.server.service import Site
 
-    site = Site(served_model_name or model, model, api_key, max_queue, origins)
+    site = Site(served_model_name or model, model, api_key, max_queue, origins, log_requests)
     with run.bind(host, port) as listener, assemble(checked, on_loss=output.die) as parts:
         run.Server(parts, site).run_on(listener)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from saguaro.cancellation import checkpoint
 from saguaro.chat.blocks import as_message
 from saguaro.chat.ending import endings
 from saguaro.chat.grammar import reply_grammar
@@ -93,19 +94,22 @@ class Intake:
     shape: Shape  # of depth 0 where nothing drafts
     defaults: SamplingParams = field(default_factory=SamplingParams)
     grammars: Grammars | None = None
+    allow_control_tokens: bool = False
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def requests(self, prompts: Many[Prompt], params: Many[SamplingParams]) -> list[Request]:
         """Checks every prompt before any of them runs."""
-        requests = []
+        return list(self.each_request(prompts, params))
+
+    def each_request(self, prompts: Many[Prompt], params: Many[SamplingParams]) -> Iterator[Request]:
         for number, (prompt, own) in enumerate(zip(prompts, params, strict=True), 1):
+            checkpoint()
             try:
-                requests.append(self.request(prompt, own))
+                yield self.request(prompt, own)
             except (PromptError, OptionError) as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {number}: {error}",)
                 raise
-        return requests
 
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
         task = self._chat_task(prompt, params) if isinstance(prompt, Chat) else self._plain_task(prompt, params)
@@ -137,12 +141,7 @@ class Intake:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
-
-    def tokenize(self, prompt: str | Chat, special_tokens: bool | None = None) -> list[int]:
-        """The tokens that a request would have, whether or not they fit."""
-        text = self.template.render(prompt).text if isinstance(prompt, Chat) else prompt
-        return self.tokenizer.encode(text, isinstance(prompt, str) if special_tokens is None else special_tokens)
+        return ChatTemplate(self.tokenizer, self.allow_control_tokens)
 
     def as_user_turn(
         self, prompt: str | list[dict[str, Any]], raw: bool = False, variables: Mapping[str, Any] | None = None
@@ -168,11 +167,11 @@ class Intake:
 
     def _plain_task(self, prompt: str | Iterable[int], params: SamplingParams) -> _Task:
         grammar = as_lark(params.structured_outputs) if params.structured_outputs else None
-        return _Task(prompt if isinstance(prompt, str) else None, self._tokens(prompt, templated=False), grammar)
+        return _Task(prompt if isinstance(prompt, str) else None, self._tokens(prompt), grammar)
 
     def _chat_task(self, chat: Chat, params: SamplingParams) -> _Task:
-        rendered = self.template.render(chat)
-        tokens = self._tokens(rendered.text, templated=True)
+        rendered = self.template.render(chat, self.max_length)
+        tokens = self._checked(rendered.tokens)
         answer = params.structured_outputs
         grammar = reply_grammar(rendered, answer, chat.must_call, self.tokenizer.added_tokens)
         reading = replace(rendered.reading, bare_calls=chat.must_call or not answer)
@@ -181,17 +180,14 @@ class Intake:
         banned_ids = frozenset(token for token in rendered.banned_ids if token < self.vocab)
         return _Task(rendered.text, tokens, grammar, reading, end_ids, banned_ids)
 
-    def _tokens(self, prompt: str | Iterable[int], templated: bool) -> list[int]:
+    def _tokens(self, prompt: str | Iterable[int]) -> list[int]:
         if isinstance(prompt, str):
-            if len(prompt) > self.max_length and len(prompt) > self.max_length * self.tokenizer.longest_token:
-                raise PromptTooLong(
-                    f"the prompt is too long: {len(prompt)} characters cannot fit {self.max_length} tokens"
-                ).measuring(len(prompt) // self.tokenizer.longest_token + 1, self.max_length)
-            tokens = self.tokenizer.encode(prompt, special_tokens=not templated) if prompt else []
-        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
-            tokens = list(prompt)
-        else:
-            raise PromptError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
+            return self._checked(self.tokenizer.encode(prompt, most=self.max_length) if prompt else [])
+        if isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
+            return self._checked(list(prompt))
+        raise PromptError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
+
+    def _checked(self, tokens: list[Any]) -> list[int]:
         if not tokens:
             raise PromptError("the prompt is empty")
         if len(tokens) >= self.max_length:
@@ -200,9 +196,9 @@ class Intake:
                 "with the output (see max_model_len and kv_cache_tokens)"
             ).measuring(len(tokens), self.max_length)
         for token in tokens:
-            if not (is_whole(token) and 0 <= token < self.vocab):
+            if not ((type(token) is int or is_whole(token)) and 0 <= token < self.vocab):
                 raise PromptError(f"the prompt holds {token!r:.40}, but token ids run from 0 to {self.vocab - 1}")
-        return [int(token) for token in tokens]
+        return list(map(int, tokens))
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         for token in ids:
@@ -211,8 +207,7 @@ class Intake:
 
     def _decoder(self, task: _Task, params: SamplingParams) -> Decode:
         """The parser and the stop strings have to see the special tokens that they look for."""
-        stops = "\0".join(params.stop or ())
-        shown = {text for text in self.tokenizer.special_tokens if text in stops} if stops else set()
+        shown = self.tokenizer.special_tokens_in(params.stop) if params.stop else set()
         if task.reading is not None:
             shown |= task.reading.tags
         return self.tokenizer.decoder(params.skip_special_tokens, shown)

@@ -139,6 +139,7 @@ def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup:
         shape=proposal_shape(setup.settings) if drafts else Shape(),
         defaults=checkpoint.sampling_defaults,
         grammars=Grammars(tokenizer.as_json),
+        allow_control_tokens=setup.settings.allow_control_tokens,
     )
 
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import prometheus_client
 from fastapi import APIRouter, FastAPI
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, Response
@@ -20,7 +19,9 @@ from saguaro.server.origins import OriginCheck
 from saguaro.server.protocols import chat_completions, completions, messages, ollama, responses
 from saguaro.server.pump import Pump
 from saguaro.server.refusal import Json, Refusal, refuse
+from saguaro.server.request_log import RequestLog
 from saguaro.server.service import Service, Site
+from saguaro.server.workshop import Workshop
 
 _STATIC = Path(__file__).with_name("static")
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'"
@@ -43,7 +44,9 @@ def make_app(parts: Assembly, site: Site, pump: Pump, metrics: Metrics) -> FastA
     if site.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=site.allowed_origins, allow_methods=["*"], allow_headers=["*"])
     app.add_middleware(OriginCheck, allowed=site.allowed_origins, has_key=site.api_key is not None)
-    for kind in (Refusal, SaguaroError, RequestValidationError, HTTPException):
+    app.add_middleware(RequestLog, is_on=site.logs_requests)
+    app.state.workshop = Workshop()
+    for kind in (Refusal, SaguaroError, HTTPException):
         app.add_exception_handler(kind, refuse)
 
     service = Service(parts.intake, site, pump)

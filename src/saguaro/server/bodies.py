@@ -11,6 +11,8 @@ from saguaro.server.refusal import Refusal
 _Item = TypeVar("_Item")
 # Checking stops at its first bad item.
 Many = Annotated[list[_Item], Field(fail_fast=True)]
+Messages = Annotated[list[_Item], Field(max_length=limits.MESSAGES, fail_fast=True)]
+Tools = Annotated[list[_Item], Field(max_length=limits.TOOLS, fail_fast=True)]
 Object = dict[str, Any]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS, fail_fast=True)]
@@ -51,6 +53,12 @@ def function_tool(name: str, description: str | None, parameters: Object | None,
 
 def function_call(call_id: str, name: str, arguments: Any) -> Object:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def check_schemas(schemas: Any, field: str) -> None:
+    """Those that are about to become a grammar."""
+    if len(str(schemas)) > limits.SCHEMA_CHARACTERS:
+        raise Refusal(400, f"{field}: the schema is longer than {limits.SCHEMA_CHARACTERS} characters", field)
 
 
 def check_choice(chosen: set[str], offered: set[str], must_call: bool) -> None:

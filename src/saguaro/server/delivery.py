@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from saguaro.server import limits
-from saguaro.server.pump import Job, Pump
+from saguaro.server.pump import Job, Pump, Update
 from saguaro.server.refusal import Json, Refusal
 from saguaro.server.replies import Reply
 
@@ -24,6 +24,7 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = Job(self._reply.sequences, self._reply.streams)
         self._pump.submit(job)
+        scope["state"]["reply"] = self._reply  # for the log
         delivering = asyncio.create_task(
             self._stream(job, send) if job.streams else self._whole(job, scope, receive, send)
         )
@@ -62,10 +63,15 @@ class Delivery(Response):
                     await stream.write([reply.keep_alive()])
                 else:
                     unfinished -= update.finished
-                    await stream.write(reply.frames(update))
+                    await stream.write(await self._frames(update))
             await stream.write(reply.closing(), more=False)
         except Refusal as refusal:
             await stream.write(reply.failure(refusal), more=False)
+
+    async def _frames(self, update: Update) -> Iterable[str]:
+        if self._reply.is_costly(update):
+            return await asyncio.to_thread(lambda: list(self._reply.frames(update)))
+        return self._reply.frames(update)
 
 
 class _Stream:

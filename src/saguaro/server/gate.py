@@ -4,8 +4,7 @@ import asyncio
 import hmac
 import re
 
-import numpy as np
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from saguaro.server import limits
@@ -13,54 +12,75 @@ from saguaro.server.refusal import Refusal
 
 # These hold no text of any user's, and the page has to load before it can ask for the key.
 _OPEN = re.compile(r"/(|health|metrics|openapi\.json|static(/\w[\w.-]*)+)")
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+# A body of this size is let in however much the server holds.
+_SMALL_BYTES = 64 << 10
 
 
 class Gate:
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+        self._app = app
+        self._api_key = api_key
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+        if scope["type"] != "http" or _OPEN.fullmatch(scope["path"]):
+            return await self._app(scope, receive, send)  # these never read a body
+        body = bytearray()
         try:
-            headers = Headers(scope=scope)
-            if not _OPEN.fullmatch(scope["path"]):
-                self._check_key(headers)
-            if headers.get("content-encoding", "identity") != "identity":
-                raise Refusal(415, "a compressed body (Content-Encoding) is not supported")
-            unread: list[Message] = [{"type": "http.request", "body": await _body(receive)}]
-        except Refusal as refusal:
-            return await refusal.response(scope["path"])(scope, receive, send)
+            try:
+                self._check_headers(Headers(scope=scope))
+                is_whole = await self._read(receive, body)
+            except Refusal as refusal:
+                return await refusal.response(scope["path"])(scope, receive, send)
+            if is_whole:
+                await self._app(scope, _replaying(body, receive), send)
+        finally:
+            self._held_bytes -= len(body)
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+    def _check_headers(self, headers: Headers) -> None:
+        if not self._has_key(headers):
+            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+        if headers.get("content-encoding", "identity") != "identity":
+            raise Refusal(415, "a compressed body (Content-Encoding) is not supported")
+        _check_size(int(headers.get("content-length", 0)))
 
-        MutableHeaders(scope=scope)["content-type"] = "application/json"  # which curl -d does not say
-        await self._app(scope, replay, send)
-
-    def _check_key(self, headers: Headers) -> None:
+    def _has_key(self, headers: Headers) -> bool:
         """OpenAI's clients send a bearer token, and Anthropic's a header of their own."""
         if self._api_key is None:
-            return
+            return True
         scheme, _, token = headers.get("authorization", "").partition(" ")
         keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        if not any(hmac.compare_digest(key.encode("latin-1").strip(), self._api_key.encode()) for key in keys):
-            raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+        return any(hmac.compare_digest(key.encode("latin-1").strip(), self._api_key.encode()) for key in keys)
+
+    async def _read(self, receive: Receive, body: bytearray) -> bool:
+        """Says whether the client stayed to the end of its body."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + limits.BODY_S
+        while True:
+            try:
+                async with asyncio.timeout_at(min(deadline, loop.time() + limits.STALL_S)):
+                    message = await receive()
+            except TimeoutError:
+                raise Refusal(408, f"the body paused for {limits.STALL_S:g} s, or took {limits.BODY_S:g} s") from None
+            piece = message.get("body", b"")
+            body += piece
+            self._held_bytes += len(piece)
+            _check_size(len(body))
+            if len(body) > _SMALL_BYTES and self._held_bytes > limits.HELD_BYTES:
+                raise Refusal(429, "the server holds too many large requests; try again soon", code="queue_full")
+            if not message.get("more_body"):
+                return bool(message["type"] == "http.request")
 
 
-async def _body(receive: Receive) -> bytes:
-    body, more = bytearray(), True
-    while more:
-        try:
-            message = await asyncio.wait_for(receive(), limits.STALL_S)
-        except TimeoutError:
-            raise Refusal(408, f"the body stopped coming for {limits.STALL_S:g} s") from None
-        body += message.get("body", b"")
-        more = message.get("more_body", False)
-        if len(body) > limits.BODY_BYTES:
-            raise Refusal(413, f"the body is larger than {limits.BODY_BYTES >> 20} MiB")
-    if _STEPS[np.frombuffer(_STRING.sub(b"", body), np.uint8)].cumsum(dtype=np.int32).max(initial=0) > limits.NESTING:
-        raise Refusal(400, f"the body is nested more than {limits.NESTING} deep")
-    return bytes(body)
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > limits.BODY_BYTES:
+        raise Refusal(413, f"the body is larger than {limits.BODY_BYTES >> 20} MiB")
+
+
+def _replaying(body: bytearray, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay

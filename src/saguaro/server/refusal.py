@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -84,15 +83,4 @@ def as_refusal(error: Exception) -> Refusal:
             return error
         case PromptTooLong():
             return Overflow(error.tokens, error.limit, str(error))
-        case RequestValidationError():
-            return _invalid(error)
     return Refusal(400, str(error))
-
-
-def _invalid(error: RequestValidationError) -> Refusal:
-    # A field that takes several types has an error for each. The deepest came closest.
-    problem = max(error.errors(), key=lambda one: (one["type"].endswith("long"), len(one["loc"])))
-    if problem["type"] == "json_invalid":
-        return Refusal(400, f"the body is not valid JSON: {problem['ctx']['error']}")
-    path = [str(part) for part in problem["loc"][1:] if str(part).replace("_", "").isalnum()]
-    return Refusal(400, f"{'.'.join(path) or 'the body':.200}: {problem['msg']:.500}", path[0] if path else None)

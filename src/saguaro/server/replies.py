@@ -48,6 +48,10 @@ class Reply(ABC):
     @abstractmethod
     def frames(self, update: Update) -> Iterable[str]: ...
 
+    def is_costly(self, update: Update) -> bool:
+        """Whether its frames take so long to make that the event loop should not wait."""
+        return False
+
     @abstractmethod
     def keep_alive(self) -> str:
         """Tells a client that waits that the server is still at work."""

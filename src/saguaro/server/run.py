@@ -3,8 +3,10 @@
 import logging
 import signal
 import socket
+import sys
 import threading
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import uvicorn
 
@@ -12,11 +14,16 @@ from saguaro.errors import OptionError, SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.server import limits
 from saguaro.server.app import make_app
+from saguaro.server.connections import Connection, OncePerMinute
 from saguaro.server.metrics import Metrics
 from saguaro.server.pump import Pump
 from saguaro.server.service import Site
 
 logger = logging.getLogger(__name__)
+
+# A pass asks for Python's lock after each of its hundreds of kernels, and waits this long whenever a request's thread
+# has it. Python's own 5 ms would add up to a second.
+_SWITCH_INTERVAL_S = 1e-4
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -35,6 +42,22 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+@contextmanager
+def _sharing_the_process() -> Iterator[None]:
+    usual_s = sys.getswitchinterval()
+    quiet = OncePerMinute()
+    loggers = [logging.getLogger(name) for name in ("asyncio", "uvicorn.error")]
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    for one in loggers:
+        one.addFilter(quiet)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual_s)
+        for one in loggers:
+            one.removeFilter(quiet)
+
+
 class Server:
     def __init__(self, parts: Assembly, site: Site) -> None:
         metrics = Metrics(site.model)
@@ -42,7 +65,13 @@ class Server:
         self._pump = Pump(parts.engine, metrics, parts.engine.scheduler.max_sequences + site.max_queue, self.stop)
         app = make_app(parts, site, self._pump, metrics)
         config = uvicorn.Config(
-            app, lifespan="off", log_level="warning", timeout_graceful_shutdown=limits.DRAIN_S, timeout_keep_alive=75
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            timeout_graceful_shutdown=limits.DRAIN_S,
+            timeout_keep_alive=75,
         )
         self._uvicorn = uvicorn.Server(config)
 
@@ -54,7 +83,7 @@ class Server:
         if threading.current_thread() is threading.main_thread():
             # Having drained, uvicorn sends the signal again. By default that would skip our own clean-up.
             signal.signal(signal.SIGTERM, self.stop)
-        with closing(self._pump):
+        with _sharing_the_process(), closing(self._pump):
             try:
                 listener.listen()
             except OSError as error:

@@ -1,6 +1,5 @@
 """What every protocol needs in order to turn a body into the engine's requests, and to answer with their output."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,13 +7,19 @@ from typing import Any
 
 from starlette.responses import Response
 
+from saguaro.chat.template import Chat
 from saguaro.engine.intake import Intake, Prompt, Request
+from saguaro.errors import PromptTooLong
 from saguaro.request import SamplingParams
 from saguaro.server import limits
+from saguaro.server.bodies import check_schemas
 from saguaro.server.delivery import Delivery
 from saguaro.server.pump import Pump
 from saguaro.server.refusal import Overflow, Refusal
 from saguaro.server.replies import Reply
+
+# About what one entry of a logit_bias takes in JSON.
+_BIAS_CHARACTERS = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Site:
     api_key: str | None = None
     max_queue: int = 1024
     allowed_origins: Sequence[str] = ()
+    logs_requests: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,27 +45,60 @@ class Service:
             message = f"the model {name!r:.200} is not served here; {self.site.model!r} is"
             raise Refusal(404, message, "model", "model_not_found")
 
-    async def respond(self, model: str | None, prepare: Callable[[], Reply]) -> Response:
+    def respond(self, model: str | None, prepare: Callable[[], Reply]) -> Response:
         self.check_model(model)
         self.pump.check_room(1)
-        return Delivery(await asyncio.to_thread(prepare), self.pump)
+        return Delivery(prepare(), self.pump)
 
     def params(self, **given: Any) -> SamplingParams:
         """What is not given comes from the checkpoint."""
+        check_schemas(given.get("structured_outputs"), "response_format")
         given["stop"] = given.get("stop") or None
         if given.get("top_p") == 0:  # the APIs allow it, for the likeliest token alone
             given["top_p"] = 1e-9
-        params = replace(self.intake.defaults, **{name: value for name, value in given.items() if value is not None})
-        if len(str(params.structured_outputs)) > limits.SCHEMA_CHARACTERS:
-            raise Refusal(400, f"the schema is longer than {limits.SCHEMA_CHARACTERS} characters", "response_format")
-        return params
+        return replace(self.intake.defaults, **{name: value for name, value in given.items() if value is not None})
+
+    def tokenize(self, prompt: str | Chat, special_tokens: bool = True) -> list[int]:
+        """The tokens that a request would have, whether or not they fit the context."""
+        try:
+            if isinstance(prompt, Chat):
+                tokens = self.intake.template.render(prompt, limits.TOKENIZED).tokens
+            else:
+                tokens = self.intake.tokenizer.encode(prompt, special_tokens, limits.TOKENIZED)
+            if len(tokens) <= limits.TOKENIZED:
+                return tokens
+        except PromptTooLong:
+            pass
+        raise Refusal(400, f"the text has more than {limits.TOKENIZED} tokens", "prompt")
 
     def requests(self, prompts: list[Prompt], params: SamplingParams, room_for: int | None = None) -> list[Request]:
         """A reply ends where the context does, unless the protocol promises `room_for` that many tokens."""
+        self._check_before_expanding(prompts, params)
+        scores = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
+        requests: list[Request] = []
+        tokens = 0
+        for request in self.intake.each_request(prompts, [params] * len(prompts)):
+            length, limit = len(request.sequences[0].prompt), self.intake.max_length
+            if length + (room_for or 0) > limit:
+                raise Overflow(length, limit, f"the prompt has {length} and max_tokens is {room_for}", "max_tokens")
+            tokens += length * params.n
+            if tokens > limits.PROMPT_TOKENS:
+                raise Refusal(400, f"the prompts' tokens times n are more than {limits.PROMPT_TOKENS}", "prompt")
+            if tokens * scores > limits.SCORES:
+                raise Refusal(400, f"echo would give more than {limits.SCORES} logprobs", "logprobs")
+            requests.append(request)
+        return requests
+
+    def _check_before_expanding(self, prompts: list[Prompt], params: SamplingParams) -> None:
         if len(prompts) * params.n > limits.SEQUENCES:
             raise Refusal(400, f"the prompts times n make more than {limits.SEQUENCES} sequences", "prompt")
-        requests = self.intake.requests(prompts, [params] * len(prompts))
-        longest, limit = max(len(request.sequences[0].prompt) for request in requests), self.intake.max_length
-        if longest + (room_for or 0) > limit:
-            raise Overflow(longest, limit, f"the prompt has {longest} and max_tokens is {room_for}", "max_tokens")
-        return requests
+        self.pump.check_room(len(prompts) * params.n)
+        shared = sum(map(len, params.stop or ())) + _BIAS_CHARACTERS * len(params.logit_bias or ())
+        shared += len(str(params.structured_outputs))
+        if len(prompts) * shared > limits.SHARED_CHARACTERS:
+            raise Refusal(400, "too many prompts for stops, a logit_bias or a schema of this size", "prompt")
+        for chat in prompts:
+            if isinstance(chat, Chat):
+                tools = chat.offered_tools()
+                if chat.must_call or params.structured_outputs or any(tool.strict for tool in tools):
+                    check_schemas([tool.parameters for tool in tools], "tools")

@@ -7,10 +7,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from saguaro.errors import OptionError, PromptError
+from saguaro.cancellation import checkpoint
+from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.text import gguf_tokenizer
 from saguaro.text.prompt_file import read_text
 from saguaro.text.vocabulary import piece_bytes
+
+# A tokenizer takes hundreds of bytes for each token, so a long text is first measured in pieces this long.
+_PIECE = 1 << 16
+_UNMEASURED = 4 * _PIECE
+# Cutting a text adds fewer tokens than this.
+_CUT_TOKENS = 256
 
 
 class Tokenizer:
@@ -40,17 +47,16 @@ class Tokenizer:
         eos: int | None = self.wrapped.eos_token_id
         return eos
 
-    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
-        # The batch form lets other threads run meanwhile.
-        ids: list[int] = self._core.encode_batch([text], add_special_tokens=special_tokens)[0].ids
-        return ids
+    def encode(self, text: str, special_tokens: bool = True, most: int | None = None) -> list[int]:
+        return encode_within(self._core, text, special_tokens, most)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text: str = self._core.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def decode_long(self, ids: list[int]) -> str:
+        """The same, while other threads run."""
+        text: str = self._core.decode_batch([ids], skip_special_tokens=False)[0]
         return text
 
     def decoder(self, skip_special_tokens: bool, shown: Collection[str] = ()) -> Callable[[Sequence[int]], str]:
@@ -60,6 +66,11 @@ class Tokenizer:
             return partial(self.decode, skip_special_tokens=skip_special_tokens)
         hidden = set(self.special_tokens.values()) - kept
         return lambda ids: self.decode([token for token in ids if token not in hidden])
+
+    def special_tokens_in(self, texts: Collection[str]) -> set[str]:
+        valid = [text.encode(errors="ignore").decode() for text in texts]
+        pieces = (piece for one in self._core.encode_batch(valid, add_special_tokens=False) for piece in one.ids)
+        return {text for text in map(self._core.id_to_token, set(pieces)) if text in self.special_tokens}
 
     def token_id(self, text: str) -> int | None:
         token: int | None = self._core.token_to_id(text)
@@ -80,11 +91,6 @@ class Tokenizer:
         """They may be part of a character."""
         piece: str = self._core.id_to_token(token) or ""
         return piece.encode() if piece in self.added_tokens else piece_bytes(piece, self._is_byte_level)
-
-    @cached_property
-    def longest_token(self) -> int:
-        """No token stands for more characters."""
-        return max(map(len, self._core.get_vocab()))
 
     def as_json(self) -> str:
         text: str = self._core.to_str()
@@ -109,6 +115,25 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return bool(self.wrapped.chat_template)
+
+
+def encode_within(core: Any, text: str, special_tokens: bool, most: int | None) -> list[int]:
+    """Raises PromptTooLong as soon as it is plain that the text has more than `most` tokens. It may miss a few more."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
+    # The batch form lets other threads run meanwhile.
+    if most is not None and len(text) > max(most, _UNMEASURED):
+        least = 0
+        for start in range(0, len(text), _PIECE):
+            checkpoint()
+            least += len(core.encode_batch_fast([text[start : start + _PIECE]])[0]) - _CUT_TOKENS
+            if least > most:
+                message = f"the prompt is too long: it has more than {least} tokens, and the limit is {most}"
+                raise PromptTooLong(message).measuring(least, most)
+    ids: list[int] = core.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
+    return ids
 
 
 def tokenizer_json(source: Path | Mapping[str, Any]) -> str:

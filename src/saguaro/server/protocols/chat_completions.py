@@ -13,11 +13,12 @@ from saguaro.chat.parser import ReplyParser
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Request
 from saguaro.engine.sequence import Sequence
-from saguaro.server.bodies import Body, Effort, Many, Name, Object, check_choice
+from saguaro.server.bodies import Body, Effort, Messages, Name, Object, Tools, check_choice
 from saguaro.server.protocols.choices import ChoicesReply, Generation
 from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.service import Service
+from saguaro.server.workshop import WorkshopRoute
 
 
 class Function(Body):
@@ -40,7 +41,7 @@ def _as_sent(given: Object, check: ValidatorFunctionWrapHandler) -> Object:
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"]
-    tools: Many[Tool]
+    tools: Tools[Tool]
 
 
 class SomeTools(Body):
@@ -51,11 +52,11 @@ class SomeTools(Body):
 class Conversation(Body):
     """The fields that make the prompt."""
 
-    tools: Many[Annotated[Tool, WrapValidator(_as_sent)]] | None = None
+    tools: Tools[Annotated[Tool, WrapValidator(_as_sent)]] | None = None
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    documents: Many[Object] | None = None
+    documents: Messages[Object] | None = None
     chat_template_kwargs: Object | None = None
 
     def chat(self, messages: list[Object], **choice: Any) -> Chat:
@@ -81,7 +82,7 @@ class ChatCompletion(Generation, Conversation):
         "web_search_options": None,
     }
 
-    messages: Many[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    messages: Messages[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]])
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
@@ -90,11 +91,11 @@ class ChatCompletion(Generation, Conversation):
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=WorkshopRoute)
 
     @router.post("/v1/chat/completions")
-    async def chat_completions(body: ChatCompletion) -> Response:
-        return await service.respond(body.model, partial(_prepare, body, service))
+    def chat_completions(body: ChatCompletion) -> Response:
+        return service.respond(body.model, partial(_prepare, body, service))
 
     return router
 

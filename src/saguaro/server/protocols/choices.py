@@ -13,7 +13,7 @@ from saguaro.request import SamplingParams
 from saguaro.results import Stats, ratio
 from saguaro.sampling.schemas import enforceable
 from saguaro.server import limits
-from saguaro.server.bodies import OTHER_SAMPLERS, Body, Many, Object, Stop, Stops
+from saguaro.server.bodies import OTHER_SAMPLERS, Body, Many, Object, Stop, Stops, check_schemas
 from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.replies import Reply, compact
@@ -33,6 +33,7 @@ class JsonSchema(Body):
 
     def structure(self) -> Object:
         schema = {"type": "object"} if self.content is None else self.content
+        check_schemas(schema, "response_format")
         return {"json": enforceable(schema) if self.strict is False else schema}
 
 
@@ -63,7 +64,7 @@ class Sampling(Body):
     repetition_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Object | None = Field(None, max_length=limits.BIASES)
     seed: int | None = None
     n: int | None = Field(None, le=limits.SAMPLES)
     stop: Stop | Stops | None = None

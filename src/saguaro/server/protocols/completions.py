@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from saguaro.cancellation import checkpoint
 from saguaro.engine.intake import Request
 from saguaro.results import Logprob
 from saguaro.server.bodies import Many, Object
@@ -16,6 +17,7 @@ from saguaro.server.refusal import Refusal
 from saguaro.server.replies import Usage
 from saguaro.server.service import Service
 from saguaro.server.timeline import token_starts
+from saguaro.server.workshop import WorkshopRoute
 from saguaro.text.transcript import Transcript
 
 _DEFAULT_TOKENS = 16  # as OpenAI has it
@@ -31,11 +33,11 @@ class Completion(Generation):
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=WorkshopRoute)
 
     @router.post("/v1/completions")
-    async def completions(body: Completion) -> Response:
-        return await service.respond(body.model, partial(_prepare, body, service))
+    def completions(body: Completion) -> Response:
+        return service.respond(body.model, partial(_prepare, body, service))
 
     return router
 
@@ -67,6 +69,9 @@ class CompletionReply(ChoicesReply):
         usage = super().usage()
         return usage._replace(output=0) if self._silent else usage
 
+    def is_costly(self, update: Update) -> bool:
+        return update.tokens.start == 0 and self.sequences[update.index].params.prompt_logprobs is not None
+
     def _echo(self, request: Request) -> tuple[str, list[int]]:
         """The prompt's text, and where in it each token starts."""
         prompt = request.sequences[0].prompt
@@ -74,6 +79,7 @@ class CompletionReply(ChoicesReply):
         hidden = request.text is not None and self._tokenizer.decode(prompt) != request.text
         transcript = Transcript(self._tokenizer.decoder(skip_special_tokens=hidden), [])
         for token in prompt:
+            checkpoint()
             transcript.push(token)
         transcript.close()
         return request.text or transcript.text, transcript.starts

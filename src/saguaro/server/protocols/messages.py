@@ -1,6 +1,5 @@
 """Anthropic's Messages API: POST /v1/messages and /v1/messages/count_tokens."""
 
-import asyncio
 import secrets
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,11 +15,24 @@ from saguaro.chat.conversation import normalize
 from saguaro.chat.fitting import with_one_system_message
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Request
-from saguaro.server.bodies import Body, Effort, Many, Name, Object, Stops, check_choice, function_call, function_tool
+from saguaro.server.bodies import (
+    Body,
+    Effort,
+    Many,
+    Messages,
+    Name,
+    Object,
+    Stops,
+    Tools,
+    check_choice,
+    function_call,
+    function_tool,
+)
 from saguaro.server.protocols.choices import ResponseFormat
 from saguaro.server.refusal import Json, Refusal
 from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
+from saguaro.server.workshop import WorkshopRoute
 
 # Claude Code starts its system prompt with this line, which differs between conversations and would spoil the cache.
 _BILLING = "x-anthropic-billing-header"
@@ -76,9 +88,9 @@ class CountBody(Body):
     UNSUPPORTED: ClassVar[Mapping[str, Any]] = {"container": None, "mcp_servers": None}
 
     model: str | None = None
-    messages: Many[Turn] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])
+    messages: Messages[Turn] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])
     system: str | Many[Content] | None = None
-    tools: Many[Tool] | None = None
+    tools: Tools[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -97,16 +109,16 @@ class MessagesBody(CountBody):
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=WorkshopRoute)
 
     @router.post("/v1/messages")
-    async def messages(body: MessagesBody) -> Response:
-        return await service.respond(body.model, partial(_prepare, body, service))
+    def messages(body: MessagesBody) -> Response:
+        return service.respond(body.model, partial(_prepare, body, service))
 
     @router.post("/v1/messages/count_tokens")
-    async def count_tokens(body: CountBody) -> Json:
+    def count_tokens(body: CountBody) -> Json:
         service.check_model(body.model)
-        tokens = await asyncio.to_thread(lambda: service.intake.tokenize(_as_chat(body)))
+        tokens = service.tokenize(_as_chat(body))
         return Json({"input_tokens": len(tokens)})
 
     return router

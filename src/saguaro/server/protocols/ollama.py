@@ -16,10 +16,23 @@ from saguaro.chat.blocks import Block, Event, joined
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Prompt, Request
 from saguaro.request import SamplingParams
-from saguaro.server.bodies import OTHER_SAMPLERS, Body, Effort, Many, Name, Object, Stops, function_call, function_tool
+from saguaro.server.bodies import (
+    OTHER_SAMPLERS,
+    Body,
+    Effort,
+    Many,
+    Messages,
+    Name,
+    Object,
+    Stops,
+    Tools,
+    function_call,
+    function_tool,
+)
 from saguaro.server.refusal import Json, Refusal
 from saguaro.server.replies import BlockReply, compact
 from saguaro.server.service import Service
+from saguaro.server.workshop import WorkshopRoute
 
 # The release of Ollama whose API this is. Clients compare it with the least that they need.
 _VERSION = "0.12.11"
@@ -103,8 +116,8 @@ class Message(Body):
 
 
 class ChatBody(Generation):
-    messages: Many[Message] | None = Field(None, examples=[[{"role": "user", "content": "Hello"}]])
-    tools: Many[Tool] | None = None
+    messages: Messages[Message] | None = Field(None, examples=[[{"role": "user", "content": "Hello"}]])
+    tools: Tools[Tool] | None = None
 
 
 class GenerateBody(Generation):
@@ -119,7 +132,7 @@ class ShowBody(Body):
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix="/api")
+    router = APIRouter(prefix="/api", route_class=WorkshopRoute)
     name = service.site.model
     details = {"format": "", "family": _FAMILY, "families": [_FAMILY], "parent_model": ""}
     details |= {"parameter_size": "", "quantization_level": ""}
@@ -132,16 +145,16 @@ def routes(service: Service) -> APIRouter:
         return Json({**_head(name), **empty, "done": True, "done_reason": "load"})
 
     @router.post("/chat")
-    async def chat(body: ChatBody) -> Response:
+    def chat(body: ChatBody) -> Response:
         if not body.messages:
             return loaded(body, message={"role": "assistant", "content": ""})
-        return await service.respond(body.model, partial(_prepare_chat, body, service))
+        return service.respond(body.model, partial(_prepare_chat, body, service))
 
     @router.post("/generate")
-    async def generate(body: GenerateBody) -> Response:
+    def generate(body: GenerateBody) -> Response:
         if not body.prompt:
             return loaded(body, response="")
-        return await service.respond(body.model, partial(_prepare_generate, body, service))
+        return service.respond(body.model, partial(_prepare_generate, body, service))
 
     @router.get("/tags")
     @router.get("/ps")

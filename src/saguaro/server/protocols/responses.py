@@ -19,18 +19,19 @@ from saguaro.server.protocols.responses_input import CUSTOM_ARGUMENT, Offered, R
 from saguaro.server.refusal import Refusal, as_refusal
 from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
+from saguaro.server.workshop import WorkshopRoute
 
 # The type of the one part that an item of each kind has.
 _PARTS = {"text": "output_text", "reasoning": "reasoning_text"}
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=WorkshopRoute)
 
     @router.post("/v1/responses")
-    async def responses(body: ResponsesBody) -> Response:
+    def responses(body: ResponsesBody) -> Response:
         try:
-            return await service.respond(body.model, partial(_prepare, body, service))
+            return service.respond(body.model, partial(_prepare, body, service))
         except PromptTooLong as error:
             if not body.stream:
                 raise

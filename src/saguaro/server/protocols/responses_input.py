@@ -8,7 +8,8 @@ from pydantic import Field
 from saguaro.chat.conversation import normalize
 from saguaro.chat.fitting import with_one_system_message
 from saguaro.chat.template import Chat
-from saguaro.server.bodies import Body, Effort, Many, Name, Object, check_choice, function_call, function_tool
+from saguaro.server import limits
+from saguaro.server.bodies import Body, Effort, Many, Messages, Name, Object, check_choice, function_call, function_tool
 from saguaro.server.protocols.choices import ResponseFormat
 from saguaro.server.refusal import Refusal
 
@@ -84,7 +85,7 @@ class ResponsesBody(Body):
     }
 
     model: str | None = None
-    input: str | Many[Item] = Field(examples=["Hello"])
+    input: str | Messages[Item] = Field(examples=["Hello"])
     instructions: str | None = None
     tools: Many[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
@@ -124,6 +125,8 @@ def offered_tools(body: ResponsesBody) -> dict[str, Offered]:
             if tool.name is None:
                 raise Refusal(400, f"a {tool.type} tool needs a name", "tools")
             offered[_flat_name(namespace, tool.name)] = Offered(tool, None if namespace == _TOP_LEVEL else namespace)
+    if len(offered) > limits.TOOLS:
+        raise Refusal(400, f"there are more than {limits.TOOLS} tools", "tools")
     return offered
 
 

@@ -1,0 +1,159 @@
+"""Sends each field of each route at its limit and at a tenth of it, beside a bystander's stream.
+
+The server has a cap on its memory, and a model so small that its passes cost next to nothing. Its requests ask for one
+token. Each case reports the server's CPU time outside the engine's thread, the rise of its peak memory, and the
+bystander's longest gap. It needs Linux.
+
+    python -m benchmarks.limits [--only WORD]
+"""
+
+import argparse
+import json
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import psutil
+
+from benchmarks.limit_cases import CASES, CONTEXT, Case, write_model
+
+MEMORY_CAP_BYTES = 3 << 30
+MOST_GROWTH = 15
+LONGEST_GAP_S = 1.0
+# Below these, a cost is lost in the noise of the clock and the allocator.
+LEAST_CPU_S = 0.01
+LEAST_MEGABYTES = 8.0
+
+
+class Cost(NamedTuple):
+    status: int
+    cpu_s: float
+    megabytes: float
+    gap_s: float
+
+
+class Bystander(threading.Thread):
+    """Reads one long stream after another, and keeps the longest wait for a piece."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(daemon=True)
+        self._url = url
+        self._heard_at = time.perf_counter()
+        self._longest_s = 0.0
+        self.is_wanted = True
+
+    def run(self) -> None:
+        body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+        with httpx.Client(timeout=600, trust_env=False) as client:
+            while self.is_wanted:
+                with client.stream("POST", f"{self._url}/v1/completions", json=body) as response:
+                    for _ in response.iter_raw():
+                        now = time.perf_counter()
+                        self._longest_s = max(self._longest_s, now - self._heard_at)
+                        self._heard_at = now
+                        if not self.is_wanted:
+                            return
+
+    def take_longest_gap(self) -> float:
+        longest_s, self._longest_s = max(self._longest_s, time.perf_counter() - self._heard_at), 0.0
+        return longest_s
+
+
+@contextmanager
+def running_server() -> Iterator[tuple[str, psutil.Process]]:
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+        write_model(Path(folder))
+        flags = ["--port", "0", "--no-log-requests", "--threads", "1", "--max-model-len", str(CONTEXT)]
+        flags += ["--kv-cache-tokens", str(16 * CONTEXT)]
+        with subprocess.Popen([sys.executable, "-m", "saguaro", "serve", folder, *flags], stderr=log) as server:
+            try:
+                while not (found := re.search(r"Serving .* on (\S+)", Path(log.name).read_text())):
+                    assert server.poll() is None, Path(log.name).read_text()
+                    time.sleep(0.2)
+                resource.prlimit(server.pid, resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+                yield found[1], psutil.Process(server.pid)
+            finally:
+                server.kill()
+
+
+def kilobytes(server: psutil.Process, field: str) -> int:
+    return int(Path(f"/proc/{server.pid}/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+def cpu_s(server: psutil.Process) -> float:
+    times = server.cpu_times()
+    return float(times.user + times.system)
+
+
+def send(url: str, path: str, content: bytes) -> int:
+    with httpx.stream("POST", url + path, content=content, timeout=600, trust_env=False) as response:
+        for _ in response.iter_raw():
+            pass
+    return response.status_code
+
+
+def passes_s(url: str) -> float:
+    text = httpx.get(f"{url}/metrics", trust_env=False).text
+    return float(re.findall(r"^saguaro:pass_seconds_total\S* (\S+)", text, re.MULTILINE)[0])
+
+
+def measure(url: str, server: psutil.Process, case: Case, size: int, repeats: int) -> Cost:
+    """CPU time and memory are taken with the server otherwise idle, and the gap in one more run."""
+    times_s, rises = [], []
+    for repeat in range(repeats):
+        content = json.dumps(case.body(size, repeat), separators=(",", ":")).encode()
+        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # starts the peak anew
+        before_s, before_kb = cpu_s(server) - passes_s(url), kilobytes(server, "VmRSS")
+        status = send(url, case.path, content)
+        times_s.append(max(0.0, cpu_s(server) - passes_s(url) - before_s))
+        rises.append((kilobytes(server, "VmHWM") - before_kb) / 1e3)
+
+    content = json.dumps(case.body(size, repeats), separators=(",", ":")).encode()
+    bystander = Bystander(url)
+    bystander.start()
+    time.sleep(0.1)
+    bystander.take_longest_gap()
+    send(url, case.path, content)
+    gap_s = bystander.take_longest_gap()
+    bystander.is_wanted = False
+    bystander.join()
+    return Cost(status, statistics.median(times_s), max(rises), gap_s)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the cases whose route or field has this text")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    failures = 0
+    print(f"{'':58} status  CPU s: tenth  limit  growth   MB: tenth  limit  growth   gap s")
+    with running_server() as (url, server):
+        send(url, "/v1/chat/completions", b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a"}')
+        for case in (case for case in CASES if options.only in f"{case.path} {case.field}"):
+            tenth, full = (measure(url, server, case, size, options.repeats) for size in (case.limit // 10, case.limit))
+            time_growth = full.cpu_s / max(tenth.cpu_s, LEAST_CPU_S)
+            memory_growth = full.megabytes / max(tenth.megabytes, LEAST_MEGABYTES)
+            gap_s = max(tenth.gap_s, full.gap_s)
+            is_bad = max(time_growth, memory_growth) > MOST_GROWTH or gap_s >= LONGEST_GAP_S or full.status >= 500
+            failures += is_bad
+            print(
+                f"{case.path:26}{case.field:32} {tenth.status} {full.status}"
+                f"{tenth.cpu_s:13.2f}{full.cpu_s:7.2f}{time_growth:8.1f}"
+                f"{tenth.megabytes:12.0f}{full.megabytes:7.0f}{memory_growth:8.1f}{gap_s:8.2f}{'  !' * is_bad}",
+                flush=True,
+            )
+    sys.exit(f"{failures} cases are over a bar" if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

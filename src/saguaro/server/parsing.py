@@ -1,0 +1,49 @@
+"""From the bytes of a body to its model. Its size is known from counting, before any object is made."""
+
+import json
+from typing import TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from saguaro.server import limits
+from saguaro.server.refusal import Refusal
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def parse_body(model: type[_Model], raw: bytes) -> _Model:
+    _check_shape(raw)
+    try:
+        content = json.loads(raw.decode("utf-8-sig"))
+    except ValueError as error:
+        raise Refusal(400, f"the body is not valid JSON in UTF-8: {error!s:.200}") from None
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise _invalid(error) from None
+
+
+def _check_shape(raw: bytes) -> None:
+    # Without its escapes, a body's quotes open and close strings in turn.
+    codes = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    opens = (outside == ord("[")) | (outside == ord("{"))
+    closes = (outside == ord("]")) | (outside == ord("}"))
+    brackets = opens[opens | closes]
+    if np.cumsum(2 * brackets.astype(np.int8) - 1, dtype=np.int32).max(initial=0) > limits.NESTING:
+        raise Refusal(400, f"the body is nested more than {limits.NESTING} deep")
+    for what, found, most in (
+        ("objects and arrays", opens, limits.CONTAINERS),
+        ("keys", outside == ord(":"), limits.KEYS),
+        ("values", outside == ord(","), limits.VALUES),
+    ):
+        if np.count_nonzero(found) > most:
+            raise Refusal(400, f"the body has more than {most} {what}")
+
+
+def _invalid(error: ValidationError) -> Refusal:
+    # A field that takes several types has an error for each. The deepest came closest.
+    problem = max(error.errors(include_input=False), key=lambda one: (one["type"].endswith("long"), len(one["loc"])))
+    path = [str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum()]
+    return Refusal(400, f"{'.'.join(path) or 'the body':.200}: {problem['msg']:.500}", path[0] if path else None)
