@@ -71,8 +71,9 @@ def tools(size: int, word: str) -> list[Body]:
     return [{"type": "function", "function": function} for function in functions(size, word)]
 
 
-def calls(size: int) -> list[Body]:
-    return [{"id": str(index), "function": {"name": "f", "arguments": "{}"}} for index in range(size)]
+def calling(size: int, arguments: str) -> list[Body]:
+    calls = [{"id": str(index), "function": {"name": "f", "arguments": arguments}} for index in range(size)]
+    return [{"role": "assistant", "tool_calls": calls}]
 
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
@@ -125,9 +126,8 @@ CASES = [
     Case(CHAT, "messages", limits.MESSAGES, lambda n, w: {"messages": HELLO * n}),
     Case(CHAT, "messages: text", TEXT, lambda n, w: {"messages": user(text(n))}),
     Case(CHAT, "messages: parts", PARTS, lambda n, w: {"messages": user([{"type": "text", "text": "a"}] * n)}),
-    Case(CHAT, "messages: calls", PARTS // 2, lambda n, w: {"messages": [{"role": "assistant", "tool_calls": calls(n)}]}),
-    Case(CHAT, "messages: arguments", TEXT // 3, lambda n, w: {"messages": [
-        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": [' + "[]," * n + "0]}"}}]}]}),
+    Case(CHAT, "messages: calls", PARTS // 2, lambda n, w: {"messages": calling(n, "{}")}),
+    Case(CHAT, "messages: arguments", TEXT // 3, lambda n, w: {"messages": calling(1, '{"a": [' + "[]," * n + "0]}")}),
     Case(CHAT, "tools", limits.TOOLS, lambda n, w: {"tools": tools(n, w)}),
     Case(CHAT, "tools, required", 100, lambda n, w: {"tools": tools(n, w), "tool_choice": "required"}),
     Case(CHAT, "tool_choice", limits.TOOLS, lambda n, w: {"tools": tools(n, w), "tool_choice": {

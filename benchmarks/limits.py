@@ -1,7 +1,7 @@
 """Sends each field of each route at its limit and at a tenth of it, beside a bystander's stream.
 
 The server has a cap on its memory, and a model so small that its passes cost next to nothing. Its requests ask for one
-token. Each case reports the server's CPU time outside the engine's thread, the rise of its peak memory, and the
+token. Each case reports the server's CPU time outside the model's passes, the rise of its peak memory, and the
 bystander's longest gap. It needs Linux.
 
     python -m benchmarks.limits [--only WORD]

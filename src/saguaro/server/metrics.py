@@ -23,6 +23,7 @@ _COUNTERS = {
     "saguaro:speculation_cache_hits": "Outcomes that had been drafted ahead.",
     "saguaro:speculation_cache_misses": "Outcomes that had not.",
     "saguaro:draft_wait_seconds": "Time that the verifier waited for proposals.",
+    "saguaro:pass_seconds": "Time in the target's passes, with their sampling.",
 }
 _GAUGES = {
     "vllm:num_requests_running": "Sequences in the batch.",
@@ -70,6 +71,7 @@ class Metrics:
             speculation_cache_hits=sum(one.hit is True for one in sequences),
             speculation_cache_misses=sum(one.hit is False for one in sequences),
             draft_wait_seconds=round.proposed_s - round.asked_s,
+            pass_seconds=round.verify_s,
             num_preemptions=round.preempted,
         )
         for position in range(max((one.depth for one in sequences), default=0)):
