@@ -1,12 +1,16 @@
 """The cache folder. Whatever is in it can be rebuilt, and no file there is ever seen half-written."""
 
 import contextlib
+import functools
 import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+logger = logging.getLogger(__name__)
 
 
 def cache_folder(kind: str) -> Path:
@@ -16,6 +20,20 @@ def cache_folder(kind: str) -> Path:
 
 def cache_path(kind: str, *key: object) -> Path:
     return cache_folder(kind) / hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+
+
+def keep(path: Path, data: bytes) -> None:
+    """Stores a small file. If it cannot, the next start works the content out again."""
+    try:
+        with written_atomically(path) as file:
+            file.write(data)
+    except OSError as error:
+        _warn_once(path.parent, error.strerror)
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str | None) -> None:
+    logger.warning("Cannot write to %s: %s. The next start will be slower.", folder, reason)
 
 
 @contextlib.contextmanager

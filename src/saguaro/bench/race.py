@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, TextIO
+from typing import Any
 
 import httpx
 
@@ -19,6 +19,7 @@ from saguaro.machine.hardware import Hardware
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
 from saguaro.tuning.choice import likeliest_for_ssd
+from saguaro.writing import Journal
 
 EQUAL = "Equal hardware: every mode may use all the cores"
 PAPER = "The paper's comparison: the target has the same cores in every mode, and ssd's draft gets more"
@@ -78,7 +79,7 @@ def race(
     contestants: Sequence[Contestant],
     groups: Sequence[Sequence[Prompt]],
     params: SamplingParams,
-    round_log: TextIO | None = None,
+    round_log: Journal | None = None,
 ) -> dict[Contestant, list[Run]]:
     runs: dict[Contestant, list[Run]] = {contestant: [] for contestant in contestants}
     with progress("Timing", len(groups) * len(contestants)) as advance:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import TextIO
 
 import msgspec
 
@@ -15,6 +14,7 @@ from saguaro.request import MAX_LOOKAHEAD
 from saguaro.text.prompt_file import read_text
 from saguaro.theory.forecast import Costs, Rates, Recipe
 from saguaro.theory.trees import Shape
+from saguaro.writing import Journal
 
 # Version 2 added fields. Their defaults are what version 1 meant, or all that can be said of it.
 VERSION = 2
@@ -48,11 +48,11 @@ class _Versioned(msgspec.Struct):
 
 @dataclass(frozen=True)
 class RoundLog:
-    file: TextIO
+    journal: Journal
     source: Source
 
     def observe(self, round: Round) -> None:
-        print(msgspec.json.encode(_Line(VERSION, self.source, round)).decode(), file=self.file, flush=True)
+        self.journal.write(msgspec.json.encode(_Line(VERSION, self.source, round)).decode() + "\n")
 
 
 @dataclass

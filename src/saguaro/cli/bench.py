@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +15,7 @@ from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.request import SamplingParams
 from saguaro.text.prompt_file import Prompt, read_prompts
+from saguaro.writing import Journal
 
 _OWN_PROMPTS = Path(__file__).parents[1] / "bench" / "prompts.jsonl"
 _FORMAT_VERSION = 1
@@ -68,7 +69,6 @@ def bench(
     from rich.console import Console
 
     from saguaro.bench import race, report
-    from saguaro.launch.assembly import create
     from saguaro.machine.hardware import cpu_name
 
     with ExitStack() as stack:
@@ -76,9 +76,8 @@ def bench(
         turns = [lineup.first.parts.intake.as_user_turn(text) for text in texts]
         lineup.first.parts.intake.requests(turns, [params] * len(turns))
         groups = [turns[start : start + concurrency] for start in range(0, len(turns), concurrency)]
-        runs = race.race(
-            lineup.contestants, groups, params, stack.enter_context(create(round_log)) if round_log else None
-        )
+        journal = stack.enter_context(closing(Journal(round_log))) if round_log else None
+        runs = race.race(lineup.contestants, groups, params, journal)
     tables = {title: report.summarize(table, runs) for title, table in lineup.tables.items()}
     method = f"{len(texts)} prompts, {concurrency} at a time, {max_tokens} tokens each, T = {params.temperature:g}"
     if as_json:

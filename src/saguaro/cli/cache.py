@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from saguaro.cli import output
 from saguaro.errors import OptionError
 
 cache = typer.Typer(help="List or clear the converted weights that are kept on disk.", rich_markup_mode=None)
@@ -26,9 +27,9 @@ def list_entries() -> None:
     for entry in reversed(entries):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         name = entry.model if entry.model.isprintable() else repr(entry.model)
-        typer.echo(f"{entry.size_bytes / 1e9:8.2f} GB  {used}  {name}  {entry.precision}".rstrip())
+        output.show(f"{entry.size_bytes / 1e9:8.2f} GB  {used}  {name}  {entry.precision}".rstrip() + "\n")
     total_gb = sum(entry.size_bytes for entry in entries) / 1e9
-    typer.echo(f"{total_gb:8.2f} GB  in {cache_folder('weights')}, of at most {limit_gb:g} GB")
+    output.show(f"{total_gb:8.2f} GB  in {cache_folder('weights')}, of at most {limit_gb:g} GB\n")
 
 
 @cache.command()
@@ -44,4 +45,4 @@ def clear(model: Annotated[str | None, typer.Argument(help="As the list shows it
             entry.remove()
         except OSError as error:
             raise OptionError(f"cannot remove {entry.path}: {error.strerror}") from None
-    typer.echo(f"Freed {sum(entry.size_bytes for entry in entries) / 1e9:.2f} GB.")
+    output.show(f"Freed {sum(entry.size_bytes for entry in entries) / 1e9:.2f} GB.\n")

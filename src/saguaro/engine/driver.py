@@ -1,6 +1,7 @@
 """Runs the engine on behalf of callers who wait for text. Whichever thread is waiting takes the next round."""
 
 import _signal as signal  # type: ignore[import-not-found]  # the public module's enums cost 0.1 ms a round
+import os
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -15,9 +16,15 @@ from saguaro.errors import SaguaroError
 class Driver:
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine | None = engine
+        self._process = os.getpid()
         self._lock = threading.Lock()
         self._abandoned: deque[Request] = deque()
         self._owners: dict[Sequence, tuple[Request, deque[Request]]] = {}  # and where it goes once it is done
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a fork's copy. The engine's threads and its speculator then belong to the parent."""
+        return os.getpid() != self._process
 
     def finished(self, requests: list[Request]) -> Generator[Request, None, None]:
         """Runs the requests together, and yields each as soon as it is done."""
@@ -66,7 +73,7 @@ class Driver:
         finally:
             self._abandoned.extend(request for request in requests if not request.is_finished)
             # The garbage collector may end a stream in the middle of a round. The next turn aborts it then.
-            if self._lock.acquire(blocking=False):
+            if not self.is_inherited and self._lock.acquire(blocking=False):
                 try:
                     self._abort_abandoned()
                 finally:
@@ -74,6 +81,8 @@ class Driver:
 
     @contextmanager
     def _turn(self) -> Iterator[Engine]:
+        if self.is_inherited:
+            raise SaguaroError("this LLM belongs to the process that this one was forked from; make a new one here")
         with self._lock, _interrupt_deferred():
             if self._engine is None:
                 raise SaguaroError("this LLM is closed")

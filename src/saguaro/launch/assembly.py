@@ -1,13 +1,12 @@
 """From settings to a running engine. This is the only place that knows what the modes mean."""
 
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Self, TextIO
+from typing import Self
 
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
@@ -17,7 +16,8 @@ from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.trace import Trace
 from saguaro.engine.verifier import Verifier
-from saguaro.errors import OptionError, RankError
+from saguaro.errors import RankError
+from saguaro.forks import left_alone_by_forks
 from saguaro.launch import drafting, speculators
 from saguaro.launch.arrangement import Pair, StartTarget
 from saguaro.launch.drafting import DraftSetup
@@ -51,8 +51,9 @@ class Assembly:
     owned: ExitStack
 
     def close(self) -> None:
-        self.driver.close()
-        self.owned.close()
+        if not self.driver.is_inherited:
+            self.driver.close()
+            self.owned.close()
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +78,7 @@ def assemble(
     pair = Pair(settings, seat.local_size, {} if shelf is None else shelf)
     options, target = pair.options(), pair.checkpoints[0]
     with ExitStack() as stack, ThreadPoolExecutor(1) as thread:
-        traces = [Trace(stack.enter_context(create(settings.trace)))] if settings.trace else []
+        traces = [stack.enter_context(closing(Trace(settings.trace)))] if settings.trace else []
         # Its imports take a second, which loading hides. But a model whose tokenizer fails gets no download.
         tokenizer = thread.submit(_tokenizer, settings.chat_template, target)
         foreign = _foreign_vocabulary(*pair.checkpoints)
@@ -117,16 +118,9 @@ def assemble(
         scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows)
         policy = Policy(choice.costs, may_pause=settings.mode == "auto")
         engine = Engine(scheduler, Verifier(runner, drafting.make_coupling(settings)), speculator, policy)
-        engine.observers += [stack.enter_context(closing(trace)) for trace in traces]
+        engine.observers += traces
         logger.info("Mode %s on %s: %s.", layout.mode, layout, choice.reason)
-        return Assembly(engine, intake, Driver(engine), settings, layout, stack.pop_all())
-
-
-def create(path: str | os.PathLike[str]) -> TextIO:
-    try:
-        return open(path, "w", encoding="utf-8")
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from None
+        return Assembly(engine, intake, Driver(engine), settings, layout, left_alone_by_forks(stack.pop_all()))
 
 
 def _intake(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, setup: DraftSetup, drafts: bool) -> Intake:

@@ -69,7 +69,7 @@ class Team:
             on_end(None)
             raise
         # Also runs if the engine is dropped, or is still open when the interpreter exits.
-        self._close = weakref.finalize(self, self._group.close)
+        self._close = weakref.finalize(self, _close, self._group, os.getpid())
 
     def close(self) -> None:
         self._close()
@@ -78,6 +78,11 @@ class Team:
         """It takes the place of any earlier one."""
         self._group.broadcast(msgspec.msgpack.encode(Build(place, pool.pages, pool.seating, model.taps)))
         return ShardRunner(*model.loaded(place.of_rank(0, self._seat.local_size)), pool, self._group, model.taps)
+
+
+def _close(group: Group, owner: int) -> None:
+    if os.getpid() == owner:  # a fork must leave the ranks to its parent
+        group.close()
 
 
 def _invite(settings: Settings, seat: Seat, children: list[ChildChannel]) -> Any:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from saguaro.arrays import Doubles, Flags, Floats, Ints
 from saguaro.errors import OptionError
+from saguaro.forks import left_alone_by_forks
 from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Cache, Matrix, Memory, Value
@@ -34,9 +35,9 @@ _PINNED: weakref.WeakValueDictionary[tuple[object, ...], _native.Machine] = weak
 def _machine(isa: str, threads: int, cores: Sequence[int]) -> _native.Machine:
     """Models that take turns on the same cores share their threads, which then stay awake from pass to pass."""
     if not cores:
-        return _native.Machine(isa, threads, [])
+        return left_alone_by_forks(_native.Machine(isa, threads, []))
     key = (os.getpid(), isa, threads, tuple(cores))
-    return _PINNED.get(key) or _PINNED.setdefault(key, _native.Machine(isa, threads, list(cores)))
+    return _PINNED.get(key) or _PINNED.setdefault(key, left_alone_by_forks(_native.Machine(isa, threads, list(cores))))
 
 
 def _tables(batch: Batch) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32], int]:

@@ -10,7 +10,7 @@ import msgspec
 
 from saguaro.ops.backend import Draws
 from saguaro.runtime.runner import Runner
-from saguaro.storage import cache_path, written_atomically
+from saguaro.storage import cache_path, keep
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 
@@ -60,9 +60,7 @@ def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
         if stored.version == VERSION and all(curve and min(curve.values()) > 0 for curve in curves):
             return stored.timing
     timing = measure()
-    # If it cannot be kept, it is measured again next time.
-    with contextlib.suppress(OSError), written_atomically(path) as file:
-        file.write(msgspec.json.encode(_Stored(VERSION, timing)))
+    keep(path, msgspec.json.encode(_Stored(VERSION, timing)))
     return timing
 
 

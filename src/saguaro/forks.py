@@ -1,0 +1,37 @@
+"""What a forked process inherits of an engine: its memory and its sockets, but none of its threads.
+
+Destroying those objects would wait for threads that do not exist, or end what the parent still uses.
+So a fork leaves them alone. It may start engines of its own.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+import weakref
+from typing import TypeVar
+
+_Owner = TypeVar("_Owner")
+
+_owners: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def left_alone_by_forks(owner: _Owner) -> _Owner:
+    """Marks an object that owns threads or connections, so that no fork ever destroys it."""
+    _watch_for_forks()
+    _owners.add(owner)
+    return owner
+
+
+@functools.cache
+def _watch_for_forks() -> None:
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _after_fork() -> None:
+    for owner in _owners:
+        # A reference that is never given back. One in a list would be, when the interpreter exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    if "torch" in sys.modules:
+        # With more than one thread, OpenMP would wait for those of the parent.
+        sys.modules["torch"].set_num_threads(1)
