@@ -3,6 +3,8 @@ import json
 import signal
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -80,7 +82,7 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-X", "importtime", "-m", "saguaro", "--help"], capture_output=True, text=True
     )
     assert "generate" in done.stdout
-    assert not any(f" {name}\n" in done.stderr for name in ("torch", "transformers", "numpy"))
+    assert not any(f" {name}\n" in done.stderr for name in ("torch", "transformers", "numpy", "pydantic", "fastapi"))
 
 
 def test_the_paper_preset_logs_rounds_that_plan_reads(saguaro, target, draft, tmp_path):
@@ -172,5 +174,6 @@ def test_a_missing_extra_is_named_with_its_mend(saguaro, target, monkeypatch, co
     assert (code, errors.split(": ")[-1]) == (1, f"pip install {mend}\n")
 
 
-def test_chat_does_not_send_a_mistyped_command(saguaro, target):
-    assert saguaro("chat", target, stdin=b"/clera\n")[:2] == (0, "")
+def test_version(saguaro):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert saguaro("--version") == (0, f"saguaro {project['version']}\n", "")

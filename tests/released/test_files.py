@@ -21,12 +21,30 @@ def test_a_result_file_resumes_and_a_seed_still_gives_its_tokens(saguaro, target
     stored = (FILES / "results.jsonl").read_text().splitlines()
     Path("out.jsonl").write_text(stored[0] + "\n")
     flags = [*SAMPLING.split(), "--logit-bias", "7=2", "--top-p", 0.9, "--output", "out.jsonl"]
-    assert saguaro("generate", "target", "--prompts", FILES / "prompts.txt", *flags)[0] == 0
+    code, _, errors = saguaro("generate", "target", "--prompts", FILES / "prompts.txt", *flags)
+    assert (code, errors.count("cannot tell what weights made them")) == (0, 1)
     resumed = Path("out.jsonl").read_text().splitlines()
     assert resumed[0] == stored[0]
     for now, then in zip(resumed, stored, strict=True):
         for output, kept in zip(json.loads(now)["outputs"], json.loads(then)["outputs"], strict=True):
             assert {field: output[field] for field in kept} == kept  # later releases may add fields
+
+
+def test_a_whole_result_file_is_left_as_it_is_but_a_failure_in_it_is_done_again(saguaro, target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("target").symlink_to(target)
+    stored, out = (FILES / "results.jsonl").read_bytes(), Path("out.jsonl")
+    flags = [*SAMPLING.split(), "--logit-bias", "7=2", "--top-p", 0.9, "--output", out]
+    command = ["generate", "target", "--prompts", FILES / "prompts.txt", *flags]
+    out.write_bytes(stored)
+    assert "3 of 3 results, 0 of them new" in saguaro(*command)[2]
+    assert "another prompt, model or sampling" in saguaro(*command, "--system", "Be brief.")[2]
+    assert out.read_bytes() == stored
+
+    out.write_bytes(stored.replace(b'"finish_reason": "length"', b'"finish_reason": "error"', 1))
+    assert "3 of 3 results, 1 of them new" in saguaro(*command)[2]
+    assert [json.loads(line)["version"] for line in out.read_bytes().splitlines()] == [2, 1, 1]
+    assert "3 of 3 results, 0 of them new" in saguaro(*command)[2]
 
 
 def test_a_round_log(saguaro):

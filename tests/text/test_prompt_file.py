@@ -3,7 +3,7 @@ import json
 import pytest
 
 from saguaro import SaguaroError
-from saguaro.text.prompt_file import parse_prompts, read_prompts
+from saguaro.text.prompt_file import decode_text, parse_rows, read_prompts
 
 PROMPTS = ["Où est la gare ?", "你好\u2028again", "{braces} stay"]
 FORMS = {
@@ -11,7 +11,13 @@ FORMS = {
     "p.jsonl": "\n".join(json.dumps({"id": 1, "prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS),
     "lines": "\n".join(json.dumps({"prompt": prompt}) for prompt in PROMPTS),
     "p.json": json.dumps([{"prompt": prompt} for prompt in PROMPTS], indent=2),
+    "p.csv": "id,prompt\n" + "\n".join(f'7,"{prompt}"' for prompt in PROMPTS),
+    "unicode.txt": "id\tprompt\n" + "\n".join(f"7\t{prompt}" for prompt in PROMPTS),
 }
+
+
+def parse_prompts(data, name):
+    return [row.prompt() for row in parse_rows(decode_text(data, name), name)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -34,18 +40,76 @@ def test_conversations():
         (b'{"prompt": " "}', "line 1: the prompt is empty"),
         ("a\ncafé".encode("cp1252"), "line 2: this is not UTF-8"),
         ("abc".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (b'[{"prompt": "a"},\n{"prompt": "b"}', "line 1: not valid JSON"),
+        (b'id,prompt\n1,a\n2,"b\n3,c', "line 3: a cell that opens with a quote"),
+        (b"id,prompt,ID\n1,a,2", "2 columns named id"),
+        (b"id,prompt\n1,a, b", "line 2: it has 3 cells and the header 2"),
         (b" \n", "holds no prompts"),
     ],
 )
-def test_a_bad_file_names_the_cause(data, message):
+def test_a_bad_file_names_the_cause(data, message, tmp_path):
+    (tmp_path / "prompts").write_bytes(data)
     with pytest.raises(SaguaroError, match=message):
-        parse_prompts(data, "prompts")
+        read_prompts(tmp_path / "prompts")
 
 
-def test_what_is_not_read_is_named(tmp_path, caplog):
+def test_a_benchmark_names_what_it_does_not_read(tmp_path, caplog):
     (tmp_path / "a.jsonl").write_text('{"id": 7, "prompt": "Hi", "max_tokens": 1}')
-    (tmp_path / "a.csv").write_text("id,prompt\n7,Hi")
     assert read_prompts(tmp_path / "a.jsonl") == ["Hi"]
     assert "not id, max_tokens" in caplog.text
-    with pytest.raises(SaguaroError, match="is a table"):
-        read_prompts(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,prompt,temperature,max_tokens,ignore_eos\n007,"a, ""b"";\nc",0.5,64,true\n',
+        'sep=;\nID;Prompt;Temperature;Max tokens;Ignore EOS;;\n007;"a, ""b"";\nc";0,5;64;TRUE;;\n;;;;;;\n',
+        'My prompts\n\nid\tprompt\ttemperature\tmax_tokens\tignore_eos\n007\t"a, ""b"";\nc"\t.5\t64.0\tTrue',
+        '"id", "prompt", "temperature", "max_tokens", "ignore_eos"\n"007", "a, ""b"";\nc", "0.5", "64", "true"',
+    ],
+)
+def test_a_table_as_spreadsheets_save_it(text):
+    [row] = parse_rows(text, "p.csv")
+    assert row.fields == {"id": "007", "prompt": 'a, "b";\nc', "temperature": 0.5, "max_tokens": 64, "ignore_eos": True}
+
+
+def test_a_count_with_a_thousands_mark_is_not_guessed():
+    rows = parse_rows("prompt;max_tokens\na;1.000\nb;1,000\nc;", "p.csv")
+    assert [row.fields["max_tokens"] for row in rows] == ["1.000", "1,000", None]
+
+
+def test_one_column_keeps_its_commas_and_a_cell_may_be_long():
+    long = "x" * 200_000
+    assert parse_prompts(f'prompt\nOne, two; three\n"a, b"\n{long}'.encode(), "p.csv") == [
+        "One, two; three",
+        "a, b",
+        long,
+    ]
+
+
+def test_a_sentence_is_no_header():
+    assert parse_prompts(b"Define role, prompt, and reply\nb", "p.txt") == ["Define role, prompt, and reply", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "lines"),
+    [
+        ("p.csv", 'Title\nid,prompt\n1,"a\nb"\n\n2,c', [3, 6]),
+        ("p.json", '[\n {\n  "prompt": "a"\n },\n "b"\n]', [2, 5]),
+        ("p.jsonl", '{"prompt": "a\n\n{"prompt": "b"}\n{oops', [1, 3, 4]),
+    ],
+)
+def test_a_row_knows_its_line(name, text, lines):
+    assert [row.place for row in parse_rows(text, name)] == [f"{name}, line {line}" for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("p.csv", "Question,prompt\na,b"), ("p.jsonl", '{"question": "a", "prompt": "b"}')]
+)
+def test_the_prompt_may_have_another_name(name, text):
+    assert parse_rows(text, name, "question")[0].fields == {"prompt": "a", "input_prompt": "b"}
+
+
+def test_a_table_without_a_prompt_column_says_what_it_has():
+    with pytest.raises(SaguaroError, match=r"starts with 'id,question'.*--prompt-field"):
+        parse_rows("id,question\n1,a", "p.csv")

@@ -3,29 +3,29 @@
 import json
 import os
 import sys
-from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from saguaro.cli import output
+from saguaro.cli.batch.job import Flags, Job, jobs_of
+from saguaro.cli.batch.outcome import Outcome
+from saguaro.cli.batch.result_file import ResultFile
+from saguaro.cli.batch.running import InOrder, run_jobs
+from saguaro.cli.batch.weights import weights_name
 from saguaro.cli.flags import SAMPLING, Model, TemplateVariables, with_flags
-from saguaro.cli.result_file import ResultFile, job_name
 from saguaro.config import Settings
 from saguaro.errors import OptionError, PromptError
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
-from saguaro.results import RequestOutput
-from saguaro.text.prompt_file import Prompt, decode_text, parse_prompts, read_prompts
+from saguaro.text.prompt_file import decode_text, parse_rows, read_bytes
+from saguaro.text.rows import Row
 
 if TYPE_CHECKING:
-    from saguaro.engine.driver import Driver
-    from saguaro.engine.intake import Request
+    from saguaro.launch.assembly import Assembly
 
 
 @with_flags(sampling=SAMPLING)
@@ -34,89 +34,38 @@ def generate(
     settings: dict[str, Any],
     sampling: dict[str, Any],
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Absent or - reads standard input.")] = None,
-    prompts: Annotated[Path | None, typer.Option(help="A file of prompts: JSON Lines, or one on each line.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A file of prompts: JSON Lines, CSV, OpenAI's batch format, or one a line.")
+    ] = None,
     to: Annotated[
         Path | None, typer.Option("--output", help="Keep results here as JSON Lines; a second run goes on.")
     ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message, for each prompt that has none.")] = None,
+    prompt_field: Annotated[str, typer.Option(help="The column or key of --prompts that holds the prompt.")] = "prompt",
+    encoding: Annotated[str, typer.Option(help="Of --prompts, such as cp1252.")] = "utf-8",
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     chat_template_kwargs: TemplateVariables = None,
 ) -> None:
-    """Answer a prompt, or a file of them."""
+    """Answer a prompt, or a file of them. The exit status is 1 if any failed."""
     checked, _ = Settings(model, **settings), SamplingParams(**sampling)
-    texts = _gather(prompt, prompts)
-    deciding = (
-        model,
-        checked.revision,
-        checked.quantization,
-        checked.chat_template,
-        sampling,
-        raw,
-        chat_template_kwargs,
-    )
-    with ExitStack() as stack:
-        file = stack.enter_context(ResultFile(to, [job_name(text, *deciding) for text in texts])) if to else None
-        indices = file.missing if file else range(len(texts))
-        if file:
-            stack.callback(_summarize, file, len(texts))
-        if not indices:
-            return
-        from saguaro.launch.assembly import assemble
-
-        parts = stack.enter_context(assemble(checked, on_loss=output.die))
-        params = replace(parts.intake.defaults, **sampling)
-        turns = [parts.intake.as_user_turn(text, raw, chat_template_kwargs) for text in texts]
-        every = parts.intake.requests(turns, [params] * len(turns))
-        requests = {every[index]: index for index in indices}
-        if file:
-            with progress("Generating", len(requests)) as advance:
-                _run(parts.driver, requests, partial(_store, file=file, advance=advance), in_order=False)
-        elif len(requests) == params.n == 1 and not as_json:
-            for piece in parts.driver.pieces(every[0]):
-                output.show(piece)
-            output.show("\n")
-            output.report(every[0].result().stats)
-        else:
-            _run(parts.driver, requests, partial(_show, as_json=as_json), in_order=True)
-        for request in requests:
-            output.check(request.result())
+    if system and raw:
+        raise OptionError("--system needs the chat template, which --raw leaves out")
+    if prompts is not None and prompt is not None:
+        raise OptionError("give either a PROMPT or --prompts, not both")
+    rows = [_typed_row(prompt)] if prompts is None else _file_rows(prompts, encoding, prompt_field)
+    jobs = jobs_of(rows, Flags(checked, sampling, raw, system or None, chat_template_kwargs))
+    if to is not None:
+        failures = _answer_into_file(jobs, to)
+    else:
+        failures = _answer_aloud(jobs, as_json or any(job.is_openai for job in jobs))
+    if failures:
+        if len(jobs) > 1:
+            output.note(f"{failures} of {len(jobs)} prompts failed.")
+        raise typer.Exit(1)
 
 
-def _run(
-    driver: "Driver", requests: "dict[Request, int]", keep: Callable[[int, RequestOutput], None], in_order: bool
-) -> None:
-    """Passes on each result as soon as it may. Ctrl-C loses none that is finished."""
-    unkept = OrderedDict(requests)
-    try:
-        with closing(driver.finished(list(requests))) as finished:
-            for request in finished:
-                while unkept and (due := next(iter(unkept)) if in_order else request) in unkept and due.is_finished:
-                    keep(unkept[due], due.result())
-                    del unkept[due]
-    except KeyboardInterrupt:
-        for request, index in unkept.items():
-            if all(sequence.finish_reason not in (None, "abort") for sequence in request.sequences):
-                keep(index, request.result())
-        raise
-
-
-def _summarize(file: ResultFile, total: int) -> None:
-    rest = " The same command does the rest." * bool(file.missing)
-    typer.echo(
-        f"{file.path} has {total - len(file.missing)} of {total} results, {file.added} of them new.{rest}", err=True
-    )
-
-
-def _store(index: int, result: RequestOutput, file: ResultFile, advance: Callable[[int], None]) -> None:
-    file.add(index, output.as_json(result))
-    advance(1)
-
-
-def _gather(prompt: str | None, file: Path | None) -> list[Prompt]:
-    if file is not None:
-        if prompt is not None:
-            raise OptionError("give either a PROMPT or --prompts, not both")
-        return parse_prompts(sys.stdin.buffer.read(), "standard input") if str(file) == "-" else read_prompts(file)
+def _typed_row(prompt: str | None) -> Row:
     if prompt is None and sys.stdin.isatty():
         raise PromptError("no prompt: give one as an argument, on standard input, or with --prompts")
     if prompt is None or prompt == "-":
@@ -125,13 +74,101 @@ def _gather(prompt: str | None, file: Path | None) -> list[Prompt]:
         text = decode_text(os.fsencode(prompt), "the prompt")
     if not text.strip():
         raise PromptError("the prompt is empty")
-    return [text]
+    return Row("", {"prompt": text})
 
 
-def _show(index: int, result: RequestOutput, as_json: bool) -> None:
-    if as_json:
-        output.show(json.dumps({"index": index, **output.as_json(result)}) + "\n")
-        return
-    for sample in result.outputs:
-        label = f", sample {sample.index + 1}" if len(result.outputs) > 1 else ""
-        output.show(f"--- prompt {index + 1}{label}\n{sample.text}\n")
+def _file_rows(file: Path, encoding: str, prompt_field: str) -> list[Row]:
+    if str(file) == "-":
+        source, data = "standard input", sys.stdin.buffer.read()
+    else:
+        source, data = str(file), read_bytes(file)
+    return parse_rows(decode_text(data, source, encoding), source, prompt_field)
+
+
+def _started(flags: Flags) -> "Assembly":
+    from saguaro.launch.assembly import assemble
+
+    return assemble(flags.settings, on_loss=output.die)
+
+
+def _answer_into_file(jobs: list[Job], path: Path) -> int:
+    """Returns how many failed."""
+    flags = jobs[0].flags
+    weights = cache(partial(weights_name, flags.settings))
+    with ResultFile(path, jobs, weights) as file, ExitStack() as stack:
+        stack.callback(_summarize, file, len(jobs))
+        missing = file.missing
+        if not missing:
+            return 0
+        parts = stack.enter_context(_started(flags))
+        weights()  # now, while the files are still those that were loaded
+        advance = stack.enter_context(progress("Generating", len(missing)))
+
+        def store(outcome: Outcome) -> None:
+            if outcome.error:
+                output.complain(outcome.error)
+            file.add(outcome)
+            advance(1)
+
+        run_jobs(parts, missing, store)
+        return len(file.missing)
+
+
+def _summarize(file: ResultFile, total: int) -> None:
+    missing = len(file.missing)
+    rest = " The same command does the rest." if missing else ""
+    output.note(f"{file.path} has {total - missing} of {total} results, {file.added} of them new.{rest}")
+
+
+def _answer_aloud(jobs: list[Job], as_json: bool) -> int:
+    """Prints the answers in the order of the prompts. Returns how many failed."""
+    first = jobs[0]
+    in_order = InOrder(_show_json if as_json else _show_texts)
+    failed = set()
+
+    def show(outcome: Outcome) -> None:
+        if outcome.error:
+            output.complain(outcome.error)
+            failed.add(outcome.job)
+        in_order.add(outcome)
+
+    with _started(first.flags) as parts:
+        samples = first.row.fields.get("n") or first.flags.sampling.get("n", 1)
+        if len(jobs) == 1 and samples == 1 and not as_json:
+            return _stream(parts, first)
+        try:
+            run_jobs(parts, jobs, show)
+        except KeyboardInterrupt:
+            in_order.flush()
+            raise
+    return len(failed)
+
+
+def _stream(parts: "Assembly", job: Job) -> int:
+    """Prints one answer as it comes. Returns 1 if it failed."""
+    try:
+        request = job.request(parts.intake)
+    except (PromptError, OptionError) as error:
+        outcome = Outcome.failure(job, "invalid_request", str(error))
+    else:
+        for piece in parts.driver.pieces(request):
+            output.show(piece)
+        output.show("\n")
+        output.report(request.stats)
+        outcome = Outcome.of(job, request, parts.intake.tokenizer)
+    if outcome.error:
+        output.complain(outcome.error)
+    return 1 if outcome.error else 0
+
+
+def _show_json(outcome: Outcome) -> None:
+    output.show(json.dumps({"index": outcome.job.index, **outcome.fields}) + "\n")
+
+
+def _show_texts(outcome: Outcome) -> None:
+    title = f"--- prompt {outcome.job.index + 1}"
+    if name := outcome.job.carried.get("id"):
+        title += f" ({name})"
+    for number, text in enumerate(outcome.texts, 1):
+        sample = f", sample {number}" if len(outcome.texts) > 1 else ""
+        output.show(f"{title}{sample}\n{text}\n")

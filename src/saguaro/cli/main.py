@@ -1,11 +1,12 @@
 """The entry point. Commands import what is heavy only when they run, so that --help is instant."""
 
-import io
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
+from saguaro.cli import output
 from saguaro.cli.bench import bench
 from saguaro.cli.cache import cache
 from saguaro.cli.chat import chat
@@ -13,6 +14,8 @@ from saguaro.cli.generate import generate
 from saguaro.cli.plan import plan
 from saguaro.cli.serve import serve
 from saguaro.cli.speculator import speculator
+from saguaro.cli.streams import guarded_streams
+from saguaro.cli.terminal import LogFormatter
 from saguaro.errors import SaguaroError
 
 app = typer.Typer(
@@ -28,14 +31,32 @@ for command in (generate, chat, serve, speculator, bench, plan):
 app.add_typer(cache, name="cache")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        output.show(f"saguaro {version('saguaro-engine')}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
-    logger = logging.getLogger("saguaro")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot show
-    try:
-        app(prog_name="saguaro")
-    except SaguaroError as error:
-        typer.echo(f"Error: {error}", err=True)
-        sys.exit(1)
+    with guarded_streams():
+        handler = logging.StreamHandler()
+        handler.setFormatter(LogFormatter())
+        logger = logging.getLogger("saguaro")
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            app(prog_name="saguaro")
+        except SaguaroError as error:
+            output.complain(error)
+            sys.exit(1)

@@ -1,35 +1,42 @@
 """How the commands show results. Text goes to standard output, and all else to standard error."""
 
-import dataclasses
 import os
 import sys
 from typing import Any
 
 import typer
 
+from saguaro.cli.terminal import fit_for, is_terminal
 from saguaro.errors import ModelError, SaguaroError
 from saguaro.results import RequestOutput, Stats
 
 
 def show(text: str) -> None:
-    sys.stdout.write(text)
+    sys.stdout.write(fit_for(sys.stdout, text))
     sys.stdout.flush()
 
 
 def show_aside(text: str) -> None:
     """Text of the model's that is no part of its answer."""
-    typer.secho(text, nl=False, err=True, dim=True)
+    text = fit_for(sys.stderr, text)
+    sys.stderr.write(typer.style(text, dim=True) if is_terminal(sys.stderr) else text)
+    sys.stderr.flush()
 
 
-def as_json(result: RequestOutput) -> dict[str, Any]:
-    return dataclasses.asdict(result) | {"stats": result.stats.as_dict()}
+def note(line: str) -> None:
+    sys.stderr.write(fit_for(sys.stderr, f"{line}\n"))
+    sys.stderr.flush()
+
+
+def complain(error: SaguaroError | str) -> None:
+    note(f"Error: {error}")
 
 
 def report(stats: Stats) -> None:
     parts = [f"{stats.tokens_per_second:.1f} tokens/s", f"{stats.tokens_per_round:.2f} tokens a round"]
     if stats.cache_hits + stats.cache_misses:
         parts.append(f"hit rate {stats.hit_rate:.2f}")
-    typer.echo(f"[{', '.join(parts)}, first token after {stats.ttft_s:.2f} s]", err=True)
+    note(f"[{', '.join(parts)}, first token after {stats.ttft_s:.2f} s]")
 
 
 def check(result: RequestOutput) -> None:
@@ -49,5 +56,5 @@ def table(rows: list[dict[str, Any]]) -> None:
 
 def die(error: SaguaroError) -> None:
     """Ends the process from any thread, whatever the main one is waiting for."""
-    typer.echo(f"Error: {error}", err=True)
+    complain(error)
     os._exit(1)

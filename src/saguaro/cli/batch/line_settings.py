@@ -1,0 +1,93 @@
+"""The settings that a line of a file may have for itself, under Saguaro's names or OpenAI's."""
+
+import dataclasses
+from typing import Any
+
+from saguaro.errors import OptionError
+from saguaro.request import SamplingParams
+
+Fields = dict[str, Any]
+
+_SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_LENGTHS = ("max_new_tokens", "max_completion_tokens")  # other names of max_tokens
+_CHAT = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs")
+KNOWN_FIELDS = ("prompt", "messages", "system", "response_format", "top_logprobs", *_SAMPLING, *_LENGTHS, *_CHAT)
+
+
+def sampling_of(fields: Fields) -> Fields:
+    """Keywords of SamplingParams, which checks their values."""
+    sampling = {name: fields[name] for name in _SAMPLING if name in fields}
+    for name in _LENGTHS:
+        if name in fields:
+            sampling["max_tokens"] = fields[name]
+    # OpenAI's chats ask for log-probabilities in one field, and for the top N in another.
+    if sampling.get("logprobs") is True:
+        sampling["logprobs"] = fields.get("top_logprobs", 0)
+    elif fields.get("top_logprobs"):
+        raise OptionError("top_logprobs needs logprobs to be true")
+    elif sampling.get("logprobs") is False:
+        sampling["logprobs"] = None
+    if "response_format" in fields:
+        sampling["structured_outputs"] = _structure(fields["response_format"])
+    return sampling
+
+
+def chat_options(fields: Fields, variables: Fields | None) -> Fields:
+    """Keywords of Chat. `variables` are the command's own for the template."""
+    own_variables = fields.get("chat_template_kwargs", {})
+    if not isinstance(own_variables, dict):
+        raise OptionError("chat_template_kwargs must be a JSON object")
+    effort = fields.get("reasoning_effort") or None
+    if not isinstance(effort, str | None):
+        raise OptionError("reasoning_effort must be a word, such as low or high")
+    return {
+        "variables": (variables or {}) | own_variables,
+        "tools": fields.get("tools"),
+        "one_call": fields.get("parallel_tool_calls") is False,
+        "reasoning_effort": effort,
+        **_tool_choice(fields.get("tool_choice") or "auto", _names(fields.get("tools"))),
+    }
+
+
+def _structure(response_format: Any) -> Fields | None:
+    from saguaro.sampling.schemas import enforceable
+
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), "strict": False}}:
+            return {"json": enforceable(schema)}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json": schema}
+    raise OptionError("response_format needs the type text, json_object, or json_schema with json_schema.schema")
+
+
+def _tool_choice(choice: Any, offered: set[str]) -> Fields:
+    match choice:
+        case "auto":
+            return {}
+        case "none":
+            return {"may_call": set()}
+        case "required":
+            chosen, must_call = offered, True
+        case {"type": "function"}:
+            chosen, must_call = _names([choice]), True
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": tools}}:
+            chosen, must_call = _names(tools), mode == "required"
+        case _:
+            raise OptionError("tool_choice must be auto, none, required, a function or allowed_tools")
+    if not chosen or chosen - offered:
+        raise OptionError("tool_choice asks for a tool that is not in tools")
+    return {"may_call": chosen, "must_call": must_call}
+
+
+def _names(tools: Any) -> set[str]:
+    """A tool without a name is refused later, by the chat template."""
+    names = set()
+    for tool in tools if isinstance(tools, list) else []:
+        match tool:
+            case {"function": {"name": str(name)}} | {"name": str(name)}:
+                names.add(name)
+    return names

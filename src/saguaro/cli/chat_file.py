@@ -1,0 +1,76 @@
+"""A saved chat: {"version": 1, "messages": [...]}, with the messages in OpenAI's shape."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from saguaro.chat.conversation import Message, normalize
+from saguaro.errors import OptionError, PromptError
+from saguaro.text.prompt_file import read_text
+from saguaro.writing import replace_whole
+
+VERSION = 1
+
+
+class ChatFiles:
+    """The files of one conversation. It replaces only those that hold what it last saved or loaded there."""
+
+    def __init__(self) -> None:
+        self._contents: dict[Path, dict[str, Any]] = {}
+
+    def save(self, name: str, messages: list[Message]) -> Path:
+        path = _path(name)
+        if os.path.lexists(path) and not self._is_own(path):
+            raise OptionError(f"{path} exists, and does not hold this chat; give another name, or delete it first")
+        document = {"version": VERSION, "messages": messages}
+        text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+        try:
+            replace_whole(path, text.encode(errors="backslashreplace"))
+        except OSError as error:
+            raise OptionError(f"cannot write {path}: {error.strerror}") from None
+        self._contents[path] = document
+        return path
+
+    def load(self, name: str) -> list[Message]:
+        """Also takes the messages of a request, or a bare list of them."""
+        path = _path(name)
+        match _read_json(path):
+            case {"version": version} if version != VERSION:
+                raise PromptError(
+                    f"{path} is of version {version!r:.20}; this release reads chats of version {VERSION}"
+                )
+            case {"messages": list(messages)} | list(messages):
+                _check(messages, path)
+                self._contents[path] = {"version": VERSION, "messages": messages}
+                return list(messages)
+        raise PromptError(f"{path} is no saved chat: it has no list of messages")
+
+    def _is_own(self, path: Path) -> bool:
+        try:
+            return path in self._contents and _read_json(path) == self._contents[path]
+        except PromptError:
+            return False
+
+
+def _path(name: str) -> Path:
+    """A terminal puts quotes around the path of a file that is dropped on it."""
+    if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"":
+        name = name[1:-1]
+    return Path(os.path.realpath(os.path.expanduser(name)))
+
+
+def _read_json(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise PromptError(f"{path} is no saved chat: not valid JSON: {error}") from None
+
+
+def _check(messages: list[Any], path: Path) -> None:
+    try:
+        if messages:
+            normalize(messages)
+    except PromptError as error:
+        raise PromptError(f"{path}: {error}") from None
