@@ -50,7 +50,7 @@ def test_results_carry_the_fields_of_their_lines(generate):
 def test_a_line_has_its_own_settings_and_the_flags_do_the_rest(generate, plain):
     lines = [
         {"messages": HELLO, "max_tokens": None},
-        {"messages": HELLO, "seed": 5, "max_completion_tokens": 9, "n": 2},
+        {"messages": HELLO, "seed": 5, "max_completion_tokens": 9.0, "n": 2},
     ]
     params = [SamplingParams(seed=3, max_tokens=6), SamplingParams(seed=5, max_tokens=9, n=2)]
     for result, expected in zip(generate(lines)[1], plain.chat([HELLO, HELLO], params), strict=True):
@@ -187,8 +187,9 @@ def test_openai_batches_in_and_out(generate, plain):
         assert result["response"] is None
         assert reason in result["error"]["message"]
 
-    code, again, errors = generate(lines[:3])
-    assert (code, again) == (0, results[:3])
+    code, [*again, torn], errors = generate([*lines[:3], '{"custom_id": "d", "bo'])
+    assert (code, again, torn["custom_id"], torn["response"]) == (1, results[:3], None, None)
+    assert "line 4: not valid JSON" in errors
 
 
 def test_an_openai_batch_calls_tools_and_goes_to_standard_output(saguaro, target, says):

@@ -16,10 +16,10 @@ KNOWN_FIELDS = ("prompt", "messages", "system", "response_format", "top_logprobs
 
 def sampling_of(fields: Fields) -> Fields:
     """Keywords of SamplingParams, which checks their values."""
-    sampling = {name: fields[name] for name in _SAMPLING if name in fields}
+    sampling = {name: _whole_if_it_is(fields[name]) for name in _SAMPLING if name in fields}
     for name in _LENGTHS:
         if name in fields:
-            sampling["max_tokens"] = fields[name]
+            sampling["max_tokens"] = _whole_if_it_is(fields[name])
     # OpenAI's chats ask for log-probabilities in one field, and for the top N in another.
     if sampling.get("logprobs") is True:
         sampling["logprobs"] = fields.get("top_logprobs", 0)
@@ -47,6 +47,11 @@ def chat_options(fields: Fields, variables: Fields | None) -> Fields:
         "reasoning_effort": effort,
         **_tool_choice(fields.get("tool_choice") or "auto", _names(fields.get("tools"))),
     }
+
+
+def _whole_if_it_is(value: Any) -> Any:
+    """pandas writes 64.0 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _structure(response_format: Any) -> Fields | None:

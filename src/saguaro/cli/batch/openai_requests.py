@@ -56,8 +56,11 @@ def with_ids_checked(rows: list[Row]) -> list[Row]:
     """Results are matched to requests by custom_id, so a line fails if it has none of its own."""
     checked = []
     first_places: dict[str, str] = {}
+    is_batch = any(map(is_request, rows))
     for row in rows:
-        if is_request(row):
+        if is_batch and row.problem:  # it could not be read, but its failure has the shape of the other results
+            row = replace(row, fields={"custom_id": None, "body": None})
+        elif is_request(row):
             name = row.fields.get("custom_id")
             if not isinstance(name, str | int):
                 row = replace(row, problem="custom_id is missing, or is no text")
