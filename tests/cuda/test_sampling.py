@@ -34,7 +34,8 @@ def sites():
     """A root and a child for each option, in one batch."""
     samplers = []
     for key, options in enumerate(OPTIONS):
-        sampler = Sampler(Rules(key=key, **{"temperature": 1.0} | options), range(40), Grammars(TOKENIZER.as_json))
+        rules = Rules(key=key, **{"temperature": 1.0} | options)
+        sampler = Sampler(rules, range(40), rules.grammar and Grammars(TOKENIZER.as_json).start(rules.grammar))
         for token in TOKENIZER.encode("aa", special_tokens=False):
             sampler.advance(token)
         samplers.append(sampler)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from saguaro.sampling.coupling import Guess
-from saguaro.sampling.grammar import Prefix
+from saguaro.sampling.prefix import Prefix
 from saguaro.sampling.state import Rules, Sampler, Stream
 
 

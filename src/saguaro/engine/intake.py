@@ -13,7 +13,7 @@ from saguaro.chat.ending import endings
 from saguaro.chat.grammar import reply_grammar
 from saguaro.chat.parser import Reading, parse
 from saguaro.chat.template import Chat, ChatTemplate
-from saguaro.engine.sequence import Sequence
+from saguaro.engine.sequence import Owner, Sequence
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.kv.pages import PagePool
 from saguaro.ops.noise import derive
@@ -119,17 +119,22 @@ class Intake:
             )
         seed = secrets.randbits(63) if params.seed is None else params.seed
         decode = self._decoder(task, params)
+        sampler, owner = Sampler(self._rules(task, params), tokens), Owner()
+        if self.grammars and task.grammar is not None:
+            self.grammars.check(task.grammar)
         sequences = [
             Sequence(
                 next(self._numbers),
                 tokens,
                 params,
-                Sampler(self._rules(task, params, derive(derive(seed, 0), sample)), tokens, self.grammars),
+                sampler.with_key(derive(derive(seed, 0), sample)),
                 max_length,
                 self._shape(params.lookahead),
                 self.pool.table(),
                 self.tokenizer,
                 _transcript(task, params, decode),
+                owner,
+                self.grammars.guide(task.grammar) if self.grammars and task.grammar is not None else None,
             )
             for sample in range(params.n)
         ]
@@ -217,13 +222,12 @@ class Intake:
             shown |= task.reading.tags
         return self.tokenizer.decoder(params.skip_special_tokens, shown)
 
-    def _rules(self, task: _Task, params: SamplingParams, key: int) -> Rules:
+    def _rules(self, task: _Task, params: SamplingParams) -> Rules:
         end_ids = set(params.stop_token_ids or ())
         # Once a grammar is complete, nothing else could follow.
         if task.grammar or not params.ignore_eos:
             end_ids |= self.eos_ids | task.end_ids
         return Rules(
-            key=key,
             # Below this, float32 cannot tell a temperature from none.
             temperature=params.temperature if params.temperature >= 1e-6 else 0.0,
             top_k=params.top_k,

@@ -2,20 +2,24 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import nullcontext
 
 from saguaro.drafters.proposal import Proposal
+from saguaro.engine.briefing import due_openings
 from saguaro.engine.policy import Policy
 from saguaro.engine.record import Observer, Round, SequenceRound
-from saguaro.engine.scheduler import Scheduler
+from saguaro.engine.scheduler import Schedule, Scheduler
 from saguaro.engine.sequence import Sequence
 from saguaro.engine.state_feed import due_states
 from saguaro.engine.verifier import Verdict, Verifier, Work
-from saguaro.speculation.messages import Ask, Open
+from saguaro.speculation.messages import Ask
 from saguaro.speculation.speculator import Speculator
 
 # A pass that reads this much of a prompt takes far longer than the draft needs for the same.
 _LONG_READ_ROWS = 16
+# With nothing to do but wait for grammars, a step returns after this long, so that new requests can come in.
+_LONGEST_IDLE_S = 0.01
 
 
 class Engine:
@@ -44,9 +48,11 @@ class Engine:
     def step(self) -> list[Sequence]:
         """Runs one round, and returns the sequences that took part."""
         start_s = time.perf_counter()
-        self._policy.decide(self.scheduler.running, self.speculator.freedom)
-        drafted = self._policy.speculating(self.scheduler.running)
-        plan = self.scheduler.schedule({sequence: self._policy.most_nodes(sequence) for sequence in drafted})
+        plan = self._plan()
+        if self.scheduler.running and not (plan.rooms or plan.chunks or plan.preempted):
+            guides = [sequence.guide for sequence in self.scheduler.running if sequence.guide is not None]
+            wait([guide.coming for guide in guides], _LONGEST_IDLE_S, FIRST_COMPLETED)
+            return []
         self._brief_speculator()
         asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
         asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s], s.depth_left()) for s in asked]
@@ -88,11 +94,24 @@ class Engine:
             observer.observe(round)
         return [work.sequence for work in works]
 
+    def _plan(self) -> Schedule:
+        running = self.scheduler.running
+        self._policy.decide(running, self.speculator.freedom)
+        nodes = {sequence: self._policy.most_nodes(sequence) for sequence in self._policy.speculating(running)}
+        return self.scheduler.schedule(nodes, self._can_choose)
+
+    def _can_choose(self, sequence: Sequence) -> bool:
+        """Whether it is known which tokens may come next. A grammar gets a short while to say."""
+        if sequence.guide is None:
+            return True
+        sequence.owner.lane.is_alone = all(other.owner is sequence.owner for other in self.scheduler.running)
+        return sequence.guide.is_ready()
+
     def _coming_asks(self, works: list[Work], verdicts: list[Verdict]) -> Iterator[Ask]:
         """Those of the next round, if it is not crowded and no stop string ends a sequence first."""
         for (sequence, _, _), (tokens, *_) in zip(works, verdicts, strict=True):
             depth = sequence.depth_left(len(tokens))
-            ends = depth < 0 or -1 in tokens or not set(tokens).isdisjoint(sequence.sampler.rules.end_ids)
+            ends = depth < 0 or -1 in tokens or not sequence.sampler.end_ids.isdisjoint(tokens)
             if tokens and not ends and sequence in self._speculating:
                 room = sequence.shape.useful_nodes(self._policy.most_nodes(sequence), depth)
                 yield Ask(sequence.number, tokens, room, depth)
@@ -102,11 +121,9 @@ class Engine:
         wanted = self._policy.speculating(self.scheduler.running)
         for sequence in self._speculating.difference(wanted):
             self._forget(sequence)
-        for one in wanted:
-            if one not in self._speculating:
-                output = one.tokens[len(one.prompt) : one.reported]
-                self.speculator.open(Open(one.number, one.prompt, output, one.sampler.rules, one.shape))
-                self._speculating.add(one)
+        for sequence, message in due_openings([one for one in wanted if one not in self._speculating]):
+            self.speculator.open(message)
+            self._speculating.add(sequence)
 
     def _commit_all(self, works: list[Work], verdicts: list[Verdict], waits_s: dict[Sequence, float]) -> None:
         """Gives each sequence its tokens, and its cache the KV of the accepted path."""

@@ -1,14 +1,19 @@
-"""Decides who runs in each round, and finds their pages. First come, first served."""
+"""Decides who runs in each round, and finds their pages. Seats, pages and rows are shared between owners."""
 
-from collections import deque
-from collections.abc import Mapping
+import itertools
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from saguaro.engine.sequence import Sequence
+from saguaro.engine.sequence import Owner, Sequence
+from saguaro.engine.shares import prompt_rows, proposal_rows
+from saguaro.engine.waiting import Waiting
 from saguaro.kv.pages import PagePool
 
-# Prompt rows in one pass that want logprobs. Each holds the logits of a whole vocabulary.
-SCORED_ROWS = 128
+# Beside another owner's stream, long prompts get one in this many of a full pass's rows.
+_STRIDE_ONE_IN = 4
+# A sequence that waits for pages lets this many smaller ones go ahead. Then all wait behind it.
+MOST_OVERTAKERS = 32
 
 
 @dataclass
@@ -22,72 +27,147 @@ class Schedule:
 class Scheduler:
     def __init__(self, pool: PagePool, max_sequences: int, max_rows: int) -> None:
         self.pool = pool
-        self.max_sequences = min(max_sequences, max_rows)
+        self.max_sequences = min(max_sequences, max_rows, pool.seating.seats if pool.seating else max_sequences)
         self._max_rows = max_rows  # in a pass, speculative rows included
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Waiting()
         self.running: list[Sequence] = []  # oldest first
 
     def remove(self, sequence: Sequence) -> None:
-        for queue in (self.running, self.waiting):
-            if sequence in queue:
-                queue.remove(sequence)
-                break
+        if sequence in self.running:
+            self.running.remove(sequence)
+        self.waiting.discard(sequence)
         sequence.table.release()
 
-    def schedule(self, nodes: Mapping[Sequence, int]) -> Schedule:
-        """`nodes` has the largest proposal of each sequence that is being drafted for."""
+    def schedule(self, nodes: Mapping[Sequence, int], can_choose: Callable[[Sequence], bool]) -> Schedule:
+        """`nodes` has the largest proposal of each sequence that is being drafted for.
+
+        A sequence that cannot choose a token just now keeps its seat, and gets no row that would choose one.
+        """
         plan = Schedule()
         self._secure_pages(plan)
-        plan.rooms = {sequence: 0 for sequence in self.running if sequence.is_decoding}
-        spare = self._max_rows - len(plan.rooms)
-        # Proposals may take half the spare rows before prompts do, and what prompts leave.
-        wanted = {s: s.shape.useful_nodes(nodes.get(s, 0), s.depth_left()) for s in plan.rooms}
-        spare -= self._prefill(plan, spare - min(sum(wanted.values()), spare // 2))
-        for index, sequence in enumerate(sorted(wanted, key=wanted.__getitem__)):
-            share = spare // (len(wanted) - index)
-            # Guesses only ever get pages that are free.
-            room = min(wanted[sequence], share, sequence.table.reach - len(sequence.tokens))
-            sequence.table.reserve(len(sequence.tokens) + room)
-            plan.rooms[sequence] = room
-            spare -= room
-        plan.is_crowded = plan.rooms != wanted
+        if self.waiting and not plan.preempted:
+            self._fill_seats(plan)
+        decoding = [sequence for sequence in self.running if sequence.is_decoding and can_choose(sequence)]
+        unread = {}
+        for sequence in self.running:
+            if not sequence.is_decoding:
+                end = len(sequence.tokens) if can_choose(sequence) else len(sequence.tokens) - 1
+                if end > sequence.table.length:
+                    unread[sequence] = end - sequence.table.length
+        self._share_rows(plan, {s: s.shape.useful_nodes(nodes.get(s, 0), s.depth_left()) for s in decoding}, unread)
         return plan
 
+    def _share_rows(self, plan: Schedule, wanted: dict[Sequence, int], unread: dict[Sequence, int]) -> None:
+        """Proposals may take half the spare rows before prompts do, and what prompts leave."""
+        spare = self._max_rows - len(wanted)
+        for_prompts = spare - min(sum(wanted.values()), spare // 2)
+        stride = max(1, self._max_rows // _STRIDE_ONE_IN)
+        plan.chunks = prompt_rows(unread, for_prompts, stride, {sequence.owner for sequence in wanted})
+        shares = proposal_rows(wanted, spare - sum(plan.chunks.values()))
+        for sequence in wanted:
+            # Guesses only ever get pages that are free.
+            plan.rooms[sequence] = min(shares[sequence], sequence.table.reach - len(sequence.tokens))
+            sequence.table.reserve(len(sequence.tokens) + plan.rooms[sequence])
+        plan.is_crowded = plan.rooms != wanted
+
     def _secure_pages(self, plan: Schedule) -> None:
-        """Makes room for every verified token. The newest sequences yield, and later start over."""
+        """Makes room for every verified token. The oldest sequence never yields, so one always gets on."""
         for sequence in list(self.running):
             while sequence not in plan.preempted and not sequence.table.reserve(len(sequence.tokens)):
-                victim = self.running[-1]
-                self.remove(victim)
-                self.waiting.appendleft(victim)
-                plan.preempted.append(victim)
+                self._preempt(_most_spare(self.running, 1) or self.running[-1], plan)
 
-    def _prefill(self, plan: Schedule, rows: int) -> int:
-        """Spends up to `rows` on prompts, and returns how many it spent."""
-        unread = deque(sequence for sequence in self.running if not sequence.is_decoding)
-        left = rows
-        while left and (unread or (not plan.preempted and self._admit(plan))):
-            sequence = unread.popleft() if unread else self.running[-1]
-            left = min(left, SCORED_ROWS) if sequence.is_scoring else left
-            plan.chunks[sequence] = min(left, len(sequence.tokens) - sequence.table.length)
-            left -= plan.chunks[sequence]
-        return sum(plan.chunks.values())
+    def _preempt(self, sequence: Sequence, plan: Schedule) -> None:
+        """It starts over later, from whatever the prefix cache has kept."""
+        self.remove(sequence)
+        self.waiting.put_back(sequence)
+        plan.preempted.append(sequence)
 
-    def _admit(self, plan: Schedule) -> bool:
-        if not self.waiting or len(self.running) >= self.max_sequences:
-            return False
-        sequence = self.waiting[0]
-        shared = 0 if sequence.is_scoring else sequence.table.share_prefix(sequence.tokens)
-        if self._is_being_read(sequence, plan) or not sequence.table.reserve(len(sequence.tokens)):
+    def _fill_seats(self, plan: Schedule) -> None:
+        """The owner with the fewest seats goes first, and equals take turns."""
+        # Enough to fill every seat, even if some have one already and some have to be passed over.
+        owners = list(itertools.islice(self.waiting.owners(), 2 * self.max_sequences + MOST_OVERTAKERS))
+        passed: list[Sequence] = []  # for want of pages
+        seats = _seats(self.running)
+        while owners:
+            owner = min(owners, key=seats.__getitem__)
+            if len(self.running) >= self.max_sequences and max(seats.values()) < seats[owner] + 2:
+                return
+            owners.remove(owner)
+            sequence = self.waiting.first_of(owner)
+            if sequence is None or sequence in plan.preempted:
+                continue
+            if passed and len(sequence.tokens) >= len(passed[-1].tokens):
+                continue
+            _share_prefix(sequence)
+            if self._is_being_read(sequence):
+                sequence.table.release()
+            elif (victims := self._victims_for(sequence)) is None:
+                sequence.table.release()
+                passed.append(sequence)
+            else:
+                self._admit(sequence, victims, plan)
+                owners.append(owner)
+                seats = _seats(self.running)
+                for other in passed:
+                    other.overtakers += 1
+            if any(other.overtakers >= MOST_OVERTAKERS for other in passed):
+                return
+
+    def _admit(self, sequence: Sequence, victims: list[Sequence], plan: Schedule) -> None:
+        for victim in victims:
+            self._preempt(victim, plan)
+        if victims and not sequence.table.pages:  # some caches can be resumed only from a seat
             sequence.table.release()
-            return False
-        sequence.admit(shared)
-        self.running.append(self.waiting.popleft())
-        return True
+            _share_prefix(sequence)
+        is_reserved = sequence.table.reserve(len(sequence.tokens))
+        assert is_reserved
+        sequence.admit(sequence.table.length)
+        self.waiting.take(sequence)
+        self.running.append(sequence)
 
-    def _is_being_read(self, sequence: Sequence, plan: Schedule) -> bool:
-        """Whether this round computes its next page for another sequence, so that waiting saves the work."""
+    def _victims_for(self, sequence: Sequence) -> list[Sequence] | None:
+        """Those that must yield for it to have a seat and its pages, or None if that would be unfair.
+
+        An owner yields only if it still has as many seats afterwards as the one that it yields to.
+        """
+        lacking = self.pool.pages_for(len(sequence.tokens)) - len(sequence.table.pages) - self.pool.free_pages
+        staying, victims = list(self.running), []
+        seats = _seats(staying)[sequence.owner] + 1
+        while lacking > 0 or len(staying) >= self.max_sequences:
+            if (victim := _most_spare(staying, seats, for_pages=lacking > 0)) is None:
+                return None
+            staying.remove(victim)
+            victims.append(victim)
+            shared = (other.table.pages for other in (*staying, sequence))
+            lacking -= len(set(victim.table.pages).difference(*shared))
+        return victims
+
+    def _is_being_read(self, sequence: Sequence) -> bool:
+        """Whether another sequence is about to compute its next page, so that waiting saves the work."""
         end = sequence.table.matched + self.pool.page_size
         if not self.pool.caches_prefixes or end >= len(sequence.tokens) or sequence.is_scoring:
             return False
-        return any(other.table.length < end and other.tokens[:end] == sequence.tokens[:end] for other in plan.chunks)
+        # Another's last token does not count, since it may have to wait for a grammar.
+        readers = (other for other in self.running if not other.is_decoding and other.table.length + 1 < end)
+        prefix = sequence.tokens[:end]
+        return any(other.tokens[:end] == prefix for other in readers)
+
+
+def _share_prefix(sequence: Sequence) -> None:
+    """A prompt that wants logprobs has to run whole."""
+    if not sequence.is_scoring:
+        sequence.table.share_prefix(sequence.tokens)
+
+
+def _seats(running: list[Sequence]) -> Counter[Owner]:
+    return Counter(sequence.owner for sequence in running)
+
+
+def _most_spare(running: list[Sequence], kept_seats: int, for_pages: bool = True) -> Sequence | None:
+    """The newest sequence of the owner with the most pages, or seats, among those with more than `kept_seats`."""
+    seats = _seats(running)
+    held: Counter[Owner] = Counter()
+    for sequence in running:
+        held[sequence.owner] += len(sequence.table.pages) if for_pages else 1
+    spare = [sequence for sequence in reversed(running) if seats[sequence.owner] > kept_seats]
+    return max(spare, key=lambda sequence: held[sequence.owner], default=None)

@@ -2,17 +2,30 @@
 
 import time
 from collections.abc import Sequence as Many
+from functools import cached_property
 
 from saguaro.kv.table import PageTable
 from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, Logprob, Stats
+from saguaro.sampling.guide import Guide
+from saguaro.sampling.lane import Lane
 from saguaro.sampling.logprobs import Scored
 from saguaro.sampling.state import Sampler
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
 from saguaro.theory.trees import Shape
 
-_NO_TOKEN = "no token could be drawn: the logits are NaN, or every token is banned (as by min_tokens past a grammar)"
+_NO_TOKEN = "no token could be drawn: the logits are NaN, or every token is banned"
+_ALL_BANNED = "no token could be drawn: all that the grammar allows here is banned, as by min_tokens past its end"
+
+
+class Owner:
+    """Whoever asked for some sequences. The engine is shared between owners, however many sequences each has."""
+
+    @cached_property
+    def lane(self) -> Lane:
+        """Where its grammars are followed."""
+        return Lane()
 
 
 class Sequence:
@@ -27,14 +40,18 @@ class Sequence:
         table: PageTable,
         tokenizer: Tokenizer,
         transcript: Transcript,
+        owner: Owner,
+        guide: Guide | None = None,
     ) -> None:
         self.number = number  # unique in its engine
+        self.owner = owner  # it may be replaced until the sequence is added to an engine
         self.prompt = prompt
         self.params = params
         self.max_length = max_length
         self.shape = shape  # of its proposals
-        self.tokens = list(prompt)
+        self.tokens = prompt  # the samples share that list until they have a seat
         self.sampler = sampler
+        self.guide = guide
         self._tokenizer = tokenizer
         self.transcript = transcript
         self.logprobs: list[dict[int, Logprob]] = []
@@ -45,6 +62,7 @@ class Sequence:
         self.table = table
         self.cached = 0  # of the prompt, at its first admission
         self.reported = 0  # leading tokens that the speculator knows
+        self.overtakers = 0  # the sequences that have gone ahead while it waited for pages
         self.stats = Stats()
         self.queued_s = 0.0  # until its first admission
         self._arrived_at = time.perf_counter()
@@ -69,7 +87,10 @@ class Sequence:
 
     def admit(self, shared: int) -> None:
         """Starts it, or starts it again, with that many tokens from the prefix cache."""
-        self.reported = len(self.tokens)
+        self.tokens = list(self.tokens)
+        self.reported, self.overtakers = len(self.tokens), 0
+        if self.guide is not None:
+            self.guide.start(self.owner.lane)
         if self.is_scoring:
             del self.prompt_logprobs[1:]
         if not self.queued_s:
@@ -85,7 +106,7 @@ class Sequence:
             if self.finish_reason:
                 break
             if token < 0:
-                self.finish("error", _NO_TOKEN)
+                self.finish("error", self._why_no_token())
                 break
             self.tokens.append(token)
             self.sampler.advance(token)
@@ -103,6 +124,9 @@ class Sequence:
         # The end of a chat's answer may have been held back, in case it began a call. A stop string there counts too.
         cut = self.transcript.close(may_stop=reason in ("stop", "length") and self._may_stop)
         self.finish_reason, self.stop_reason = (reason, cause) if cut is None else ("stop", cut.stop)
+        self.sampler.close()
+        if self.guide is not None:
+            self.guide.close()
 
     def result(self, index: int) -> CompletionOutput:
         wanted = self.params.logprobs is not None
@@ -121,9 +145,20 @@ class Sequence:
     def _may_stop(self) -> bool:
         return len(self.tokens) > self.sampler.rules.first_end
 
+    def _why_no_token(self) -> str:
+        if self.guide is None:
+            return _NO_TOKEN
+        mask = self.guide.mask
+        if mask.failure is not None:
+            return f"the schema or grammar could not be followed: {mask.failure}"
+        return _NO_TOKEN if self._may_end_next else _ALL_BANNED
+
+    @property
+    def _may_end_next(self) -> bool:
+        return len(self.tokens) >= self.sampler.rules.first_end
+
     def _check_end(self, token: int) -> None:
-        rules = self.sampler.rules
-        if token in rules.end_ids:
+        if token in self.sampler.end_ids:
             if self.params.include_stop_str_in_output:
                 self.transcript.push(token, may_stop=False)
             self.finish("stop", token if token in (self.params.stop_token_ids or ()) else None)

@@ -134,7 +134,14 @@ class CpuBackend:
     def bias(self, logits: Floats, biases: Biases) -> None:
         for owner, (tokens, amounts) in enumerate(zip(biases.tokens, biases.amounts, strict=True)):
             rows = np.flatnonzero(biases.owners == owner)
-            logits[rows[:, None], tokens[tokens >= 0]] += amounts[tokens >= 0]
+            # Adding a whole row takes about as long as picking out one token in thirty.
+            if 30 * len(tokens) < logits.shape[1]:
+                logits[rows[:, None], tokens[tokens >= 0]] += amounts[tokens >= 0]
+            elif len(rows):
+                whole = np.zeros(logits.shape[1] + 1, np.float32)  # the padding lands on the last entry
+                whole[tokens] = amounts
+                for row in rows.tolist():
+                    logits[row] += whole[:-1]
 
     def penalize(self, logits: Floats, penalties: Penalties) -> None:
         self._machine.penalize(logits, *penalties)

@@ -1,114 +1,81 @@
-"""Structured output through llguidance: which tokens a grammar allows after each prefix.
-
-Verification and branches need many prefixes at once, and copying a parser is slow. So a prefix is
-a node of a tree, and one parser for each sequence walks to whichever node is asked about.
-"""
+"""Structured output through llguidance: checks grammars, and makes their parsers."""
 
 import functools
-from collections.abc import Callable, Iterable
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from saguaro.errors import OptionError
+from saguaro.sampling.guide import Guide
+from saguaro.sampling.lane import Lane
+from saguaro.sampling.matcher import Matcher
+from saguaro.sampling.prefix import Prefix, Walker
 
 _END = "<|end of grammar|>"
+# Only the verdict on a grammar is kept, under its digest: at most 2 kB each.
+MOST_VERDICTS = 1024
+# A check follows the grammar for up to this many tokens, as long as it leaves no choice.
+_REHEARSED_TOKENS = 4
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer, which it reads only when the first one comes."""
+    """The grammars of one tokenizer, which it reads only when the first one comes. Threads may share it."""
 
     def __init__(self, tokenizer_json: Callable[[], str]) -> None:
-        self._tokenizer_json = tokenizer_json
-        self._compiled = functools.lru_cache(32)(self._compile)
+        self._read_tokenizer = functools.cache(lambda: _for_llguidance(tokenizer_json()))
+        self._reading = threading.Lock()
+        self._problems: OrderedDict[bytes, str | None] = OrderedDict()
 
-    def start(self, lark: str) -> "Prefix":
-        return _Parser(self._compiled(lark), self._tokenizer.eos_token).root
-
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        import llguidance
-        from tokenizers import Tokenizer
-
-        # Its end token is made up, and comes last. Which real ones end a sequence is for the sampler to say.
-        extended = Tokenizer.from_str(self._tokenizer_json())
-        extended.add_special_tokens([_END])
+    def check(self, lark: str) -> None:
+        """Refuses a grammar with which every sample would fail."""
+        digest = hashlib.sha256(lark.encode(errors="surrogatepass")).digest()
         try:
-            return llguidance.LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(_END))
-        except ValueError as error:
-            raise OptionError(f"structured output does not work with this tokenizer: {error}") from None
+            problem = self._problems[digest]
+        except KeyError:
+            problem = self._problems[digest] = self._rehearse(lark)
+            if len(self._problems) > MOST_VERDICTS:
+                self._problems.popitem(last=False)
+        if problem is not None:
+            raise OptionError(f"the schema or grammar cannot be used: {problem}")
 
-    def _compile(self, lark: str) -> Any:
-        import llguidance
+    def guide(self, lark: str) -> Guide:
+        """For the target."""
+        return Guide(self._compiler(lark))
 
-        tokenizer = self._tokenizer
+    def start(self, lark: str, lane: Lane | None = None) -> Prefix:
+        """For a draft."""
+        return Prefix(Walker(self._compiler(lark), lane))
+
+    def _compiler(self, lark: str) -> Callable[[], Matcher]:
+        with self._reading:
+            return functools.partial(Matcher, self._read_tokenizer(), lark)
+
+    def _rehearse(self, lark: str) -> str | None:
         try:
-            matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0)
-            problem = matcher.get_error()
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            reason = problem.splitlines()[0].rpartition("failed to compile JSON schema: ")[2]
-            raise OptionError(f"the schema or grammar cannot be used: {reason:.500}")
-        return matcher
+            matcher = self._compiler(lark)()
+        except UnicodeError as error:
+            return str(error)
+        for _ in range(_REHEARSED_TOKENS):
+            mask = matcher.mask()
+            tokens = np.flatnonzero(mask.allowed(mask.size, ()))
+            if mask.may_end or len(tokens) != 1:
+                break
+            matcher.take(int(tokens[0]))
+        return matcher.failure
 
 
-class Prefix:
-    __slots__ = ("_parser", "length", "parent", "token")
+def _for_llguidance(tokenizer_json: str) -> Any:
+    import llguidance
+    from tokenizers import Tokenizer
 
-    def __init__(self, parser: "_Parser", parent: "Prefix | None", token: int) -> None:
-        self._parser, self.parent, self.token = parser, parent, token
-        self.length: int = 0 if parent is None else parent.length + 1
-
-    def after(self, token: int) -> "Prefix":
-        return Prefix(self._parser, self, token)
-
-    def along(self, tokens: Iterable[int]) -> "Prefix":
-        return functools.reduce(Prefix.after, tokens, self)
-
-    def admits(self, token: int, end_ids: tuple[int, ...]) -> bool:
-        """Whether the token is worth proposing next."""
-        return token in end_ids or self.after(token).is_legal()
-
-    def is_legal(self) -> bool:
-        return self._parser.walk_to(self)
-
-    def allowed(self, vocab: int, end_ids: tuple[int, ...]) -> NDArray[np.bool_]:
-        """Nothing is allowed after an illegal prefix."""
-        mask = np.zeros(vocab, np.bool_)
-        if self.is_legal():
-            bits, may_end = self._parser.next_tokens()
-            mask[: len(bits)] = bits[:vocab]
-            mask[[token for token in end_ids if token < vocab and may_end]] = True
-        return mask
-
-
-class _Parser:
-    def __init__(self, fresh: Any, size: int) -> None:
-        self._fresh, self._size = fresh, size
-        self._matcher = fresh.deep_copy()
-        self.root = Prefix(self, None, -1)
-        self._path = [self.root]  # the prefixes that the matcher has gone through
-
-    def walk_to(self, prefix: Prefix) -> bool:
-        fork, ahead = prefix, []
-        while fork.parent is not None and not (fork.length < len(self._path) and self._path[fork.length] is fork):
-            ahead.append(fork)
-            fork = fork.parent
-        back = len(self._path) - 1 - fork.length
-        # An error lasts, and may have come from a mere guess. Some grammars cannot roll back at all.
-        if (back and not self._matcher.rollback(back)) or self._matcher.is_error():
-            self._matcher, self._path = self._fresh.deep_copy(), [self.root]
-            return self.walk_to(prefix)
-        del self._path[fork.length + 1 :]
-        for step in reversed(ahead):
-            if step.token >= self._size or not self._matcher.try_consume_tokens([step.token]):
-                return False
-            self._path.append(step)
-        return True
-
-    def next_tokens(self) -> tuple[NDArray[np.uint8], bool]:
-        """A flag for each token, and whether the text may end here."""
-        bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        return bits[: self._size], not self._matcher.is_error() and self._matcher.is_accepting()
+    # Its end token is made up, and comes last. Which real ones end a sequence is for the sampler to say.
+    extended = Tokenizer.from_str(tokenizer_json)
+    extended.add_special_tokens([_END])
+    try:
+        return llguidance.LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(_END))
+    except ValueError as error:
+        raise OptionError(f"structured output does not work with this tokenizer: {error}") from None

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from saguaro.errors import OptionError
+from saguaro.sampling.matcher import limits
 
 # Free whitespace would let a model pad its answer for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -67,7 +68,8 @@ def _without_hard_patterns(schema: Any) -> Any:
 def _compiles(schema: Mapping[str, Any]) -> bool:
     from llguidance import LLMatcher
 
-    is_error, _ = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(as_lark({"json": schema})))
+    grammar = LLMatcher.grammar_from_lark(as_lark({"json": schema}))
+    is_error, _ = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits())
     return not is_error
 
 

@@ -1,7 +1,6 @@
 """The places at which the rows of a pass choose a token, and the adjustments that their logits get there."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,8 +8,9 @@ import numpy as np
 
 from saguaro.arrays import Ints
 from saguaro.kv.trees import lineage
-from saguaro.ops.backend import NO_FILTER, Backend, Biases, Draws, Filter, Logits, Paths, Penalties
+from saguaro.ops.backend import NO_FILTER, Backend, Draws, Filter, Logits, Paths, Penalties
 from saguaro.ops.noise import derive_each
+from saguaro.sampling.bias import add_biases
 from saguaro.sampling.state import Sampler, Stream
 
 
@@ -45,8 +45,7 @@ class Sites:
 
 def prepare(backend: Backend, logits: Logits, sites: Sites) -> Draws:
     """Applies bias, then penalties, then bans, in place. Returns the draws that sample each row as the target does."""
-    rules = [sampler.rules for sampler in sites.samplers]
-    _bias(backend, logits, sites.owners, [one.logit_bias for one in rules])
+    add_biases(backend, logits, sites.owners, [sampler.bias for sampler in sites.samplers])
     if any(sampler.history is not None for sampler in sites.samplers):
         backend.penalize(logits, _penalties(sites))
     if any(sampler.parsed is not None for sampler in sites.samplers):
@@ -55,19 +54,8 @@ def prepare(backend: Backend, logits: Logits, sites: Sites) -> Draws:
     lacking = [sampler.rules.first_end - sampler.position for sampler in sites.samplers]
     if max(lacking) > 0:
         early = np.where(sites.depths < np.array(lacking)[sites.owners], sites.owners, -1)
-        _bias(backend, logits, early, [dict.fromkeys(one.end_ids, -math.inf) for one in rules])
+        add_biases(backend, logits, early, [sampler.ban_on_ends for sampler in sites.samplers])
     return _draws(backend, logits, sites)
-
-
-def _bias(backend: Backend, logits: Logits, owners: Ints, by_owner: Sequence[Mapping[int, float]]) -> None:
-    if not any(by_owner):
-        return
-    shape = (len(by_owner), max(map(len, by_owner)))
-    tokens, amounts = np.full(shape, -1), np.zeros(shape, np.float32)
-    for owner, own in enumerate(by_owner):
-        tokens[owner, : len(own)], amounts[owner, : len(own)] = list(own), list(own.values())
-    tokens[tokens >= logits.shape[1]] = -1  # a draft may lack the target's padding tokens
-    backend.bias(logits, Biases(owners, tokens, amounts))
 
 
 def _follow_grammars(backend: Backend, logits: Logits, sites: Sites) -> None:

@@ -1,13 +1,17 @@
 """All that a sequence's next token depends on, apart from the logits."""
 
+import copy
 import enum
+import math
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import msgspec
 
 from saguaro.ops.noise import derive
-from saguaro.sampling.grammar import Grammars
+from saguaro.sampling.bias import Bias
+from saguaro.sampling.prefix import Prefix
 
 
 class Stream(enum.IntEnum):
@@ -65,11 +69,32 @@ class History:
 class Sampler:
     """A sequence's state after its verified tokens. Proposals and branches add only their own few tokens to it."""
 
-    def __init__(self, rules: Rules, prompt: Sequence[int], grammars: Grammars | None = None) -> None:
+    def __init__(self, rules: Rules, prompt: Sequence[int], parsed: Prefix | None = None) -> None:
+        """`parsed` holds a draft to the grammar. The target has a Guide instead, which the verifier follows."""
         self.rules = rules
         self.position = len(prompt)  # of the next token
-        self.history = History(prompt) if rules.penalizes else None
-        self.parsed = grammars.start(rules.grammar) if grammars and rules.grammar is not None else None
+        self.parsed = parsed
+        self.bias = Bias(rules.logit_bias)
+        self.end_ids = frozenset(rules.end_ids)
+        self.ban_on_ends = Bias(dict.fromkeys(rules.end_ids, -math.inf))
+        self._prompt = prompt
+
+    @cached_property
+    def history(self) -> History | None:
+        """Made when it is first needed, so a sample that waits for a seat has none."""
+        return History(self._prompt) if self.rules.penalizes else None
+
+    def with_key(self, key: int) -> "Sampler":
+        """Another sample's, from one that has not been used. They share all that never changes."""
+        sibling = copy.copy(self)
+        sibling.rules = msgspec.structs.replace(self.rules, key=key)
+        return sibling
+
+    def close(self) -> None:
+        """Lets go of what only further tokens would need."""
+        self.history = None
+        if self.parsed is not None:
+            self.parsed.close()
 
     def advance(self, token: int) -> None:
         self.position += 1

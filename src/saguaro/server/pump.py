@@ -10,7 +10,7 @@ from functools import partial
 
 from saguaro.engine.loop import Engine
 from saguaro.engine.record import Round
-from saguaro.engine.sequence import Sequence
+from saguaro.engine.sequence import Owner, Sequence
 from saguaro.server.metrics import Metrics
 from saguaro.server.refusal import Refusal
 
@@ -122,7 +122,9 @@ class Pump:
         return False
 
     def _add(self, job: Job) -> None:
+        owner = Owner()
         for index, sequence in enumerate(job.sequences):
+            sequence.owner = owner
             self._followers[sequence] = _Follower(job, index)
             self._engine.add(sequence)
 

@@ -17,6 +17,8 @@ from saguaro.drafters.proposal import Proposal
 from saguaro.ops.backend import Backend
 from saguaro.ops.cpu import CpuBackend
 from saguaro.sampling.grammar import Grammars
+from saguaro.sampling.lane import Lane
+from saguaro.sampling.prefix import Prefix
 from saguaro.sampling.state import Sampler
 from saguaro.speculation.growth import Grower, Limits
 from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Report, States
@@ -57,11 +59,12 @@ class Proposer:
         self.grower = make_grower(self.forest, CpuBackend())
         self._drafters = [primary, *others]
         self._grammars = grammars
+        self._lanes: dict[str, Lane] = {}  # by grammar, so that the samples of a request share one
         self._numbers: dict[int, int] = {}  # the engine's number of each sequence, to its place in the forest
         self._report = Report()
 
     def open(self, message: Open) -> None:
-        sampler = Sampler(message.rules, message.prompt, self._grammars)
+        sampler = Sampler(message.rules, message.prompt, self._start_grammar(message.rules.grammar))
         for token in message.output:
             sampler.advance(token)
         shape = message.shape
@@ -70,6 +73,7 @@ class Proposer:
         sequence = DraftSequence(message.prompt + message.output, sampler, shape)
         self._numbers[message.sequence] = len(self._numbers)
         self.forest.open(sequence)
+        self._review_lanes()
         self.grower.read_shapes()
         for drafter in self._drafters:
             drafter.open(sequence)
@@ -78,6 +82,8 @@ class Proposer:
         sequence = self.forest.sequences[self._numbers.pop(number)]
         self._numbers = {other: owner for owner, other in enumerate(self._numbers)}
         self.forest.close(sequence)
+        sequence.sampler.close()
+        self._review_lanes()
         self.grower.read_shapes()
         for drafter in self._drafters:
             drafter.close(self.forest, sequence)
@@ -107,9 +113,9 @@ class Proposer:
         )
 
     def catch_up(self, tokens: int, leave: int = 0) -> bool:
-        """Reads up to `tokens` for sequences more than `leave` behind, oldest first. Says whether it read any."""
+        """Reads up to `tokens` for sequences more than `leave` behind, nearest first. Says whether it read any."""
         left = tokens
-        for sequence in self.forest.sequences:
+        for sequence in sorted(self.forest.sequences, key=self.primary.backlog):
             backlog = self.primary.backlog(sequence)
             start_s = time.perf_counter()
             if left and backlog > leave and self.primary.catch_up(sequence, min(left, backlog)):
@@ -183,6 +189,18 @@ class Proposer:
         forest.adopt(outcomes.starts, sent)
         for drafter in self._drafters:
             drafter.adopt(forest, adoptions)
+
+    def _start_grammar(self, lark: str | None) -> Prefix | None:
+        if lark is None or self._grammars is None:
+            return None
+        return self._grammars.start(lark, self._lanes.setdefault(lark, Lane()))
+
+    def _review_lanes(self) -> None:
+        """To be called when a sequence has come or gone."""
+        in_use = {sequence.sampler.rules.grammar for sequence in self.forest.sequences}
+        self._lanes = {lark: lane for lark, lane in self._lanes.items() if lark in in_use}
+        for lane in self._lanes.values():
+            lane.is_alone = len(in_use) == 1
 
     def _walk(self, owner: int, accepted: list[int]) -> list[int]:
         """The root and the nodes of these tokens."""

@@ -38,7 +38,7 @@ MIN_DEADLINE_S = 0.5
 FIRST_PAUSE_S, LONGEST_PAUSE_S, HEALTHY_ROUNDS = 0.1, 60.0, 20
 # A restart may take this long, or several times the first start if that is more.
 MIN_START_S = 60.0
-# A new grammar has to be compiled, and the first one makes the speculator read the tokenizer.
+# The speculator waits a little for a new grammar, and the first one makes it read the tokenizer.
 FIRST_GRAMMAR_S, GRAMMAR_S = 5.0, 1.0
 # A reply may also wait for the target's states to cross a link this slow.
 SLOWEST_BYTES_PER_S = 5e6

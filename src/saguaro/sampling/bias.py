@@ -1,0 +1,37 @@
+"""Amounts that are added to some tokens' logits."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from saguaro.arrays import Ints
+from saguaro.ops.backend import Backend, Biases, Logits
+
+
+class Bias:
+    """It is made once, and the samples of a request share it."""
+
+    def __init__(self, amounts: Mapping[int, float]) -> None:
+        self.tokens: Ints = np.fromiter(amounts, np.int64, len(amounts))
+        self.amounts = np.fromiter(amounts.values(), np.float32, len(amounts))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def add_biases(backend: Backend, logits: Logits, owners: Ints, by_owner: Sequence[Bias]) -> None:
+    """`owners` has each row's place in `by_owner`, or -1. Lists are padded only to others of about their size."""
+    by_size: dict[int, dict[Bias, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for owner, bias in enumerate(by_owner):
+        if bias:
+            by_size[len(bias).bit_length() // 3][bias].append(owner)
+    for group in by_size.values():
+        shape = (len(group), max(map(len, group)))
+        tokens, amounts = np.full(shape, -1), np.zeros(shape, np.float32)
+        places = np.full(len(by_owner) + 1, -1)  # the last entry is for the rows without an owner
+        for place, (bias, its_owners) in enumerate(group.items()):
+            tokens[place, : len(bias)], amounts[place, : len(bias)] = bias.tokens, bias.amounts
+            places[its_owners] = place
+        tokens[tokens >= logits.shape[1]] = -1  # a draft may lack the target's padding tokens
+        backend.bias(logits, Biases(places[owners], tokens, amounts))

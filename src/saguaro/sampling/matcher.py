@@ -1,0 +1,93 @@
+"""One of llguidance's parsers, within fixed limits.
+
+Its lexer is built as the text goes on, and counts its work against the limits. A copy of a parser
+would share that lexer, with its memory, its lock and its errors. So each matcher is compiled afresh.
+"""
+
+import functools
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Taking a token holds Python's lock. After a mask that took this long, it goes a slower way that does not.
+_SLOW_MASK_S = 0.005
+
+
+@functools.cache
+def limits() -> Any:
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        max_items_in_row=20_000,  # an optional property takes four, and a choice one
+        initial_lexer_fuel=250_000,  # about 50 MB of lexer before the first token
+        step_lexer_fuel=200_000,
+        max_lexer_states=250_000,  # a string with a maxLength takes five for each character
+        verbose_errors=False,
+    )
+
+
+class Mask(NamedTuple):
+    """What may come next."""
+
+    bits: bytes = b""  # one for each token
+    size: int = 0  # of the tokenizer
+    may_end: bool = False
+    failure: str | None = None  # why the grammar cannot go on
+
+    def allowed(self, vocab: int, end_ids: NDArray[np.int64] | tuple[int, ...]) -> NDArray[np.bool_]:
+        flags = np.zeros(vocab, np.bool_)
+        count = min(self.size, vocab)
+        flags[:count] = np.unpackbits(np.frombuffer(self.bits, np.uint8), count=count, bitorder="little")
+        if self.may_end:
+            ends = np.asarray(end_ids, np.int64)
+            flags[ends[ends < vocab]] = True
+        return flags
+
+
+class Matcher:
+    """Compiling and `mask` let other Python threads run meanwhile."""
+
+    def __init__(self, tokenizer: Any, lark: str) -> None:
+        from llguidance import LLMatcher
+
+        self._tokenizer = tokenizer
+        self._size: int = tokenizer.eos_token  # which is made up, and comes last
+        self._inner = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits())
+        self._mask_s = 0.0
+
+    @property
+    def failure(self) -> str | None:
+        """An error lasts."""
+        if not self._inner.is_error():
+            return None
+        reason = self._inner.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+        return f"{reason:.500}"
+
+    def mask(self) -> Mask:
+        start_s = time.thread_time()
+        bits = self._inner.compute_bitmask()
+        self._mask_s = time.thread_time() - start_s
+        if (failure := self.failure) is not None:
+            return Mask(failure=failure)
+        return Mask(bits, self._size, self._inner.is_accepting())
+
+    def take(self, token: int) -> None:
+        """For a token that the last mask allowed."""
+        if self._mask_s < _SLOW_MASK_S:
+            self._inner.consume_token(token)
+            return
+        from llguidance import LLExecutor, LLMatcher
+
+        # llguidance lets go of the lock only for two parsers or more. The second is a broken one, which does nothing.
+        idle = LLMatcher(self._tokenizer, "", log_level=0)
+        LLExecutor(1).consume_token_par([(self._inner, token), (idle, token)])
+
+    def try_take(self, token: int) -> bool:
+        """For any token. It says whether that was legal."""
+        return token < self._size and bool(self._inner.try_consume_tokens([token]))
+
+    def take_back(self, tokens: int) -> bool:
+        """Some grammars cannot."""
+        return self._inner.rollback(tokens)
