@@ -69,3 +69,22 @@ def test_prompt_and_completion_are_the_decoding_of_both(prompt, completion):
         transcript.push(token)
     transcript.close()
     assert core.decode(prompt) + transcript.text == core.decode(prompt + completion)
+
+
+@pytest.mark.parametrize("run", [b"", b"\xff", b"\xe2", b"\x82", b"\xe2\x82"])
+def test_a_long_run_without_whole_characters_is_not_decoded_again_and_again(run):
+    pieces, longest = [b"a", run, b"\xe2", b"\x82\xac"], 0
+
+    def decode(tokens):
+        nonlocal longest
+        longest = max(longest, len(tokens))
+        return b"".join(pieces[token] for token in tokens).decode(errors="replace")
+
+    for length in range(200, 260):
+        transcript, tokens = Transcript(decode, [0]), [0, 2, *[1] * length, 3, 2, 3, 0, *[1] * length]
+        longest = 0
+        for token in tokens:
+            transcript.push(token)
+        transcript.close()
+        assert longest < 100
+        assert transcript.text == decode(tokens)

@@ -29,7 +29,7 @@ class Engine:
         self.scheduler = scheduler
         self.speculator = speculator
         self._policy = policy or Policy()
-        self.observers: list[Observer] = [self._policy]
+        self.observers: list[Observer] = [self._policy, scheduler.pass_size]
         self.verifier = verifier
         self._speculating: set[Sequence] = set()  # those that the speculator holds
 

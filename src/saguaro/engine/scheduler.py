@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from saguaro.engine.pass_size import PassSize
 from saguaro.engine.sequence import Owner, Sequence
 from saguaro.engine.shares import prompt_rows, proposal_rows
 from saguaro.engine.waiting import Waiting
 from saguaro.kv.pages import PagePool
 
-# Beside another owner's stream, long prompts get one in this many of a full pass's rows.
-_STRIDE_ONE_IN = 4
 # A sequence that waits for pages lets this many smaller ones go ahead. Then all wait behind it.
 MOST_OVERTAKERS = 32
 
@@ -25,10 +24,12 @@ class Schedule:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_sequences: int, max_rows: int) -> None:
+    def __init__(self, pool: PagePool, max_sequences: int, max_rows: int, least_rows: int | None = None) -> None:
+        """Where passes are slow, prompts get fewer rows in each, down to `least_rows`."""
         self.pool = pool
         self.max_sequences = min(max_sequences, max_rows, pool.seating.seats if pool.seating else max_sequences)
         self._max_rows = max_rows  # in a pass, speculative rows included
+        self.pass_size = PassSize(least_rows or max_rows, max_rows)
         self.waiting = Waiting()
         self.running: list[Sequence] = []  # oldest first
 
@@ -60,9 +61,8 @@ class Scheduler:
     def _share_rows(self, plan: Schedule, wanted: dict[Sequence, int], unread: dict[Sequence, int]) -> None:
         """Proposals may take half the spare rows before prompts do, and what prompts leave."""
         spare = self._max_rows - len(wanted)
-        for_prompts = spare - min(sum(wanted.values()), spare // 2)
-        stride = max(1, self._max_rows // _STRIDE_ONE_IN)
-        plan.chunks = prompt_rows(unread, for_prompts, stride, {sequence.owner for sequence in wanted})
+        for_prompts = min(self.pass_size.rows, spare - min(sum(wanted.values()), spare // 2))
+        plan.chunks = prompt_rows(unread, for_prompts, {sequence.owner for sequence in wanted})
         shares = proposal_rows(wanted, spare - sum(plan.chunks.values()))
         for sequence in wanted:
             # Guesses only ever get pages that are free.

@@ -26,11 +26,11 @@ def proposal_rows(wanted: Mapping[Sequence, int], rows: int) -> dict[Sequence, i
     return given
 
 
-def prompt_rows(unread: Mapping[Sequence, int], rows: int, stride: int, decoding: set[Owner]) -> dict[Sequence, int]:
+def prompt_rows(unread: Mapping[Sequence, int], rows: int, decoding: set[Owner]) -> dict[Sequence, int]:
     """How many tokens each prompt reads. `unread` has the oldest first.
 
     The owner with the least to read goes first. While another waits for a token from this pass,
-    the prompts that do not end in it get `stride` rows together, which keeps the pass short.
+    the prompts that do not end in it fill only half the rows, which keeps the pass short.
     """
     if not unread:
         return {}
@@ -48,7 +48,7 @@ def prompt_rows(unread: Mapping[Sequence, int], rows: int, stride: int, decoding
     unfinished = [sequence for sequence in order if chunks.lacking(sequence)]
     answered = decoding | {sequence.owner for sequence in order if not chunks.lacking(sequence)}
     is_awaited = any(answered - {sequence.owner} for sequence in unfinished)
-    left = stride - sum(chunks.sizes[sequence] for sequence in unfinished) if is_awaited else rows
+    left = rows // 2 - sum(chunks.sizes.values()) if is_awaited else rows
     for sequence in unfinished:
         left -= chunks.extend(sequence, max(0, left))
     return {sequence: size for sequence, size in chunks.sizes.items() if size}

@@ -13,6 +13,7 @@ from saguaro.config import Settings
 from saguaro.engine.driver import Driver
 from saguaro.engine.intake import Intake
 from saguaro.engine.loop import Engine
+from saguaro.engine.pass_size import least_efficient_rows
 from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.trace import Trace
@@ -25,7 +26,7 @@ from saguaro.launch.models import Model, Shelf, foreign_vocabulary, load_tokeniz
 from saguaro.launch.seat import Seat
 from saguaro.launch.siblings import with_sibling
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Layout
+from saguaro.machine.placement import Layout, is_gpu
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.taps import NO_TAPS
 from saguaro.runtime.runner import Runner
@@ -114,7 +115,8 @@ def assemble(
         if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
             speculator.wait_until_ready()
 
-        scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows)
+        least_rows = None if is_gpu(layout.target.device) else least_efficient_rows(target.architecture)
+        scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows, least_rows)
         policy = Policy(choice.costs, may_pause=settings.mode == "auto")
         engine = Engine(scheduler, Verifier(runner, drafting.make_coupling(settings)), speculator, policy)
         engine.observers += [stack.enter_context(closing(trace)) for trace in traces]

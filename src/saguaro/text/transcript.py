@@ -9,6 +9,8 @@ Decode = Callable[[Sequence[int]], str]
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 # How many of the prompt's tokens may be decoded ahead of the first new one.
 _CONTEXT_SIZES = (4, 5, 6, 7, 32, 33, 34, 35)
+# Every token decodes the window again, so a run of tokens without text, or of broken bytes, must not fill it.
+_LONGEST_WINDOW, _KEPT_WINDOW = 64, 16
 
 
 class Transcript:
@@ -44,6 +46,8 @@ class Transcript:
             if context := self._decode(recent):
                 self._window, self._taken = recent, len(context)
             self._clean = len(self._window)
+        if len(self._window) > _LONGEST_WINDOW:
+            self._shorten(decoded)
         return self._cut(may_stop, last=False)
 
     def close(self, may_stop: bool = False) -> Cut | None:
@@ -53,6 +57,19 @@ class Transcript:
         self.text += self._decode(self._window)[self._taken :]
         self._closed = True
         return self._cut(may_stop, last=True)
+
+    def _shorten(self, decoded: str) -> None:
+        """Drops a token without text, or else the start of a run of bytes that can no longer become characters."""
+        if self._decode(self._window[-1:]) == "" and self._decode(self._window[:-1]) == decoded:
+            self._window.pop()
+            self._clean = min(self._clean, len(self._window))
+            return
+        recent = self._window[-_KEPT_WINDOW:]
+        ending = self._decode(recent)
+        if ending and decoded.endswith(ending):
+            dropped = len(decoded) - len(ending)
+            self.text += decoded[self._taken : dropped]
+            self._window, self._taken, self._clean = recent, max(0, self._taken - dropped), 0
 
     def _cut(self, may_stop: bool, last: bool) -> Cut | None:
         cuts = [cut for ending in self._endings if (cut := ending.find(self.text, last))]

@@ -1,0 +1,30 @@
+"""How many rows of prompts a pass may have. A new request has to wait for the pass that is under way."""
+
+from saguaro.engine.record import Round
+from saguaro.models.architecture import Architecture
+
+# A pass that reads prompts should take about this long.
+PASS_S = 0.5
+# On a CPU, this many rows pay for reading a weight.
+_ROWS_FOR_A_WEIGHT = 64
+# Sizes are multiples of this, which fill the kernels' tiles.
+_STEP_ROWS = 16
+
+
+def least_efficient_rows(architecture: Architecture) -> int:
+    """The fewest with which a CPU reads a prompt at about full speed. An expert sees only some of a pass's rows."""
+    return _ROWS_FOR_A_WEIGHT * max(1, round(architecture.parameters / architecture.active_parameters))
+
+
+class PassSize:
+    """Follows the time of the last pass, since a row costs more the further it lies in its prompt."""
+
+    def __init__(self, least_rows: int, most_rows: int) -> None:
+        self._least_rows, self._most_rows = min(least_rows, most_rows), most_rows
+        self.rows = self._least_rows
+
+    def observe(self, round: Round) -> None:
+        # The time of a small pass says little about a row's.
+        if 2 * round.prefill_rows >= self._least_rows and round.verify_s > 0:
+            fitting = int(PASS_S * round.rows / round.verify_s) // _STEP_ROWS * _STEP_ROWS
+            self.rows = max(self._least_rows, min(self._most_rows, fitting))
