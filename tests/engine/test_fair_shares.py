@@ -85,7 +85,7 @@ def test_a_short_request_passes_a_long_prompt_and_keeps_moving():
     short = rig.add([1] * 20, replace(LONG, max_tokens=5))
     assert rounds_until_finished(rig, short) == 5
     run(rig, 1)
-    assert [round.prefill_rows for round in rig.rounds] == [64, 64, 32, 32, 32, 32, 32, 64]
+    assert [round.prefill_rows for round in rig.rounds] == [64, 64, 32, 31, 31, 31, 31, 64]
     rounds_until_finished(rig, long)
     assert long.sequences[0].output == solo([2] * 1000, ONE)
 
@@ -113,7 +113,7 @@ def test_rounds_and_aborts_do_not_look_through_the_queue(monkeypatch):
         seen = []
         with monkeypatch.context() as patch:
             patch.setattr(Sequence, "__eq__", lambda one, other: seen.append(1) or one is other)
-            patch.setattr(Owner, "__hash__", lambda owner: seen.append(1) or id(owner))
+            patch.setattr(Owner, "__hash__", lambda owner: seen.append(1) or object.__hash__(owner))
             run(rig, 3)
             for request in requests[-20:]:
                 rig.engine.scheduler.remove(request.sequences[0])
@@ -129,6 +129,7 @@ def test_slow_passes_get_fewer_rows():
         size.observe(SimpleNamespace(prefill_rows=rows, rows=rows, verify_s=seconds))
         sizes.append(size.rows)
     assert sizes == [64, 256, 128, 128, 64]
+    assert [size.rows_for(unread) for unread in (70, 90)] == [70, 64]
 
 
 def test_samples_that_wait_share_their_prompt_and_their_options():

@@ -1,3 +1,4 @@
+import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st

@@ -23,6 +23,10 @@ class PassSize:
         self._least_rows, self._most_rows = min(least_rows, most_rows), most_rows
         self.rows = self._least_rows
 
+    def rows_for(self, unread: int) -> int:
+        """A few last tokens are not worth a pass of their own."""
+        return unread if unread <= self.rows + _STEP_ROWS else self.rows
+
     def observe(self, round: Round) -> None:
         # The time of a small pass says little about a row's.
         if 2 * round.prefill_rows >= self._least_rows and round.verify_s > 0:

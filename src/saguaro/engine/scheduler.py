@@ -61,7 +61,8 @@ class Scheduler:
     def _share_rows(self, plan: Schedule, wanted: dict[Sequence, int], unread: dict[Sequence, int]) -> None:
         """Proposals may take half the spare rows before prompts do, and what prompts leave."""
         spare = self._max_rows - len(wanted)
-        for_prompts = min(self.pass_size.rows, spare - min(sum(wanted.values()), spare // 2))
+        for_prompts = spare - min(sum(wanted.values()), spare // 2)
+        for_prompts = min(for_prompts, self.pass_size.rows_for(sum(unread.values())))
         plan.chunks = prompt_rows(unread, for_prompts, {sequence.owner for sequence in wanted})
         shares = proposal_rows(wanted, spare - sum(plan.chunks.values()))
         for sequence in wanted:
