@@ -155,6 +155,10 @@ def test_taking_a_token_without_the_lock_gives_the_same_masks(monkeypatch):
     assert masks() == usual and usual[-1].may_end
 
 
+def test_python_waits_for_a_lane_before_it_exits():
+    assert not Lane().submit(threading.current_thread).result().daemon
+
+
 def test_a_draft_gives_up_a_grammar_whose_tokens_are_slow(monkeypatch):
     monkeypatch.setattr("saguaro.sampling.lane.PATIENCE_S", 60.0)
     root = Grammars(TOKENIZER.as_json).start(as_lark(AMBIGUOUS), Lane())

@@ -18,7 +18,7 @@ _SHARE_IN_COMPANY, _SHARE_ALONE = 0.1, 0.8
 _SLOW_S = 0.02
 _SLOW_NICENESS = 10
 # A thread that has had nothing to do for this long ends. The next task starts another.
-_IDLE_S = 1.0
+_IDLE_S = 0.1
 
 _Result = TypeVar("_Result")
 
@@ -41,7 +41,8 @@ class Lane:
         with self._lock:
             self._tasks.put((task, future))
             if not self._has_thread:
-                threading.Thread(target=self._run, name="grammar", daemon=True).start()
+                # Python must wait for it at exit: a daemon thread that returns from llguidance then would crash.
+                threading.Thread(target=self._run, name="grammar", daemon=False).start()
                 self._has_thread = True
         return future
 
