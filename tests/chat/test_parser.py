@@ -1,9 +1,6 @@
 """Each format's output, cut at every position."""
 
 import json
-import os
-import random
-import time
 
 import pytest
 from hypothesis import example, given, settings
@@ -14,6 +11,7 @@ from saguaro.chat import formats
 from saguaro.chat.formats import FORMATS, GEMMA, HARMONY, HERMES, LFM, LLAMA, MISTRAL, PLAIN, QWEN_XML
 from saguaro.chat.parser import Reading, ReplyParser
 from saguaro.chat.tools import Tool
+from tests.fuzzing import fuzz, fuzzer
 
 TYPES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"anyOf": [{"type": "object"}, {"type": "null"}]}}
 TOOLS = {name: Tool.read({"name": name, "parameters": {"properties": TYPES}}) for name in ("tide", "get-time")}
@@ -108,6 +106,12 @@ def test_without_tools_a_call_is_text_and_a_prompt_may_open_the_reasoning():
     assert however_cut(f"x\n</think>\n\n{reply}", reading) == [thought("x"), text(reply)]
 
 
+@pytest.mark.filterwarnings("error")
+def test_half_of_a_surrogate_pair_before_another_backslash_is_kept():
+    reply = r'<tool_call>{"name": "tide", "arguments": {"s": "\ud83c\d and on"}}</tool_call>'
+    assert however_cut(reply, Reading(HERMES, TOOLS)) == [("tide", r'{"s": "\\ud83c\\d and on"}')]
+
+
 MARKS = sorted({mark for one in FORMATS for marks in one.marks for mark in marks[:2]} | {"</parameter>", '<|"|>'})
 STRINGS = st.lists(st.sampled_from([*MARKS, " ", "\n", "\\", '"', "'", "é🌵", "}", "x"]), max_size=5).map("".join)
 OBJECTS = st.dictionaries(
@@ -144,21 +148,39 @@ def test_a_call_that_is_cut_short_is_never_whole_and_its_text_is_kept(own):
             assert blocks["text"] == reply[:end]
 
 
+REPLIES = [reply for _, reply, _ in CASES]
+SCRAPS = ["[" * 60, "\\u12", "\\ud83c", "\\U0011ffff", "\\x0", "1e999", "9" * 5000, "\0", "\x85", "٣", "'''", *MARKS]
+
+
+def spliced(rng):
+    """A reply with parts of others put in. Now and then a part repeats, as when a model is stuck."""
+    reply = rng.choice(REPLIES)
+    for _ in range(rng.randrange(4)):
+        other = rng.choice(REPLIES)
+        part = other[rng.randrange(len(other)) :][: rng.choice([1, 3, 99])]
+        part = rng.choices([part, rng.choice(SCRAPS), part * (5000 // len(part))], [75, 24, 1])[0]
+        at = rng.randrange(len(reply) + 1)
+        reply = reply[:at] + part + reply[at + rng.randrange(4) :]
+    return reply
+
+
+def any_reading(rng):
+    own = rng.choice([PLAIN, *FORMATS])
+    unusual = [{"open_thinking": own.thinking}, {"continues": True}, {"bare_calls": False}, {"tools": {}}]
+    return Reading(own, **{"tools": TOOLS} | (rng.choice(unusual) if rng.random() < 0.2 else {}))
+
+
+@fuzzer
 def test_fuzzed_replies():
-    """Spliced replies of all formats. SAGUARO_FUZZ_S=600 is the long form."""
-    rng, until = random.Random(0), time.monotonic() + float(os.environ.get("SAGUARO_FUZZ_S", 0))
-    replies, rounds = [reply for _, reply, _ in CASES] + ["[" * 60, "\\u12", "1e999", "9" * 5000], 0
-    while rounds < 1500 or time.monotonic() < until:
-        rounds += 1
-        reply = rng.choice(replies)
-        for _ in range(rng.randrange(4)):
-            other, at = rng.choice(replies), rng.randrange(len(reply) + 1)
-            start = rng.randrange(len(other))
-            reply = reply[:at] + other[start : start + rng.choice([1, 3, 99])] + reply[at + rng.randrange(4) :]
-        reading = Reading(rng.choice(FORMATS), TOOLS)
+    def trial(rng):
+        reply, reading = spliced(rng), any_reading(rng)
         cuts = sorted(rng.randrange(len(reply) + 1) for _ in range(9))
         blocks = parsed([reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)], reading)
         assert blocks == parsed([reply], reading), reply
-        for name, arguments in blocks:
+        for name, content in blocks:
+            encoded = content.encode()  # half of a surrogate pair could not be sent
             if name in (*TOOLS, "broken"):
-                assert isinstance(from_json(arguments, allow_partial=name == "broken"), dict), reply
+                assert isinstance(from_json(encoded, allow_partial=name == "broken"), dict), reply
+        return frozenset(name for name, _ in blocks)
+
+    assert frozenset.union(*fuzz(trial, 1500)) == {"text", "reasoning", "broken", *TOOLS}

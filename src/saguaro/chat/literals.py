@@ -16,6 +16,7 @@ _BRACKETS = {"[": "]", "(": ")"}
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", '"': '"', "'": "'", "\\": "\\", "/": "/"}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+_HEX_ESCAPE = re.compile(r"[xuU][0-9a-fA-F]+(\\u[0-9a-fA-F]{4})?")
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"[^:=,{}\[\]()<>\n]*")
 # A client sends a call back inside a request, whose own nesting is limited.
@@ -146,6 +147,8 @@ def _unescape(cursor: Cursor) -> Waiting[str]:
     escape = yield from cursor.ahead(1 + _HEX_DIGITS[letter])
     if re.fullmatch("u[dD][89abAB]..", escape):  # the first half of a surrogate pair
         escape = yield from cursor.ahead(2 * len(escape) + 1)
+    if not _HEX_ESCAPE.fullmatch(escape):
+        return "\\"
     try:
         units = f"\\{escape}".encode("ascii").decode("unicode_escape")
         character = units.encode("utf-16", "surrogatepass").decode("utf-16")
