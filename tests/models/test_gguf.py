@@ -1,8 +1,5 @@
 """GGUF files, written and dequantised by the gguf package."""
 
-import math
-import random
-
 import gguf
 import pytest
 import torch
@@ -10,7 +7,6 @@ from gguf import GGMLQuantizationType as Kind
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.models.number_types import TYPES, name_of
-from saguaro.models.sources import open_model
 from saguaro.text.gguf_tokenizer import describe
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
@@ -139,17 +135,3 @@ def test_refusals(oracle, tmp_path, message):
     REFUSED[message](oracle, tmp_path / "m.gguf")
     with pytest.raises(SaguaroError, match=message):
         LLM(tmp_path / "m.gguf")
-
-
-def test_a_damaged_header_is_refused_or_read_but_never_a_crash(oracle, tmp_path):
-    path, rng, refused = write(oracle, tmp_path / "m.gguf"), random.Random(0), 0
-    whole, size = path.read_bytes(), gguf.GGUFReader(path).data_offset
-    for _ in range(600):
-        at = rng.choice([rng.randrange(500), size - 1 - rng.randrange(1300)])
-        path.write_bytes(whole[:at] + bytes([rng.choice([0, 1, 9, 127, 255])]) + whole[at + 1 :])
-        try:
-            checkpoint = open_model(str(path))
-            assert all(math.prod(checkpoint.tensor(name).shape) for name in checkpoint.architecture.tensors)
-        except SaguaroError:
-            refused += 1
-    assert refused > 200

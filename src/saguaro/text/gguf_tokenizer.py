@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from saguaro.errors import ModelError
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+# In characters. Finding the merges that make a token takes the square of its length.
+_LONGEST_TOKEN = 4096
 
 # A file only names its rule for cutting text into words. These are the patterns of each model's tokenizer.json.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -46,28 +49,66 @@ _RULES = (
 _SPLITTING = {name: rule for rule in _RULES for name in rule.names.split()}
 
 
+class _Settings(msgspec.Struct):
+    """The keys under `tokenizer.ggml`."""
+
+    model: str
+    tokens: list[str]
+    token_type: list[int] = []  # for each token
+    scores: list[float] = []  # for each token of SentencePiece
+    merges: list[str] | None = None
+    pre: str | None = None
+    bos_token_id: int = -1  # a negative id stands for none
+    eos_token_id: int = -1
+    add_bos_token: bool | int | None = None
+    add_space_prefix: bool | int | None = None
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ModelError(f"its metadata is damaged: {fault}; fetch the file again")
+
+
+def _read(metadata: Mapping[str, Any]) -> _Settings:
+    given = {
+        name: metadata[key] for name in _Settings.__struct_fields__ if (key := f"tokenizer.ggml.{name}") in metadata
+    }
+    try:
+        own = msgspec.convert(given, _Settings)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"tokenizer.ggml has a missing or bad setting: {error}; use the model's safetensors") from None
+    own.token_type = own.token_type or [_NORMAL] * len(own.tokens)
+    _require(len(own.token_type) == len(own.tokens), "there is not one type for each token")
+    _require(max(map(len, own.tokens), default=0) <= _LONGEST_TOKEN, f"a token has over {_LONGEST_TOKEN} characters")
+    return own
+
+
 def describe(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of transformers' PreTrainedTokenizerFast."""
-    own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if own.get("model") not in ("gpt2", "llama", "gemma4"):
-        raise ModelError(f"the kind {own.get('model')!r} is not supported; use the model's safetensors")
-    tokens: list[str] = own["tokens"]
-    kinds = own.get("token_type") or [1] * len(tokens)
+    if (model := metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama", "gemma4"):
+        raise ModelError(f"the kind {model!r:.100} is not supported; use the model's safetensors")
+    own = _read(metadata)
+    tokens, kinds = own.tokens, own.token_type
     # Unused tokens only pad the embedding.
     vocab = {text: token for token, text in enumerate(tokens) if kinds[token] != _UNUSED}
-    core, starts_with_bos = _byte_level(own, vocab) if own["model"] == "gpt2" else (_sentencepiece(own, vocab), True)
+    core, starts_with_bos = _byte_level(own, vocab) if model == "gpt2" else (_sentencepiece(own, vocab), True)
     added = [
         (text, kind) for text, kind in zip(tokens, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
     core.add_tokens([AddedToken(text, normalized=False, special=kind != _USER_DEFINED) for text, kind in added])
 
-    ids = {kind: own[f"{kind}_token_id"] for kind in ("bos", "eos") if f"{kind}_token_id" in own}
+    ids = {kind: token for kind, token in (("bos", own.bos_token_id), ("eos", own.eos_token_id)) if token >= 0}
+    for kind, token in ids.items():
+        _require(token < len(tokens), f"{kind}_token_id is outside the vocabulary")
+    if own.add_bos_token is not None:
+        starts_with_bos = bool(own.add_bos_token)
     # Early files of Gemma 4 wrongly say that it has none.
-    if (own.get("add_bos_token", starts_with_bos) or own["model"] == "gemma4") and "bos" in ids:
+    if (starts_with_bos or model == "gemma4") and "bos" in ids:
         bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
         core.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[bos])
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     templates = {name: metadata[key] for name, key in keys.items() if key in metadata}
+    _require(all(isinstance(template, str) for template in templates.values()), "a chat template is no text")
     return {
         "tokenizer_object": core,
         "chat_template": templates if "tool_use" in templates else templates.get("default"),
@@ -77,20 +118,20 @@ def describe(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def table(metadata: Mapping[str, Any]) -> tuple[dict[int, str], frozenset[int], frozenset[int]]:
     """The tokens by id, those of them that are added, and those of the added ones that are control tokens."""
-    tokens: list[str] = metadata["tokenizer.ggml.tokens"]
-    kinds = list(enumerate(metadata.get("tokenizer.ggml.token_type") or [1] * len(tokens)))
+    own = _read(metadata)
+    kinds = list(enumerate(own.token_type))
     control = frozenset(token for token, kind in kinds if kind in (_UNKNOWN, _CONTROL))
     added = control | {token for token, kind in kinds if kind == _USER_DEFINED}
-    return {token: tokens[token] for token, kind in kinds if kind != _UNUSED}, added, control
+    return {token: own.tokens[token] for token, kind in kinds if kind != _UNUSED}, added, control
 
 
-def _byte_level(own: Mapping[str, Any], vocab: dict[str, int]) -> tuple[Tokenizer, bool]:
-    if own.get("pre") not in _SPLITTING:
+def _byte_level(own: _Settings, vocab: dict[str, int]) -> tuple[Tokenizer, bool]:
+    if own.pre not in _SPLITTING:
         raise ModelError(
-            f"the pre-tokenizer {own.get('pre')!r} is not supported; use a newer conversion or the model's safetensors"
+            f"the pre-tokenizer {own.pre!r:.100} is not supported; use a newer conversion or the model's safetensors"
         )
-    _, patterns, like_llama3 = _SPLITTING[own["pre"]]
-    core = Tokenizer(models.BPE(vocab, _merges(own), ignore_merges=like_llama3))
+    _, patterns, like_llama3 = _SPLITTING[own.pre]
+    core = Tokenizer(models.BPE(vocab, _merges(own, vocab), ignore_merges=like_llama3))
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
@@ -99,13 +140,10 @@ def _byte_level(own: Mapping[str, Any], vocab: dict[str, int]) -> tuple[Tokenize
     return core, like_llama3
 
 
-def _sentencepiece(own: Mapping[str, Any], vocab: dict[str, int]) -> Tokenizer:
-    core = Tokenizer(
-        models.BPE(
-            vocab, _merges(own) if own["model"] == "gemma4" else _merges_by_score(own, vocab), byte_fallback=True
-        )
-    )
-    prefixed = bool(own.get("add_space_prefix", own["model"] == "llama"))
+def _sentencepiece(own: _Settings, vocab: dict[str, int]) -> Tokenizer:
+    merges = _merges(own, vocab) if own.model == "gemma4" else _merges_by_score(own, vocab)
+    core = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    prefixed = own.model == "llama" if own.add_space_prefix is None else bool(own.add_space_prefix)
     core.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(_SPACE)] * prefixed, normalizers.Replace(" ", _SPACE)]
     )
@@ -114,12 +152,18 @@ def _sentencepiece(own: Mapping[str, Any], vocab: dict[str, int]) -> Tokenizer:
     return core
 
 
-def _merges(own: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [merge.partition(" ")[::2] for merge in own["merges"]]
+def _merges(own: _Settings, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    _require(own.merges is not None, "it has no merges")
+    merges = [merge.partition(" ")[::2] for merge in own.merges or []]
+    # The tokenizers package may panic on such a merge, which no `except Exception` catches.
+    are_known = all(left in vocab and right in vocab and left + right in vocab for left, right in merges)
+    _require(are_known, "a merge joins or makes a token that is not in the vocabulary")
+    return merges
 
 
-def _merges_by_score(own: Mapping[str, Any], vocab: dict[str, int]) -> list[tuple[str, str]]:
+def _merges_by_score(own: _Settings, vocab: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the token of the highest score, which is this list in order."""
-    ranked = sorted(vocab, key=lambda text: -own["scores"][vocab[text]])
+    _require(len(own.scores) >= len(own.tokens), "there is not a score for each token")
+    ranked = sorted(vocab, key=lambda text: -own.scores[vocab[text]])
     cuts = ((text[:cut], text[cut:]) for text in ranked for cut in range(1, len(text)))
     return [cut for cut in cuts if cut[0] in vocab and cut[1] in vocab]

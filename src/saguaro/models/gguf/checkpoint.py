@@ -98,9 +98,11 @@ class GgufCheckpoint(Checkpoint):
 def read_contents(name: str, headers: Sequence[Header], rope_divisors: list[float] | None = None) -> Contents:
     """Refuses whatever cannot run. It needs nothing but the headers, so it can come before a download."""
     try:
-        return _read_contents(headers, rope_divisors)
+        with bad_settings_explained():
+            return _read_contents(headers, rope_divisors)
     except ModelError as error:
-        raise ModelError(f"{name}: {error}") from None
+        # The message may quote a damaged value of any length.
+        raise ModelError(f"{name}: {error!s:.600}") from None
 
 
 def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None) -> Contents:
@@ -113,9 +115,8 @@ def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None)
     family = find_family(kind, lambda one: one.gguf_architectures)
     own = Config({key.removeprefix(f"{kind}."): value for key, value in metadata.items() if key.startswith(f"{kind}.")})
     file = GgufFile(own, {key: entry.shape for key, entry in entries.items()})
-    with bad_settings_explained():
-        common = common_config(file, rope_divisors)
-        config = Config(common | dict(family.gguf_config(file, common)), family.defaults)
+    common = common_config(file, rope_divisors)
+    config = Config(common | dict(family.gguf_config(file, common)), family.defaults)
     architecture = describe(family, config)
 
     def indexed(shape: Architecture) -> TensorIndex:

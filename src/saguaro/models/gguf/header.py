@@ -13,12 +13,18 @@ from saguaro.errors import ModelError
 from saguaro.models.entries import Entry
 from saguaro.models.files import first_bytes
 from saguaro.models.number_types import gguf_type
+from saguaro.options import is_whole
 
 MAGIC = b"GGUF"
 # By type number. 8 is a string and 9 an array.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# Far above any real file's. Without them a damaged count would read gigabytes of weights as metadata.
+_MOST_BYTES = 128 << 20
+_MOST_VALUES = 1 << 22  # in all arrays together
+_MOST_NAMES = 1 << 16  # of keys, and of tensors
+_MOST_DIMENSIONS = 8  # of a tensor, and of an array
 
 
 class Header(NamedTuple):
@@ -27,30 +33,49 @@ class Header(NamedTuple):
 
 
 class _Reader:
+    """Raises OverflowError for whatever passes the end of the data, or a limit."""
+
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data, self.at = data, len(MAGIC)
+        self._end = min(len(data), _MOST_BYTES)
+        self._values_left = _MOST_VALUES
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{count}{code}")
         self.at += layout.size
+        if self.at > self._end:
+            raise OverflowError
         return layout.unpack_from(self._data, self.at - layout.size)
+
+    def count(self, code: str, most: int) -> int:
+        count: int = self.numbers(code)[0]
+        if count > most:
+            raise OverflowError
+        return count
 
     def string(self) -> str:
         start = self.at + _LENGTH.size
         self.at = start + _LENGTH.unpack_from(self._data, self.at)[0]
-        if self.at > len(self._data):
+        if self.at > self._end:
             raise OverflowError
         return self._data[start : self.at].decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
+    def value(self, kind: int, depth: int = 0) -> Any:
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
             return self.numbers(_SCALARS[kind])[0]
-        [kind], [count] = self.numbers("I"), self.numbers("Q")
-        return (
-            list(self.numbers(_SCALARS[kind], count)) if kind in _SCALARS else [self.value(kind) for _ in range(count)]
-        )
+        if depth == _MOST_DIMENSIONS:
+            raise OverflowError
+        [kind], count = self.numbers("I"), self.count("Q", self._values_left)
+        self._values_left -= count
+        if kind in _SCALARS:
+            return list(self.numbers(_SCALARS[kind], count))
+        return [self.value(kind, depth + 1) for _ in range(count)]
+
+    def shape(self) -> tuple[int, ...]:
+        """A file has the innermost size first."""
+        return self.numbers("Q", self.count("I", _MOST_DIMENSIONS))[::-1]
 
 
 def read_header(path: Path) -> Header:
@@ -69,13 +94,14 @@ def parse_header(path: Path, data: bytes | mmap.mmap) -> Header | None:
     try:
         if (version := read.numbers("I")[0]) not in (2, 3):
             raise ModelError(f"{path} is GGUF of version {version} or big-endian; only versions 2 and 3 are read")
-        tensors, keys = read.numbers("Q", 2)
+        tensors, keys = read.count("Q", _MOST_NAMES), read.count("Q", _MOST_NAMES)
         metadata = {read.string(): read.value(*read.numbers("I")) for _ in range(keys)}
         table: list[tuple[Any, ...]] = [
-            (read.string(), read.numbers("Q", *read.numbers("I"))[::-1], *read.numbers("I"), *read.numbers("Q"))
-            for _ in range(tensors)
+            (read.string(), read.shape(), *read.numbers("I"), *read.numbers("Q")) for _ in range(tensors)
         ]
-        start = read.at + -read.at % int(metadata.get("general.alignment", 32))
-    except (struct.error, ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
+    except (struct.error, OverflowError, KeyError):
         return None
+    if not is_whole(alignment := metadata.get("general.alignment", 32)) or alignment < 1:
+        raise ModelError(f"{path} is damaged: general.alignment is no whole number above 0; fetch it again")
+    start = read.at + -read.at % alignment
     return Header(metadata, {name: Entry(path, shape, gguf_type(kind), start + at) for name, shape, kind, at in table})

@@ -116,4 +116,4 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        raise ModelError(f"{name}: {error}") from None
+        raise ModelError(f"{name}: {error!s:.600}") from None
