@@ -14,7 +14,7 @@ from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.state import Rules
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, DraftStep, Open, Pace, Propose, Ready, Reply, States
+from saguaro.speculation.messages import Close, Closed, DraftStep, Open, Pace, Propose, Ready, Reply, States
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, Freedom
 
@@ -53,6 +53,10 @@ def read_hello(frame: bytes) -> Hello:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise SpeculatorError("this connection has not been greeted") from None
     _require(0 < hello.vocab <= _MOST_TOKENS, "a vocabulary of an impossible size")
+    # A tokenizer may have a few more tokens than its model.
+    known = hello.vocabulary
+    every = (known.tokens, known.added, known.control, known.ends)
+    _require(all(_are_tokens(tokens, _MOST_TOKENS) for tokens in every), "an impossible token in the vocabulary")
     return hello
 
 
@@ -80,6 +84,8 @@ class EngineEnd:
     def receive(self, timeout_s: float | None) -> Any:
         message = self._channel.receive(timeout_s)
         try:
+            if isinstance(message, Reply | Closed):
+                _require(message.held_pages >= 0, "an impossible count")
             if isinstance(message, Reply):
                 self._check(message)
                 _move_to_our_clock(message.report.steps)
