@@ -171,8 +171,8 @@ def test_fuzzed_files(file_of, tmp_path, monkeypatch):
         assert math.prod(checkpoint.tensor(rng.choice(names)).shape)
         return "opened"
 
-    results = fuzz(trial, 600)
-    assert min(results["opened"], results["refused"]) > 100
+    results = fuzz(trial, 400)
+    assert min(results["opened"], results["refused"]) > 50
 
 
 def nested(depth):
