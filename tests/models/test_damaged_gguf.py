@@ -35,7 +35,7 @@ OTHER_KEYS = [
     *("{}.rope.dimension_count", "{}.rope.scaling.type", "{}.rope.scaling.factor", "{}.expert_weights_scale"),
     *("{}.rope.scaling.yarn_attn_factor", "{}.rope.scaling.yarn_beta_fast", "{}.final_logit_softcapping"),
 ]
-OTHER_TENSORS = ["rope_freqs.weight", "output.weight", "blk.0.attn_q.bias", "blk.9.nextn.enorm.weight", "blk.x.nextn.a"]
+OTHER_TENSORS = ["rope_freqs.weight", "output.weight", "blk.0.attn_q.bias", "blk.x.nextn.eh_proj.weight"]
 
 
 class Row(NamedTuple):
@@ -205,6 +205,13 @@ def test_a_width_too_large_to_count(file_of, tmp_path):
     file = file_of("lfm2")
     with pytest.raises(ModelError, match="missing or bad setting"):
         use(file._replace(metadata=file.metadata | {"lfm2.embedding_length": 2**63}).save(tmp_path / "m.gguf"))
+
+
+def test_a_head_whose_block_has_no_number(file_of, tmp_path):
+    file = file_of("qwen3.5")
+    head = file._replace(table=[Row("blk.nextn.eh_proj.weight", [1], Kind.F32, 0)])
+    with pytest.raises(ModelError, match="missing or bad setting"):
+        use(head.save(tmp_path / "head.gguf"), lambda: open_model(file.save(tmp_path / "m.gguf")))
 
 
 @pytest.mark.parametrize(

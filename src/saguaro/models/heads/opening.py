@@ -8,6 +8,7 @@ from typing import Any
 from saguaro.errors import ModelError
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.entries import Entry
+from saguaro.models.family import bad_settings_explained
 from saguaro.models.files import INDEX, SINGLE_FILE, read_json, weight_files
 from saguaro.models.folder import FolderCheckpoint
 from saguaro.models.gguf.checkpoint import GgufCheckpoint
@@ -58,7 +59,7 @@ def open_head_folder(name: str, folder: Path, repository: Repository | None, tar
 def open_head_file(name: str, path: Path, target: Checkpoint) -> HeadCheckpoint:
     header = read_header(path)
     kind = header.metadata.get("general.architecture")
-    with _explained(name):
+    with _explained(name), bad_settings_explained():
         described = mtp.describe_in_gguf(target.family, target.architecture)
         require_equal("architecture", kind, target.family.gguf_architectures[0])
         first_block = min(int(key.split(".")[1]) for key in header.entries if mtp.is_mtp_key(key))
