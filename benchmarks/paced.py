@@ -23,10 +23,10 @@ from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.launch.capacity import GPU_ROWS, Capacity
 from saguaro.launch.drafting import DraftSetup
-from saguaro.launch.speculators import local_speculator
+from saguaro.launch.speculators import SpeculatorKind, local_speculator
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Place
+from saguaro.machine.placement import ON_CPU, Place
 from saguaro.request import SamplingParams
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.remote import RemoteSpeculator
@@ -59,6 +59,7 @@ class PacedBlockDrafter(heads.LosesWhenLate, BlockDrafter):
         super().__init__(runner, SharedNoise(), runner.vocab, GPU_ROWS)
 
 
+_SPECULATORS = {"ar": SpeculatorKind.NONE, "sd": SpeculatorKind.INLINE, "ssd": SpeculatorKind.PROCESS}
 _DRAFTERS = {"model": PacedDrafter, "head": PacedHeadDrafter, "block": PacedBlockDrafter}
 
 
@@ -94,7 +95,7 @@ def measure(
     recorded = read_scored(path)
     replay, source = Replay(recorded), f"benchmarks.paced:{_DRAFTERS[drafter].__name__}"
     settings = Settings("paced", source, threads=1, draft_threads=1, **options)
-    layout = placement.side_by_side(settings, Hardware.detect(), ("cpu", "cpu"))
+    layout = placement.side_by_side(settings, Hardware.detect(), ON_CPU)
     # The stand-in uses no device. Naming one gives the speculator a GPU's bite of prompt.
     place, capacity = Place("cuda:0", 1, layout.draft.cpus), Capacity(4096, max(batches), POOL_TOKENS, None, GPU_ROWS)
     target, costs = _target_and_costs(replay, drafter)
@@ -104,7 +105,7 @@ def measure(
     params = SamplingParams(temperature=temperature, seed=0, max_tokens=replay.length, repetition_penalty=penalty)
     points = []
     setup = DraftSetup(settings, source, place, capacity, replay.vocab)
-    with local_speculator(replace(layout, mode=settings.mode), setup) as speculator:
+    with local_speculator(_SPECULATORS[settings.mode], setup) as speculator:
         if isinstance(speculator, RemoteSpeculator):
             speculator.wait_until_ready()
         for batch in batches:

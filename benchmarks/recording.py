@@ -61,7 +61,7 @@ class Pair:
 
     @staticmethod
     def load(target: str, draft: str, shape: Shape) -> "Pair":
-        place = placement.taking_turns(Settings(target), Hardware.detect(), ("cpu", "cpu")).target
+        place = placement.taking_turns(Settings(target), Hardware.detect(), placement.ON_CPU).target
         backend, checkpoint = placement.make_backend(place, "auto"), open_model(target)
         big, small = (
             Runner(load_decoder(source, backend, precision), backend, make_pool(POOL_TOKENS, POOL_TOKENS // 2))

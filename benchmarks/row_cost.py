@@ -9,14 +9,14 @@ from saguaro.config import Settings
 from saguaro.launch.capacity import Capacity
 from saguaro.launch.models import open_target, target_model
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import taking_turns
+from saguaro.machine.placement import ON_CPU, taking_turns
 
 
 class Decoding:
     def __init__(self, name: str, context: int, room: int) -> None:
         settings = Settings(name)
         model = target_model(settings, open_target(settings), "cpu", {})
-        place = taking_turns(settings, Hardware.detect(), ("cpu", "cpu")).target
+        place = taking_turns(settings, Hardware.detect(), ON_CPU).target
         self._runner = model.runner(place, model.pool(Capacity.for_one(context + room)))
         self._table, self._rng = self._runner.pool.table(), random.Random(0)
         self._table.reserve(context + room)

@@ -61,7 +61,7 @@ def replaying(settings: Settings, shelf: Shelf) -> Iterator[Assembly]:
     """An engine in the mode that the settings name. Both models run in full, but accept as the pattern says."""
     release_memory()
     arrange = placement.side_by_side if settings.mode == "ssd" else placement.taking_turns
-    layout = arrange(settings, Hardware.detect(), (str(settings.device), str(settings.draft_device)))
+    layout = arrange(settings, Hardware.detect(), placement.Devices(str(settings.device), str(settings.draft_device)))
     os.environ[replay.SETTINGS_VARIABLE] = msgspec.json.encode(settings).decode()
     os.environ[replay.PLACE_VARIABLE] = msgspec.json.encode(layout.draft).decode()
     with assemble(replace(settings, draft=replay.drafter_for(settings, layout.draft)), shelf) as parts:

@@ -3,34 +3,33 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from saguaro.errors import OptionError
 from saguaro.options import Options, flag, one_of, option, real, whole
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES
 
 
-def _source(value: Any) -> str:
+def _source(value: object) -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name.strip():
         raise ValueError("a hub id or a path")
     return name
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("text")
     return value.strip()
 
 
-def check_address(value: Any) -> str:
+def check_address(value: object) -> str:
     match = re.fullmatch(r"(?:tcp://)?(\[[\da-fA-F:.]+\]|[\w.-]+):(\d{1,5})", str(value))
     if not match or int(match[2]) > 65535:
         raise ValueError("an address like tcp://host:port")
     return f"tcp://{match[1]}:{match[2]}"
 
 
-def _device(value: Any) -> str:
+def _device(value: object) -> str:
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(value)):
         raise ValueError("cpu, cuda, cuda:N or mps")
     return "cuda:0" if str(value) == "cuda" else str(value)
@@ -95,7 +94,9 @@ class Settings(Options):
     enable_prefix_caching: bool = option(True, flag, "Reuse the KV of prompts that start alike.")
     revision: str | None = option(None, _text, "The target's branch, tag or commit on the hub.")
     draft_revision: str | None = option(None, _text, "The draft's.")
-    hf_token: str | None = option(None, _text, "For gated models; by default HF_TOKEN or the saved login.")
+    hf_token: str | None = option(
+        None, _text, "For gated models; by default HF_TOKEN or the saved login.", is_secret=True
+    )
     chat_template: str | None = option(None, _source, "A Jinja file, or the template itself, in place of the model's.")
     allow_control_tokens: bool = option(False, flag, "Let the text of a chat message spell control tokens.")
     trace: str | None = option(None, _source, "Write a timeline to this file, for Perfetto.")

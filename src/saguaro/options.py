@@ -15,9 +15,9 @@ from saguaro.errors import OptionError
 Check = Callable[[Any], Any]
 
 
-def option(default: Any, check: Check, help: str) -> Any:
-    """A dataclass field. None is legal wherever it is the default."""
-    return dataclasses.field(default=default, metadata={"check": check, "help": help})
+def option(default: Any, check: Check, help: str, *, is_secret: bool = False) -> Any:
+    """A dataclass field. None is legal wherever it is the default. A secret is never shown."""
+    return dataclasses.field(default=default, repr=not is_secret, metadata={"check": check, "help": help})
 
 
 class Options:
@@ -38,7 +38,8 @@ class Options:
             try:
                 object.__setattr__(self, field.name, field.metadata["check"](value))
             except ValueError as error:
-                raise OptionError(f"{field.name} must be {error}, not {value!r:.80}") from None
+                given = f", not {value!r:.80}" if field.repr else ""
+                raise OptionError(f"{field.name} must be {error}{given}") from None
 
 
 def _fields(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
@@ -87,7 +88,8 @@ def names_class(name: str) -> bool:
 def one_of(*choices: str, or_class: bool = False) -> Check:
     def check(value: Any) -> str:
         if not isinstance(value, str) or not (value in choices or (or_class and names_class(value))):
-            raise ValueError("one of " + ", ".join(choices) + ", or module:Class" * or_class)
+            others = ", or module:Class" if or_class else ""
+            raise ValueError(f"one of {', '.join(choices)}{others}")
         return value
 
     return check

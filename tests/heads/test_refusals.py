@@ -10,7 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from saguaro import LLM, SaguaroError
 from saguaro.config import Settings
-from saguaro.launch.arrangement import Pair
+from saguaro.launch.fitting import Machine, fits_of
+from saguaro.launch.resolve import resolve
+from saguaro.machine.hardware import Hardware
+from saguaro.machine.placement import devices
 from saguaro.models.gguf.names import pick
 from saguaro.models.heads.opening import has_mtp_head
 from saguaro.models.sources import open_model
@@ -89,17 +92,6 @@ def test_a_sharded_model_is_not_read_to_find_its_head(oracle_of, tmp_path):
         assert has_mtp_head(open_model(str(folder))) == has_head
 
 
-def test_the_kept_states_count_against_the_hosts_memory(oracle_of, monkeypatch):
-    monkeypatch.setattr("saguaro.launch.arrangement.free_bytes", lambda device, _: 1e6 if device == "cpu" else 1e10)
-    eagle, assistant = oracle_of("eagle3"), oracle_of("assistant")
-    capacity = Pair(Settings(eagle.model, eagle.draft), 1, {}).capacity(("cuda:0", "cuda:0"))
-    assert 0 < capacity.kv_tokens * 3 * 48 * 2 <= 1e6
-
-    monkeypatch.setattr("saguaro.machine.gpus.gpu_count", lambda: 2)
-    monkeypatch.setattr("saguaro.machine.gpus.problem_of", lambda gpu, backend: None)
-    assert Pair(Settings(assistant.model, assistant.draft), 1, {}).options() == [("cuda:0", "cuda:0")]
-
-
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -133,3 +125,19 @@ def test_an_mtp_file_is_not_taken_for_a_model():
     names = ["m-Q8_0.gguf", "MTP/mtp-m-Q8_0.gguf"]
     assert pick(names, "Q8_0") == pick(names, None) == names[:1]
     assert pick(names, "mtp-m-Q8_0") == pick(names, "mtp-Q8_0") == names[1:]
+
+
+def fits_on_two_gpus(oracle):
+    settings = Settings(oracle.model, oracle.draft)
+    machine = Machine(Hardware.detect(), devices(settings, 2), lambda device: 1e6 if device == "cpu" else 1e10)
+    with resolve(settings, {}) as resolved:
+        return fits_of(resolved, machine)
+
+
+def test_the_kept_states_count_against_the_hosts_memory(oracle_of):
+    capacity = fits_on_two_gpus(oracle_of("eagle3"))["cuda:0", "cuda:0"].capacity
+    assert 0 < capacity.kv_tokens * 3 * 48 * 2 <= 1e6
+
+
+def test_a_head_that_reads_the_targets_cache_stays_on_its_device(oracle_of):
+    assert list(fits_on_two_gpus(oracle_of("assistant"))) == [("cuda:0", "cuda:0")]

@@ -10,7 +10,7 @@ from saguaro import SaguaroError
 from saguaro.config import Settings
 from saguaro.launch.assembly import assemble
 from saguaro.server import run
-from saguaro.server.service import Site
+from saguaro.server.service import ServerSettings
 from tests import tiny
 from tests.processes import wait_for
 
@@ -45,7 +45,7 @@ def serving(settings, **site):
     with run.bind("127.0.0.1", 0) as listener, assemble(settings) as parts:
         listener.listen()
         server, served = (
-            run.Server(parts, Site("tiny", settings.model, **site)),
+            run.Server(parts, ServerSettings("tiny", settings.model, **site)),
             Served(f"http://127.0.0.1:{listener.getsockname()[1]}", parts),
         )
 

@@ -13,7 +13,7 @@ from saguaro.kv.batch import TOKEN
 from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Footprint, fit
 from saguaro.machine.hardware import Core, Hardware, available_memory_bytes
-from saguaro.machine.placement import devices
+from saguaro.machine.placement import ON_CPU, devices
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 from saguaro.tuning import probe
@@ -21,7 +21,7 @@ from saguaro.tuning.choice import candidates, choose
 from tests import tiny
 from tests.rig import TableRunner
 
-AUTO, CPU = Settings("target", "draft"), [("cpu", "cpu")]
+AUTO, CPU = Settings("target", "draft"), [ON_CPU]
 
 
 def machine(fast, slow=0, smt=False, quota=math.inf):

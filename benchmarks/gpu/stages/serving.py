@@ -18,7 +18,7 @@ from saguaro.config import Settings
 from saguaro.launch.assembly import Assembly
 from saguaro.launch.models import Shelf
 from saguaro.server.run import Server, bind
-from saguaro.server.service import Site
+from saguaro.server.service import ServerSettings
 
 _LOOPBACK = "127.0.0.1"
 
@@ -50,7 +50,7 @@ def _time_serving(settings: Settings, size: Size, shelf: Shelf, clients: Executo
 @contextmanager
 def _served(parts: Assembly) -> Iterator[str]:
     """Runs the server in a thread, and gives its address."""
-    server = Server(parts, Site("benchmark", parts.settings.model))
+    server = Server(parts, ServerSettings("benchmark", parts.settings.model))
     with bind(_LOOPBACK, 0) as listener:
         # A client that comes before the server is up then waits for it.
         listener.listen()

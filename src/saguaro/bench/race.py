@@ -69,7 +69,7 @@ def line_up(
     equal = [everywhere(mode) for mode in modes]
     tables = {EQUAL: [*equal, *(local(name, **changes) for name, changes in variants.items()), *others]}
     if "ssd" in modes and len(modes) > 1 and not settings.speculator:
-        same = {"threads": target.threads} if on[0] == "cpu" else {}
+        same = {"threads": target.threads} if on.target == "cpu" else {}
         fixed = [mode for mode in modes if mode != "auto"]
         tables[PAPER] = [everywhere(mode) if mode == "ssd" else local(mode, mode=mode, **same) for mode in fixed]
     return Lineup(tables, equal[0])

@@ -34,11 +34,11 @@ def serve(
     require("server", "saguaro serve")
     from saguaro.launch.assembly import assemble
     from saguaro.server import run
-    from saguaro.server.service import Site
+    from saguaro.server.service import ServerSettings
 
-    site = Site(served_model_name or model, model, api_key, max_queue, origins, log_requests)
+    server_settings = ServerSettings(served_model_name or model, model, api_key, max_queue, origins, log_requests)
     with run.bind(host, port) as listener, assemble(checked, on_loss=output.die) as parts:
-        run.Server(parts, site).run_on(listener)
+        run.Server(parts, server_settings).run_on(listener)
 
 
 def _origins(given: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""From settings to objects: placement, assembly and child processes."""
+"""Starting an engine: resolve the settings, plan, and build. `assembly.py` runs those three steps."""

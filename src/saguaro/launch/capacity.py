@@ -59,10 +59,14 @@ class Footprint:
 
     def fixed_bytes(self, seats: int, length: int) -> int:
         """All but the pages of verified tokens. A GPU takes its memory at once, and a CPU only what is written."""
-        on_gpu = is_gpu(self.device)
-        own = replace(self, window=min(self.window, length), branch_tokens=self.branch_tokens * on_gpu)
+        own = replace(self, window=min(self.window, length))
+        if is_gpu(self.device):
+            seating = own.seating(seats, GPU_ROWS, LEAST_RESUME_POINTS)
+        else:
+            own = replace(own, branch_tokens=0)
+            seating = own.seating(seats, pass_rows=0, points=0)
         total = own.weight_bytes + own.branch_tokens * own.kv_bytes_per_token
-        if seating := own.seating(seats, GPU_ROWS * on_gpu, LEAST_RESUME_POINTS * on_gpu):
+        if seating:
             total += seating.recent_pages(PAGE_SIZE) * PAGE_SIZE * own.recent_bytes_per_token
             total += seating.states * own.state_bytes
         return total
@@ -136,10 +140,11 @@ def _seats(settings: Settings, length: int, models: list[Footprint], free_bytes:
         loaded = [one for one in models[:count] if one.device == model.device]
         needed = sum(one.fixed_bytes(1, length) + PAGE_SIZE * one.kv_bytes_per_token for one in loaded)
         if needed > free_bytes[model.device]:
+            remedies = "quantization, tensor_parallel_size" if is_gpu(model.device) else "quantization"
             raise CapacityError(
                 f"{model.name} is too large for the memory: the weights need {needed / 1e9:.1f} GB "
                 f"on {model.device}, and {free_bytes[model.device] / 1e9:.1f} GB are free; "
-                f"try quantization{', tensor_parallel_size' * is_gpu(model.device)} or a smaller model"
+                f"try {remedies} or a smaller model"
             )
     beside_one = _bytes_left(models, free_bytes, 1, length)
 
@@ -192,23 +197,23 @@ def fit(settings: Settings, max_positions: int, models: list[Footprint], free_by
                 f"{name} is {getattr(settings, name)}, but the free memory holds the KV of {most} tokens"
             )
 
-    contexts, points = max_sequences, 0
+    contexts = max_sequences
+    points = 0
     if settings.enable_prefix_caching:
         contexts = max(contexts, GPU_CONTEXTS if any(map(is_gpu, left)) else CPU_CONTEXTS)
         # On a GPU, resume points take their memory from the pages, but never from those that were asked for.
         asked = max(settings.kv_cache_tokens or length, settings.max_model_len or 0)
-        spare = {device: left[device] - asked * per_token[device] * is_gpu(device) for device in left}
+        spare = left | {device: left[device] - asked * per_token[device] for device in left if is_gpu(device)}
         points = _resume_points(models, spare, contexts)
         for model in models:
-            left[model.device] -= (points - LEAST_RESUME_POINTS) * model.resume_point_bytes * is_gpu(model.device)
+            if is_gpu(model.device):
+                left[model.device] -= (points - LEAST_RESUME_POINTS) * model.resume_point_bytes
 
     usual = min(int(left[device] // per_token[device] * (1 if is_gpu(device) else KV_SHARE)) for device in left)
     room = max(usual, settings.max_model_len or PAGE_SIZE)
     kv_tokens = settings.kv_cache_tokens or min(room, contexts * (length + PAGE_SIZE))
     max_rows = max(GPU_ROWS if is_gpu(models[0].device) else CPU_ROWS, 2 * max_sequences)
     capacity = Capacity(min(length, kv_tokens), max_sequences, kv_tokens, None, max_rows)
-    return (
-        replace(capacity, retention=_retention(models, capacity, points))
-        if settings.enable_prefix_caching
-        else capacity
-    )
+    if not settings.enable_prefix_caching:
+        return capacity
+    return replace(capacity, retention=_retention(models, capacity, points))

@@ -75,11 +75,13 @@ class DraftSetup(msgspec.Struct, frozen=True):
     vocab: int  # the target's
     tokenizer: str | None = None  # a checkpoint to take it from, should a grammar need it
     foreign: Vocabulary | None = None  # the target's, where the draft has another
+    takes_shortcuts: bool = False  # whether n-grams stand in for the model where they match well
 
 
 def branch_tokens(settings: Settings) -> int:
     """The KV slots that every sequence's branches need, beyond whatever the target holds."""
-    shape, sequences = proposal_shape(settings), settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
+    shape = proposal_shape(settings)
+    sequences = settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
     width = shape.width if shape.fixed_depth else 1
     # A sequence on its own gets the largest budget, and no step has more rows than a pass.
     rows = min(GPU_ROWS, max(MOST_BUDGET, sequences * (settings.cache_budget or USUAL_BUDGET) * width))
@@ -106,19 +108,19 @@ def make_coupling(settings: Settings) -> Coupling:
 def make_planner(name: str, vocab: int) -> NodePlanner:
     if name == "probability":
         return ProbabilityPlanner(CpuBackend())
-    return ChainPlanner((_CHAIN_PLANNERS.get(name) or plugins.load(name, Planner))(), vocab)
+    planner_class = _CHAIN_PLANNERS.get(name) or plugins.load(name, Planner)
+    return ChainPlanner(planner_class(), vocab)
 
 
 def make_inline(setup: DraftSetup, model: Model | None, target: Runner | None = None) -> InlineSpeculator:
-    # Whoever names the mode gets the draft that they named, and nothing else.
-    drafter = _drafter(setup, model, takes_shortcuts=setup.settings.mode == "auto", target=target)
+    drafter = _drafter(setup, model, target)
     grower = _grower_for(drafter, plans=False)
     proposer = Proposer(drafter, candidates_of(setup.settings), grammars=_grammars(setup), make_grower=grower)
     return InlineSpeculator(proposer, setup.capacity.max_rows)
 
 
 def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator:
-    # On a CPU a longer step would keep the verifier waiting. On a GPU it takes hardly longer.
+    # The draft reads prompts in small chunks, as the verifier may have to wait for one. A GPU reads more in that time.
     prefill_tokens = (GPU_ROWS if is_gpu(setup.place.device) else CPU_ROWS) // 8
     drafter = _drafter(setup, model)
     return ahead_of(drafter, setup.settings, setup.vocab, setup.capacity.max_rows, prefill_tokens, _grammars(setup))
@@ -135,7 +137,8 @@ def ahead_of(
     planner = make_planner(settings.fan_out, vocab)
     fast_name = "ngram" if settings.backup == "auto" else settings.backup
     fast = None if fast_name == "draft" else _modelless(fast_name, vocab)
-    others, grower = [fast] if fast else [], _grower_for(drafter, plans=True)
+    others = [fast] if fast else []
+    grower = _grower_for(drafter, plans=True)
     proposer = Proposer(drafter, candidates_of(settings), others, grammars, planner.sees_trees, grower)
     freedom = freedom_of(settings, "ssd", trees=proposer.grows_trees, reads_states=bool(drafter.taps))
     return AheadSpeculator(proposer, planner, fast, freedom, most_rows, prefill_tokens)
@@ -152,15 +155,15 @@ def _grower_for(drafter: NodeDrafter, plans: bool) -> Callable[[Forest, Backend]
     return Grower
 
 
-def _drafter(
-    setup: DraftSetup, model: Model | None, takes_shortcuts: bool = False, target: Runner | None = None
-) -> NodeDrafter:
+def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = None) -> NodeDrafter:
     if not is_model(setup.source):
         return _modelless(setup.source, setup.vocab)
     settings, capacity = setup.settings, setup.capacity
     model = model or draft_model(settings, open_draft(settings, setup.source), setup.place.device)
     runner = model.runner(setup.place, model.pool(capacity, branch_tokens(settings)), target)
-    coupling, vocab, most_rows = make_coupling(settings), setup.vocab, min(capacity.max_rows, MOST_DRAFT_PASS_ROWS)
+    coupling = make_coupling(settings)
+    vocab = setup.vocab
+    most_rows = min(capacity.max_rows, MOST_DRAFT_PASS_ROWS)
     match runner:
         case SteppingRunner():
             return HeadDrafter(runner, coupling, vocab, most_rows)
@@ -173,14 +176,17 @@ def _drafter(
 
         return RolloutDrafter(runner, vocab, most_rows, candidates_of(settings))
     if setup.foreign is None:
-        return (ShortcutDrafter if takes_shortcuts else ModelDrafter)(runner, coupling, vocab, most_rows)
-    kind = ShortcutTranslatingDrafter if takes_shortcuts else TranslatingDrafter
-    return kind(runner, coupling, vocab, most_rows, load_translation(setup.foreign, model.checkpoint))
+        same_vocabulary = ShortcutDrafter if setup.takes_shortcuts else ModelDrafter
+        return same_vocabulary(runner, coupling, vocab, most_rows)
+    translating = ShortcutTranslatingDrafter if setup.takes_shortcuts else TranslatingDrafter
+    return translating(runner, coupling, vocab, most_rows, load_translation(setup.foreign, model.checkpoint))
 
 
 def _grammars(setup: DraftSetup) -> Grammars | None:
-    name, token = setup.tokenizer, setup.settings.hf_token
-    return Grammars(lambda: tokenizer_json(open_model(name, token=token).tokenizer_source)) if name else None
+    name = setup.tokenizer
+    if not name:
+        return None
+    return Grammars(lambda: tokenizer_json(open_model(name, token=setup.settings.hf_token).tokenizer_source))
 
 
 def _modelless(name: str, vocab: int) -> NodeDrafter:

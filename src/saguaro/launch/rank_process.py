@@ -14,7 +14,7 @@ def main() -> None:
     channel.expect(Invitation)
     invitation = channel.receive(None)
     channel.send(True)
-    follow(invitation.settings, invitation.seat, invitation.port)
+    follow(invitation.settings, invitation.info, invitation.port)
 
 
 if __name__ == "__main__":

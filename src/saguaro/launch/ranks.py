@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import msgspec
 from torch import distributed
@@ -19,10 +19,10 @@ from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import PAGE_SIZE, PagePool, Seating
 from saguaro.launch.child import ChildChannel
 from saguaro.launch.models import Model, Shelf, open_target, target_model
-from saguaro.launch.seat import Seat
+from saguaro.launch.rank_info import RankInfo
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Place
+from saguaro.machine.placement import Devices, Place
 from saguaro.models.taps import Taps
 from saguaro.parallel.group import Group
 from saguaro.parallel.runner import Pass, ShardRunner
@@ -36,11 +36,11 @@ _LOOPBACK = "127.0.0.1"
 
 class Invitation(msgspec.Struct):
     settings: Settings
-    seat: Seat
+    info: RankInfo
     port: int
 
 
-class Build(msgspec.Struct, tag=True):
+class NewRunner(msgspec.Struct, tag=True):
     """Replaces a rank's runner."""
 
     place: Place  # of all the ranks on rank 0's host
@@ -50,10 +50,10 @@ class Build(msgspec.Struct, tag=True):
 
 
 class Team:
-    """Rank 0's hold on the others. `on_loss` is called from another thread."""
+    """The other ranks, as rank 0 commands them. `on_loss` is called from another thread."""
 
-    def __init__(self, settings: Settings, seat: Seat, on_loss: Callable[[RankError], None]) -> None:
-        self._seat = seat
+    def __init__(self, settings: Settings, info: RankInfo, on_loss: Callable[[RankError], None]) -> None:
+        self._info = info
         children: list[ChildChannel] = []
 
         def on_end(error: RankError | None) -> None:
@@ -63,8 +63,11 @@ class Team:
                 on_loss(error)
 
         try:
-            store, address = _torchrun_store() if seat.by_torchrun else (_invite(settings, seat, children), _LOOPBACK)
-            self._group = Group(store, 0, seat.size, address, on_end)
+            if info.by_torchrun:
+                store, address = _torchrun_store()
+            else:
+                store, address = _invite(settings, info, children), _LOOPBACK
+            self._group = Group(store, 0, info.size, address, on_end)
         except BaseException:
             on_end(None)
             raise
@@ -76,8 +79,8 @@ class Team:
 
     def runner(self, model: Model, place: Place, pool: PagePool) -> Runner:
         """It takes the place of any earlier one."""
-        self._group.broadcast(msgspec.msgpack.encode(Build(place, pool.pages, pool.seating, model.taps)))
-        return ShardRunner(*model.loaded(place.of_rank(0, self._seat.local_size)), pool, self._group, model.taps)
+        self._group.broadcast(msgspec.msgpack.encode(NewRunner(place, pool.pages, pool.seating, model.taps)))
+        return ShardRunner(*model.loaded(place.of_rank(0, self._info.local_size)), pool, self._group, model.taps)
 
 
 def _close(group: Group, owner: int) -> None:
@@ -85,16 +88,16 @@ def _close(group: Group, owner: int) -> None:
         group.close()
 
 
-def _invite(settings: Settings, seat: Seat, children: list[ChildChannel]) -> Any:
+def _invite(settings: Settings, info: RankInfo, children: list[ChildChannel]) -> distributed.Store:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = distributed.TCPStore(
         _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    for rank in range(1, seat.size):
+    for rank in range(1, info.size):
         children.append(ChildChannel("saguaro.launch.rank_process", bool))
-        children[-1].send(Invitation(settings, replace(seat, rank=rank, local_rank=rank), port))
+        children[-1].send(Invitation(settings, replace(info, rank=rank, local_rank=rank), port))
     for rank, child in enumerate(children, 1):
         try:
             child.receive(None)
@@ -103,7 +106,7 @@ def _invite(settings: Settings, seat: Seat, children: list[ChildChannel]) -> Any
     return store
 
 
-def _torchrun_store() -> tuple[Any, str | None]:
+def _torchrun_store() -> tuple[distributed.Store, str | None]:
     """The store, and this host's address on the way to it: a host's own name often resolves to loopback."""
     store, _, _ = next(distributed.rendezvous("env://"))
     family, _, _, _, master = socket.getaddrinfo(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])[0]
@@ -112,32 +115,38 @@ def _torchrun_store() -> tuple[Any, str | None]:
         return store, None if "GLOO_SOCKET_IFNAME" in os.environ else route.getsockname()[0]
 
 
-def follow(settings: Settings, seat: Seat, port: int = 0) -> NoReturn:
+def follow(settings: Settings, info: RankInfo, port: int = 0) -> NoReturn:
     """The whole life of a rank other than 0. The process ends with the group."""
-    store, address = _torchrun_store() if seat.by_torchrun else (distributed.TCPStore(_LOOPBACK, port), _LOOPBACK)
+    if info.by_torchrun:
+        store, address = _torchrun_store()
+    else:
+        store, address = distributed.TCPStore(_LOOPBACK, port), _LOOPBACK
     try:
-        group = Group(store, seat.rank, seat.size, address, _leave)
+        group = Group(store, info.rank, info.size, address, _leave)
     except RankError as error:
         _leave(error)
     try:
-        _obey(settings, seat, group)
+        _obey(settings, info, group)
     except RankError as error:
         group.wait()  # the pulse knows whether rank 0 closed the group
         _leave(error)
     except SaguaroError as error:
-        _leave(RankError(f"rank {seat.rank}: {error}"))
+        _leave(RankError(f"rank {info.rank}: {error}"))
 
 
-def _obey(settings: Settings, seat: Seat, group: Group) -> NoReturn:
-    orders, shelf = msgspec.msgpack.Decoder(Build | Pass | Changes), Shelf()
+def _obey(settings: Settings, info: RankInfo, group: Group) -> NoReturn:
+    orders = msgspec.msgpack.Decoder(NewRunner | Pass | Changes)
+    shelf = Shelf()
     runner = None
     while True:
         match orders.decode(group.broadcast()):
-            case Build(place, pages, seating, taps):
-                if seat.rank != seat.local_rank:  # another host, with cores of its own
-                    place = placement.taking_turns(settings, Hardware.detect(), (place.device, place.device)).target
-                own, runner = place.of_rank(seat.local_rank, seat.local_size), None
-                model = target_model(settings, open_target(settings), own.device, shelf, seat.rank)
+            case NewRunner(place, pages, seating, taps):
+                if info.rank != info.local_rank:  # another host, with cores of its own
+                    on = Devices(place.device, place.device)
+                    place = placement.taking_turns(settings, Hardware.detect(), on).target
+                own = place.of_rank(info.local_rank, info.local_size)
+                runner = None  # frees the old cache before the new one is made
+                model = target_model(settings, open_target(settings), own.device, shelf, info.rank)
                 runner = ShardRunner(*model.loaded(own), pool_of(pages, PAGE_SIZE, None, seating), group, taps)
             case order:
                 assert runner is not None
@@ -149,4 +158,4 @@ def _leave(error: RankError | None) -> NoReturn:
     if error is not None:
         logger.error("Error: %s", error)
     sys.stdout.flush()
-    os._exit(error is not None)
+    os._exit(0 if error is None else 1)

@@ -1,11 +1,11 @@
 """draft="auto": the target's own MTP head, or else the small model of its family, known by its vocabulary."""
 
 import logging
-from dataclasses import replace
 
 from saguaro.config import Settings
 from saguaro.errors import ModelError
-from saguaro.launch.models import open_draft, open_target
+from saguaro.launch.models import open_draft
+from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.heads.opening import has_mtp_head
 
 logger = logging.getLogger(__name__)
@@ -14,13 +14,11 @@ logger = logging.getLogger(__name__)
 LEAST_RATIO = 2.5
 
 
-def with_sibling(settings: Settings) -> Settings:
-    if settings.draft != "auto" or settings.mode == "ar" or settings.speculator:
-        return settings
-    target = open_target(settings)
+def sibling_of(target: Checkpoint, settings: Settings) -> str:
+    """The name of a draft. It is ngram where no model will do."""
     if settings.load_format != "dummy" and has_mtp_head(target):
         logger.info("The draft is the model's own MTP head.")
-        return replace(settings, draft="mtp")
+        return "mtp"
     name, parameters = target.family.siblings.get(target.architecture.vocab, ("", 0))
     try:
         if not name:
@@ -31,6 +29,6 @@ def with_sibling(settings: Settings) -> Settings:
         draft.fetch(before_download=lambda: logger.info("Fetching the draft %s.", name))
     except ModelError as error:
         logger.info("The draft is ngram, since %s.", error)
-        return replace(settings, draft="ngram")
+        return "ngram"
     logger.info("The draft is %s.", name)
-    return replace(settings, draft=name)
+    return name

@@ -13,6 +13,7 @@ from saguaro.launch.models import draft_model, load_vocabulary, open_draft, taps
 from saguaro.machine import placement
 from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
+from saguaro.machine.placement import Devices
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.sources import open_model
 from saguaro.speculation import worker
@@ -27,10 +28,11 @@ class Service:
         """`settings.model` is the draft, and `device` and `threads` are its own. A head needs its `target`."""
         self._settings = settings = replace(settings, draft=settings.model, draft_revision=settings.revision)
         drafting.check_plugins(settings)
-        device = usable_devices(settings)[0][0]
-        self._place = placement.taking_turns(settings, Hardware.detect(), (device, device)).draft
+        device = usable_devices(settings)[0].target
+        self._place = placement.taking_turns(settings, Hardware.detect(), Devices(device, device)).draft
         self._target = open_model(target, token=settings.hf_token) if target else None
-        self._model, self._capacity = None, Capacity(0, 0, 0, None)
+        self._model = None
+        self._capacity = Capacity(0, 0, 0, None)
         if drafting.is_model(settings.model):
             checkpoint = open_draft(settings, settings.model, self._target_of_head)
             if taps_of(checkpoint).reads_cache:
@@ -45,7 +47,8 @@ class Service:
     def draft_for(self, hello: Hello, listener: Listener) -> NoReturn:
         settings = replace(self._settings, coupling=hello.coupling, saguaro_c=hello.saguaro_c)
         # A grammar needs the target's tokenizer. Without it the draft ignores grammars, and only guesses worse.
-        tokenizer, foreign = self._target, None
+        tokenizer = self._target
+        foreign = None
         if self._model is not None:
             draft = self._model.checkpoint
             if taps_of(draft):

@@ -1,6 +1,7 @@
 """Puts the speculator in its place: this thread, a thread of its own, a child process or another host."""
 
 import contextlib
+import enum
 import secrets
 import socket
 import threading
@@ -15,7 +16,7 @@ from saguaro.launch import drafting
 from saguaro.launch.child import ChildChannel
 from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.models import Model, load_vocabulary
-from saguaro.machine.placement import Layout, make_backend
+from saguaro.machine.placement import make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.runtime.runner import Runner
 from saguaro.speculation import protocol, worker
@@ -28,21 +29,35 @@ from saguaro.speculation.speculator import NoSpeculator, Speculator
 _THREAD_END_S = 5.0
 
 
+class SpeculatorKind(enum.StrEnum):
+    NONE = "none"  # plain decoding
+    INLINE = "inline"  # drafts in the engine's thread, in turns with the target
+    THREAD = "thread"  # drafts ahead, on the target's GPU
+    PROCESS = "process"  # drafts ahead, in a child process
+    REMOTE = "remote"  # drafts ahead, on another host
+
+
 @contextlib.contextmanager
 def local_speculator(
-    layout: Layout, setup: DraftSetup, draft: Model | None = None, target: Callable[[], Runner] | None = None
+    kind: SpeculatorKind,
+    setup: DraftSetup,
+    draft: Model | None = None,
+    start_target: Callable[[], Runner] | None = None,
 ) -> Iterator[Speculator]:
     """`draft` saves loading the weights again, where they are to run in this process.
 
-    `target` is started first only where the two take turns, since the draft may then read its cache.
+    The target is started first only where the two take turns, since the draft may then read its cache.
     """
     speculator: Speculator = NoSpeculator()
-    if layout.mode == "sd":
-        speculator = drafting.make_inline(setup, draft, target() if target else None)
-    elif layout.mode == "ssd":
-        # Two processes on one GPU would only take turns.
-        start = partial(_ThreadChannel, setup, draft) if layout.shares_gpu else partial(_start_child, setup)
-        speculator = RemoteSpeculator(start)
+    match kind:
+        case SpeculatorKind.INLINE:
+            speculator = drafting.make_inline(setup, draft, start_target() if start_target else None)
+        case SpeculatorKind.THREAD:
+            speculator = RemoteSpeculator(partial(_ThreadChannel, setup, draft))
+        case SpeculatorKind.PROCESS:
+            speculator = RemoteSpeculator(partial(_start_child, setup))
+    # Weights that only the probe needed must not live as long as this context.
+    del draft
     try:
         yield speculator
     finally:
@@ -55,7 +70,8 @@ def distant_speculator(settings: Settings, target: Checkpoint) -> Iterator[Remot
     from saguaro.speculation.network import EngineChannel, Keys, numeric
 
     assert settings.speculator is not None
-    keys, address = Keys.needed_for(settings.speculator), numeric(settings.speculator)
+    keys = Keys.needed_for(settings.speculator)
+    address = numeric(settings.speculator)
     shape = target.architecture
     hello = protocol.Hello(
         version=protocol.VERSION,

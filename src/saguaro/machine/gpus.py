@@ -19,7 +19,8 @@ def usable_devices(settings: Settings, local_ranks: int = 1) -> list[Devices]:
     allowed = placement.devices(settings, gpu_count(), local_ranks)
 
     def used_by(on: Devices) -> list[str]:
-        return [*(Place(on[0], 1).of_rank(rank, local_ranks).device for rank in range(local_ranks)), on[1]]
+        ranks = [Place(on.target, 1).of_rank(rank, local_ranks) for rank in range(local_ranks)]
+        return [*(place.device for place in ranks), on.draft]
 
     gpus = sorted({device for on in allowed for device in used_by(on) if placement.is_gpu(device)})
     problems = {gpu: problem for gpu in gpus if (problem := problem_of(gpu, settings.backend))}
@@ -28,7 +29,7 @@ def usable_devices(settings: Settings, local_ranks: int = 1) -> list[Devices]:
     if not usable:
         raise OptionError(f"{said}; leave device and draft_device out to run without it")
     if problems:
-        instead = "It is left out" if placement.is_gpu(usable[0][0]) else "The target runs on the CPU instead"
+        instead = "It is left out" if placement.is_gpu(usable[0].target) else "The target runs on the CPU instead"
         logger.warning("%s. %s.", said, instead)
     return usable
 
@@ -43,7 +44,6 @@ def problem_of(gpu: str, backend: str) -> str | None:
     except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA raises the second
         return str(error).strip().partition("\n")[0].rstrip(".")
     if capability < LEAST_CAPABILITY and backend != "torch":
-        return "its compute capability is {}.{}, and the kernels need 8.0 (backend 'torch' does not)".format(
-            *capability
-        )
+        major, minor = capability
+        return f"its compute capability is {major}.{minor}, and the kernels need 8.0 (backend 'torch' does not)"
     return None

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -22,7 +23,9 @@ class Place(msgspec.Struct, frozen=True):
     with_spare: tuple[int, tuple[int, ...]] | None = None  # its threads and cpus while it may use a draft's too
 
     def __str__(self) -> str:
-        return f"{self.threads} core{'s' * (self.threads > 1)}" if self.device == "cpu" else self.device
+        if self.device != "cpu":
+            return self.device
+        return "1 core" if self.threads == 1 else f"{self.threads} cores"
 
     def of_rank(self, rank: int, ranks: int) -> "Place":
         """The ranks of a host take consecutive GPUs, or equal shares of the cores."""
@@ -32,31 +35,50 @@ class Place(msgspec.Struct, frozen=True):
         return Place(self.device, max(1, self.threads // ranks), self.cpus[rank * share : (rank + 1) * share])
 
 
+class Devices(NamedTuple):
+    target: str
+    draft: str
+
+
+ON_CPU = Devices("cpu", "cpu")
+
+
 @dataclass(frozen=True)
 class Layout:
-    mode: str
+    mode: str  # ar, sd or ssd
     target: Place
     draft: Place
     ranks: int = 1
 
     def __str__(self) -> str:
-        spread = f" and the next GPUs ({self.ranks} ranks)" if is_gpu(self.target.device) else f" ({self.ranks} ranks)"
-        return f"{self.target}{spread * (self.ranks > 1)}" + f" + {self.draft} for the draft" * (self.mode == "ssd")
+        text = str(self.target)
+        if self.ranks > 1:
+            if is_gpu(self.target.device):
+                text += " and the next GPUs"
+            text += f" ({self.ranks} ranks)"
+        if self.is_side_by_side:
+            text += f" + {self.draft} for the draft"
+        return text
+
+    @property
+    def devices(self) -> Devices:
+        return Devices(self.target.device, self.draft.device)
+
+    @property
+    def is_side_by_side(self) -> bool:
+        """Whether the two models run at the same time."""
+        return self.mode == "ssd"
 
     def target_with_spare_cores(self) -> Place:
         """The target's place, with the cores that it may borrow from a draft beside it."""
         target, draft = self.target, self.draft
-        if self.mode != "ssd" or self.ranks > 1 or (target.device, draft.device) != ("cpu", "cpu") or not draft.cpus:
+        if not self.is_side_by_side or self.ranks > 1 or self.devices != ON_CPU or not draft.cpus:
             return target
         return msgspec.structs.replace(target, with_spare=(target.threads + draft.threads, target.cpus + draft.cpus))
 
     @property
     def shares_gpu(self) -> bool:
         return self.target.device == self.draft.device and is_gpu(self.draft.device)
-
-
-# The target's device and the draft's.
-Devices = tuple[str, str]
 
 
 def is_gpu(device: str) -> bool:
@@ -84,7 +106,7 @@ def devices(settings: Settings, gpus: int, local_ranks: int = 1) -> list[Devices
         spare = [f"cuda:{index}" for index in range(gpus) if index not in taken]
         drafts = [settings.draft_device] if settings.draft_device else dict.fromkeys([target, *spare[:1], "cpu"])
         _check_present([*(f"cuda:{index}" for index in taken), target, *drafts], gpus)
-        found += [(target, draft) for draft in drafts]
+        found += [Devices(target, draft) for draft in drafts]
     return found
 
 
@@ -103,28 +125,30 @@ def taking_turns(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
     """For ar and sd: whichever model is running has all the cores."""
     threads = settings.threads or hardware.usable
     cpus = _pins(hardware, 0, len(hardware.cores), threads)
-    return Layout("sd", Place(on[0], threads, cpus), Place(on[1], threads, cpus), settings.tensor_parallel_size)
+    return Layout("sd", Place(on.target, threads, cpus), Place(on.draft, threads, cpus), settings.tensor_parallel_size)
 
 
 def side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
     """For ssd: the draft takes the last cores, which are the slow ones of a hybrid processor."""
-    usable, count, ranks = hardware.usable, len(hardware.cores), settings.tensor_parallel_size
-    if on[1] != "cpu":
+    usable = hardware.usable
+    count = len(hardware.cores)
+    ranks = settings.tensor_parallel_size
+    if on.draft != "cpu":
         draft = 1
-    elif settings.threads or on[0] != "cpu":
+    elif settings.threads or on.target != "cpu":
         draft = max(1, min(usable - (settings.threads or ranks), _MOST_DRAFT_THREADS))
     else:
         draft = max(1, usable // 4)
     draft = settings.draft_threads or draft
     target = settings.threads or max(1, usable - draft)
     if target + draft > count:
-        return Layout("ssd", Place(on[0], target), Place(on[1], draft), ranks)
+        return Layout("ssd", Place(on.target, target), Place(on.draft, draft), ranks)
     # Cores that neither needs are shared out, so that two engines do not crowd the same few.
     border = count - count * draft // (target + draft)
     return Layout(
         "ssd",
-        Place(on[0], target, _pins(hardware, 0, border, target)),
-        Place(on[1], draft, _pins(hardware, border, count, draft)),
+        Place(on.target, target, _pins(hardware, 0, border, target)),
+        Place(on.draft, draft, _pins(hardware, border, count, draft)),
         ranks,
     )
 

@@ -20,7 +20,7 @@ from saguaro.server.protocols import chat_completions, completions, messages, ol
 from saguaro.server.pump import Pump
 from saguaro.server.refusal import Json, Refusal, refuse
 from saguaro.server.request_log import RequestLog
-from saguaro.server.service import Service, Site
+from saguaro.server.service import ServerSettings, Service
 from saguaro.server.workshop import Workshop
 
 _STATIC = Path(__file__).with_name("static")
@@ -36,20 +36,22 @@ class _PageFiles(StaticFiles):
         return response
 
 
-def make_app(parts: Assembly, site: Site, pump: Pump, metrics: Metrics) -> FastAPI:
+def make_app(parts: Assembly, settings: ServerSettings, pump: Pump, metrics: Metrics) -> FastAPI:
     # The usual pages of documentation would load scripts from other hosts.
     app = FastAPI(title="Saguaro", docs_url=None, redoc_url=None, default_response_class=Json)
     # A request meets these from the last to the first. A browser's preflight has no key, so CORS comes before the gate.
-    app.add_middleware(Gate, api_key=site.api_key)
-    if site.allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=site.allowed_origins, allow_methods=["*"], allow_headers=["*"])
-    app.add_middleware(OriginCheck, allowed=site.allowed_origins, has_key=site.api_key is not None)
-    app.add_middleware(RequestLog, is_on=site.logs_requests)
+    app.add_middleware(Gate, api_key=settings.api_key)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    app.add_middleware(OriginCheck, allowed=settings.allowed_origins, has_key=settings.api_key is not None)
+    app.add_middleware(RequestLog, is_on=settings.logs_requests)
     app.state.workshop = Workshop()
     for kind in (Refusal, SaguaroError, HTTPException):
         app.add_exception_handler(kind, refuse)
 
-    service = Service(parts.intake, site, pump)
+    service = Service(parts.intake, settings, pump)
     for module in (chat_completions, completions, responses, messages, ollama, tokens):
         app.include_router(module.routes(service))
     app.include_router(_models(service))
@@ -61,11 +63,11 @@ def make_app(parts: Assembly, site: Site, pump: Pump, metrics: Metrics) -> FastA
 def _models(service: Service) -> APIRouter:
     router = APIRouter()
     card = {
-        "id": service.site.model,
+        "id": service.settings.model,
         "object": "model",
         "created": service.started_at,
         "owned_by": "saguaro",
-        "root": service.site.root,
+        "root": service.settings.root,
         "max_model_len": service.intake.max_length,
     }
 

@@ -17,7 +17,7 @@ from saguaro.server.app import make_app
 from saguaro.server.connections import Connection, OncePerMinute
 from saguaro.server.metrics import Metrics
 from saguaro.server.pump import Pump
-from saguaro.server.service import Site
+from saguaro.server.service import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -59,11 +59,11 @@ def _sharing_the_process() -> Iterator[None]:
 
 
 class Server:
-    def __init__(self, parts: Assembly, site: Site) -> None:
-        metrics = Metrics(site.model)
-        self._site = site
-        self._pump = Pump(parts.engine, metrics, parts.engine.scheduler.max_sequences + site.max_queue, self.stop)
-        app = make_app(parts, site, self._pump, metrics)
+    def __init__(self, parts: Assembly, settings: ServerSettings) -> None:
+        metrics = Metrics(settings.model)
+        self._site = settings
+        self._pump = Pump(parts.engine, metrics, parts.engine.scheduler.max_sequences + settings.max_queue, self.stop)
+        app = make_app(parts, settings, self._pump, metrics)
         config = uvicorn.Config(
             app,
             http=Connection,

@@ -23,7 +23,7 @@ _BIAS_CHARACTERS = 16
 
 
 @dataclass(frozen=True)
-class Site:
+class ServerSettings:
     model: str  # its name in the API
     root: str  # where it came from
     api_key: str | None = None
@@ -35,14 +35,14 @@ class Site:
 @dataclass(frozen=True)
 class Service:
     intake: Intake
-    site: Site
+    settings: ServerSettings
     pump: Pump
     started_at: int = field(default_factory=lambda: int(time.time()))
 
     def check_model(self, name: str | None) -> None:
         # Ollama's clients add a tag to a name that has none.
-        if name and name not in (self.site.model, f"{self.site.model}:latest"):
-            message = f"the model {name!r:.200} is not served here; {self.site.model!r} is"
+        if name and name not in (self.settings.model, f"{self.settings.model}:latest"):
+            message = f"the model {name!r:.200} is not served here; {self.settings.model!r} is"
             raise Refusal(404, message, "model", "model_not_found")
 
     def respond(self, model: str | None, prepare: Callable[[], Reply]) -> Response:

@@ -8,7 +8,7 @@ import msgspec
 from saguaro.config import Settings
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Devices, Layout, Place
+from saguaro.machine.placement import ON_CPU, Devices, Layout, Place
 from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import USUAL_LATE_SHARE, Costs, Rates, tokens_per_second
@@ -31,25 +31,46 @@ class Choice:
 
 
 def candidates(settings: Settings, hardware: Hardware, options: Sequence[Devices]) -> list[Layout]:
-    """`options` differ in the draft's device alone."""
-    usable, fast = hardware.usable, sum(not core.efficient for core in hardware.cores)
-    layouts = [placement.taking_turns(settings, hardware, options[0])]
-    if 0 < fast < usable and not settings.threads and options[0][0] == "cpu":
-        layouts.append(placement.taking_turns(replace(settings, threads=fast), hardware, options[0]))
-    # The slow cores of a hybrid processor are a natural share for the draft.
-    shares = {max(1, usable // part) for part in (8, 4, 2)} | ({usable - fast} if 0 < fast < usable else set())
+    """The layouts that are worth timing, the simplest first. `options` differ in the draft's device alone."""
+    layouts = []
+    if settings.mode in ("auto", "sd"):
+        layouts += _in_turns(settings, hardware, options[0])
     for on in options:
-        given = settings.threads or settings.draft_threads or on != ("cpu", "cpu")
-        splits = [settings] if given else [replace(settings, draft_threads=share) for share in sorted(shares)]
-        # Only a draft that takes time gains from running beside the target, and only if it can.
-        if settings.mode != "auto" or (settings.draft != "ngram" and (on != ("cpu", "cpu") or usable > 1)):
-            layouts += [placement.side_by_side(split, hardware, on) for split in splits]
-    return [layout for layout in layouts if settings.mode in ("auto", layout.mode)]
+        # Only a draft that takes time gains from running beside the target, and only if a core or a GPU is left for it.
+        may_gain = settings.draft != "ngram" and (on != ON_CPU or hardware.usable > 1)
+        if settings.mode == "ssd" or (settings.mode == "auto" and may_gain):
+            layouts += _side_by_side(settings, hardware, on)
+    return layouts
+
+
+def _fast_cores_of_hybrid(hardware: Hardware) -> int | None:
+    """None unless the processor has both fast and slow cores."""
+    fast = sum(not core.efficient for core in hardware.cores)
+    return fast if 0 < fast < hardware.usable else None
+
+
+def _in_turns(settings: Settings, hardware: Hardware, on: Devices) -> list[Layout]:
+    """On all the cores, and on a hybrid processor's fast ones alone."""
+    layouts = [placement.taking_turns(settings, hardware, on)]
+    fast = _fast_cores_of_hybrid(hardware)
+    if fast and not settings.threads and on.target == "cpu":
+        layouts.append(placement.taking_turns(replace(settings, threads=fast), hardware, on))
+    return layouts
+
+
+def _side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> list[Layout]:
+    """The draft gets an eighth, a quarter or half of the cores, or a hybrid processor's slow ones."""
+    if settings.threads or settings.draft_threads or on != ON_CPU:
+        return [placement.side_by_side(settings, hardware, on)]
+    shares = {max(1, hardware.usable // part) for part in (8, 4, 2)}
+    if fast := _fast_cores_of_hybrid(hardware):
+        shares.add(hardware.usable - fast)
+    return [placement.side_by_side(replace(settings, draft_threads=share), hardware, on) for share in sorted(shares)]
 
 
 def likeliest_for_ssd(options: Sequence[Devices]) -> Devices:
     """Without measuring: a GPU of the draft's own, if there is one."""
-    return next((on for on in options if on[0] != on[1] and placement.is_gpu(on[1])), options[0])
+    return next((on for on in options if on.target != on.draft and placement.is_gpu(on.draft)), options[0])
 
 
 def choose(
@@ -62,27 +83,35 @@ def choose(
     """`taps` are the drafter's."""
     turns = placement.taking_turns(settings, hardware, options[0])
     plain = replace(turns, mode="ar")
-    if settings.mode == "ar" or not (settings.draft or settings.speculator):
-        return Choice(plain, None, "as asked" if settings.mode == "ar" else "no draft was given")
+    if settings.mode == "ar":
+        return Choice(plain, None, "as asked")
     if settings.speculator:
         remote = replace(turns, mode="ssd", draft=Place(settings.speculator, 0))
-        return Choice(
-            remote, None if settings.lookahead else replace(measure(plain), draft_s=_UNKNOWN_STEP), "as asked"
-        )
-    if settings.mode != "auto" and settings.lookahead:
-        beside = placement.side_by_side(settings, hardware, likeliest_for_ssd(options))
-        return Choice(beside if settings.mode == "ssd" else turns, None, "as asked")
+        costs = None if settings.lookahead else replace(measure(plain), draft_s=_UNKNOWN_STEP)
+        return Choice(remote, costs, "as asked")
+    if not settings.draft:
+        return Choice(plain, None, "no draft was given")
+    # With the mode and the lookahead both given, nothing needs timing.
+    if settings.mode == "sd" and settings.lookahead:
+        return Choice(turns, None, "as asked")
+    if settings.mode == "ssd" and settings.lookahead:
+        return Choice(placement.side_by_side(settings, hardware, likeliest_for_ssd(options)), None, "as asked")
 
-    layouts = [one for one in candidates(settings, hardware, options) if one.mode == "sd" or not taps.reads_cache]
-    costs = {layout: measure(layout) for layout in layouts}
+    layouts = candidates(settings, hardware, options)
+    if taps.reads_cache:
+        layouts = [layout for layout in layouts if not layout.is_side_by_side]
+    return _fastest(settings, {layout: measure(layout) for layout in layouts}, taps, plain)
+
+
+def _fastest(settings: Settings, costs: dict[Layout, Costs], taps: Taps, plain: Layout) -> Choice:
     speeds = {layout: _speed(settings, layout.mode, own, USUAL, taps) for layout, own in costs.items()}
-    best = next(iter(speeds))
+    simplest = best = next(iter(speeds))
     for layout, speed in speeds.items():
         if speed > MARGIN * speeds[best]:
             best = layout
     if settings.mode != "auto":
         return Choice(best, costs[best], "as asked")
-    predicted = {"ar": _speed(settings, "ar", next(iter(costs.values())), USUAL, taps)}
+    predicted = {"ar": _speed(settings, "ar", costs[simplest], USUAL, taps)}
     if _speed(settings, best.mode, costs[best], HOPEFUL, taps) < predicted["ar"]:
         return Choice(plain, None, "this draft is too slow to pay, even if nine guesses in ten were right")
     for layout, speed in speeds.items():
@@ -94,6 +123,8 @@ def choose(
 def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates, taps: Taps) -> float:
     freedom = freedom_of(settings, mode, trees=settings.draft != "ngram", reads_states=bool(taps))
     if taps:
-        freedom = msgspec.structs.replace(freedom, may_wait=False)  # each layout is judged by what it is for
+        # In ssd a head may choose to wait for the target's states, which is sd. Here it is judged as drafting ahead.
+        freedom = msgspec.structs.replace(freedom, may_wait=False)
         rates = replace(rates, late_share=USUAL_LATE_SHARE)
-    return float(tokens_per_second(best_recipe(freedom, proposal_shape(settings), 1, costs, rates), costs, rates))
+    recipe = best_recipe(freedom, proposal_shape(settings), 1, costs, rates)
+    return float(tokens_per_second(recipe, costs, rates))

@@ -147,7 +147,7 @@ class ChoicesReply(Reply):
         self._head = {
             "id": f"{self.ID}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": service.site.model,
+            "model": service.settings.model,
         }
         self._unfinished = len(self.sequences)
 

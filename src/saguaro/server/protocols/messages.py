@@ -132,7 +132,7 @@ def _prepare(body: MessagesBody, service: Service) -> "MessagesReply":
         structured_outputs=wanted.wanted() if wanted else None,
     )
     [request] = service.requests([_as_chat(body)], params)
-    return MessagesReply(request, body.stream, service.site.model)
+    return MessagesReply(request, body.stream, service.settings.model)
 
 
 def _as_chat(body: CountBody) -> Chat:

@@ -133,7 +133,7 @@ class ShowBody(Body):
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/api", route_class=WorkshopRoute)
-    name = service.site.model
+    name = service.settings.model
     details = {"format": "", "family": _FAMILY, "families": [_FAMILY], "parent_model": ""}
     details |= {"parameter_size": "", "quantization_level": ""}
     about = {"modified_at": datetime.fromtimestamp(service.started_at, UTC).isoformat(), "details": details}
@@ -185,7 +185,7 @@ def _prepare_chat(body: ChatBody, service: Service) -> "OllamaReply":
     functions = [tool.function for tool in body.tools or []]
     tools = [function_tool(one.name, one.description, one.parameters) for one in functions]
     [request] = service.requests([body.chat(list(_messages(body.messages or [])), tools)], body.params(service))
-    return OllamaReply(request, body, service.site.model)
+    return OllamaReply(request, body, service.settings.model)
 
 
 def _prepare_generate(body: GenerateBody, service: Service) -> "OllamaReply":
@@ -194,7 +194,7 @@ def _prepare_generate(body: GenerateBody, service: Service) -> "OllamaReply":
         system = [{"role": "system", "content": body.system}] if body.system else []
         prompt = body.chat([*system, {"role": "user", "content": body.prompt}])
     [request] = service.requests([prompt], body.params(service))
-    return OllamaReply(request, body, service.site.model)
+    return OllamaReply(request, body, service.settings.model)
 
 
 def _messages(messages: list[Message]) -> Iterator[Object]:

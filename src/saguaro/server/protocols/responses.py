@@ -36,7 +36,7 @@ def routes(service: Service) -> APIRouter:
             if not body.stream:
                 raise
             # Codex knows an overflow only as a stream that failed.
-            events = _Events(body, service.site.model)
+            events = _Events(body, service.settings.model)
             return Response(
                 "".join([*events.opening(), events.failure(as_refusal(error))]), media_type="text/event-stream"
             )
@@ -54,7 +54,7 @@ def _prepare(body: ResponsesBody, service: Service) -> "ResponsesReply":
         structured_outputs=body.text.format.wanted() if body.text and body.text.format else None,
     )
     [request] = service.requests([as_chat(body, offered)], params)
-    return ResponsesReply(request, body, offered, service.site.model)
+    return ResponsesReply(request, body, offered, service.settings.model)
 
 
 class _Events:

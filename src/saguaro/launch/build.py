@@ -1,0 +1,59 @@
+"""The third step of a start: makes the objects that a plan describes. It decides nothing."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
+
+from saguaro.engine.intake import Intake
+from saguaro.engine.loop import Engine
+from saguaro.engine.policy import Policy
+from saguaro.engine.scheduler import Scheduler
+from saguaro.engine.verifier import Verifier
+from saguaro.launch.drafting import make_coupling
+from saguaro.launch.loader import Loader
+from saguaro.launch.plan import Plan
+from saguaro.launch.resolve import Resolved
+from saguaro.launch.speculators import local_speculator
+from saguaro.runtime.runner import Runner
+from saguaro.sampling.grammar import Grammars
+from saguaro.speculation.remote import RemoteSpeculator
+
+
+def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> tuple[Engine, Intake]:
+    """Whatever must be closed with the engine is put on `stack`."""
+    layout, capacity = plan.layout, plan.capacity
+    target = replace(resolved.target_on(layout.target.device), taps=plan.taps)
+    pool = target.pool(capacity)
+    start_target = cache(partial(loader.start_target, target, layout.target_with_spare_cores(), pool))
+
+    # The speculator starts first, so that a child process loads the draft while this one loads the target.
+    speculator = resolved.remote or stack.enter_context(
+        local_speculator(plan.speculator, plan.draft, loader.take_draft(layout.draft.device), start_target)
+    )
+    runner = start_target()
+    intake = _intake(plan, resolved, runner)
+    if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
+        speculator.wait_until_ready()
+
+    scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows, plan.least_pass_rows)
+    verifier = Verifier(runner, make_coupling(resolved.settings))
+    policy = Policy(plan.costs, may_pause=plan.may_pause)
+    return Engine(scheduler, verifier, speculator, policy), intake
+
+
+def _intake(plan: Plan, resolved: Resolved, runner: Runner) -> Intake:
+    tokenizer = resolved.tokenizer.result()
+    eos_ids = resolved.target.eos_ids
+    if tokenizer.eos_id is not None:
+        eos_ids |= {tokenizer.eos_id}
+    return Intake(
+        tokenizer,
+        runner.pool,
+        runner.vocab,
+        eos_ids=eos_ids,
+        max_length=plan.capacity.max_length,
+        shape=plan.shape,
+        defaults=resolved.target.sampling_defaults,
+        grammars=Grammars(tokenizer.as_json),
+        allow_control_tokens=resolved.settings.allow_control_tokens,
+    )

@@ -1,0 +1,54 @@
+"""Loads the two models, for the probe that times them and for the engine. What the probe loaded is used again."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from saguaro.kv.pages import PagePool
+from saguaro.launch.capacity import Capacity
+from saguaro.launch.models import Model
+from saguaro.launch.resolve import Resolved
+from saguaro.machine.placement import Layout, Place, device_name
+from saguaro.models.heads.dflash import DFlash
+from saguaro.runtime.runner import Runner
+from saguaro.theory.forecast import USUAL_PICK_S, Costs
+from saguaro.tuning import probe
+
+logger = logging.getLogger(__name__)
+
+# Makes a runner for the target, on one rank or on several.
+StartTarget = Callable[[Model, Place, PagePool], Runner]
+
+
+class Loader:
+    def __init__(self, resolved: Resolved, start_target: StartTarget) -> None:
+        self._resolved = resolved
+        self.start_target = start_target
+        self._probed_drafts: dict[str, Model | None] = {}  # by device
+
+    def measure(self, layout: Layout) -> Costs:
+        """The times of the layout's passes. They are kept on disk, so only a first start loads models for this."""
+        target = self._resolved.target_on(layout.target.device)
+        draft = self._probed_drafts.setdefault(layout.draft.device, self._resolved.draft_on(layout.draft.device))
+        devices = [device_name(device) for device in layout.devices]
+        key = (devices, layout, target.workload, draft and draft.workload)
+        costs = probe.remembered(key, partial(self._time, layout, target, draft)).costs()
+        if draft and isinstance(draft.checkpoint.architecture, DFlash):
+            return replace(costs, pick_s=USUAL_PICK_S)
+        return costs
+
+    def take_draft(self, device: str) -> Model | None:
+        """The draft for that device, with its weights if the probe loaded them. Those on other devices are let go."""
+        draft = self._probed_drafts.get(device) or self._resolved.draft_on(device)
+        self._probed_drafts.clear()
+        return draft
+
+    def _time(self, layout: Layout, target: Model, draft: Model | None) -> probe.Timing:
+        capacity = Capacity.for_one(probe.MOST_ROWS)
+        target_runner = self.start_target(target, layout.target, target.pool(capacity))
+        draft_runner = draft.runner(layout.draft, draft.pool(capacity), target_runner) if draft else None
+        # The tokenizer's thread must be done, since nothing else may run beside the probe.
+        self._resolved.tokenizer.result()
+        logger.info("Timing %s on %s, once for this machine.", layout.mode, layout)
+        return probe.measure(target_runner, draft_runner, together=layout.is_side_by_side)

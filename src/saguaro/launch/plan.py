@@ -1,0 +1,95 @@
+"""The second step of a start: every decision, as plain data. It loads no model, and building does not test the mode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from saguaro.engine.pass_size import least_efficient_rows
+from saguaro.launch.capacity import Capacity
+from saguaro.launch.drafting import DraftSetup
+from saguaro.launch.fitting import Machine, fits_of
+from saguaro.launch.resolve import Resolved
+from saguaro.launch.speculators import SpeculatorKind
+from saguaro.machine.placement import Layout, is_gpu
+from saguaro.models.taps import NO_TAPS, Taps
+from saguaro.theory.forecast import Costs
+from saguaro.theory.search import proposal_shape
+from saguaro.theory.trees import Shape
+from saguaro.tuning.choice import choose
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout  # the mode, and each model's device and cores
+    reason: str  # why that layout was chosen
+    costs: Costs | None  # the times of a pass, where the choice needed them
+    capacity: Capacity
+    speculator: SpeculatorKind
+    draft: DraftSetup  # all that the speculator is built from
+    shape: Shape  # the limits of a proposal
+    taps: Taps  # the hidden states that the target emits
+    may_pause: bool  # whether the engine stops drafting while that does not pay
+    least_pass_rows: int | None  # A slow pass over prompts is cut down to this. None keeps passes at their full size.
+    warnings: tuple[str, ...]
+
+    @property
+    def summary(self) -> str:
+        return f"Mode {self.layout.mode} on {self.layout}: {self.reason}."
+
+    def __str__(self) -> str:
+        capacity, shape = self.capacity, self.shape
+        lines = (
+            self.summary,
+            f"Speculator: {self.speculator}, with proposals of up to {shape.nodes} tokens, {shape.depth} deep.",
+            f"KV cache: {capacity.kv_tokens} tokens, for {capacity.max_sequences} sequences "
+            f"of up to {capacity.max_length}.",
+            *self.warnings,
+        )
+        return "\n".join(lines)
+
+
+def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], Costs]) -> Plan:
+    """`measure` gives the times of a layout's passes. It is asked only where the settings leave a choice."""
+    settings = resolved.settings
+    fits = fits_of(resolved, machine)
+    choice = choose(settings, machine.hardware, list(fits), measure, resolved.taps)
+    layout = choice.layout
+    # A draft on another host takes no memory here, so the target's first placement stands.
+    fit = next(iter(fits.values())) if resolved.remote else fits[layout.devices]
+    speculator = _speculator_kind(layout, is_remote=resolved.remote is not None)
+    drafts = speculator is not SpeculatorKind.NONE
+    # Whoever names a mode gets the draft that they named in every round.
+    is_automatic = settings.mode == "auto"
+    draft = DraftSetup(
+        settings=settings,
+        source=resolved.draft_source,
+        place=layout.draft,
+        capacity=fit.capacity,
+        vocab=resolved.target.architecture.vocab,
+        tokenizer=str(resolved.target.location),
+        foreign=resolved.foreign,
+        takes_shortcuts=is_automatic and speculator is SpeculatorKind.INLINE,
+    )
+    return Plan(
+        layout=layout,
+        reason=choice.reason,
+        costs=choice.costs,
+        capacity=fit.capacity,
+        speculator=speculator,
+        draft=draft,
+        shape=proposal_shape(settings) if drafts else Shape(),
+        taps=resolved.taps if drafts else NO_TAPS,
+        may_pause=is_automatic,
+        least_pass_rows=None if is_gpu(layout.target.device) else least_efficient_rows(resolved.target.architecture),
+        warnings=fit.warnings,
+    )
+
+
+def _speculator_kind(layout: Layout, is_remote: bool) -> SpeculatorKind:
+    if layout.mode == "ar":
+        return SpeculatorKind.NONE
+    if layout.mode == "sd":
+        return SpeculatorKind.INLINE
+    if is_remote:
+        return SpeculatorKind.REMOTE
+    # Two processes on one GPU would only take turns.
+    return SpeculatorKind.THREAD if layout.shares_gpu else SpeculatorKind.PROCESS

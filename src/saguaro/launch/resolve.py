@@ -1,0 +1,114 @@
+"""The first step of a start: from the names in the settings to checkpoints. It reads configs, and no weights."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from saguaro.config import Settings
+from saguaro.errors import OptionError
+from saguaro.launch import drafting, speculators
+from saguaro.launch.models import (
+    Model,
+    Shelf,
+    draft_model,
+    foreign_vocabulary,
+    load_tokenizer,
+    open_draft,
+    open_target,
+    taps_of,
+    target_model,
+)
+from saguaro.launch.siblings import sibling_of
+from saguaro.models.checkpoint import Checkpoint
+from saguaro.models.taps import NO_TAPS, Taps
+from saguaro.speculation.remote import RemoteSpeculator
+from saguaro.text.tokenizer import Tokenizer
+from saguaro.text.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What is to run, before it is known where."""
+
+    settings: Settings  # in which draft="auto" has become a name
+    shelf: Shelf
+    target: Checkpoint
+    tokenizer: Future[Tokenizer]  # Its imports take a second, so it is read while the weights load.
+    draft: Checkpoint | None = None  # only where the draft is a model on this host
+    remote: RemoteSpeculator | None = None  # the connection to a speculator on another host
+    taps: Taps = NO_TAPS  # the target's hidden states that the drafter needs
+    foreign: Vocabulary | None = None  # the target's vocabulary, where the draft has another
+
+    @property
+    def draft_source(self) -> str:
+        """A name by which another process finds the draft, with no network."""
+        if self.draft is not None and self.settings.draft != "mtp":
+            return str(self.draft.location)
+        return self.settings.draft or ""
+
+    def target_on(self, device: str) -> Model:
+        model = target_model(self.settings, self.target, device, self.shelf)
+        return replace(model, taps=self.taps)
+
+    def draft_on(self, device: str) -> Model | None:
+        return draft_model(self.settings, self.draft, device) if self.draft else None
+
+    def download(self) -> None:
+        """Fetches the weights that are not here yet. A model whose tokenizer cannot be read gets no download."""
+        for checkpoint in filter(None, (self.target, self.draft)):
+            checkpoint.fetch(before_download=self.tokenizer.result)
+
+
+@contextmanager
+def resolve(settings: Settings, shelf: Shelf) -> Iterator[Resolved]:
+    """Leaving the context hangs up on a speculator on another host."""
+    drafting.check_plugins(settings)
+    target = open_target(settings)
+    with ExitStack() as stack:
+        thread = stack.enter_context(ThreadPoolExecutor(1))
+        tokenizer = thread.submit(_tokenizer, target, settings.chat_template)
+        thread.shutdown(wait=False)
+        resolved = Resolved(settings, shelf, target, tokenizer)
+        if settings.mode == "ar":
+            yield resolved
+        elif settings.speculator:
+            # Only that host knows which states its draft needs.
+            remote = stack.enter_context(speculators.distant_speculator(settings, target))
+            yield replace(resolved, remote=remote, taps=remote.taps)
+        else:
+            yield _with_local_draft(resolved)
+
+
+def _with_local_draft(resolved: Resolved) -> Resolved:
+    settings = resolved.settings
+    if settings.draft == "auto":
+        settings = replace(settings, draft=sibling_of(resolved.target, settings))
+    if not (settings.draft and drafting.is_model(settings.draft)):
+        return replace(resolved, settings=settings)
+    draft = open_draft(settings, settings.draft)
+    taps = taps_of(draft)
+    if taps.reads_cache:
+        _check_sharing_cache(settings, draft)
+    foreign = foreign_vocabulary(resolved.target, draft)
+    if foreign is not None:
+        logger.info("The tokenizer of %s differs from the target's, so text is carried between the two.", draft.name)
+    return replace(resolved, settings=settings, draft=draft, taps=taps, foreign=foreign)
+
+
+def _check_sharing_cache(settings: Settings, draft: Checkpoint) -> None:
+    reason = f"{draft.name} reads the target's cache"
+    if settings.mode == "ssd":
+        raise OptionError(f"{reason}, so it cannot draft ahead; use mode 'sd' or 'auto'")
+    if settings.tensor_parallel_size > 1 or settings.draft_device not in (None, settings.device):
+        raise OptionError(f"{reason}, so the two need one device; leave out draft_device and tensor_parallel_size")
+
+
+def _tokenizer(target: Checkpoint, template: str | None) -> Tokenizer:
+    tokenizer = load_tokenizer(target)
+    if template is not None:
+        tokenizer.use_template(template)
+    return tokenizer

@@ -1,0 +1,84 @@
+"""Plans for described machines. The models are configs without weights, so none can have been loaded."""
+
+import pytest
+import transformers
+
+from saguaro.config import Settings
+from saguaro.errors import CapacityError, OptionError
+from saguaro.launch.fitting import Machine
+from saguaro.launch.plan import make_plan
+from saguaro.launch.resolve import resolve
+from saguaro.machine.hardware import Core, Hardware
+from saguaro.machine.placement import devices
+from saguaro.theory.estimates import Curve
+from saguaro.theory.forecast import Costs
+from tests import tiny
+
+GB = 10**9
+
+
+@pytest.fixture(scope="module")
+def names(tmp_path_factory):
+    """A target of 14 GB and a draft of 0.3 GB."""
+    folders = []
+    for hidden, layers in ((4096, 32), (512, 12)):
+        folder = tmp_path_factory.mktemp("config")
+        transformers.LlamaConfig(hidden_size=hidden, num_hidden_layers=layers).save_pretrained(folder)
+        tiny.byte_tokenizer().save_pretrained(folder)
+        folders.append(str(folder))
+    return folders
+
+
+def same_times(layout):
+    return Costs(Curve({1: 0.020, 100: 0.022}), Curve({1: 0.003, 100: 0.003}))
+
+
+def plan_for(settings, gpus=0, gpu_bytes=80 * GB, host_bytes=64 * GB, measure=None):
+    hardware = Hardware(tuple(Core((index,)) for index in range(16)), 16)
+    machine = Machine(hardware, devices(settings, gpus), lambda device: host_bytes if device == "cpu" else gpu_bytes)
+    with resolve(settings, {}) as resolved:
+        return make_plan(resolved, machine, measure)
+
+
+@pytest.mark.parametrize(
+    ("mode", "gpus", "speculator", "draft_device"),
+    [
+        ("ar", 0, "none", "cpu"),
+        ("sd", 0, "inline", "cpu"),
+        ("ssd", 0, "process", "cpu"),
+        ("ssd", 1, "thread", "cuda:0"),
+        ("ssd", 2, "process", "cuda:1"),
+    ],
+)
+def test_a_named_mode_and_lookahead_need_no_timing(names, mode, gpus, speculator, draft_device):
+    plan = plan_for(Settings(*names, mode=mode, lookahead=4), gpus)
+    assert (plan.layout.mode, plan.speculator, plan.draft.place.device) == (mode, speculator, draft_device)
+    assert plan.shape.depth == (0 if mode == "ar" else 4)
+    assert not plan.may_pause
+    assert not plan.draft.takes_shortcuts
+
+
+def test_auto_drafts_ahead_where_the_target_does_not_miss_the_cores(names):
+    plan = plan_for(Settings(*names, max_model_len=1024, kv_cache_tokens=4096), measure=same_times)
+    assert plan.may_pause
+    summary, *rest = str(plan).splitlines()
+    assert summary.startswith("Mode ssd on 14 cores + 2 cores for the draft: timed passes predict")
+    assert rest == [
+        "Speculator: process, with proposals of up to 127 tokens, 12 deep.",
+        "KV cache: 4096 tokens, for 32 sequences of up to 1024.",
+    ]
+
+
+def test_a_target_too_large_for_the_gpu_moves_to_the_cpu_or_is_refused(names):
+    plan = plan_for(Settings(names[0]), gpus=1, gpu_bytes=8 * GB)
+    assert plan.layout.target.device == "cpu"
+    [warning] = plan.warnings
+    assert warning.endswith("It runs on the CPU instead.")
+    with pytest.raises(CapacityError, match="too large for the memory"):
+        plan_for(Settings(names[0]), gpus=1, gpu_bytes=8 * GB, host_bytes=8 * GB)
+
+
+def test_a_token_is_never_shown(names):
+    assert "hf_secret" not in repr(plan_for(Settings(names[0], hf_token="hf_secret")))
+    with pytest.raises(OptionError, match=r"^hf_token must be text$"):
+        Settings(names[0], hf_token=b"hf_secret")
