@@ -124,7 +124,7 @@ def test_a_pause_counts_down_while_prompts_are_read():
 
 
 def test_a_paused_draft_leaves_its_rows_to_prompts():
-    rig = Rig(rows=16, lookahead=6, policy=paused_policy())
+    rig = Rig(rows=32, lookahead=6, policy=paused_policy())  # A prompt gets half of them while another waits.
     for prompt in ([1], [2] * 100):
         rig.add(prompt, SamplingParams(seed=0, max_tokens=9))
     for _ in range(3):
