@@ -1,7 +1,7 @@
-"""Writes a draft that costs as much as a real one and is never right: MODEL FOLDER. Its embedding is shuffled."""
+"""Writes a draft that costs as much as a real one and is never right, by shuffling its embedding."""
 
+import argparse
 import shutil
-import sys
 from pathlib import Path
 
 import torch
@@ -11,13 +11,25 @@ from saguaro.models.blocks.weights import EMBEDDING
 from saguaro.models.files import weight_files
 from saguaro.models.sources import open_model
 
-checkpoint, folder = open_model(sys.argv[1]), Path(sys.argv[2])
-folder.mkdir(parents=True, exist_ok=True)
-embedding = checkpoint.stored_name(EMBEDDING)
-tensors = {
-    key: x for name in weight_files(checkpoint.location) for key, x in load_file(checkpoint.location / name).items()
-}
-order = torch.randperm(checkpoint.architecture.vocab, generator=torch.Generator().manual_seed(0))
-save_file(tensors | {embedding: tensors[embedding][order]}, folder / "model.safetensors")
-for name in ("config.json", "tokenizer.json"):
-    shutil.copyfile(checkpoint.location / name, folder / name)
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args()
+    checkpoint = open_model(options.model)
+    embedding = checkpoint.stored_name(EMBEDDING)
+    tensors = {}
+    for name in weight_files(checkpoint.location):
+        tensors |= load_file(checkpoint.location / name)
+    order = torch.randperm(checkpoint.architecture.vocab, generator=torch.Generator().manual_seed(0))
+    tensors[embedding] = tensors[embedding][order]
+
+    options.folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, options.folder / "model.safetensors")
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copyfile(checkpoint.location / name, options.folder / name)
+
+
+if __name__ == "__main__":
+    main()

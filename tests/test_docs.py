@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.__main__ import scripts
+from benchmarks.figure_commands import Inputs, figures
 from saguaro import SamplingParams
 from saguaro.config import Settings
 from tests.models.test_gguf import write
@@ -64,6 +67,19 @@ def test_benchmark_commands_name_real_flags():
         path = ROOT / module.replace(".", "/")
         source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
         assert all(f'"{flag}"' in source for flag in re.findall(r"--\w[\w-]*", arguments.partition(" -- ")[0])), module
+
+
+def test_every_benchmark_is_listed_and_cited_and_has_the_flags_that_its_figure_gives_it():
+    text = "".join(page.read_text() for page in PAGES)
+    listed = scripts()
+    assert [name for name in listed if name not in text and f"{name.replace('.', '/')}.py" not in text] == []
+    inputs = Inputs(["a", "b"], "gguf", "env", "ik", "python", Path("out"))
+    for commands in figures(inputs).values():
+        for module, *words in (shlex.split(command.partition(" -- ")[0]) for command in commands):
+            if module.startswith("benchmarks."):
+                assert module in listed
+                source = (ROOT / f"{module.replace('.', '/')}.py").read_text()
+                assert [word for word in words if word.startswith("--") and f'"{word}"' not in source] == []
 
 
 def test_links_lead_somewhere_and_every_option_is_described():

@@ -1,0 +1,160 @@
+"""The commands behind each figure in the docs, for `benchmarks.figures`. Each is what follows `python -m`."""
+
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+OTHER_TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+
+Figures = dict[str, list[str]]
+
+
+class Inputs(NamedTuple):
+    prompts: list[str]  # the last two files are chats
+    gguf_folder: str
+    llama_cpp: str
+    ik_server: str
+    release_python: str
+    out: Path
+
+    @property
+    def prompt_flag(self) -> str:
+        return shlex.join(["--prompts", *self.prompts])
+
+    def gguf(self, quantization: str, model: str = TARGET) -> str:
+        return shlex.quote(f"{self.gguf_folder}/{model.partition('/')[2]}-{quantization}.gguf")
+
+    def program(self, name: str) -> str:
+        """One of llama.cpp's environment."""
+        return shlex.quote(f"{self.llama_cpp}/bin/{name}")
+
+    def output(self, name: str) -> str:
+        return shlex.quote(str(self.out / name))
+
+
+def figures(inputs: Inputs) -> Figures:
+    return _against_peers(inputs) | _modes(inputs) | _costs(inputs) | _studies(inputs)
+
+
+def _against_peers(inputs: Inputs) -> Figures:
+    """Each peer has the settings that were its best for the workload; see docs/performance.md."""
+    llama = inputs.program("llama-server")
+    ik = shlex.quote(inputs.ik_server)
+    draft = inputs.gguf("Q8_0", DRAFT)
+    ik_drafting = f"{ik} -rtr -fa off -md {draft} --spec-type draft:n_max=3,p_min=0.0"
+    decoding = [ik_drafting, f"{ik} -rtr -fa off", f"{llama} -fa off"]
+    reading = [f"{ik} -fa on", f"{llama} -fa off"]
+    batching = [f"{ik} -rtr -fa on", f"{llama} -fa off"]
+    starting = shlex.quote(f"{llama} -t 2 -c 4096 -np 1 -fa off -m {inputs.gguf('Q4_K_M')}")
+
+    def race(quantization: str, peers: list[str], flags: str) -> str:
+        model = inputs.gguf(quantization)
+        commands = shlex.join(f"{peer} -t 2 -m {model}" for peer in peers)
+        return f"benchmarks.against_llama_cpp --model {model} --peers {commands} {inputs.prompt_flag} {flags}"
+
+    return {
+        "peers": [
+            race("Q4_K_M", decoding, "--workloads greedy"),
+            race("Q4_K_M", decoding[1:], "--workloads greedy --mode ar --tokens 48"),
+            race("Q4_K_M", reading, "--workloads prefill --num-prompts 5"),
+            race("Q4_K_M", decoding, "--workloads long --num-prompts 4 --tokens 48"),
+            race("Q4_K_M", batching, "--workloads concurrent"),
+        ],
+        "chart": [f"benchmarks.chart {inputs.output('peers.txt')} docs/plots/against-llama-cpp.png"],
+        "peers-other-files": [
+            race(quantization, peers, f"--workloads {workload} --num-prompts 4 --tokens 32")
+            for quantization in ("Q4_0", "Q8_0", "F16")
+            for peers, workload in ((decoding, "greedy"), (reading, "prefill"))
+        ],
+        "startup": [
+            f"benchmarks.startup --llama-cpp {starting} -- {inputs.gguf('Q4_K_M')} {flags}"
+            for flags in ("", f"--draft {DRAFT}")
+        ],
+        "release": [
+            f"benchmarks.against_release --python {shlex.quote(inputs.release_python)} {inputs.prompt_flag}"
+            f" --quantization {quantization} --turns 8 --tokens 48"
+            for quantization in ("none", "int4")
+        ],
+    }
+
+
+def _modes(inputs: Inputs) -> Figures:
+    def bench(target: str, draft: str, flags: str, *variants: str, prompts: list[str] = inputs.prompts) -> str:
+        files = shlex.join(word for file in prompts for word in ("--prompts", file))
+        others = " ".join(f"--variant {variant}" for variant in variants)
+        return f"saguaro bench {target} --draft {draft} {flags} {others} {files}"
+
+    log, useless, head = map(inputs.output, ("rounds.jsonl", "useless", "head"))
+    return {
+        "ssd": [
+            bench(TARGET, DRAFT, f"--lookahead 3 --num-prompts 6 --max-tokens 48 --round-log {log}"),
+            f"saguaro plan --run {log}",
+            bench(TARGET, LARGER_DRAFT, "--lookahead 3 --num-prompts 4 --max-tokens 48 --modes sd,ssd"),
+        ],
+        "auto": [
+            bench(
+                TARGET,
+                DRAFT,
+                "--quantization int4 --num-prompts 8 --modes auto",
+                *(f"mode=sd,lookahead={lookahead}" for lookahead in (2, 3, 5)),
+            ),
+            bench(TARGET, DRAFT, "--quantization int8 --num-prompts 24 --concurrency 8 --modes ar,auto"),
+            f"benchmarks.useless_draft {DRAFT} {useless}",
+            bench(TARGET, useless, "--quantization int8 --num-prompts 4 --modes ar,auto"),
+        ],
+        "remote": ["benchmarks.remote_delay"],
+        "self-draft": [
+            bench(TARGET, TARGET, "--draft-quantization int4 --num-prompts 4 --max-tokens 48 --modes ar,auto")
+        ],
+        "other-tokenizer": [
+            bench(
+                OTHER_TOKENIZER,
+                DRAFT,
+                "--quantization int8 --num-prompts 8 --max-tokens 48 --modes ar,auto",
+                "mode=sd,lookahead=4",
+                "mode=ssd,lookahead=4,backup=draft",
+            )
+        ],
+        "trained-head": [
+            f"benchmarks.train_eagle3 {head}",
+            bench(
+                DRAFT,
+                head,
+                "--num-prompts 24 --max-tokens 96 --modes ar,auto",
+                *(f"draft=ngram,mode=sd,lookahead={lookahead}" for lookahead in (4, 12)),
+                "mode=sd,lookahead=4",
+                "mode=sd,lookahead=4,tree_nodes=15",
+                "mode=ssd,lookahead=4,cache_budget=8",
+                prompts=inputs.prompts[-2:],
+            ),
+        ],
+    }
+
+
+def _costs(inputs: Inputs) -> Figures:
+    python = f"--python {inputs.program('python')} {inputs.prompt_flag}"
+    return {
+        "divergence": [
+            f"benchmarks.divergence {python} --tokens 1024 --gguf {inputs.gguf('Q8_0')} {inputs.gguf('Q4_0')}"
+        ],
+        "gguf-fidelity": [f"benchmarks.gguf_fidelity {inputs.gguf('Q4_K_M')} {python}"],
+        "roofline": [f"benchmarks.roofline {inputs.gguf('Q4_K_M')} {inputs.gguf('Q4_0')} --rows 1 8 16"],
+        "row-cost": [
+            f"tests.families.write_small_qwen {inputs.output('qwen')}",
+            f"benchmarks.row_cost {inputs.gguf('Q4_0')} {inputs.output('qwen-Q4_0.gguf')}",
+        ],
+        "draft-cost": [f"benchmarks.draft_cost {inputs.prompt_flag}"],
+        "overhead": ["benchmarks.overhead --quantization int8"],
+        "http": ["benchmarks.through_http"],
+        "scaling": ["benchmarks.scaling"],
+        "fair-shares": ["benchmarks.fair_shares"],
+        "limits": ["benchmarks.limits"],
+    }
+
+
+def _studies(inputs: Inputs) -> Figures:
+    study = f"benchmarks.studies {inputs.prompt_flag} --work {inputs.output('studies')}"
+    return {name: [f"{study} --only {name}"] for name in ("hit-rates", "trees", "speeds", "heads")}
