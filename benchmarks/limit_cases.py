@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from saguaro.server import limits
 
 CONTEXT = 8192
-VOCAB = limits.BIASES  # as large as any model's, so that a logit_bias can reach its limit
+# Most cases have a vocabulary that keeps the passes cheap. The other is as large as any model's.
+SMALL_VOCAB, LARGE_VOCAB = 512, limits.BIASES
 TEXT = limits.BODY_BYTES - 1024
 SCHEMA = limits.SCHEMA_CHARACTERS - 1024
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -24,12 +25,13 @@ class Case(NamedTuple):
     field: str
     limit: int
     make: Callable[[int, str], Body]  # from a size, and a word that keeps the server's caches from helping
+    vocab: int = SMALL_VOCAB
 
     def body(self, size: int, repeat: int) -> Body:
         return BASES[self.path] | self.make(size, f"w{repeat}")
 
 
-def write_model(folder: Path) -> None:
+def write_model(folder: Path, vocab: int) -> None:
     """One narrow layer of random weights, with a token for each byte."""
     import tokenizers
     import transformers
@@ -42,7 +44,7 @@ def write_model(folder: Path) -> None:
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=VOCAB, max_position_embeddings=CONTEXT, eos_token_id=257, **sizes)
+    config = transformers.LlamaConfig(vocab_size=vocab, max_position_embeddings=CONTEXT, eos_token_id=257, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
@@ -107,12 +109,14 @@ CASES = [
          lambda n, w: {"n": n, "prompt": text(FITTING), "repetition_penalty": 1.1}),
     Case(COMPLETIONS, "prompts times n, full", limits.SEQUENCES,
          lambda n, w: {"n": n // 8, "prompt": [text(FITTING)] * 8}),
-    Case(COMPLETIONS, "echo, 20 logprobs", FITTING, lambda n, w: {"prompt": text(n), "echo": True, "logprobs": 20}),
+    Case(COMPLETIONS, "echo, 20 logprobs", FITTING,
+         lambda n, w: {"prompt": text(n), "echo": True, "logprobs": 20}, LARGE_VOCAB),
     Case(COMPLETIONS, "echo times n", limits.SCORES // 21 // 64,
          lambda n, w: {"prompt": [7] * n, "n": 64, "echo": True, "logprobs": 20}),
-    Case(COMPLETIONS, "logit_bias", limits.BIASES, lambda n, w: {"logit_bias": dict.fromkeys(range(n), 1)}),
+    Case(COMPLETIONS, "logit_bias", limits.BIASES,
+         lambda n, w: {"logit_bias": dict.fromkeys(range(n), 1)}, LARGE_VOCAB),
     Case(COMPLETIONS, "logit_bias, n of 128", limits.BIASES,
-         lambda n, w: {"logit_bias": dict.fromkeys(range(n), 1), "n": limits.SAMPLES}),
+         lambda n, w: {"logit_bias": dict.fromkeys(range(n), 1), "n": limits.SAMPLES}, LARGE_VOCAB),
     Case(COMPLETIONS, "stop, n of 128", limits.STOPS, lambda n, w: {"stop": stops(n), "n": limits.SAMPLES}),
     Case(COMPLETIONS, "stop times prompts", 120, lambda n, w: {"stop": stops(limits.STOPS), "prompt": ["a"] * n}),
     Case(COMPLETIONS, "stop_token_ids", limits.STOPS, lambda n, w: {"stop_token_ids": list(range(n))}),
@@ -129,7 +133,7 @@ CASES = [
     Case(CHAT, "messages: calls", PARTS // 2, lambda n, w: {"messages": calling(n, "{}")}),
     Case(CHAT, "messages: arguments", TEXT // 3, lambda n, w: {"messages": calling(1, '{"a": [' + "[]," * n + "0]}")}),
     Case(CHAT, "tools", limits.TOOLS, lambda n, w: {"tools": tools(n, w)}),
-    Case(CHAT, "tools, required", 100, lambda n, w: {"tools": tools(n, w), "tool_choice": "required"}),
+    Case(CHAT, "tools, required", limits.TOOLS, lambda n, w: {"tools": tools(n, w), "tool_choice": "required"}),
     Case(CHAT, "tool_choice", limits.TOOLS, lambda n, w: {"tools": tools(n, w), "tool_choice": {
         "type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools(n, w)}}}),
     Case(CHAT, "response_format", SCHEMA, lambda n, w: {"response_format": {

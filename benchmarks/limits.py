@@ -4,10 +4,11 @@ The server has a cap on its memory, and a model so small that its passes cost ne
 token. Each case reports the server's CPU time outside the model's passes, the rise of its peak memory, and the
 bystander's longest gap. It needs Linux.
 
-    python -m benchmarks.limits [--only WORD]
+    python -m benchmarks.limits [--only WORDS]
 """
 
 import argparse
+import ctypes
 import json
 import re
 import resource
@@ -33,6 +34,8 @@ LONGEST_GAP_S = 1.0
 # Below these, a cost is lost in the noise of the clock and the allocator.
 LEAST_CPU_S = 0.01
 LEAST_MEGABYTES = 8.0
+# The first grammar makes the server index its vocabulary.
+_WARM_UP = b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a"}'
 
 
 class Cost(NamedTuple):
@@ -70,9 +73,9 @@ class Bystander(threading.Thread):
 
 
 @contextmanager
-def running_server() -> Iterator[tuple[str, psutil.Process]]:
+def running_server(vocab: int) -> Iterator[tuple[str, psutil.Process]]:
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        write_model(Path(folder))
+        write_model(Path(folder), vocab)
         flags = ["--port", "0", "--no-log-requests", "--threads", "1", "--max-model-len", str(CONTEXT)]
         flags += ["--kv-cache-tokens", str(16 * CONTEXT)]
         with subprocess.Popen([sys.executable, "-m", "saguaro", "serve", folder, *flags], stderr=log) as server:
@@ -91,8 +94,10 @@ def kilobytes(server: psutil.Process, field: str) -> int:
 
 
 def cpu_s(server: psutil.Process) -> float:
-    times = server.cpu_times()
-    return float(times.user + times.system)
+    """From the process's own clock, since the counts in /proc move in steps of 10 ms."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(server.pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
 
 
 def send(url: str, path: str, content: bytes) -> int:
@@ -130,28 +135,38 @@ def measure(url: str, server: psutil.Process, case: Case, size: int, repeats: in
     return Cost(status, statistics.median(times_s), max(rises), gap_s)
 
 
+def report(case: Case, tenth: Cost, full: Cost) -> bool:
+    """Prints the case's line, and returns whether it is over a bar."""
+    time_growth = full.cpu_s / max(tenth.cpu_s, LEAST_CPU_S)
+    memory_growth = full.megabytes / max(tenth.megabytes, LEAST_MEGABYTES)
+    gap_s = max(tenth.gap_s, full.gap_s)
+    is_bad = max(time_growth, memory_growth) > MOST_GROWTH or gap_s >= LONGEST_GAP_S or full.status >= 500
+    mark = "  !" if is_bad else ""
+    print(
+        f"{case.path:26}{case.field:32} {tenth.status} {full.status}"
+        f"{tenth.cpu_s:13.2f}{full.cpu_s:7.2f}{time_growth:8.1f}"
+        f"{tenth.megabytes:12.0f}{full.megabytes:7.0f}{memory_growth:8.1f}{gap_s:8.2f}{mark}",
+        flush=True,
+    )
+    return is_bad
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the cases whose route or field has this text")
+    parser.add_argument("--only", nargs="+", default=[""], help="the cases whose route or field has such a text")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    cases = [case for case in CASES if any(word in f"{case.path} {case.field}" for word in options.only)]
     failures = 0
     print(f"{'':58} status  CPU s: tenth  limit  growth   MB: tenth  limit  growth   gap s")
-    with running_server() as (url, server):
-        send(url, "/v1/chat/completions", b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a"}')
-        for case in (case for case in CASES if options.only in f"{case.path} {case.field}"):
-            tenth, full = (measure(url, server, case, size, options.repeats) for size in (case.limit // 10, case.limit))
-            time_growth = full.cpu_s / max(tenth.cpu_s, LEAST_CPU_S)
-            memory_growth = full.megabytes / max(tenth.megabytes, LEAST_MEGABYTES)
-            gap_s = max(tenth.gap_s, full.gap_s)
-            is_bad = max(time_growth, memory_growth) > MOST_GROWTH or gap_s >= LONGEST_GAP_S or full.status >= 500
-            failures += is_bad
-            print(
-                f"{case.path:26}{case.field:32} {tenth.status} {full.status}"
-                f"{tenth.cpu_s:13.2f}{full.cpu_s:7.2f}{time_growth:8.1f}"
-                f"{tenth.megabytes:12.0f}{full.megabytes:7.0f}{memory_growth:8.1f}{gap_s:8.2f}{'  !' * is_bad}",
-                flush=True,
-            )
+    for vocab in sorted({case.vocab for case in cases}):
+        with running_server(vocab) as (url, server):
+            send(url, "/v1/chat/completions", _WARM_UP)
+            for case in cases:
+                if case.vocab == vocab:
+                    tenth = measure(url, server, case, case.limit // 10, options.repeats)
+                    full = measure(url, server, case, case.limit, options.repeats)
+                    failures += report(case, tenth, full)
     sys.exit(f"{failures} cases are over a bar" if failures else 0)
 
 
