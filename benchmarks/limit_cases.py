@@ -131,7 +131,9 @@ CASES = [
     Case(CHAT, "messages: text", TEXT, lambda n, w: {"messages": user(text(n))}),
     Case(CHAT, "messages: parts", PARTS, lambda n, w: {"messages": user([{"type": "text", "text": "a"}] * n)}),
     Case(CHAT, "messages: calls", PARTS // 2, lambda n, w: {"messages": calling(n, "{}")}),
-    Case(CHAT, "messages: arguments", TEXT // 3, lambda n, w: {"messages": calling(1, '{"a": [' + "[]," * n + "0]}")}),
+    Case(CHAT, "arguments: arrays", PARTS, lambda n, w: {"messages": calling(1, '{"a": [' + "[]," * n + "0]}")}),
+    Case(CHAT, "arguments: numbers", limits.VALUES,
+         lambda n, w: {"messages": calling(1, '{"a": [' + "0," * n + "0]}")}),
     Case(CHAT, "tools", limits.TOOLS, lambda n, w: {"tools": tools(n, w)}),
     Case(CHAT, "tools, required", limits.TOOLS, lambda n, w: {"tools": tools(n, w), "tool_choice": "required"}),
     Case(CHAT, "tool_choice", limits.TOOLS, lambda n, w: {"tools": tools(n, w), "tool_choice": {

@@ -35,7 +35,7 @@ LONGEST_GAP_S = 1.0
 LEAST_CPU_S = 0.01
 LEAST_MEGABYTES = 8.0
 # The first grammar makes the server index its vocabulary.
-_WARM_UP = b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a"}'
+_WARM_UP = b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a", "max_tokens": 1}'
 
 
 class Cost(NamedTuple):
@@ -73,9 +73,8 @@ class Bystander(threading.Thread):
 
 
 @contextmanager
-def running_server(vocab: int) -> Iterator[tuple[str, psutil.Process]]:
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        write_model(Path(folder), vocab)
+def running_server(folder: str) -> Iterator[tuple[str, psutil.Process]]:
+    with tempfile.NamedTemporaryFile("w+") as log:
         flags = ["--port", "0", "--no-log-requests", "--threads", "1", "--max-model-len", str(CONTEXT)]
         flags += ["--kv-cache-tokens", str(16 * CONTEXT)]
         with subprocess.Popen([sys.executable, "-m", "saguaro", "serve", folder, *flags], stderr=log) as server:
@@ -112,16 +111,16 @@ def passes_s(url: str) -> float:
     return float(re.findall(r"^saguaro:pass_seconds_total\S* (\S+)", text, re.MULTILINE)[0])
 
 
-def measure(url: str, server: psutil.Process, case: Case, size: int, repeats: int) -> Cost:
+def measure(url: str, server: psutil.Process, case: Case, size: int, repeats: int, idle_kb: int) -> Cost:
     """CPU time and memory are taken with the server otherwise idle, and the gap in one more run."""
     times_s, rises = [], []
     for repeat in range(repeats):
         content = json.dumps(case.body(size, repeat), separators=(",", ":")).encode()
         Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # starts the peak anew
-        before_s, before_kb = cpu_s(server) - passes_s(url), kilobytes(server, "VmRSS")
+        before_s = cpu_s(server) - passes_s(url)
         status = send(url, case.path, content)
         times_s.append(max(0.0, cpu_s(server) - passes_s(url) - before_s))
-        rises.append((kilobytes(server, "VmHWM") - before_kb) / 1e3)
+        rises.append((kilobytes(server, "VmHWM") - idle_kb) / 1e3)
 
     content = json.dumps(case.body(size, repeats), separators=(",", ":")).encode()
     bystander = Bystander(url)
@@ -133,6 +132,15 @@ def measure(url: str, server: psutil.Process, case: Case, size: int, repeats: in
     bystander.is_wanted = False
     bystander.join()
     return Cost(status, statistics.median(times_s), max(rises), gap_s)
+
+
+def measure_both(folder: str, case: Case, repeats: int) -> tuple[Cost, Cost]:
+    """In a new server, since memory that an earlier case had freed would hide what this one takes."""
+    with running_server(folder) as (url, server):
+        send(url, "/v1/chat/completions", _WARM_UP)
+        idle_kb = kilobytes(server, "VmRSS")
+        tenth = measure(url, server, case, case.limit // 10, repeats, idle_kb)
+        return tenth, measure(url, server, case, case.limit, repeats, idle_kb)
 
 
 def report(case: Case, tenth: Cost, full: Cost) -> bool:
@@ -160,13 +168,11 @@ def main() -> None:
     failures = 0
     print(f"{'':58} status  CPU s: tenth  limit  growth   MB: tenth  limit  growth   gap s")
     for vocab in sorted({case.vocab for case in cases}):
-        with running_server(vocab) as (url, server):
-            send(url, "/v1/chat/completions", _WARM_UP)
+        with tempfile.TemporaryDirectory() as folder:
+            write_model(Path(folder), vocab)
             for case in cases:
                 if case.vocab == vocab:
-                    tenth = measure(url, server, case, case.limit // 10, options.repeats)
-                    full = measure(url, server, case, case.limit, options.repeats)
-                    failures += report(case, tenth, full)
+                    failures += report(case, *measure_both(folder, case, options.repeats))
     sys.exit(f"{failures} cases are over a bar" if failures else 0)
 
 

@@ -24,6 +24,12 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 LARGE_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"title": "x" * limits.SCHEMA_CHARACTERS}}}
 
 
+def calls_with_arrays():
+    """Each call is within the limit, and the two together are past it."""
+    function = {"name": "f", "arguments": json.dumps({"a": [[]] * (limits.CONTAINERS // 2)})}
+    return [{"role": "assistant", "tool_calls": [{"id": "1", "function": function}] * 2}]
+
+
 @pytest.mark.parametrize(
     ("path", "make", "cause"),
     [
@@ -36,6 +42,7 @@ LARGE_TOOL = {"type": "function", "function": {"name": "f", "parameters": {"titl
         (CHAT, lambda: {"messages": HELLO * (limits.MESSAGES + 1)}, "at most 16384"),
         (CHAT, lambda: {"tools": [TOOL] * (limits.TOOLS + 1)}, "at most 1024"),
         (CHAT, lambda: {"tools": [LARGE_TOOL], "tool_choice": "required"}, "tools: the schema is longer"),
+        (CHAT, lambda: {"messages": calls_with_arrays()}, "arguments have more than 131072 objects and arrays"),
         ("/v1/messages", lambda: {"messages": HELLO * (limits.MESSAGES + 1)}, "at most 16384"),
         ("/v1/responses", lambda: {"input": HELLO * (limits.MESSAGES + 1), "prompt": None}, "at most 16384"),
         ("/api/chat", lambda: {"options": {"stop": ["x"] * 65}}, "at most 64"),

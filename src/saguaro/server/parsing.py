@@ -1,6 +1,7 @@
 """From the bytes of a body to its model. Its size is known from counting, before any object is made."""
 
 import json
+from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -33,13 +34,35 @@ def _check_shape(raw: bytes) -> None:
     brackets = opens[opens | closes]
     if np.cumsum(2 * brackets.astype(np.int8) - 1, dtype=np.int32).max(initial=0) > limits.NESTING:
         raise Refusal(400, f"the body is nested more than {limits.NESTING} deep")
-    for what, found, most in (
-        ("objects and arrays", opens, limits.CONTAINERS),
-        ("keys", outside == ord(":"), limits.KEYS),
-        ("values", outside == ord(","), limits.VALUES),
+    colons = outside == ord(":")
+    commas = outside == ord(",")
+    _check_counts("the body has", *(int(np.count_nonzero(found)) for found in (opens, colons, commas)))
+
+
+def check_call_arguments(messages: Iterable[object]) -> None:
+    """A call's arguments are JSON inside a string, so the body's counts did not see them."""
+    texts = []
+    for message in messages:
+        match message:
+            case {"tool_calls": [*calls]}:
+                for call in calls:
+                    match call:
+                        case {"function": {"arguments": str(text)}}:
+                            texts.append(text)
+    # Marks inside their strings count too, since a call that was cut short may leave a string open.
+    joined = "".join(texts)
+    containers = joined.count("[") + joined.count("{")
+    _check_counts("the calls' arguments have", containers, joined.count(":"), joined.count(","))
+
+
+def _check_counts(subject: str, containers: int, keys: int, values: int) -> None:
+    for what, count, most in (
+        ("objects and arrays", containers, limits.CONTAINERS),
+        ("keys", keys, limits.KEYS),
+        ("values", values, limits.VALUES),
     ):
-        if np.count_nonzero(found) > most:
-            raise Refusal(400, f"the body has more than {most} {what}")
+        if count > most:
+            raise Refusal(400, f"{subject} more than {most} {what}")
 
 
 def _invalid(error: ValidationError) -> Refusal:

@@ -14,6 +14,7 @@ from saguaro.request import SamplingParams
 from saguaro.server import limits
 from saguaro.server.bodies import check_schemas
 from saguaro.server.delivery import Delivery
+from saguaro.server.parsing import check_call_arguments
 from saguaro.server.pump import Pump
 from saguaro.server.refusal import Overflow, Refusal
 from saguaro.server.replies import Reply
@@ -62,6 +63,7 @@ class Service:
         """The tokens that a request would have, whether or not they fit the context."""
         try:
             if isinstance(prompt, Chat):
+                check_call_arguments(prompt.messages)
                 tokens = self.intake.template.render(prompt, limits.TOKENIZED).tokens
             else:
                 tokens = self.intake.tokenizer.encode(prompt, special_tokens, limits.TOKENIZED)
@@ -99,6 +101,7 @@ class Service:
             raise Refusal(400, "too many prompts for stops, a logit_bias or a schema of this size", "prompt")
         for chat in prompts:
             if isinstance(chat, Chat):
+                check_call_arguments(chat.messages)
                 tools = chat.offered_tools()
                 if chat.must_call or params.structured_outputs or any(tool.strict for tool in tools):
                     check_schemas([tool.parameters for tool in tools], "tools")
