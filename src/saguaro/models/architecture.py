@@ -21,12 +21,12 @@ _MOST_RANKS = 256
 
 @dataclass(frozen=True)
 class Architecture:
-    hidden: int
+    hidden: int  # the width of the residual stream
     vocab: int
     max_positions: int
-    eps: float
+    eps: float  # of the RMS norms
     layers: tuple[Layer, ...]
-    tied: bool
+    tied: bool  # the embedding is also the output head
     biased: frozenset[str] = frozenset()  # the roles that have a bias
     embedding_scale: float = 1.0
     scales_by_width: bool = False  # the embedding is also multiplied by the root of `hidden`
@@ -34,13 +34,13 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap)
 
-    def build(self, weights: Weights, each: decoder.Each = map) -> decoder.Steps:
+    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
         """Asks for every weight, and returns the pass."""
-        return decoder.build(self, weights, each)
+        return decoder.build(self, weights, map_layers)
 
     @property
     def state_width(self) -> int:
-        """Of the hidden state that each row of a pass brings. Only a head takes any."""
+        """The width of the hidden state that each row brings to a pass. It is 0 except in a drafting head."""
         return 0
 
     @cached_property
@@ -56,14 +56,17 @@ class Architecture:
 
     @property
     def active_parameters(self) -> int:
-        """Those that multiply one token. Of a table that is not the head, a pass only looks up a few rows."""
+        """The parameters that one token is multiplied by. A table that only has rows looked up does not count."""
         head = EMBEDDING if self.tied else HEAD
-        used = [own for name, own in self.tensors.items() if own.kind not in ("table", "lookup") or name == head]
-        return sum(math.prod(needed.shape) * (needed.chosen or 1) for needed in used)
+        return sum(
+            math.prod(needed.shape) * (needed.chosen or 1)
+            for name, needed in self.tensors.items()
+            if needed.kind not in ("table", "lookup") or name == head
+        )
 
     @property
     def window(self) -> int:
-        """The widest of any layer; 0 if none has one."""
+        """The widest sliding window of any layer, or 0 if no layer has one."""
         return max((layer.mixer.window for layer in self.layers if isinstance(layer.mixer, Attention)), default=0)
 
     @property
@@ -71,7 +74,7 @@ class Architecture:
         return any(isinstance(kept, StateShape) for kept in self.caches().values())
 
     def caches(self, shard: Shard = WHOLE) -> dict[int, KvShape | StateShape]:
-        """By layer, for those that keep something."""
+        """The shape of each layer's cache, by the layer's index. A layer that keeps nothing is left out."""
         shapes = (layer.mixer.cache(shard) for layer in self.layers)
         return {index: shape for index, shape in enumerate(shapes) if shape is not None}
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from saguaro.errors import OptionError
+from saguaro.json_types import JsonMapping
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.family import Family
@@ -25,9 +26,9 @@ class Checkpoint(ABC):
     location: Path  # from which it opens again with no network
     family: Family
     architecture: Architecture
-    generation_config: Mapping[str, Any]
+    generation_config: JsonMapping
     eos_ids: frozenset[int]
-    tokenizer_source: Path | Mapping[str, Any]  # a folder, or a GGUF file's metadata
+    tokenizer_source: Path | JsonMapping  # a folder, or a GGUF file's metadata
     is_worth_caching = True  # whether its converted weights are kept on disk
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from saguaro.arrays import Floats
 from saguaro.models.blocks.layer import LayerStep
@@ -14,17 +14,22 @@ from saguaro.ops.rules import TANH, Matrix
 if TYPE_CHECKING:
     from saguaro.models.architecture import Architecture
 
-# A `map`, which may build the layers in parallel.
-Each = Callable[..., Iterable[Any]]
+Built = TypeVar("Built")
+
+
+class MapLayers(Protocol):
+    """Builds the layers with these indices: the built-in `map`, or that of a thread pool."""
+
+    def __call__(self, build: Callable[[int], Built], indices: Iterable[int], /) -> Iterable[Built]: ...
 
 
 class Steps(NamedTuple):
     """A model's arithmetic, with its weights."""
 
     forward: Callable[[Run], Value]  # the logits of the rows that want them, for this shard's tokens
-    # The rest is for heads; see models/heads.
-    read: Callable[[Run], Value] | None = None  # takes the target's states in
-    tables: Mapping[str, Floats] = {}  # by role, those that are looked up outside a pass
+    # Only the drafting heads in models/heads have these two.
+    read_states: Callable[[Run], Value] | None = None  # a second pass, which takes in the target's hidden states
+    tables: Mapping[str, Floats] = {}  # by role, the tensors that are looked up outside a pass
 
 
 @dataclass(frozen=True)
@@ -37,58 +42,73 @@ class Decoder:
     steps: Steps
 
 
-def build(shape: "Architecture", weights: Weights, each: Each) -> Steps:
+def build(architecture: "Architecture", weights: Weights, map_layers: MapLayers) -> Steps:
     # The largest tensors go first, while their temporary copies have room.
-    embedding, to_logits = build_ends(shape, weights)
-    first_token = weights.shard.share(shape.vocab).start
-    token_inputs = shape.token_inputs.build_source(weights, len(shape.layers)) if shape.token_inputs else None
-    embedding_scale = shape.embedding_scale * (weights.rounded(shape.hidden**0.5) if shape.scales_by_width else 1)
-    layers = build_layers(shape, weights, each)
+    embedding, to_logits = build_embedding_and_head(architecture, weights)
+    first_token = weights.shard.share(architecture.vocab).start
+    token_inputs = None
+    if architecture.token_inputs:
+        token_inputs = architecture.token_inputs.build_source(weights, len(architecture.layers))
+    embedding_scale = architecture.embedding_scale
+    if architecture.scales_by_width:
+        embedding_scale *= weights.rounded(architecture.hidden**0.5)
+    layers = build_layers(architecture, weights, map_layers)
     final_norm = build_norm(weights, "output_norm")
-    last_writer = max(shape.caches())
+    last_caching_layer = max(architecture.caches())
 
     def forward(run: Run) -> Value:
-        ops, taps = run.ops, run.taps
+        ops = run.ops
+        taps = run.taps
         # Rows that want no logits are needed until the last cache is written, and until the last tap is passed.
-        narrows_in = last_writer if taps.reads_cache else max([last_writer, *taps.layers])
+        last_with_all_rows = last_caching_layer if taps.reads_cache else max([last_caching_layer, *taps.layers])
         tapped: dict[int, Value] = {}
+
+        def output_rows(x: Value) -> Value:
+            return x if run.has_only_output_rows else ops.outputs(x)
 
         def tap(index: int, x: Value) -> None:
             if index in taps.layers:
-                tapped[index] = ops.outputs(x) if taps.reads_cache and not run.is_narrow else x
+                tapped[index] = output_rows(x) if taps.reads_cache else x
 
-        x = run.scale(run.total(ops.embed(embedding, first_token)), embedding_scale)
-        vectors = token_inputs(run, x) if token_inputs else None
+        x = run.scale(run.all_reduce(ops.embed(embedding, first_token)), embedding_scale)
+        token_vectors = token_inputs(run, x) if token_inputs else None
         for index, layer in enumerate(layers):
             tap(index, x)
-            x = layer(run, x, vectors, narrows=index == narrows_in)
+            x = layer(run, x, token_vectors, outputs_only=index == last_with_all_rows)
         x = final_norm(run, x)
         tap(len(layers), x)
         for index in taps.layers:
             ops.emit(tapped[index])
-        return to_logits(run, x if run.is_narrow else ops.outputs(x))
+        return to_logits(run, output_rows(x))
 
     return Steps(forward)
 
 
-def build_layers(shape: "Architecture", weights: Weights, each: Each, first: int = 0) -> list[LayerStep]:
+def build_layers(
+    architecture: "Architecture", weights: Weights, map_layers: MapLayers, first: int = 0
+) -> list[LayerStep]:
     def build_layer(index: int) -> LayerStep:
-        return shape.layers[index].build(weights.of_layer(index), shape.token_inputs)
+        return architecture.layers[index].build(weights.of_layer(index), architecture.token_inputs)
 
-    return list(each(build_layer, range(first, len(shape.layers))))
+    return list(map_layers(build_layer, range(first, len(architecture.layers))))
 
 
-def build_ends(shape: "Architecture", weights: Weights) -> tuple[Matrix, Step]:
+def build_embedding_and_head(architecture: "Architecture", weights: Weights) -> tuple[Matrix, Step]:
     """The embedding, and the step from the final norm's output to the logits."""
-    table = Part(EMBEDDING.role, (shape.vocab, shape.hidden), [weights.shard.share(shape.vocab)])
+    table = Part(EMBEDDING.role, (architecture.vocab, architecture.hidden), [weights.shard.share(architecture.vocab)])
     [embedding] = weights.projection(table, kind="table")
-    return embedding, logits_step(shape, weights.head(table._replace(role=HEAD.role), embedding))
+    head = weights.head(table._replace(role=HEAD.role), embedding)
+    return embedding, logits_step(architecture, head)
 
 
-def logits_step(shape: "Architecture", head: Matrix) -> Step:
+def logits_step(architecture: "Architecture", head: Matrix) -> Step:
+    cap = architecture.logit_cap
+
     def step(run: Run, x: Value) -> Value:
         # The logits' factors are applied before the head where they can be, since its input is much narrower.
-        logits = run.ops.linear(run.scale(x, shape.logit_scale / (shape.logit_cap or 1)), head)
-        return run.scale(run.ops.activate(logits, TANH), shape.logit_cap) if shape.logit_cap else logits
+        logits = run.ops.linear(run.scale(x, architecture.logit_scale / (cap or 1)), head)
+        if not cap:
+            return logits
+        return run.scale(run.ops.activate(logits, TANH), cap)
 
     return step

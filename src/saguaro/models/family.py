@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models import families
 from saguaro.models.architecture import Architecture
 from saguaro.models.config import Config
@@ -38,49 +39,71 @@ class GgufFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    model_types: tuple[str, ...]  # in config.json; those of multimodal checkpoints that hold such a text model too
+    """All that the engine knows of one kind of model. Only the first two fields are required."""
+
+    # The values of model_type in config.json, with those of multimodal checkpoints that hold such a text model.
+    model_types: tuple[str, ...]
+    # Turns a config into layers. It is given transformers' keys, even for a GGUF file.
     describe: Callable[[Config], Architecture]
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes for absent keys
-    harmless: tuple[str, ...] = ()  # keys that published configs have, and that transformers does not use either
-    names: Naming = field(default_factory=dict)  # in safetensors
+    # What transformers assumes for keys that a config leaves out.
+    defaults: JsonMapping = field(default_factory=dict)
+    # Keys that published configs have and transformers ignores. There is no warning that these were not read.
+    harmless: tuple[str, ...] = ()
+    # The names of tensors in safetensors, where they differ from `naming.SAFETENSORS`.
+    names: Naming = field(default_factory=dict)
+    # The values of general.architecture in GGUF files. Without any, the family loads only from safetensors.
     gguf_architectures: tuple[str, ...] = ()
+    # The names of tensors in GGUF, where they differ from their roles.
     gguf_names: Naming = field(default_factory=dict)
-    # Given the config that the keys common to all GGUF files make, the changes to it.
-    gguf_config: Callable[[GgufFile, Mapping[str, Any]], Mapping[str, Any]] = lambda file, common: {}
-    end_tokens: tuple[str, ...] = ()  # a GGUF file names only one
-    has_mtp: bool = False  # its files may hold the head of models/heads/mtp.py
-    siblings: Mapping[int, Sibling] = field(default_factory=dict)  # by the size of the vocabulary
+    # Takes a file and the config that gguf/config.py made of the usual metadata. Returns the keys to add or change.
+    gguf_config: Callable[[GgufFile, JsonMapping], JsonMapping] = lambda file, common: {}
+    # Further tokens that end a reply. They are needed because a GGUF file names only one.
+    end_tokens: tuple[str, ...] = ()
+    # Whether its files may hold the multi-token prediction head of models/heads/mtp.py.
+    has_mtp: bool = False
+    # The model that draft="auto" picks, by the size of the target's vocabulary.
+    siblings: Mapping[int, Sibling] = field(default_factory=dict)
 
 
 @functools.cache
 def all_families() -> list[Family]:
+    """Every `Family` at the top level of a file in models/families."""
     names = [f"{families.__name__}.{module.name}" for module in pkgutil.iter_modules(families.__path__)]
     declared = (value for name in names for value in vars(importlib.import_module(name)).values())
     return [value for value in declared if isinstance(value, Family)]
 
 
 def find_family(name: object, names_of: Callable[[Family], tuple[str, ...]]) -> Family:
-    known = {own: family for family in all_families() for own in names_of(family)}
+    """`names_of` picks the names to look among: a family's model types, or its GGUF architectures."""
+    known = {alias: family for family in all_families() for alias in names_of(family)}
     if not isinstance(name, str) or name not in known:
         raise ModelError(f"the architecture {name!r} is not supported; these are: {', '.join(sorted(known))}")
     return known[name]
 
 
-def read_config(contents: Mapping[str, Any]) -> tuple[Family, Architecture]:
+def read_config(contents: JsonMapping) -> tuple[Family, Architecture]:
     """Reads a config.json, as transformers v4 or v5 writes it. Of a multimodal model it takes the text model."""
     family = find_family(contents.get("model_type"), lambda one: one.model_types)
     if isinstance(text := contents.get("text_config"), dict):
         family = find_family(text.get("model_type") or contents["model_type"], lambda one: one.model_types)
-        # Either level may tie the head. A head that is stored all the same is found later.
-        is_tied = contents.get("tie_word_embeddings", family.defaults.get("wrapper_ties")) or text.get(
-            "tie_word_embeddings"
-        )
-        is_said = "tie_word_embeddings" in contents or is_tied
-        contents = text | {"tie_word_embeddings": is_tied} if is_said else text
+        contents = _text_config(contents, text, family)
     config = Config(contents, family.defaults)
     architecture = describe(family, config)
-    warn_of_unread({key: value for key, value in config.unread().items() if _ARITHMETIC.search(key)}, family.harmless)
+    suspects = {key: value for key, value in config.unread().items() if _ARITHMETIC.search(key)}
+    warn_of_unread(suspects, family.harmless)
     return family, architecture
+
+
+def _text_config(wrapper: JsonMapping, text: JsonMapping, family: Family) -> JsonMapping:
+    """The config of the text model in a multimodal one. Either of the two may tie the head to the embedding.
+
+    `wrapper_ties` in a family's defaults is what transformers assumes where the outer config does not say.
+    """
+    key = "tie_word_embeddings"
+    is_tied = wrapper.get(key, family.defaults.get("wrapper_ties")) or text.get(key)
+    if is_tied or key in wrapper:
+        return {**text, key: is_tied}
+    return text
 
 
 def describe(family: Family, config: Config) -> Architecture:
@@ -91,13 +114,14 @@ def describe(family: Family, config: Config) -> Architecture:
     return architecture
 
 
-def warn_of_unread(settings: Mapping[str, Any], harmless: tuple[str, ...]) -> None:
+def warn_of_unread(settings: JsonMapping, harmless: tuple[str, ...]) -> None:
     if ignored := [f"{key} = {value!r}" for key, value in settings.items() if key not in harmless]:
         logger.warning("These settings of the model are not used, which may change its text: %s.", ", ".join(ignored))
 
 
 @contextmanager
 def bad_settings_explained() -> Iterator[None]:
+    """Turns the errors that a malformed value causes into a ModelError, so a family need not check each value."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

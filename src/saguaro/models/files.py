@@ -2,9 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonObject
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -21,7 +21,7 @@ def first_bytes(path: Path) -> bytes:
     return start
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     first_bytes(path)
     try:
         # From bytes, which lets json detect a byte-order mark or UTF-16.

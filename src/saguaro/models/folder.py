@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.checkpoint import Checkpoint, fingerprint_of
 from saguaro.models.entries import Entry
@@ -133,7 +134,7 @@ def _refuse_adapter(name: str, folder: Path) -> None:
         )
 
 
-def _has_mxfp4(config: Mapping[str, Any]) -> bool:
+def _has_mxfp4(config: JsonMapping) -> bool:
     """Refuses every other way in which a checkpoint can be quantised."""
     described = config.get("quantization_config") or config.get("quantization")
     method = described.get("quant_method", "mlx") if isinstance(described, dict) else described

@@ -13,10 +13,12 @@ from saguaro.ops.rules import Expert, Matrix, Projections
 
 
 class Needed(NamedTuple):
+    """What a checkpoint must hold for one role. Its `repr` is part of how the weight cache recognises a model."""
+
     shape: tuple[int, ...]
     kind: Kind = "exact"
-    experts: int = 0  # a stack of this many, each of that shape; 0 if it is no stack
-    chosen: int = 0  # of those, for each token
+    experts: int = 0  # how many tensors of that shape are stacked, one for each expert; 0 if it is no stack
+    chosen: int = 0  # how many of those experts a token uses
 
     @property
     def size(self) -> int:
@@ -36,7 +38,7 @@ class Inventory(Weights):
         if part.role in self.biased:
             self.tensors[self.name(part).bias] = Needed(part.shape[:1], "exact", experts, chosen)
 
-    def number(self, role: str) -> float:
+    def scalar(self, role: str) -> float:
         self.vector(Part(role, (1,)))
         return 1.0
 

@@ -149,7 +149,7 @@ class _Loaded(Weights):
         name = self.name(part)
         return self._backend.vector(self._store.numbers(f"{self._key(part)} bias", lambda to: to.bias(name, part)))
 
-    def number(self, role: str) -> float:
+    def scalar(self, role: str) -> float:
         return float(self._numbers(Part(role, (1,)))[0])
 
     def table(self, part: Part) -> Floats:

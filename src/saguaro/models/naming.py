@@ -10,15 +10,23 @@ from saguaro.arrays import Floats
 class Stored:
     """One way in which files hold a tensor."""
 
-    name: str  # within its layer; {kind} is weight or bias, and {expert} marks a stack that is stored one by one
-    stack: tuple[str, ...] = ()  # the roles whose rows share the stored tensor, in order
-    alternates: bool = False  # they take turns row by row
+    # The name after the layer's prefix. {kind} stands for "weight" or "bias". {expert} stands for an expert's number,
+    # where each expert has a tensor of its own.
+    name: str
+    # If the stored tensor is fused, the roles whose rows it holds, in order.
+    stack: tuple[str, ...] = ()
+    # The fused roles take turns row by row, instead of following one another.
+    alternates: bool = False
+    # It is stored as [inputs, outputs].
     is_transposed: bool = False
-    pairs_neighbours: bool = False  # rope turns neighbouring dimensions of a head, where we pair its two halves
+    # Its rows are ordered for a rope that turns neighbouring dimensions. Ours pairs the two halves of a head.
+    pairs_neighbours: bool = False
+    # Applied to a vector as it is read.
     convert: Callable[[Floats], Floats] | None = None
 
 
-# By role, or by role and ".bias", the ways to try in turn. A string is short for Stored(name + ".{kind}").
+# For each role, the ways in which it may be stored, which are tried in turn. A key "ROLE.bias" is for a bias that is
+# named differently from its weight. A string is short for Stored(name + ".{kind}").
 Naming = Mapping[str, str | Stored | tuple[Stored, ...]]
 
 _QKV = ("attn_q", "attn_k", "attn_v")
@@ -26,7 +34,7 @@ EXPERT_GATE_UP = ("ffn_gate_exps", "ffn_up_exps")
 
 
 def expert_names(module: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Naming:
-    """As transformers v5 stacks them, or one by one."""
+    """The names of a module's experts: stacked, as transformers v5 holds them, or with tensors for each expert."""
     stacked = Stored(f"{module}.gate_up_proj", EXPERT_GATE_UP)
     return {
         "ffn_gate_exps": (stacked, Stored(f"{module}.{{expert}}.{gate}.{{kind}}")),

@@ -1,48 +1,51 @@
-"""Rotary position frequencies, from the settings of a transformers v4 or v5 config."""
+"""Rotary position frequencies, from the settings of a transformers v4 or v5 config.
+
+They are worked out in float32, as in transformers, because far into a context even their last bit changes an angle.
+"""
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from saguaro.arrays import Floats
 from saguaro.errors import ModelError
+from saguaro.json_types import Json, JsonMapping, JsonObject
 from saguaro.models.config import Config
 
 logger = logging.getLogger(__name__)
-
-# They are worked out in float32, as in transformers: far into a context, the last bit shows.
 
 
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # one for each pair of dimensions that turns
     scale: float = 1.0  # multiplies cos and sin
-    reach: int = 0  # the context that the scaling is meant for, where it says
+    reach: int = 0  # the context length that the scaling is meant for; 0 if it does not say
 
     @staticmethod
     def none(head_dim: int) -> "Rope":
+        """For a layer without positions: no pair turns."""
         return Rope((0.0,) * (head_dim // 2))
 
 
-def _plain(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
+def _plain(frequencies: Floats, settings: JsonMapping) -> Rope:
     return Rope(tuple(frequencies.tolist()))
 
 
-def _linear(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
+def _linear(frequencies: Floats, settings: JsonMapping) -> Rope:
     return _plain(frequencies / settings["factor"], settings)
 
 
-def _proportional(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
+def _proportional(frequencies: Floats, settings: JsonMapping) -> Rope:
     """The pairs are those of the whole head, but only the fastest turn."""
     turning = int(settings["partial_rotary_factor"] * len(frequencies))
-    return _plain(frequencies * (np.arange(len(frequencies)) < turning) / settings.get("factor", 1), settings)
+    turns = np.arange(len(frequencies)) < turning
+    return _plain(np.where(turns, frequencies, np.float32(0)) / settings.get("factor", 1), settings)
 
 
-def _llama3(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
+def _llama3(frequencies: Floats, settings: JsonMapping) -> Rope:
     """Slows the waves that turn only a few times in the original context."""
     turns = settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
@@ -50,9 +53,10 @@ def _llama3(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
     return _plain(frequencies * (kept + (1 - kept) / settings["factor"]), settings)
 
 
-def _yarn(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
+def _yarn(frequencies: Floats, settings: JsonMapping) -> Rope:
     """Peng et al., arXiv 2309.00071. Like Llama 3's, but it ramps over the dimensions, and sharpens attention."""
-    original, pairs = settings["original_max_position_embeddings"], len(frequencies)
+    original = settings["original_max_position_embeddings"]
+    pairs = len(frequencies)
     factor = settings.get("factor") or settings["max_position_embeddings"] / original
     turns = (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)
     low, high = (pairs * math.log(original / (2 * math.pi * count), settings["rope_theta"]) for count in turns)
@@ -60,18 +64,23 @@ def _yarn(frequencies: Floats, settings: Mapping[str, Any]) -> Rope:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     slowed = ((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001)).clip(0, 1)
+    scaled = frequencies * (1 - slowed + slowed / factor)
+    return Rope(tuple(scaled.tolist()), _yarn_attention_factor(factor, settings), reach=int(factor * original))
 
+
+def _yarn_attention_factor(factor: float, settings: JsonMapping) -> float:
     def sharpness(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, factor))
 
-    own, overall = settings.get("mscale"), settings.get("mscale_all_dim")
-    scale = settings.get("attention_factor") or (
-        sharpness(own) / sharpness(overall) if own and overall else sharpness(1)
-    )
-    return Rope(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), scale, int(factor * original))
+    given: float | None = settings.get("attention_factor")
+    if given:
+        return given
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return sharpness(settings["mscale"]) / sharpness(settings["mscale_all_dim"])
+    return sharpness(1)
 
 
-_TYPES: dict[str, Callable[[Floats, Mapping[str, Any]], Rope]] = {
+_TYPES: dict[str, Callable[[Floats, JsonMapping], Rope]] = {
     "default": _plain,
     "linear": _linear,
     "proportional": _proportional,
@@ -81,10 +90,11 @@ _TYPES: dict[str, Callable[[Floats, Mapping[str, Any]], Rope]] = {
 }
 
 
-def rope_settings(config: Config, layer_type: str = "full_attention") -> dict[str, Any]:
-    """From wherever v4 or v5 keeps them. v5 may give them for each type of layer."""
-    scaling, parameters = config.get("rope_scaling"), config.get("rope_parameters")
-    given = scaling or parameters or {}
+def rope_settings(config: Config, layer_type: str = "full_attention") -> JsonObject:
+    """Gathers rope's settings from wherever v4 or v5 keeps them. v5 may give them for each type of layer."""
+    scaling = config.get("rope_scaling")
+    parameters = config.get("rope_parameters")
+    given: Json = scaling or parameters or {}
     max_positions = config.size("max_position_embeddings")
     return {
         "rope_theta": config.get("rope_theta", 10000.0),
@@ -95,7 +105,7 @@ def rope_settings(config: Config, layer_type: str = "full_attention") -> dict[st
     }
 
 
-def make_rope(settings: Mapping[str, Any], head_dim: int, may_be_partial: bool = False) -> Rope:
+def make_rope(settings: JsonMapping, head_dim: int, may_be_partial: bool = False) -> Rope:
     kind = settings.get("rope_type") or settings.get("type") or "default"
     if kind not in _TYPES:
         raise ModelError(f"rope type {kind!r} is not supported; these are: {', '.join(_TYPES)}")

@@ -16,12 +16,15 @@ class Shard:
 
     def share(self, length: int, unit: int = 1) -> range:
         """This rank's part of a dimension, in whole units."""
-        start, stop = (length // unit * rank // self.size * unit for rank in (self.rank, self.rank + 1))
-        return range(start, stop)
+        units = length // unit
+        start = units * self.rank // self.size
+        stop = units * (self.rank + 1) // self.size
+        return range(start * unit, stop * unit)
 
-    def units(self, length: int) -> range:
-        """In whole blocks where it can be, so that quantised weights are the same as on one rank."""
-        return self.share(length, 1 if length % PIECE or length < PIECE * self.size else PIECE)
+    def aligned_share(self, length: int) -> range:
+        """A share of whole quantised blocks where that can be, so that the weights round as they do on one rank."""
+        has_whole_blocks = length % PIECE == 0 and length >= PIECE * self.size
+        return self.share(length, PIECE if has_whole_blocks else 1)
 
 
 WHOLE = Shard()

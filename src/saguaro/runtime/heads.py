@@ -25,7 +25,7 @@ class HeadRunner(Runner):
         assert isinstance(decoder.architecture, Head)
         self.head = decoder.architecture
         self.tables = decoder.steps.tables
-        by_layer, read = self.caches.by_layer, decoder.steps.read
+        by_layer, read = self.caches.by_layer, decoder.steps.read_states
         self._read = read and backend.compile(lambda ops: read(Run(ops, by_layer)), self.head.tapped_width)
 
     def _zero_states(self, rows: int) -> Floats:
@@ -56,7 +56,7 @@ class SteppingRunner(HeadRunner):
 
     def step(self, batch: Batch) -> tuple[Logits, Floats]:
         """For each row that wants them: logits over the target's vocabulary, and the next step's state."""
-        logits, states = self.compute(self.prepared(batch))
+        logits, states = self.compute(self.prepare(batch))
         assert states is not None
         if self._drafted_tokens is not None:
             logits = self.backend.spread(logits, self._drafted_tokens, self.vocab)
@@ -73,7 +73,7 @@ class BlockRunner(HeadRunner):
     def run(self, batch: Batch) -> Logits:
         """Adds the batch's states to the context."""
         assert self._read is not None
-        return self._read(self.prepared(batch)).logits
+        return self._read(self.prepare(batch)).logits
 
     def draft(self, blocks: list[Block]) -> tuple[Ranking, Floats | None]:
         """The best tokens of each masked row, and its vector for the selector."""
@@ -97,7 +97,7 @@ class BlockRunner(HeadRunner):
         return logits
 
     def _run_blocks(self, blocks: list[Block]) -> Outputs:
-        return self.compute(self.prepared(Batch.of_blocks(blocks, self.pool.page_size)))
+        return self.compute(self.prepare(Batch.of_blocks(blocks, self.pool.page_size)))
 
 
 class AssistantRunner(HeadRunner):
@@ -114,7 +114,7 @@ class AssistantRunner(HeadRunner):
             Block([token], length, pages, [pages[(length - 1) // size] * size + (length - 1) % size], 1)
             for token, (length, pages) in zip(tokens, contexts, strict=True)
         ]
-        scores, emitted = self.compute(self.prepared(Batch.of_blocks(blocks, size)._replace(states=states)))
+        scores, emitted = self.compute(self.prepare(Batch.of_blocks(blocks, size)._replace(states=states)))
         assert emitted is not None
         next_states, normed = np.hsplit(emitted[: len(tokens)], [self.head.state_width])
         return self._logits_in_clusters(scores, normed) if self.head.clusters else scores, next_states

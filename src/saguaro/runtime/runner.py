@@ -44,7 +44,7 @@ class Runner:
         return self.run(Batch.of(spans, self.pool.page_size))
 
     def run(self, batch: Batch) -> Logits:
-        logits, emitted = self.compute(self.prepared(batch))
+        logits, emitted = self.compute(self.prepare(batch))
         if self.kept_states and emitted is not None:
             self.kept_states.write(batch, emitted)
         return logits
@@ -59,7 +59,7 @@ class Runner:
         table.release()
         return logits
 
-    def prepared(self, batch: Batch) -> Batch:
+    def prepare(self, batch: Batch) -> Batch:
         """The batch as `compute` takes it, once the caches are ready for it."""
         # A partner with a longer padded vocabulary may choose an id that this model has no row for.
         # Only a draft ever meets one, and a draft is free to read it as any token.

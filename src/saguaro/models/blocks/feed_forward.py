@@ -10,21 +10,30 @@ from saguaro.ops.rules import SIGMOID, SILU, Activation, Routing
 
 @dataclass(frozen=True)
 class Mlp:
-    units: int
+    """The gated MLP of Llama: down(activation(gate(x)) * up(x))."""
+
+    units: int  # transformers' intermediate_size
     activation: Activation = SILU
 
     def build(self, weights: Weights) -> Step:
-        norm, share = build_norm(weights, "ffn_norm"), self.build_share(weights)
-        return lambda run, x: run.total(share(run, norm(run, x)))
+        norm = build_norm(weights, "ffn_norm")
+        share = self.build_share(weights)
+        return lambda run, x: run.all_reduce(share(run, norm(run, x)))
 
     def build_share(self, weights: Weights, suffix: str = "") -> Step:
         """This rank's share of the output, from an input that is already normalised."""
         gate, up, down = self.parts(weights, suffix)
-        gate_up, out = weights.projection(gate, up), weights.projection(down)
-        return lambda run, x: run.project(run.ops.gate(run.project(x, gate_up), self.activation), out)
+        gate_up = weights.projection(gate, up)
+        out = weights.projection(down)
+
+        def step(run: Run, x: Value) -> Value:
+            activated = run.ops.gate(run.project(x, gate_up), self.activation)
+            return run.project(activated, out)
+
+        return step
 
     def parts(self, weights: Weights, suffix: str) -> tuple[Part, Part, Part]:
-        own = [weights.shard.units(self.units)]
+        own = [weights.shard.aligned_share(self.units)]
         return (
             Part(f"ffn_gate{suffix}", (self.units, weights.hidden), own),
             Part(f"ffn_up{suffix}", (self.units, weights.hidden), own),
@@ -34,7 +43,7 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Experts:
-    """Every rank routes alike, and holds some units of every expert."""
+    """A mixture of experts. Every rank routes alike, and holds some units of every expert."""
 
     expert: Mlp
     count: int
@@ -44,13 +53,16 @@ class Experts:
     shared: Mlp | None = None  # runs for every token, behind a sigmoid gate
 
     def build(self, weights: Weights) -> Step:
-        norm, routed = build_norm(weights, "ffn_norm"), self.build_routed(weights)
+        norm = build_norm(weights, "ffn_norm")
+        routed = self.build_routed(weights)
         shared = self._build_shared(weights, self.shared) if self.shared else None
 
         def step(run: Run, x: Value) -> Value:
             x = norm(run, x)
             share = routed(run, x, x)
-            return run.total(run.ops.add(share, shared(run, x)) if shared else share)
+            if shared:
+                share = run.ops.add(share, shared(run, x))
+            return run.all_reduce(share)
 
         return step
 
@@ -64,9 +76,12 @@ class Experts:
         if self.has_expert_scales:
             routing = routing._replace(expert_scales=weights.vector(Part("ffn_down_exps.scale", (self.count,))))
         experts = weights.experts(self.count, routing.chosen, *self.expert.parts(weights, "_exps"))
-        return lambda run, x, seen: run.ops.experts(
-            x, run.project(seen, router), experts, routing, self.expert.activation
-        )
+
+        def step(run: Run, x: Value, router_input: Value) -> Value:
+            router_logits = run.project(router_input, router)
+            return run.ops.experts(x, router_logits, experts, routing, self.expert.activation)
+
+        return step
 
     @staticmethod
     def _build_shared(weights: Weights, shared: Mlp) -> Step:
@@ -77,19 +92,22 @@ class Experts:
 
 @dataclass(frozen=True)
 class MlpBesideExperts:
-    """Two branches, each between norms of its own. The router has a third."""
+    """Gemma 4 adds an MLP's output to that of the experts. Each has a norm before and after, and the router has one."""
 
     mlp: Mlp
     experts: Experts
 
     def build(self, weights: Weights) -> Step:
-        mlp, routed = self.mlp.build(weights), self.experts.build_routed(weights)
+        mlp = self.mlp.build(weights)
+        routed = self.experts.build_routed(weights)
         after_mlp = build_norm(weights, "post_ffw_norm_1")
-        before_experts, after_experts = build_norm(weights, "pre_ffw_norm_2"), build_norm(weights, "post_ffw_norm_2")
-        before_router, router_scale = build_norm(weights, "ffn_gate_inp.scale"), weights.hidden**-0.5
+        before_experts = build_norm(weights, "pre_ffw_norm_2")
+        after_experts = build_norm(weights, "post_ffw_norm_2")
+        before_router = build_norm(weights, "ffn_gate_inp.scale")
+        router_scale = weights.hidden**-0.5
 
         def step(run: Run, x: Value) -> Value:
             share = routed(run, before_experts(run, x), run.scale(before_router(run, x), router_scale))
-            return run.ops.add(after_mlp(run, mlp(run, x)), after_experts(run, run.total(share)))
+            return run.ops.add(after_mlp(run, mlp(run, x)), after_experts(run, run.all_reduce(share)))
 
         return step

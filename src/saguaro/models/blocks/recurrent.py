@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from saguaro.models.blocks.run import Mixing, Run, Value
+from saguaro.models.blocks.run import MixerSteps, Run, Value
 from saguaro.models.blocks.weights import Cut, Part, Weights
 from saguaro.models.shard import Shard
 from saguaro.ops.rules import DeltaRule, StateShape
@@ -10,12 +10,14 @@ from saguaro.ops.rules import DeltaRule, StateShape
 
 @dataclass(frozen=True)
 class DeltaNet:
+    """The gated delta net, a linear attention. `DeltaRule` in ops/rules.py describes its arithmetic."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
-    is_tiled: bool = False  # see DeltaRule
+    taps: int  # the kernel size of its convolution
+    is_tiled: bool = False  # value heads take the key heads in turn, rather than in groups of neighbours
 
     def __str__(self) -> str:
         return f"{self.key_heads} delta-net key heads"
@@ -27,16 +29,21 @@ class DeltaNet:
         channels = self._channels // shard.size
         return StateShape(channels, self.taps, self.value_heads // shard.size, self.key_dim, self.value_dim)
 
-    def build(self, weights: Weights) -> Mixing:
-        hidden, layer, shard = weights.hidden, weights.layer, weights.shard
+    def build(self, weights: Weights) -> MixerSteps:
+        hidden = weights.hidden
+        layer = weights.layer
+        shard = weights.shard
         assert layer is not None
-        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        key_width = self.key_heads * self.key_dim
+        value_width = self.value_heads * self.value_dim
         own_heads = self._own_value_heads(shard)
-        own_keys, own_values = [shard.share(keys)], _widened(own_heads, self.value_dim)
-        own_channels = [*own_keys, *_shifted(own_keys, keys), *_shifted(own_values, 2 * keys)]
+        own_keys = [shard.share(key_width)]
+        own_values = _widened(own_heads, self.value_dim)
+        # The convolution's channels are the queries, then the keys, then the values.
+        own_channels = [*own_keys, *_shifted(own_keys, key_width), *_shifted(own_values, 2 * key_width)]
         inputs = weights.projection(
             Part("attn_qkv", (self._channels, hidden), own_channels),
-            Part("attn_gate", (values, hidden), own_values),
+            Part("attn_gate", (value_width, hidden), own_values),
             Part("ssm_beta", (self.value_heads, hidden), own_heads),
             Part("ssm_alpha", (self.value_heads, hidden), own_heads),
         )
@@ -53,14 +60,14 @@ class DeltaNet:
         def mix(run: Run, x: Value) -> Value:
             return run.ops.delta_net(run.project(x, inputs), run.caches[layer], rule)
 
-        return Mixing(mix, weights.projection(Part("ssm_out", (hidden, values), columns=own_values)))
+        return MixerSteps(mix, weights.projection(Part("ssm_out", (hidden, value_width), columns=own_values)))
 
     @property
     def _channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     def _own_value_heads(self, shard: Shard) -> Cut:
-        """Those that read this rank's key heads."""
+        """The value heads that read this rank's key heads."""
         if not self.is_tiled:
             return [shard.share(self.value_heads)]
         own = shard.share(self.key_heads)
@@ -72,7 +79,7 @@ class ShortConvolution:
     """A convolution over a few positions, with one gate before it and one after."""
 
     channels: int
-    taps: int
+    taps: int  # the kernel size
 
     def __str__(self) -> str:
         return f"{self.channels} convolution channels"
@@ -81,24 +88,28 @@ class ShortConvolution:
         return ranks <= self.channels
 
     def cache(self, shard: Shard) -> StateShape:
-        return StateShape(len(shard.units(self.channels)), self.taps)
+        return StateShape(len(shard.aligned_share(self.channels)), self.taps)
 
-    def build(self, weights: Weights) -> Mixing:
-        layer, own = weights.layer, weights.shard.units(self.channels)
+    def build(self, weights: Weights) -> MixerSteps:
+        layer = weights.layer
         assert layer is not None
+        own = weights.shard.aligned_share(self.channels)
+        # The projection gives the first gate, the second gate and the signal, each with every channel.
         thirds = [run for third in range(3) for run in _shifted([own], third * self.channels)]
         inputs = weights.projection(Part("shortconv.in_proj", (3 * self.channels, weights.hidden), thirds))
         kernel = Part("shortconv.conv", (self.channels, self.taps), [own])
-        taps, bias = weights.vector(kernel), weights.bias(kernel)
+        taps = weights.vector(kernel)
+        bias = weights.bias(kernel)
 
         def mix(run: Run, x: Value) -> Value:
-            ops, projected = run.ops, run.project(x, inputs)
+            ops = run.ops
+            projected = run.project(x, inputs)
             before, after, signal = (ops.columns(projected, i * len(own), (i + 1) * len(own)) for i in range(3))
-            return ops.multiply(after, ops.convolve(ops.multiply(before, signal), run.caches[layer], taps, bias))
+            convolved = ops.convolve(ops.multiply(before, signal), run.caches[layer], taps, bias)
+            return ops.multiply(after, convolved)
 
-        return Mixing(
-            mix, weights.projection(Part("shortconv.out_proj", (weights.hidden, self.channels), columns=[own]))
-        )
+        out = Part("shortconv.out_proj", (weights.hidden, self.channels), columns=[own])
+        return MixerSteps(mix, weights.projection(out))
 
 
 def _shifted(cut: Cut, offset: int) -> Cut:

@@ -1,4 +1,4 @@
-"""What the steps of one pass share."""
+"""`Run`, the context that every step of one forward pass is given, and the simplest steps."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -17,45 +17,50 @@ Value = Any
 
 @dataclass
 class Run:
+    """One forward pass. A pass starts with every row of the batch, and ends with the rows that want logits."""
+
     ops: Ops[Value]
     caches: Mapping[int, Cache]  # by layer
-    reduce: Reduce | None = None  # sums over the shards
-    taps: Taps = NO_TAPS
-    is_narrow: bool = False  # only the rows that want logits are left
-    _angles: dict[Rope, Value] = field(default_factory=dict)
+    reduce: Reduce | None = None  # sums over the ranks; None if there is only one
+    taps: Taps = NO_TAPS  # the hidden states that the pass emits for a drafter
+    has_only_output_rows: bool = False
+    _cos_sin: dict[Rope, Value] = field(default_factory=dict)
 
     def project(self, x: Value, matrices: Projections) -> Value:
-        return self.joined([self.ops.linear(x, matrix) for matrix in matrices])
+        """Multiplies `x` by each matrix, and puts the products side by side."""
+        return self.concatenate([self.ops.linear(x, matrix) for matrix in matrices])
 
-    def joined(self, parts: list[Value]) -> Value:
+    def concatenate(self, parts: list[Value]) -> Value:
         return functools.reduce(self.ops.join, parts)
 
-    def total(self, part: Value) -> Value:
-        """The sum over the ranks."""
+    def all_reduce(self, part: Value) -> Value:
+        """Sums every rank's part."""
         return part if self.reduce is None else self.ops.all_reduce(part, self.reduce)
 
     def scale(self, x: Value, factor: float) -> Value:
         return x if factor == 1 else self.ops.scale(x, factor)
 
-    def narrowed(self, *values: Value) -> list[Value]:
-        """From here on, only the rows that want logits are left."""
-        self.is_narrow = True
+    def keep_output_rows(self, *values: Value) -> list[Value]:
+        """Drops the rows that want no logits, from these values and from the rest of the pass."""
+        self.has_only_output_rows = True
         return [self.ops.outputs(value) for value in values]
 
-    def remaining(self, x: Value) -> Value:
-        """Of a value that has every row, the rows that are left."""
-        return self.ops.outputs(x) if self.is_narrow else x
+    def remaining_rows(self, x: Value) -> Value:
+        """Cuts a value that has every row of the batch down to the rows that the pass still has."""
+        return self.ops.outputs(x) if self.has_only_output_rows else x
 
-    def angles(self, rope: Rope, frequencies: Vector) -> Value:
-        if rope not in self._angles:
-            self._angles[rope] = self.ops.rotary(frequencies, rope.scale)
-        return self.remaining(self._angles[rope])
+    def cos_sin(self, rope: Rope, frequencies: Vector) -> Value:
+        """Computes the rotary embedding of each row's position, once for all the layers that share a rope."""
+        if rope not in self._cos_sin:
+            self._cos_sin[rope] = self.ops.rotary(frequencies, rope.scale)
+        return self.remaining_rows(self._cos_sin[rope])
 
 
+# A block's arithmetic, with its weights bound: from the block's input to its output.
 Step = Callable[[Run, Value], Value]
 
 
-class Mixing(NamedTuple):
+class MixerSteps(NamedTuple):
     """A mixer's step, and the projection after it. Rows that want no logits may be dropped between the two."""
 
     mix: Step
@@ -63,6 +68,7 @@ class Mixing(NamedTuple):
 
 
 def build_norm(weights: Weights, role: str, width: int | None = None) -> Step:
+    """An RMS norm, by default over the whole residual stream."""
     weight = weights.vector(Part(role, (width or weights.hidden,)))
     eps = weights.eps
     return lambda run, x: run.ops.norm(x, weight, eps)

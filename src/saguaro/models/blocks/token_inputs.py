@@ -15,15 +15,17 @@ class TokenInputs:
     activation: Activation
 
     def build_source(self, weights: Weights, layers: int) -> Step:
-        """From the main embedding, every layer's vector side by side."""
-        width, own = layers * self.size, weights.shard.share(self.vocab)
+        """The step that takes the main embedding, and gives every layer's vector side by side."""
+        width = layers * self.size
+        own = weights.shard.share(self.vocab)
         [table] = weights.projection(Part("per_layer_token_embd", (self.vocab, width), [own]), kind="table")
         projection = weights.projection(Part("per_layer_model_proj", (width, weights.hidden)))
         norm = build_norm(weights, "per_layer_proj_norm", self.size)
-        table_scale, projection_scale = weights.rounded(self.size**0.5), weights.hidden**-0.5
+        table_scale = weights.rounded(self.size**0.5)
+        projection_scale = weights.hidden**-0.5
 
         def step(run: Run, x: Value) -> Value:
-            looked_up = run.scale(run.total(run.ops.embed(table, own.start)), table_scale)
+            looked_up = run.scale(run.all_reduce(run.ops.embed(table, own.start)), table_scale)
             projected = norm(run, run.scale(run.project(x, projection), projection_scale))
             return run.scale(run.ops.add(projected, looked_up), 0.5**0.5)
 
@@ -38,7 +40,7 @@ class TokenInputs:
         norm = build_norm(weights, "post_norm")
 
         def step(run: Run, x: Value, vectors: Value) -> Value:
-            own = run.remaining(run.ops.columns(vectors, start, start + self.size))
+            own = run.remaining_rows(run.ops.columns(vectors, start, start + self.size))
             gated = run.ops.multiply(run.ops.activate(run.project(x, gate), self.activation), own)
             return norm(run, run.project(gated, out))
 

@@ -11,13 +11,19 @@ from saguaro.ops.rules import Expert, Matrix, Projections, Vector
 
 # Runs of indices along one dimension, in order.
 Cut = Sequence[range]
-# A table has a row for each token. An exact matrix is never quantised, nor is one that the host looks rows up in.
+# How a matrix is used, which decides how far it may be quantised:
+# - "matrix": an ordinary projection.
+# - "table": the embedding or the output head, which have a row for each token.
+# - "exact": a projection that is never quantised, such as a router.
+# - "lookup": a table that stays in the host's memory as float32, where rows are looked up outside a pass.
 Kind = Literal["matrix", "table", "exact", "lookup"]
 
 
 class Name(NamedTuple):
+    """Names one tensor of a model, whatever the format of its files."""
+
     role: str
-    layer: int | None = None
+    layer: int | None = None  # None for a tensor outside the layers
     is_bias: bool = False
 
     @property
@@ -25,16 +31,17 @@ class Name(NamedTuple):
         return self._replace(is_bias=True)
 
 
-EMBEDDING, HEAD = Name("token_embd"), Name("output")
+EMBEDDING = Name("token_embd")
+HEAD = Name("output")
 
 
 class Part(NamedTuple):
     """A tensor, and what this rank takes of it. A matrix is [outputs, inputs]."""
 
     role: str
-    shape: tuple[int, ...]
-    rows: Cut | None = None
-    columns: Cut | None = None  # such a product is summed over the ranks
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: Cut | None = None  # None takes all
+    columns: Cut | None = None  # if the columns are cut, the ranks' products have to be summed
 
     @property
     def height(self) -> int:
@@ -46,6 +53,8 @@ class Part(NamedTuple):
 
 
 class Weights(ABC):
+    """Hands a block its tensors. models/loader.py loads them, and models/inventory.py only lists them."""
+
     def __init__(self, hidden: int, eps: float, biased: frozenset[str], shard: Shard) -> None:
         self.hidden = hidden
         self.eps = eps
@@ -54,43 +63,46 @@ class Weights(ABC):
         self.layer: int | None = None
 
     def of_layer(self, layer: int) -> Self:
-        own = copy.copy(self)
-        own.layer = layer
-        return own
+        """A copy through which roles mean the tensors of that layer."""
+        in_layer = copy.copy(self)
+        in_layer.layer = layer
+        return in_layer
 
     def name(self, part: Part) -> Name:
         return Name(part.role, self.layer)
 
     @abstractmethod
     def vector(self, part: Part) -> Vector:
-        """A convolution's [channels, taps] comes as [tap][channel]."""
+        """A small tensor, such as a norm's weight. A convolution's [channels, taps] comes as [tap][channel]."""
 
     @abstractmethod
     def bias(self, part: Part) -> Vector | None:
-        """For a tensor that is no projection."""
+        """The bias of a convolution, if its role has one. A projection brings its own."""
 
     @abstractmethod
-    def number(self, role: str) -> float: ...
+    def scalar(self, role: str) -> float:
+        """The value of a tensor that holds one number."""
 
     @abstractmethod
     def table(self, part: Part) -> Floats:
-        """In the host's memory, in its own shape."""
+        """A tensor as an array in the host's memory, in its own shape."""
 
     @abstractmethod
     def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
-        """Their outputs side by side, with their biases."""
+        """Matrices that read the same input, fused with their biases so that their outputs lie side by side."""
 
     @abstractmethod
     def experts(self, count: int, chosen: int, gate: Part, up: Part, down: Part) -> Sequence[Expert]:
-        """The parts have one expert's shapes."""
+        """`count` experts, of which a token uses `chosen`. The parts have one expert's shapes."""
 
     @abstractmethod
     def head(self, part: Part, embedding: Matrix) -> Matrix:
-        """The embedding itself, unless the model has a head of its own."""
+        """The output matrix. That is the embedding itself, unless the model has a head of its own."""
 
     @abstractmethod
-    def constant(self, values: Sequence[float]) -> Vector: ...
+    def constant(self, values: Sequence[float]) -> Vector:
+        """Numbers that come from the config and not from a tensor, in the back end's form."""
 
     def rounded(self, factor: float) -> float:
-        """As the weights' type holds it."""
+        """Rounds a factor to the type of the weights, as transformers does with Gemma's embedding scale."""
         return factor

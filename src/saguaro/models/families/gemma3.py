@@ -1,19 +1,13 @@
 """Gemma 3: five windowed layers to each full one, with a rope for each kind, and norms after each block."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.feed_forward import Mlp
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile, Sibling
-from saguaro.models.naming import (
-    SAFETENSORS,
-    Naming,
-    plus_one,
-)
+from saguaro.models.naming import SAFETENSORS, Naming, plus_one
 from saguaro.models.rope import make_rope, rope_settings
 from saguaro.models.usual import SLIDING
 
@@ -34,12 +28,12 @@ DEFAULTS = {
     "tie_word_embeddings": True,
     "rope_theta": 1e6,
 }
-# llama.cpp knows the 27B by this, and that alone scales its scores by the hidden width.
+# Only the 27B scales its scores by hidden_size / heads. Its GGUF files do not say so, and llama.cpp goes by its depth.
 _LAYERS_OF_27B = 62
 
 
-def windowed_rope_settings(config: Config) -> dict[str, Any]:
-    """Any scaling is for the full layers alone."""
+def windowed_rope_settings(config: Config) -> JsonObject:
+    """The rope of the windowed layers. It has a base of its own, and the config's scaling does not apply to it."""
     own = config.get("rope_parameters", {}).get(SLIDING, {})
     plain = {"rope_theta": config.get("rope_local_base_freq", 10000.0), "partial_rotary_factor": 1}
     return {"max_position_embeddings": config.size("max_position_embeddings"), **plain, **own}
@@ -48,30 +42,31 @@ def windowed_rope_settings(config: Config) -> dict[str, Any]:
 def describe(config: Config) -> Architecture:
     config.refuse("use_bidirectional_attention")
     config.refuse("attn_logit_softcapping")
-    dim, scale = usual.head_dim(config), config.size("query_pre_attn_scalar") ** -0.5
-    ropes = {False: make_rope(rope_settings(config), dim), True: make_rope(windowed_rope_settings(config), dim)}
+    dim = usual.head_dim(config)
+    scale = config.size("query_pre_attn_scalar") ** -0.5
+    full_rope = make_rope(rope_settings(config), dim)
+    windowed_rope = make_rope(windowed_rope_settings(config), dim)
     period = config.count("sliding_window_pattern", config.get("_sliding_window_pattern", 6))
     mlp = Mlp(config.size("intermediate_size"), usual.activation(config, "hidden_activation"))
-    layers = [
-        Layer(
-            usual.attention(config, ropes[window > 0], window, scale=scale, has_head_norms=True),
-            mlp,
-            has_post_norms=True,
-        )
-        for window in usual.windows(config, usual.all_but_every(period, config))
-    ]
-    cap, biased = config.number("final_logit_softcapping", 0), usual.biases(config, "attention_bias")
-    return usual.model(config, layers, biased=biased, scales_by_width=True, logit_cap=cap)
+    layers = []
+    for window in usual.windows(config, usual.all_but_every(period, config)):
+        rope = windowed_rope if window else full_rope
+        mixer = usual.attention(config, rope, window, scale=scale, has_head_norms=True)
+        layers.append(Layer(mixer, mlp, has_post_norms=True))
+    return usual.model(
+        config,
+        layers,
+        biased=usual.biases(config, "attention_bias"),
+        scales_by_width=True,
+        logit_cap=config.number("final_logit_softcapping", 0),
+    )
 
 
-def from_gguf(file: GgufFile, common: Mapping[str, Any]) -> Mapping[str, Any]:
-    is_27b = common["num_hidden_layers"] == _LAYERS_OF_27B
-    return {
-        "query_pre_attn_scalar": common["hidden_size"] // common["num_attention_heads"]
-        if is_27b
-        else common["head_dim"],
-        "rope_local_base_freq": file.metadata.get("rope.freq_base_swa"),
-    }
+def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:
+    scalar = common["head_dim"]
+    if common["num_hidden_layers"] == _LAYERS_OF_27B:
+        scalar = common["hidden_size"] // common["num_attention_heads"]
+    return {"query_pre_attn_scalar": scalar, "rope_local_base_freq": file.metadata.get("rope.freq_base_swa")}
 
 
 GEMMA3 = Family(

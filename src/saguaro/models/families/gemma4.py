@@ -1,12 +1,11 @@
 """Gemma 4: Gemma 3 with wider heads in its full layers, shared KV, per-layer embeddings and experts."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.attention import Attention
@@ -16,16 +15,13 @@ from saguaro.models.blocks.token_inputs import TokenInputs
 from saguaro.models.config import Config
 from saguaro.models.families import gemma3
 from saguaro.models.family import Family, GgufFile, Sibling
-from saguaro.models.naming import (
-    Stored,
-    expert_names,
-)
+from saguaro.models.naming import Stored, expert_names
 from saguaro.models.rope import make_rope, rope_settings
 from saguaro.models.usual import FULL, SLIDING
 from saguaro.ops.rules import Routing
 
 
-def own_sizes(config: Config, layer: int, kind: str) -> Config:
+def layer_sizes(config: Config, layer: int, kind: str) -> Config:
     """The head size and KV heads of one layer, which configs give in one of two ways."""
     wide = {"head_dim": config.get("global_head_dim"), "num_key_value_heads": config.get("num_global_key_value_heads")}
     if not config.flag("attention_k_eq_v"):
@@ -41,16 +37,18 @@ def own_sizes(config: Config, layer: int, kind: str) -> Config:
 
 def attention(config: Config, sizes: Config, kind: str, borrows_from: int | None) -> Attention:
     dim = sizes.count("head_dim", usual.head_dim(config))
+    is_full = kind == FULL
+    rope = rope_settings(config) if is_full else gemma3.windowed_rope_settings(config)
     return usual.attention(
         config,
-        make_rope(rope_settings(config) if kind == FULL else gemma3.windowed_rope_settings(config), dim),
-        0 if kind == FULL else usual.window(config),
+        make_rope(rope, dim),
+        window=0 if is_full else usual.window(config),
         head_dim=dim,
         kv_heads=sizes.count("num_key_value_heads", config.count("num_key_value_heads")),
         scale=1.0,
         has_head_norms=True,
         has_value_norm=True,
-        values_are_keys=config.flag("attention_k_eq_v") and kind == FULL,
+        values_are_keys=config.flag("attention_k_eq_v") and is_full,
         borrows_from=borrows_from,
     )
 
@@ -65,6 +63,7 @@ def feed_forward(config: Config, units: int) -> Mlp | MlpBesideExperts:
 
 
 def layer_kinds(config: Config) -> list[str]:
+    """The last layer has full attention, whatever the config lists."""
     pattern = [SLIDING if one else FULL for one in usual.all_but_every(6, config)]
     return [*config.per_layer("layer_types", pattern, (FULL, SLIDING))[:-1], FULL]
 
@@ -78,31 +77,36 @@ def describe(config: Config) -> Architecture:
     is_doubled = config.flag("use_double_wide_mlp")
     layers = []
     for index, kind in enumerate(kinds):
-        sizes, borrows = own_sizes(config, index, kind), index >= owners
+        sizes = layer_sizes(config, index, kind)
+        borrows = index >= owners
         mixer = attention(config, sizes, kind, last_owner[kind] if borrows else None)
-        units = sizes.size("intermediate_size", config.size("intermediate_size") * (2 if borrows and is_doubled else 1))
+        usual_units = config.size("intermediate_size")
+        if borrows and is_doubled:
+            usual_units *= 2
+        units = sizes.size("intermediate_size", usual_units)
         layers.append(Layer(mixer, feed_forward(config, units), has_post_norms=True, has_output_scale=True))
-    size, vocab = config.size("hidden_size_per_layer_input", 0, least=0), config.get("vocab_size_per_layer_input")
+    input_size = config.size("hidden_size_per_layer_input", 0, least=0)
+    input_vocab = config.get("vocab_size_per_layer_input")
     activation = usual.activation(config, "hidden_activation")
     return usual.model(
         config,
         layers,
         biased=usual.biases(config, "attention_bias"),
         scales_by_width=True,
-        token_inputs=TokenInputs(size, int(vocab), activation) if size else None,
+        token_inputs=TokenInputs(input_size, int(input_vocab), activation) if input_size else None,
         logit_cap=config.number("final_logit_softcapping", 0),
     )
 
 
-def from_gguf(file: GgufFile, common: Mapping[str, Any]) -> Mapping[str, Any]:
-    own = file.metadata
-    slides, windowed_dim = own.get("attention.sliding_window_pattern"), own.count("attention.key_length_swa")
+def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:
+    metadata = file.metadata
+    slides = metadata.get("attention.sliding_window_pattern")
+    windowed_dim = metadata.count("attention.key_length_swa")
     for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
-        own.refuse(key, (None, windowed_dim))
+        metadata.refuse(key, (None, windowed_dim))
     # Each of these is one number, or a list with one for each layer.
-    kv_heads, units = (
-        np.broadcast_to(common[key], len(slides)).tolist() for key in ("num_key_value_heads", "intermediate_size")
-    )
+    kv_heads = np.broadcast_to(common["num_key_value_heads"], len(slides)).tolist()
+    units = np.broadcast_to(common["intermediate_size"], len(slides)).tolist()
     dims = [windowed_dim if one else common["head_dim"] for one in slides]
     return {
         "layer_types": [SLIDING if one else FULL for one in slides],
@@ -112,10 +116,10 @@ def from_gguf(file: GgufFile, common: Mapping[str, Any]) -> Mapping[str, Any]:
             index: {"head_dim": dims[index], "num_key_value_heads": kv_heads[index], "intermediate_size": units[index]}
             for index in range(len(slides))
         },
-        "rope_local_base_freq": own.get("rope.freq_base_swa"),
-        "num_kv_shared_layers": own.get("attention.shared_kv_layers"),
+        "rope_local_base_freq": metadata.get("rope.freq_base_swa"),
+        "num_kv_shared_layers": metadata.get("attention.shared_kv_layers"),
         "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in file.shapes,
-        "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input"),
+        "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input"),
         "vocab_size_per_layer_input": file.shapes.get("per_layer_token_embd.weight", [0])[0],
         "enable_moe_block": bool(common["num_local_experts"]),
         "top_k_experts": common["num_experts_per_tok"],

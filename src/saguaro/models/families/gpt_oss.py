@@ -6,10 +6,7 @@ from saguaro.models.blocks.feed_forward import Mlp
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
 from saguaro.models.family import Family
-from saguaro.models.naming import (
-    EXPERT_GATE_UP,
-    Stored,
-)
+from saguaro.models.naming import EXPERT_GATE_UP, Stored
 from saguaro.ops.rules import Activation
 
 _BIASED = frozenset({"ffn_gate_inp", *EXPERT_GATE_UP, "ffn_down_exps"})
@@ -25,7 +22,7 @@ def describe(config: Config) -> Architecture:
 
 
 def _experts(name: str, stack: tuple[str, ...] = ()) -> tuple[Stored, ...]:
-    """In MXFP4, as published, or in floats, which lie inputs first."""
+    """The experts are published in MXFP4. A copy in floats has them transposed."""
     return (
         Stored(f"mlp.experts.{name}_blocks", stack, alternates=True),
         Stored(f"mlp.experts.{name}", stack, alternates=True, is_transposed=True),
@@ -60,7 +57,7 @@ GPT_OSS = Family(
     },
     gguf_architectures=("gpt-oss",),
     gguf_names={"ffn_norm": "post_attention_norm"},
-    # Most files do not say that the ramp's ends are not rounded.
+    # This family does not round the ends of YaRN's ramp, but most GGUF files leave that setting out.
     gguf_config=lambda file, common: {"rope_parameters": {"truncate": False} | common["rope_parameters"]},
     end_tokens=("<|return|>", "<|call|>"),
 )

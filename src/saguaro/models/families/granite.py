@@ -1,20 +1,15 @@
 """Granite: Llama with four multipliers, dense or with experts."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
+from saguaro.json_types import JsonMapping
 from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.feed_forward import Experts, Mlp
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile, Sibling
-from saguaro.models.naming import (
-    EXPERT_GATE_UP,
-    GGUF_LIKE_LLAMA,
-    Stored,
-)
+from saguaro.models.naming import EXPERT_GATE_UP, GGUF_LIKE_LLAMA, Stored
 
 _MULTIPLIERS = {
     "attention_multiplier": "attention.scale",
@@ -44,12 +39,13 @@ def describe_experts(config: Config) -> Architecture:
     return describe(config, usual.experts(config, usual.mlp(config)), usual.biases(config, "attention_bias"))
 
 
-def from_gguf(file: GgufFile, common: Mapping[str, Any]) -> Mapping[str, Any]:
+def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:
     file.metadata.refuse("rope.scaling.finetuned", (None, True))  # false turns rope off
     return {ours: file.metadata.get(theirs) for ours, theirs in _MULTIPLIERS.items()}
 
 
 def _published_or_v5(published: str, stacked: str, stack: tuple[str, ...] = ()) -> tuple[Stored, ...]:
+    """The published files and transformers v5 have different names for a tensor of the experts."""
     return Stored(f"block_sparse_moe.{published}", stack), Stored(f"block_sparse_moe.{stacked}", stack)
 
 

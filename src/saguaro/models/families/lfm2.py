@@ -1,9 +1,8 @@
 """LFM2 and 2.5: gated short convolutions in most layers, dense or with experts."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
+from saguaro.json_types import JsonMapping
 from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.feed_forward import Experts, Mlp
@@ -11,10 +10,7 @@ from saguaro.models.blocks.layer import Layer, Mixer
 from saguaro.models.blocks.recurrent import ShortConvolution
 from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile, Sibling
-from saguaro.models.naming import (
-    Stored,
-    expert_names,
-)
+from saguaro.models.naming import Stored, expert_names
 from saguaro.models.usual import FULL
 from saguaro.ops.rules import Routing
 
@@ -26,9 +22,8 @@ def describe(config: Config, feed_forwards: list[Mlp | Experts]) -> Architecture
     convolution = ShortConvolution(config.size("hidden_size"), config.size("conv_L_cache", 3, most=usual.MOST_TAPS))
     mixers: dict[str, Mixer] = {FULL: usual.attention(config, has_head_norms=True), _CONVOLUTION: convolution}
     attending = config.get("full_attn_idxs", config.layers)
-    kinds = config.per_layer(
-        "layer_types", [FULL if index in attending else _CONVOLUTION for index in config.layers], list(mixers)
-    )
+    listed_kinds = [FULL if index in attending else _CONVOLUTION for index in config.layers]
+    kinds = config.per_layer("layer_types", listed_kinds, list(mixers))
     return usual.model(
         config,
         [Layer(mixers[kind], feed_forward) for kind, feed_forward in zip(kinds, feed_forwards, strict=True)],
@@ -40,11 +35,13 @@ def describe(config: Config, feed_forwards: list[Mlp | Experts]) -> Architecture
 
 def describe_dense(config: Config) -> Architecture:
     units = config.size("block_ff_dim", config.get("intermediate_size"))
-    multiplier, multiple = config.get("block_ffn_dim_multiplier"), config.size("block_multiple_of", 256)
+    multiplier = config.get("block_ffn_dim_multiplier")
+    multiple = config.size("block_multiple_of", 256)
     if config.flag("block_auto_adjust_ff_dim"):
         units = int(2 * units / 3)
         if multiplier is not None:
-            units = -(-int(multiplier * units) // multiple) * multiple
+            units = int(multiplier * units)
+            units += -units % multiple  # up to the next multiple
     return describe(config, [Mlp(units) for _ in config.layers])
 
 
@@ -58,12 +55,11 @@ def describe_experts(config: Config) -> Architecture:
     expert = Mlp(config.size("moe_intermediate_size"))
     experts = usual.experts(config, expert, routing, has_selection_bias=config.flag("use_expert_bias"))
     dense_layers = config.count("num_dense_layers", least=0)
-    return describe(
-        config, [Mlp(config.size("intermediate_size")) if index < dense_layers else experts for index in config.layers]
-    )
+    blocks = [Mlp(config.size("intermediate_size")) if index < dense_layers else experts for index in config.layers]
+    return describe(config, blocks)
 
 
-def from_gguf(file: GgufFile, common: Mapping[str, Any]) -> Mapping[str, Any]:
+def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:
     sigmoid = 2
     file.metadata.refuse("expert_gating_func", (None, sigmoid))
     file.metadata.refuse("attention.sliding_window", (None, 0))

@@ -5,17 +5,15 @@ from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
 from saguaro.models.family import Family, Sibling
-from saguaro.models.naming import (
-    GGUF_LIKE_LLAMA,
-)
+from saguaro.models.naming import GGUF_LIKE_LLAMA
 
 
 def describe(config: Config) -> Architecture:
-    # llama.cpp files Mistral under this family, with its window.
-    layer = Layer(usual.attention(config, window=config.size("gguf_window", 0, least=0)), usual.mlp(config))
-    return usual.model(
-        config, [layer for _ in config.layers], biased=usual.biases(config, "attention_bias", "mlp_bias")
-    )
+    # GGUF files of Mistral call their architecture llama, so only a GGUF file can have a window here.
+    mixer = usual.attention(config, window=config.size("gguf_window", 0, least=0))
+    layer = Layer(mixer, usual.mlp(config))
+    biased = usual.biases(config, "attention_bias", "mlp_bias")
+    return usual.model(config, [layer for _ in config.layers], biased=biased)
 
 
 LLAMA = Family(

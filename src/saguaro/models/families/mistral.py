@@ -1,29 +1,25 @@
 """Mistral, whose layers may all have a window, and Mistral 3, whose scores grow with the position."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from saguaro.json_types import JsonMapping
 from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile, Sibling
-from saguaro.models.naming import (
-    GGUF_LIKE_LLAMA,
-)
+from saguaro.models.naming import GGUF_LIKE_LLAMA
 from saguaro.models.rope import rope_settings
 
 
 def describe(config: Config) -> Architecture:
-    rope = rope_settings(config)
-    growth = Config(rope).number("llama_4_scaling_beta", 0)
-    period = Config(rope).size("original_max_position_embeddings")
+    rope = Config(rope_settings(config))
+    growth = rope.number("llama_4_scaling_beta", 0)
+    period = rope.size("original_max_position_embeddings")
     mixer = usual.attention(config, window=usual.window(config), growth=growth, growth_period=period)
     layer = Layer(mixer, usual.mlp(config))
     return usual.model(config, [layer for _ in config.layers])
 
 
-def from_gguf(file: GgufFile, common: Mapping[str, Any]) -> Mapping[str, Any]:
+def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:
     growth = {"llama_4_scaling_beta": file.metadata.get("attention.temperature_scale")}
     return {"rope_parameters": common["rope_parameters"] | growth}
 

@@ -26,13 +26,18 @@ def describe_qwen3(config: Config) -> Architecture:
 
 
 def describe_qwen3_moe(config: Config) -> Architecture:
-    window = usual.window(config) * config.flag("use_sliding_window")
+    window = usual.window(config)
+    if not config.flag("use_sliding_window"):
+        window = 0
     mixer = usual.attention(config, window=window, has_head_norms=True)
     routing = Routing(config.count("num_experts_per_tok"), renormalizes=config.flag("norm_topk_prob"))
     experts = usual.experts(config, usual.mlp(config, "moe_intermediate_size"), routing)
-    step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
-    is_dense = [(index + 1) % step != 0 or index in dense for index in config.layers]
-    layers = [Layer(mixer, usual.mlp(config) if one else experts) for one in is_dense]
+    sparse_step = config.count("decoder_sparse_step", 1)
+    dense_layers = config.get("mlp_only_layers", [])
+    layers = []
+    for index in config.layers:
+        is_dense = (index + 1) % sparse_step != 0 or index in dense_layers
+        layers.append(Layer(mixer, usual.mlp(config) if is_dense else experts))
     return usual.model(config, layers, biased=usual.biases(config, "attention_bias"))
 
 

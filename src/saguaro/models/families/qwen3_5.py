@@ -1,12 +1,11 @@
 """Qwen3.5 and 3.6: three delta-net layers to each layer of gated attention, dense or with experts."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.feed_forward import Experts, Mlp
@@ -14,12 +13,7 @@ from saguaro.models.blocks.layer import Layer, Mixer
 from saguaro.models.blocks.recurrent import DeltaNet
 from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile, Sibling
-from saguaro.models.naming import (
-    SAFETENSORS,
-    Stored,
-    plus_one,
-    stacked_or_apart,
-)
+from saguaro.models.naming import SAFETENSORS, Stored, plus_one, stacked_or_apart
 from saguaro.models.rope import make_rope, rope_settings
 from saguaro.models.usual import FULL
 
@@ -27,12 +21,18 @@ _LINEAR = "linear_attention"
 
 
 def delta_net(config: Config) -> DeltaNet:
-    key_heads, value_heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
+    key_heads = config.count("linear_num_key_heads")
+    value_heads = config.count("linear_num_value_heads")
     if value_heads % key_heads:
         raise ModelError(f"the config has {value_heads} value heads on {key_heads} key heads, which cannot be")
-    dims = config.count("linear_key_head_dim"), config.count("linear_value_head_dim")
-    taps = config.size("linear_conv_kernel_dim", most=usual.MOST_TAPS)
-    return DeltaNet(key_heads, value_heads, *dims, taps, is_tiled=config.flag("gguf_tiles_heads"))
+    return DeltaNet(
+        key_heads,
+        value_heads,
+        key_dim=config.count("linear_key_head_dim"),
+        value_dim=config.count("linear_value_head_dim"),
+        taps=config.size("linear_conv_kernel_dim", most=usual.MOST_TAPS),
+        is_tiled=config.flag("gguf_tiles_heads"),  # llama.cpp's converter reorders the value heads
+    )
 
 
 def describe(config: Config, feed_forward: Mlp | Experts) -> Architecture:
@@ -55,19 +55,20 @@ def describe_experts(config: Config) -> Architecture:
     return describe(config, usual.experts(config, usual.mlp(config, "moe_intermediate_size"), shared=shared))
 
 
-def from_gguf(file: GgufFile, common: Mapping[str, Any]) -> Mapping[str, Any]:
-    own = file.metadata
-    value_heads, is_linear = own.count("ssm.time_step_rank"), own.get("attention.recurrent_layers")
+def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:
+    metadata = file.metadata
+    value_heads = metadata.count("ssm.time_step_rank")
+    is_linear = metadata.get("attention.recurrent_layers")
     return {
-        "linear_conv_kernel_dim": own.get("ssm.conv_kernel"),
-        "linear_num_key_heads": own.get("ssm.group_count"),
-        "linear_key_head_dim": own.get("ssm.state_size"),
+        "linear_conv_kernel_dim": metadata.get("ssm.conv_kernel"),
+        "linear_num_key_heads": metadata.get("ssm.group_count"),
+        "linear_key_head_dim": metadata.get("ssm.state_size"),
         "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": own.size("ssm.inner_size") // value_heads,
+        "linear_value_head_dim": metadata.size("ssm.inner_size") // value_heads,
         "gguf_tiles_heads": True,
-        "full_attention_interval": own.get("full_attention_interval"),
+        "full_attention_interval": metadata.get("full_attention_interval"),
         "layer_types": is_linear and [_LINEAR if one else FULL for one in is_linear],
-        "shared_expert_intermediate_size": own.get("expert_shared_feed_forward_length"),
+        "shared_expert_intermediate_size": metadata.get("expert_shared_feed_forward_length"),
     }
 
 

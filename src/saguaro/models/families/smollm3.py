@@ -5,9 +5,7 @@ from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
 from saguaro.models.family import Family, Sibling
-from saguaro.models.naming import (
-    GGUF_LIKE_LLAMA,
-)
+from saguaro.models.naming import GGUF_LIKE_LLAMA
 from saguaro.models.rope import Rope
 
 

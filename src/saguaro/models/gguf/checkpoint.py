@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.checkpoint import Checkpoint, fingerprint_of
@@ -35,7 +36,7 @@ class Contents(NamedTuple):
     family: Family
     architecture: Architecture
     tensors: TensorIndex
-    unread: Mapping[str, Any]  # of the architecture's metadata
+    unread: JsonMapping  # of the architecture's metadata
 
 
 class GgufCheckpoint(Checkpoint):
@@ -162,7 +163,7 @@ def _rope_divisors(entries: Mapping[str, Entry]) -> list[float] | None:
     return divisors
 
 
-def _end_ids(metadata: Mapping[str, Any], texts: Sequence[str], vocab: int) -> frozenset[int]:
+def _end_ids(metadata: JsonMapping, texts: Sequence[str], vocab: int) -> frozenset[int]:
     ids = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     tokens = metadata.get("tokenizer.ggml.tokens")
     ids += [tokens.index(text) for text in texts if isinstance(tokens, list) and text in tokens]

@@ -1,8 +1,6 @@
 """From a GGUF file's metadata to the config of the transformers model that it was made from."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.config import Config
 from saguaro.models.family import GgufFile
 
@@ -39,7 +37,7 @@ HARMLESS = (
 )
 
 
-def common_config(file: GgufFile, rope_divisors: list[float] | None) -> dict[str, Any]:
+def common_config(file: GgufFile, rope_divisors: list[float] | None) -> JsonObject:
     own = file.metadata
     config = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
     head_dim = own.count("attention.key_length", own.size("embedding_length") // own.count("attention.head_count"))
@@ -57,11 +55,11 @@ def common_config(file: GgufFile, rope_divisors: list[float] | None) -> dict[str
     }
 
 
-def _rope(own: Config) -> dict[str, Any]:
+def _rope(own: Config) -> JsonObject:
     settings = {ours: own.get(f"rope.{theirs}") for ours, theirs in _ROPE_KEYS.items()}
     # llama.cpp takes a factor with no type to be linear.
     kind, factor = own.get("rope.scaling.type", "linear"), own.get("rope.scaling.factor", own.get("rope.scale_linear"))
-    scaling: Mapping[str, Any] = {"rope_type": "default"}
+    scaling: JsonMapping = {"rope_type": "default"}
     if kind != "none" and (factor or kind not in ("linear", "yarn")):
         scaling = {"rope_type": kind, "factor": factor, "mscale": 1}
     return {key: value for key, value in (settings | dict(scaling)).items() if value is not None}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonObject
 from saguaro.models.entries import Entry
 from saguaro.models.files import first_bytes
 from saguaro.models.number_types import gguf_type
@@ -28,7 +29,7 @@ _MOST_DIMENSIONS = 8  # of a tensor, and of an array
 
 
 class Header(NamedTuple):
-    metadata: dict[str, Any]
+    metadata: JsonObject
     entries: dict[str, Entry]
 
 

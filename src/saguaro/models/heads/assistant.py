@@ -4,11 +4,10 @@ A row joins the target's embedding of a token with the state that chose that tok
 position of the newest verified token.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models import decoder, usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.attention import Attention
@@ -58,14 +57,14 @@ class Assistant(Head):
         """It keeps nothing itself."""
         return 0
 
-    def build(self, weights: Weights, each: decoder.Each = map) -> decoder.Steps:
+    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
         """With clusters the pass gives their scores, and also emits the input of the output matrix."""
         wide = self.target_hidden
         [embedding] = weights.projection(Part(EMBEDDING.role, (self.vocab, wide)), kind="table")
         embedding_scale = weights.rounded(wide**0.5)
         inward = weights.projection(Part("pre_projection", (self.hidden, 2 * wide)))
         outward = weights.projection(Part("post_projection", (wide, self.hidden)))
-        layers = decoder.build_layers(self, weights, each)
+        layers = decoder.build_layers(self, weights, map_layers)
         final_norm = build_norm(weights, "output_norm")
         output, tables = Part(HEAD.role, (self.vocab, self.hidden)), {}
         if self.clusters:
@@ -88,11 +87,11 @@ class Assistant(Head):
         return decoder.Steps(forward, None, tables)
 
 
-def is_assistant(contents: Mapping[str, Any]) -> bool:
+def is_assistant(contents: JsonMapping) -> bool:
     return contents.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-def describe(contents: Mapping[str, Any], target: Architecture, family: Family) -> Description:
+def describe(contents: JsonMapping, target: Architecture, family: Family) -> Description:
     if family not in (gemma4.GEMMA4, gemma4.GEMMA4_UNIFIED):
         require_equal("target's architecture", "gemma4", family.model_types[0])
     config = Config(contents)
@@ -117,7 +116,7 @@ def _layer(config: Config, index: int, kind: str, target: Architecture) -> Layer
             alike[owner] = candidate
     if not alike:
         raise ModelError(f"it was made for another target: this one has no cache for {kind}")
-    sizes, theirs = gemma4.own_sizes(config, index, kind), alike[max(alike)]
+    sizes, theirs = gemma4.layer_sizes(config, index, kind), alike[max(alike)]
     mixer = gemma4.attention(config, sizes, kind, borrows_from=max(alike))
     require_equal(f"head size in {kind}", mixer.head_dim, theirs.head_dim)
     require_equal(f"number of KV heads in {kind}", mixer.kv_heads, theirs.kv_heads)

@@ -4,11 +4,11 @@ Its *context* is the target's states, from which every layer makes keys and valu
 and then mask tokens. It attends to the context and to itself, and each masked row gives the token at its own position.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models import decoder
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.attention import Attention
@@ -76,10 +76,10 @@ class DFlash(Head):
     convolution: Convolution | None = None
     selector: Selector | None = None
 
-    def build(self, weights: Weights, each: decoder.Each = map) -> decoder.Steps:
-        embedding, to_logits = decoder.build_ends(self, weights)
+    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
+        embedding, to_logits = decoder.build_embedding_and_head(self, weights)
         indices = range(len(self.layers))
-        layers = list(each(lambda index: self._build_layer(weights.of_layer(index), self.layers[index]), indices))
+        layers = list(map_layers(lambda index: self._build_layer(weights.of_layer(index), self.layers[index]), indices))
         final_norm = build_norm(weights, "output_norm")
         projection, tables = None, {}
         if self.selector:
@@ -129,12 +129,12 @@ class DFlash(Head):
         return self.convolution.build_around(weights, role, inner) if self.convolution else inner
 
 
-def is_dflash(contents: Mapping[str, Any]) -> bool:
+def is_dflash(contents: JsonMapping) -> bool:
     is_named = "dflash_config" in contents or "dflash" in str(contents.get("architectures")).lower()
     return is_named and "speculators_model_type" not in contents
 
 
-def describe(contents: Mapping[str, Any], target: Architecture) -> Description:
+def describe(contents: JsonMapping, target: Architecture) -> Description:
     with bad_settings_explained():
         config = Config({**contents, **(contents.get("dflash_config") or {})})
     body = read_config({key: contents[key] for key in contents.keys() - _OWN_KEYS} | {"model_type": "qwen3"})[1]

@@ -4,11 +4,11 @@ A row joins a token's embedding with the state of the position before it, and pr
 is made from three of the target's layers where the target has run, and is the head's own output further on.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models import decoder
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.attention import Attention
@@ -40,12 +40,12 @@ class Eagle3(Head):
     def state_width(self) -> int:
         return self.hidden
 
-    def build(self, weights: Weights, each: decoder.Each = map) -> decoder.Steps:
+    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
         [embedding] = weights.projection(Part(EMBEDDING.role, (self.vocab, self.hidden)), kind="table")
         [head] = weights.projection(Part(HEAD.role, (self.draft_vocab, self.hidden)), kind="table")
         to_logits = decoder.logits_step(self, head)
         fuse, first_layer = self._build_fusing(weights), self._build_first_layer(weights.of_layer(0), embedding)
-        layers = decoder.build_layers(self, weights, each, first=1)
+        layers = decoder.build_layers(self, weights, map_layers, first=1)
         final_norm = build_norm(weights, "output_norm")
 
         def read(run: Run) -> Value:
@@ -56,7 +56,7 @@ class Eagle3(Head):
         def forward(run: Run) -> Value:
             x = first_layer(run, run.ops.states())
             for layer in layers:
-                x = layer(run, x, narrows=layer is layers[-1])
+                x = layer(run, x, outputs_only=layer is layers[-1])
             normed = final_norm(run, x)
             run.ops.emit(normed if self.norm_output else x)
             return to_logits(run, normed)
@@ -77,7 +77,7 @@ class Eagle3(Head):
         def step(run: Run, taps: Value) -> Value:
             if own_norms:
                 parts = [run.ops.columns(taps, start, start + width) for start in range(0, self.tapped_width, width)]
-                taps = run.joined([norm(run, part) for norm, part in zip(own_norms, parts, strict=True)])
+                taps = run.concatenate([norm(run, part) for norm, part in zip(own_norms, parts, strict=True)])
             return run.project(norm_of_all(run, taps), fc)
 
         return step
@@ -93,19 +93,19 @@ class Eagle3(Head):
             mixed = mix(run, ops.join(embedding_norm(run, ops.embed(embedding)), normed))
             x = normed if self.norm_before_residual else state
             if len(self.layers) == 1:
-                x, mixed = run.narrowed(x, mixed)
+                x, mixed = run.keep_output_rows(x, mixed)
             x = ops.add(x, run.project(mixed, out))
             return ops.add(x, feed_forward(run, x))
 
         return step
 
 
-def is_eagle3(contents: Mapping[str, Any]) -> bool:
+def is_eagle3(contents: JsonMapping) -> bool:
     named = str([contents.get("architectures"), contents.get("speculators_model_type")])
     return "eagle3" in named.lower() or ("draft_vocab_size" in contents and "speculators_model_type" not in contents)
 
 
-def describe(contents: Mapping[str, Any], target: Architecture) -> Description:
+def describe(contents: JsonMapping, target: Architecture) -> Description:
     nested = contents.get("eagle_config")
     config = Config({**(nested if isinstance(nested, dict) else {}), **contents})
     body = _body(contents)
@@ -127,7 +127,7 @@ def describe(contents: Mapping[str, Any], target: Architecture) -> Description:
     return Description(head, _NAMES, in_layers, _SPARE)
 
 
-def _body(contents: Mapping[str, Any]) -> Architecture:
+def _body(contents: JsonMapping) -> Architecture:
     if (layer := contents.get("transformer_layer_config")) is None:
         # The authors' code takes any config for Llama's.
         own = {key: value for key, value in contents.items() if key not in (*_SWITCHES, "logit_scale", "auto_map")}

@@ -31,16 +31,16 @@ class Mtp(Head):
     def state_width(self) -> int:
         return self.hidden
 
-    def build(self, weights: Weights, each: decoder.Each = map) -> decoder.Steps:
-        embedding, to_logits = decoder.build_ends(self, weights)
+    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
+        embedding, to_logits = decoder.build_embedding_and_head(self, weights)
         embedding_norm, state_norm, final_norm = (build_norm(weights, role) for role in _NORMS)
         projection = weights.projection(Part(_PROJECTION, (self.hidden, 2 * self.hidden)))
-        [layer] = decoder.build_layers(self, weights, each)
+        [layer] = decoder.build_layers(self, weights, map_layers)
 
         def forward(run: Run) -> Value:
             ops = run.ops
             both = ops.join(embedding_norm(run, ops.embed(embedding)), state_norm(run, ops.states()))
-            state = final_norm(run, layer(run, run.project(both, projection), narrows=True))
+            state = final_norm(run, layer(run, run.project(both, projection), outputs_only=True))
             ops.emit(state)
             return to_logits(run, state)
 

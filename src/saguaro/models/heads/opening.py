@@ -1,11 +1,11 @@
 """Tells a head from a whole model by its config, and opens it for a target."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.entries import Entry
 from saguaro.models.family import bad_settings_explained
@@ -38,7 +38,7 @@ def is_head_file(header: Header) -> bool:
 
 
 def open_head_folder(name: str, folder: Path, repository: Repository | None, target: Checkpoint) -> HeadCheckpoint:
-    contents: Mapping[str, Any] = read_json(folder / "config.json")
+    contents: JsonMapping = read_json(folder / "config.json")
     rename: Callable[[str], str] = str
     with _explained(name):
         if assistant.is_assistant(contents):
