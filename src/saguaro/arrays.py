@@ -16,8 +16,10 @@ Table = TypeVar("Table", bound=tuple[Any, ...])
 
 
 def stacked(*tables: Table) -> Table:
+    """The rows of all the tables, one table after another."""
     return type(tables[0])(*[np.concatenate(columns) for columns in zip(*tables, strict=True)])
 
 
 def taken(table: Table, rows: Ints) -> Table:
+    """A table of these rows."""
     return type(table)(*[column[rows] for column in table])

@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Self
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from saguaro.chat.template import Chat
 from saguaro.config import Settings
 from saguaro.engine.intake import Prompt, Request
 from saguaro.errors import OptionError, SaguaroError
+from saguaro.json_types import Json, JsonMapping
 from saguaro.launch.assembly import Assembly, assemble
 from saguaro.options import is_whole
 from saguaro.request import SamplingParams
 from saguaro.results import RequestOutput
 
-Conversation = Sequence[Mapping[str, Any]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+Conversation = Sequence[JsonMapping]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -52,38 +57,40 @@ class LLM:
         self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """Continues each prompt, given as text or as token ids. No chat template is applied."""
-        several = isinstance(prompts, list | tuple) and not (prompts and is_whole(prompts[0]))
-        each: Sequence[Any] = prompts if several else [prompts]
-        return self._run(each, sampling_params)
+        if not isinstance(prompts, list | tuple) or (prompts and is_whole(prompts[0])):  # one text, or its token ids
+            return self._run([cast(Prompt, prompts)], sampling_params)
+        return self._run(prompts, sampling_params)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        tools: Sequence[Any] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Json] | None = None,
+        chat_template_kwargs: JsonMapping | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several. An output's `message` has its reasoning and tool calls."""
-        each = messages if _is_list_of(messages, list | tuple) else [messages]
-        return self._run([Chat(one, chat_template_kwargs, tools) for one in each], sampling_params)
+        conversations = messages if _is_list_of(messages, list | tuple) else [messages]
+        chats = [Chat(conversation, chat_template_kwargs, tools) for conversation in conversations]
+        return self._run(chats, sampling_params)
 
     def stream(
         self,
         prompt: str | Sequence[int] | Conversation,
         sampling_params: SamplingParams | None = None,
         *,
-        tools: Sequence[Any] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Json] | None = None,
+        chat_template_kwargs: JsonMapping | None = None,
     ) -> TextStream:
         """Yields the text for one prompt or one conversation."""
-        one: Any = Chat(prompt, chat_template_kwargs, tools) if _is_list_of(prompt, Mapping) else prompt
-        [request] = self._requests([one], sampling_params)
+        is_conversation = _is_list_of(prompt, Mapping)
+        asked = Chat(prompt, chat_template_kwargs, tools) if is_conversation else cast(Prompt, prompt)
+        [request] = self._requests([asked], sampling_params)
         if len(request.sequences) > 1:
             raise OptionError("a stream has one sample; use generate or chat for n above 1")
         return TextStream(request, self._parts.driver.pieces(request))
 
-    def get_tokenizer(self) -> Any:
+    def get_tokenizer(self) -> "PreTrainedTokenizerFast":
         """The target's tokenizer, as a transformers object."""
         return self._parts.intake.tokenizer.wrapped
 
@@ -93,7 +100,8 @@ class LLM:
 
     def close(self) -> None:
         """Ends every child process and lets go of the weights."""
-        assembly, self._assembly = self._assembly, None
+        assembly = self._assembly
+        self._assembly = None
         if assembly is not None:
             assembly.close()
 
@@ -110,11 +118,13 @@ class LLM:
         return self._assembly
 
     def _requests(self, prompts: Sequence[Prompt], params: Params) -> list[Request]:
-        params = self.get_default_sampling_params() if params is None else params
-        each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
-        if not all(isinstance(one, SamplingParams) for one in each) or len(each) != len(prompts):
+        if params is None:
+            params = self.get_default_sampling_params()
+        given = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        per_prompt = [one for one in given if isinstance(one, SamplingParams)]
+        if not len(per_prompt) == len(given) == len(prompts):
             raise OptionError(f"give one SamplingParams, or a list with one for each of the {len(prompts)} prompts")
-        return self._parts.intake.requests(prompts, each)
+        return self._parts.intake.requests(prompts, per_prompt)
 
     def _run(self, prompts: Sequence[Prompt], params: Params) -> list[RequestOutput]:
         requests = self._requests(prompts, params)
@@ -122,5 +132,5 @@ class LLM:
         return [results[request] for request in requests]
 
 
-def _is_list_of(value: Any, kind: Any) -> bool:
+def _is_list_of(value: object, kind: type | UnionType) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], kind)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from saguaro.errors import OptionError
+from saguaro.json_types import Json, JsonObject
 from saguaro.options import Options, flag, is_whole, option, real, whole
 
 MAX_LOOKAHEAD = 32
@@ -28,14 +29,14 @@ def _token_ids(value: Any) -> tuple[int, ...]:
 
 def _biases(value: Any) -> dict[int, float]:
     try:
-        # JSON's keys are strings.
+        # Token ids that came as the keys of a JSON object are strings.
         ids = _token_ids(int(key) if isinstance(key, str) else key for key in value)
         return dict(zip(ids, map(real(-100, 100), value.values()), strict=True))
     except (AttributeError, TypeError, ValueError):
         raise ValueError("a mapping from token ids to numbers from -100 to 100") from None
 
 
-def _structure(value: Any) -> dict[str, Any]:
+def _structured_outputs(value: Any) -> JsonObject:
     try:
         [(kind, content)] = value.items()
         if kind in ("grammar", "regex") and isinstance(content, str):
@@ -80,7 +81,9 @@ class SamplingParams(Options):
     ignore_eos: bool = option(False, flag, "Go on past the end-of-sequence token.")
     logprobs: int | None = option(None, whole(0, 20), "Report each token's log-probability, and the top N.")
     prompt_logprobs: int | None = option(None, whole(0, 20), "The same for the prompt's tokens.")
-    structured_outputs: Mapping[str, Any] | None = option(None, _structure, 'Hold the text to {"json": SCHEMA}.')
+    structured_outputs: Mapping[str, Json] | None = option(
+        None, _structured_outputs, 'Hold the text to {"json": SCHEMA}.'
+    )
     n: int = option(1, whole(1, 1024), "Samples for each prompt.")
     include_stop_str_in_output: bool = option(False, flag, "Keep the stop string in the text.")
     skip_special_tokens: bool = option(True, flag, "Leave special tokens out of the text.")

@@ -1,7 +1,8 @@
 """What a caller gets back."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from saguaro.json_types import JsonObject
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class CompletionOutput:
     stop_reason: str | int | None  # the stop string or id that matched; None for end-of-sequence
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
-    # Of a chat: the text parted into content, reasoning and tool_calls. The calls' ids are random.
-    message: dict[str, Any] | None = field(default=None, compare=False)
+    # Only a chat has this: its text, parted into content, reasoning and tool_calls. The calls' ids are random.
+    message: JsonObject | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

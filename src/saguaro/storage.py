@@ -43,7 +43,8 @@ def written_atomically(path: Path) -> Iterator[BinaryIO]:
     # On Linux the file has no name until it is whole, so that even kill -9 leaves nothing.
     with contextlib.suppress(AttributeError, OSError):
         descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o644)
-    with _renamed_when_whole(path) if descriptor is None else _linked_when_whole(descriptor, path) as file:
+    writing = _renamed_when_whole(path) if descriptor is None else _linked_when_whole(descriptor, path)
+    with writing as file:
         yield file
 
 

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from saguaro.cancellation import checkpoint
 from saguaro.chat import fitting, formats
@@ -167,8 +167,7 @@ class ChatTemplate:
         return variables | given
 
     def _apply(self, conversation: list[Message], variables: dict[str, Any]) -> str:
-        text: str = self._tokenizer.wrapped.apply_chat_template(conversation, **variables, tokenize=False)
-        return text
+        return cast(str, self._tokenizer.wrapped.apply_chat_template(conversation, **variables, tokenize=False))
 
     def _ids(self, tags: list[str | None]) -> frozenset[int]:
         ids = (self._tokenizer.token_id(tag) for tag in tags if tag)

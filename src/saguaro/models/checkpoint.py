@@ -19,11 +19,24 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+# The keys of a generation config that are honoured, and the field of SamplingParams for each.
+_SAMPLING_FIELDS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "max_new_tokens": "max_tokens",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+}
+
+
 class Checkpoint(ABC):
     """Tensors go by their roles, and come in the form that the blocks expect."""
 
     name: str  # as the user gave it
-    location: Path  # from which it opens again with no network
+    location: Path  # a local folder or file, from which it can be opened again with no network
     family: Family
     architecture: Architecture
     generation_config: JsonMapping
@@ -39,7 +52,7 @@ class Checkpoint(ABC):
     @property
     @abstractmethod
     def dtype(self) -> str:
-        """Of the weights that are not quantised. Until they are fetched, an estimate."""
+        """The type of the weights that are not quantised. Until they are fetched, it is what the config declares."""
 
     @property
     @abstractmethod
@@ -54,18 +67,19 @@ class Checkpoint(ABC):
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
     ) -> "Tensor | Blocks":
-        """Of a stack of experts, one."""
+        """Reads these rows and columns of a tensor. From a stack of experts, it reads one expert's."""
 
     @abstractmethod
-    def stored_name(self, name: Name) -> str: ...
+    def stored_name(self, name: Name) -> str:
+        """What the files call a tensor."""
 
     @property
     def is_quantized(self) -> bool:
-        """Whoever made the file has chosen each tensor's precision."""
+        """Whether the file is already quantised, so that whoever made it has chosen each tensor's precision."""
         return False
 
     def quantized_encodings(self) -> Mapping[Name, Encoding]:
-        """Of the tensors that the file has quantised."""
+        """The encoding of each tensor that the file has quantised."""
         return {}
 
     def has_own_head(self) -> bool:
@@ -75,10 +89,9 @@ class Checkpoint(ABC):
     def sampling_defaults(self) -> SamplingParams:
         """What the generation config recommends, as far as it is legal here."""
         params = SamplingParams()
-        penalties = (f"{kind}_penalty" for kind in ("repetition", "presence", "frequency"))
-        for name in ("temperature", "top_p", "top_k", "min_p", "max_new_tokens", *penalties):
+        for key, field in _SAMPLING_FIELDS.items():
             with suppress(KeyError, OptionError):
-                params = replace(params, **{name.replace("_new", ""): self.generation_config[name]})
+                params = replace(params, **{field: self.generation_config[key]})
         return params
 
 

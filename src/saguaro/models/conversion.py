@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -22,7 +22,9 @@ class Converted(NamedTuple):
 
 class Converter:
     def __init__(self, checkpoint: Checkpoint, precision: Precision, shard: Shard) -> None:
-        self._checkpoint, self._precision, self._shard = checkpoint, precision, shard
+        self._checkpoint = checkpoint
+        self._precision = precision
+        self._shard = shard
         self._biased = checkpoint.architecture.biased
         self._already_quantized = checkpoint.quantized_encodings()
 
@@ -35,7 +37,7 @@ class Converter:
         return numbers
 
     def bias(self, name: Name, part: Part, expert: int = 0) -> torch.Tensor:
-        """One that goes into a sum over the ranks is added by the first alone."""
+        """Zeros if the role has no bias. Where the ranks' products are summed, only rank 0 adds the bias."""
         if part.role not in self._biased or (part.columns and self._shard.rank):
             return torch.zeros(part.height)
         return torch.as_tensor(self._checkpoint.tensor(name.bias, part.rows, None, expert)).float()
@@ -44,27 +46,37 @@ class Converter:
         return float(self._in_our_type(torch.tensor(factor), self._checkpoint.dtype))
 
     def matrices(self, layer: int | None, parts: Sequence[Part], kind: Kind, expert: int) -> list[Converted]:
-        """Neighbours of one encoding become one matrix."""
+        """Fuses the parts into one matrix. If they differ in encoding, each run of like neighbours becomes one."""
         named = [(Name(part.role, layer), part) for part in parts]
-        read: list[Any] = [self._checkpoint.tensor(name, part.rows, part.columns, expert) for name, part in named]
+        tensors = [self._checkpoint.tensor(name, part.rows, part.columns, expert) for name, part in named]
         bits = self._precision.bits(kind)
-        if bits and named[0][0] not in self._already_quantized:
-            runs: list[torch.Tensor | Blocks] = [quantize(read[0] if len(read) == 1 else torch.cat(read), bits)]
+        first_name, _ = named[0]
+        fused: list[torch.Tensor | Blocks]
+        if bits and first_name not in self._already_quantized:
+            fused = [quantize(_concatenated(tensors), bits)]
         else:
-            runs = [self._stacked(list(run)) for _, run in itertools.groupby(read, _encoding)]
+            fused = [self._stacked(list(alike)) for _, alike in itertools.groupby(tensors, _encoding)]
         if kind == "table" or not any(part.role in self._biased for part in parts):
-            return [Converted(run, None) for run in runs]
+            return [Converted(matrix, None) for matrix in fused]
         bias = torch.cat([self.bias(name, part, expert) for name, part in named])
-        return list(map(Converted, runs, bias.split([run.shape[0] for run in runs])))
+        biases = bias.split([matrix.shape[0] for matrix in fused])
+        return list(map(Converted, fused, biases))
 
-    def _stacked(self, parts: list[Any]) -> torch.Tensor | Blocks:
+    def _stacked(self, parts: list[torch.Tensor | Blocks]) -> torch.Tensor | Blocks:
+        """The parts have one encoding."""
         if isinstance(parts[0], Blocks):
-            return parts[0] if len(parts) == 1 else Blocks.stack(parts)
-        weight: torch.Tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
+            return parts[0] if len(parts) == 1 else Blocks.stack(cast(list[Blocks], parts))
+        weight = _concatenated(parts)
         return self._in_our_type(weight, str(weight.dtype).removeprefix("torch."))
 
     def _in_our_type(self, weight: torch.Tensor, stored: str) -> torch.Tensor:
         return weight.to(getattr(torch, self._precision.weight_dtype(stored)))
+
+
+def _concatenated(parts: list[torch.Tensor | Blocks]) -> torch.Tensor:
+    """For parts that are not quantised. A single one is not copied."""
+    tensors = cast(list[torch.Tensor], parts)
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 def _encoding(weight: torch.Tensor | Blocks) -> object:

@@ -11,7 +11,7 @@ from saguaro.models.checkpoint import Checkpoint
 
 # Drawing billions of numbers takes minutes, so this many are repeated. It is prime, so that rows differ.
 _DRAWN = 1_000_003
-# Other vectors are ones. A state only decays if its rate is negative.
+# Vectors are filled with ones, except for these. A delta net's state decays only if its rate is negative.
 _VECTORS = {"ssm_a": -0.1}
 
 
@@ -19,10 +19,14 @@ class DummyCheckpoint(Checkpoint):
     is_worth_caching = False
 
     def __init__(self, real: Checkpoint) -> None:
-        self.name, self.location = real.name, real.location
-        self.family, self.architecture = real.family, real.architecture
-        self.generation_config, self.eos_ids = real.generation_config, real.eos_ids
-        self.tokenizer_source, self._dtype = real.tokenizer_source, real.dtype
+        self.name = real.name
+        self.location = real.location
+        self.family = real.family
+        self.architecture = real.architecture
+        self.generation_config = real.generation_config
+        self.eos_ids = real.eos_ids
+        self.tokenizer_source = real.tokenizer_source
+        self._dtype = real.dtype
 
     @property
     def dtype(self) -> str:
@@ -49,4 +53,4 @@ class DummyCheckpoint(Checkpoint):
     def _numbers(self) -> torch.Tensor:
         most = max(math.prod(needed.shape) for needed in self.architecture.tensors.values())
         drawn = torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0)) * 0.02
-        return drawn.to(getattr(torch, self.dtype)).repeat(-(-most // _DRAWN))
+        return drawn.to(getattr(torch, self.dtype)).repeat(math.ceil(most / _DRAWN))

@@ -33,11 +33,12 @@ class Entry:
         import torch
 
         raw = self.raw(rows, width)
-        return (
-            self.type.blocks(raw) if self.type.unpack else torch.from_numpy(raw).view(getattr(torch, self.type.dtype))
-        )
+        if self.type.is_quantized:
+            return self.type.blocks(raw)
+        return torch.from_numpy(raw).view(getattr(torch, self.type.dtype))
 
     def raw(self, rows: Ints, width: int) -> NDArray[np.uint8]:
+        """The bytes of those rows. Scales that are stored apart are put in front of their blocks, as in GGUF."""
         blocks = width // self.type.weights
         raw = self._bytes(rows, blocks * self._block_bytes)
         if self.scales is None:
@@ -47,13 +48,14 @@ class Entry:
 
     @property
     def _block_bytes(self) -> int:
-        return self.type.size - (self.scales is not None)
+        """A block is one byte shorter in the file if its scale is stored apart."""
+        return self.type.size if self.scales is None else self.type.size - 1
 
     def _bytes(self, rows: Ints, row_bytes: int) -> NDArray[np.uint8]:
         """Read rather than mapped, so that the file does not count as memory in use."""
-        first, count = int(rows.min()), int(rows.max() - rows.min()) + 1
-        run = np.fromfile(self.path, np.uint8, count * row_bytes, offset=self.start + first * row_bytes).reshape(
-            count, -1
-        )
+        first = int(rows.min())
+        count = int(rows.max()) - first + 1
+        offset = self.start + first * row_bytes
+        run = np.fromfile(self.path, np.uint8, count * row_bytes, offset=offset).reshape(count, -1)
         is_whole_run = np.array_equal(rows, np.arange(first, first + count))
         return run if is_whole_run else run[rows - first]

@@ -4,14 +4,13 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
 from saguaro.errors import ModelError
-from saguaro.json_types import JsonMapping
+from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.checkpoint import Checkpoint, fingerprint_of
 from saguaro.models.entries import Entry
@@ -34,23 +33,22 @@ _ROOTS = ("model.", "model.language_model.", "language_model.model.")
 
 class FolderCheckpoint(Checkpoint):
     def __init__(self, name: str, folder: Path, repository: Repository | None = None) -> None:
-        self.name, self._repository = name, repository
+        self.name = name
+        self._repository = repository
+        self._entries: Mapping[str, Entry] | None = None
+        self._index: TensorIndex | None = None
         self.location = self.tokenizer_source = folder
         _refuse_adapter(name, folder)
-        config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+        config = read_json(folder / "config.json")
         try:
             self.family, self.architecture = read_config(config)
             self._has_mxfp4 = _has_mxfp4(config)
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from None
-        text = config.get("text_config")
-        config = (text if isinstance(text, dict) else {}) | {
-            key: value for key, value in config.items() if value is not None
-        }
-        self.generation_config = read_json(generation) if generation.exists() else {}
-        ids = self.generation_config.get("eos_token_id")
-        ids = config.get("eos_token_id") if ids is None else ids
-        self.eos_ids = frozenset(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
+        config = _with_text_config(config)
+        generation_path = folder / "generation_config.json"
+        self.generation_config = read_json(generation_path) if generation_path.exists() else {}
+        self.eos_ids = _eos_ids(self.generation_config, config)
         declared = str(config.get("dtype") or config.get("torch_dtype"))
         self._dtype = declared if declared in ("float32", "float16") else "bfloat16"
 
@@ -65,15 +63,15 @@ class FolderCheckpoint(Checkpoint):
     def fetch(self, before_download: Callable[[], object]) -> None:
         if self._repository and not has_weights(self.location):
             before_download()
-        self._index  # noqa: B018
+        self._fetch_index()
 
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
     ) -> "Tensor | Blocks":
-        return self._index.read(name, rows, columns, expert)
+        return self._fetch_index().read(name, rows, columns, expert)
 
     def stored_name(self, name: Name) -> str:
-        return self._index.found(name).key_of(0)
+        return self._fetch_index().expected(name).key_of(0)
 
     def quantized_encodings(self) -> Mapping[Name, Encoding]:
         stacks = (name for name, needed in self.architecture.tensors.items() if needed.experts and not name.is_bias)
@@ -85,21 +83,31 @@ class FolderCheckpoint(Checkpoint):
 
         if not self.architecture.tied:
             return True
-        is_stored = self._index.find(HEAD) and self._index.entry(HEAD) != self._index.entry(EMBEDDING)
-        return bool(is_stored) and not torch.equal(*(torch.as_tensor(self.tensor(name)) for name in (HEAD, EMBEDDING)))
+        index = self._fetch_index()
+        if not index.find(HEAD) or index.entry(HEAD) == index.entry(EMBEDDING):
+            return False
+        return not torch.equal(torch.as_tensor(self.tensor(HEAD)), torch.as_tensor(self.tensor(EMBEDDING)))
 
-    @cached_property
-    def entries(self) -> Mapping[str, Entry]:
-        if self._repository and not has_weights(self.location):
-            self._repository.fetch_weights(self.location)
-        paths = [self.location / name for name in weight_files(self.location)]
-        return _with_mxfp4_joined({key: entry for path in paths for key, entry in safetensors_entries(path).items()})
+    def fetch_entries(self) -> Mapping[str, Entry]:
+        """Every tensor in the files, by its stored name. The first call downloads the files if need be."""
+        if self._entries is None:
+            if self._repository and not has_weights(self.location):
+                self._repository.fetch_weights(self.location)
+            self._entries = _with_mxfp4_joined(safetensors_in(self.location))
+        return self._entries
 
-    @cached_property
-    def _index(self) -> TensorIndex:
-        entries = dict(self.entries)
+    def _fetch_index(self) -> TensorIndex:
+        """The first call checks the files against the config, and learns from them the weights' real type."""
+        if self._index is None:
+            index = self._checked_index(dict(self.fetch_entries()))
+            self._dtype = index.entry(EMBEDDING).type.dtype
+            self._index = index
+        return self._index
+
+    def _checked_index(self, entries: dict[str, Entry]) -> TensorIndex:
         root = next((root for root in _ROOTS if any(key.startswith(f"{root}layers.") for key in entries)), _ROOTS[0])
         head_root = root.removesuffix("model.") if root == _ROOTS[-1] else ""
+        # A tied model may store its one table under the head's name alone.
         if self.architecture.tied and f"{head_root}lm_head.weight" in entries:
             entries.setdefault(f"{root}embed_tokens.weight", entries[f"{head_root}lm_head.weight"])
 
@@ -110,20 +118,37 @@ class FolderCheckpoint(Checkpoint):
 
         index = TensorIndex(self.architecture, entries, {**SAFETENSORS, **self.family.names}, prefix)
         try:
-            names = [*self.architecture.tensors, *([HEAD] if index.find(HEAD) else [])]
+            names = list(self.architecture.tensors)
+            if index.find(HEAD):
+                names.append(HEAD)
             used = {key for name in names for key in index.check(name, "config.json")}
         except ModelError as error:
             raise ModelError(f"{self.name}: {error}") from None
-        if biases := [
-            key
-            for key in entries
-            if key not in used and key.endswith(".bias") and key.removesuffix("bias") + "weight" in used
-        ]:
-            logger.warning(
-                "%s holds %s, which its config.json does not ask for, so it is not used.", self.name, biases[0]
-            )
-        self._dtype = index.entry(EMBEDDING).type.dtype
+        self._warn_of_unused_bias(entries, used)
         return index
+
+    def _warn_of_unused_bias(self, entries: Mapping[str, Entry], used: set[str]) -> None:
+        for key in entries:
+            if key not in used and key.endswith(".bias") and key.removesuffix("bias") + "weight" in used:
+                logger.warning(
+                    "%s holds %s, which its config.json does not ask for, so it is not used.", self.name, key
+                )
+                return
+
+
+def _with_text_config(config: JsonObject) -> JsonObject:
+    """A multimodal config's own settings, with those of its text model wherever it has none."""
+    text = config.get("text_config")
+    inner = text if isinstance(text, dict) else {}
+    return inner | {key: value for key, value in config.items() if value is not None}
+
+
+def _eos_ids(generation_config: JsonMapping, config: JsonMapping) -> frozenset[int]:
+    given = generation_config.get("eos_token_id")
+    if given is None:
+        given = config.get("eos_token_id")
+    ids = given if isinstance(given, list) else [given]
+    return frozenset(token for token in ids if isinstance(token, int))
 
 
 def _refuse_adapter(name: str, folder: Path) -> None:
@@ -146,7 +171,12 @@ def _has_mxfp4(config: JsonMapping) -> bool:
     return bool(described)
 
 
-def safetensors_entries(path: Path) -> dict[str, Entry]:
+def safetensors_in(folder: Path) -> dict[str, Entry]:
+    """Every tensor in a folder's weight files, by its stored name."""
+    return {key: entry for name in weight_files(folder) for key, entry in _safetensors_entries(folder / name).items()}
+
+
+def _safetensors_entries(path: Path) -> dict[str, Entry]:
     if not path.is_file():
         remedy = (
             "pickles such as .bin are never read, so convert them" if path.name == SINGLE_FILE else "fetch it again"
@@ -171,12 +201,9 @@ def _with_mxfp4_joined(entries: dict[str, Entry]) -> dict[str, Entry]:
     """Such a tensor is stored as two: NAME_blocks, with 16 bytes for each block, and NAME_scales, with one."""
     for key, codes in entries.items():
         scales = entries.get(key.removesuffix("_blocks") + "_scales")
-        if (
-            scales
-            and scales.shape
-            and codes.shape == (*scales.shape, 16)
-            and codes.type.name == scales.type.name == "U8"
-        ):
+        if not (scales and scales.shape):
+            continue
+        if codes.shape == (*scales.shape, 16) and codes.type.name == scales.type.name == "U8":
             shape = (*scales.shape[:-1], scales.shape[-1] * SAFETENSORS_MXFP4.weights)
             entries[key] = replace(codes, shape=shape, type=SAFETENSORS_MXFP4, scales=scales)
     return entries

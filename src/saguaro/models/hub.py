@@ -29,7 +29,8 @@ _SMALL_FILES = [
 ID = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?")
 
 # A header is mostly its vocabulary, which takes up to about 15 MB.
-_HEADER_STEP_BYTES, _MOST_HEADER_BYTES = 4 << 20, 128 << 20
+_HEADER_STEP_BYTES = 4 << 20
+_MOST_HEADER_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Repository:
     token: str | None = field(default=None, repr=False)
 
     def folder(self) -> Path:
-        """With the small files. The weights come later, once the model is known to suit."""
-        cached = self._cached()
+        """The local folder, with the small files. The weights come later, once the model is known to suit."""
+        cached = self._cached_snapshot()
         if cached and all((cached / name).exists() for name in ("config.json", "tokenizer.json")):
             if has_weights(cached):
                 return cached
@@ -75,14 +76,15 @@ class Repository:
                 return whole[0]
             here = self.cached_gguf_names()
             if whole:
-                raise ModelError(self._ambiguous(pick(here, None))) from None
+                raise ModelError(self._ambiguous_message(pick(here, None))) from None
             missing = [part for name in pick(here, quantization) for part in split_names(name) if part not in here]
             raise ModelError(_with_missing(str(error), missing)) from None
-        found, offered = pick(names, quantization), pick(names, None)
+        found = pick(names, quantization)
+        offered = pick(names, None)
         if not offered:
             raise ModelError(f"{self.name} has {'no' if quantization else 'neither a config.json nor a'} GGUF file")
         if len(found) != 1:
-            raise ModelError(self._ambiguous(offered))
+            raise ModelError(self._ambiguous_message(offered))
         parts = split_names(found[0])
         if not set(parts) <= set(self.cached_gguf_names()):
             check([self._header(name) for name in parts])
@@ -90,10 +92,11 @@ class Repository:
 
     def _whole_ggufs(self, quantization: str | None = None) -> list[Path]:
         """The first file of each such model that has been downloaded in full."""
-        cached, here = self._cached(), self.cached_gguf_names()
+        cached = self._cached_snapshot()
+        here = self.cached_gguf_names()
         return [cached / name for name in pick(here, quantization) if cached and set(split_names(name)) <= set(here)]
 
-    def _ambiguous(self, names: Sequence[str]) -> str:
+    def _ambiguous_message(self, names: Sequence[str]) -> str:
         return f"name one of these GGUF files, as in {self.name}:Q4_K_M: {', '.join(names)}"
 
     def _header(self, name: str) -> Header:
@@ -102,15 +105,19 @@ class Repository:
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        url, headers = hf_hub_url(self.name, name, revision=self.revision), build_hf_headers(token=self.token)
-        data, header = b"", None
+        url = hf_hub_url(self.name, name, revision=self.revision)
+        headers = build_hf_headers(token=self.token)
+        data = b""
+        header = None
         with self._explained(), httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply:
             if reply.headers.get("X-Error-Code") == "GatedRepo":
-                raise ModelError(self._gated())
+                raise ModelError(self._gated_message())
             for chunk in reply.raise_for_status().iter_bytes(_HEADER_STEP_BYTES):
                 data += chunk
-                is_worth_reading = data.startswith(MAGIC) and len(data) < _MOST_HEADER_BYTES
-                if not is_worth_reading or (header := parse_header(Path(name), data)):
+                if not data.startswith(MAGIC) or len(data) >= _MOST_HEADER_BYTES:
+                    break
+                header = parse_header(Path(name), data)
+                if header:
                     break
         if header is None:
             raise ModelError(f"{name} in {self.name} is no GGUF file, or is damaged")
@@ -122,21 +129,22 @@ class Repository:
             folder = self._download([glob.escape(name) for name in names], commit)
             reason = f"model {self.name!r} is not on this machine in full, and the hub did not supply the rest"
         except ModelError as error:
-            if (cached := self._cached()) is None:
+            if (cached := self._cached_snapshot()) is None:
                 raise
-            folder, reason = cached, str(error)
+            folder = cached
+            reason = str(error)
         if missing := [name for name in names if not (folder / name).exists()]:
             raise ModelError(_with_missing(reason, missing))
         return folder
 
     def cached_gguf_names(self) -> list[str]:
-        cached = self._cached()
+        cached = self._cached_snapshot()
         return [path.relative_to(cached).as_posix() for path in cached.rglob("*.gguf")] if cached else []
 
-    def _gated(self) -> str:
+    def _gated_message(self) -> str:
         return f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN or pass hf_token"
 
-    def _cached(self) -> Path | None:
+    def _cached_snapshot(self) -> Path | None:
         from huggingface_hub import constants
 
         root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
@@ -160,7 +168,7 @@ class Repository:
         except ModelError:
             raise
         except errors.GatedRepoError:
-            raise ModelError(self._gated()) from None
+            raise ModelError(self._gated_message()) from None
         except errors.RevisionNotFoundError:
             raise ModelError(f"{self.name} has no revision {self.revision!r}") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -4,9 +4,10 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from saguaro.arrays import Floats
 from saguaro.models import weight_file
@@ -25,11 +26,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Layers that are converted at once. Most of the time goes to touching new memory, and each holds temporary copies.
+# How many layers are converted at once. More would gain little, since most of the time goes to touching new memory,
+# and each holds temporary copies.
 _MOST_THREADS = 4
 
 Advance = Callable[[int], None]
-ToNumbers = Callable[["Converter"], Any]
+ToNumbers = Callable[["Converter"], ArrayLike]
 ToMatrices = Callable[["Converter"], "list[Converted]"]
 
 
@@ -43,25 +45,35 @@ def load_decoder(
     """`advance` hears how many of this shard's parameters have been converted since it was last called."""
     checkpoint.fetch(before_download=lambda: None)
     loading = _Loading(checkpoint, backend, precision, shard, advance)
-    file = loading.from_cache() if isinstance(backend, CpuBackend) and checkpoint.is_worth_caching else None
-    steps = loading.build(_Mapped(file) if file else _InMemory(loading.converter(), backend))
+    file = None
+    if isinstance(backend, CpuBackend) and checkpoint.is_worth_caching:
+        file = loading.open_or_fill_cache()
+    store: _Store = _MappedStore(file) if file else _MemoryStore(loading.converter(), backend)
+    steps = loading.build(store)
     return Decoder(checkpoint.architecture, shard, precision.kv_dtype(checkpoint.dtype), steps)
 
 
 class _Store(Protocol):
-    """Where weights come from. Each is asked for by a key, and by the way to convert it."""
+    """Where weights come from.
 
-    converts: bool
+    Each is asked for with both its key in the weight cache and a function that converts it from the checkpoint.
+    A store uses whichever it needs.
+    """
+
+    converts: bool  # whether it reads the checkpoint, which is slow enough for threads and a progress bar
 
     def numbers(self, key: str, convert: ToNumbers) -> Floats: ...
     def matrices(self, key: str, convert: ToMatrices) -> Projections: ...
 
 
-class _InMemory:
+class _MemoryStore:
+    """Converts each weight, and gives it to the back end."""
+
     converts = True
 
     def __init__(self, converter: "Converter", backend: Backend) -> None:
-        self._converter, self._backend = converter, backend
+        self._converter = converter
+        self._backend = backend
 
     def numbers(self, key: str, convert: ToNumbers) -> Floats:
         return np.asarray(convert(self._converter), np.float32).reshape(-1)
@@ -70,13 +82,14 @@ class _InMemory:
         return tuple(self._backend.matrix(*one) for one in convert(self._converter))
 
 
-class _Writing:
-    """Keeps nothing in memory. The pass that is built over it is never run."""
+class _WritingStore:
+    """Writes each weight to the weight cache, and keeps nothing. The pass that is built over it is never run."""
 
     converts = True
 
     def __init__(self, converter: "Converter", writer: weight_file.Writer) -> None:
-        self._converter, self._writer = converter, writer
+        self._converter = converter
+        self._writer = writer
 
     def numbers(self, key: str, convert: ToNumbers) -> Floats:
         numbers = np.asarray(convert(self._converter), np.float32).reshape(-1)
@@ -91,7 +104,9 @@ class _Writing:
         return (None,) * len(packed)
 
 
-class _Mapped:
+class _MappedStore:
+    """Points into a file of the weight cache."""
+
     converts = False
 
     def __init__(self, file: weight_file.WeightFile) -> None:
@@ -105,10 +120,15 @@ class _Mapped:
 
 
 class _Loading:
+    """The loading of one rank's share of a checkpoint."""
+
     def __init__(
         self, checkpoint: Checkpoint, backend: Backend, precision: Precision, shard: Shard, advance: Advance
     ) -> None:
-        self.checkpoint, self.backend, self.shard, self.advance = checkpoint, backend, shard, advance
+        self.checkpoint = checkpoint
+        self.backend = backend
+        self.shard = shard
+        self.advance = advance
         self._precision = precision
 
     def converter(self) -> "Converter":
@@ -116,14 +136,14 @@ class _Loading:
 
         return Converter(self.checkpoint, self._precision, self.shard)
 
-    def from_cache(self) -> weight_file.WeightFile | None:
-        """Fills the entry first if need be."""
+    def open_or_fill_cache(self) -> weight_file.WeightFile | None:
+        """Opens the model's file in the weight cache, after writing it if need be. None if it cannot be written."""
         entry = CacheEntry(self.checkpoint, self._precision, self.shard)
         if file := entry.open():
             return file
         try:
             with entry.writing() as writer:
-                self.build(_Writing(self.converter(), writer))
+                self.build(_WritingStore(self.converter(), writer))
         except OSError as error:
             logger.warning("The converted weights cannot be kept for the next start: %s.", error)
             return None
@@ -131,14 +151,20 @@ class _Loading:
 
     def build(self, store: _Store) -> Steps:
         with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
-            return self.checkpoint.architecture.build(_Loaded(self, store), threads.map if store.converts else map)
+            return self.checkpoint.architecture.build(
+                _LoadedWeights(self, store), threads.map if store.converts else map
+            )
 
 
-class _Loaded(Weights):
+class _LoadedWeights(Weights):
+    """Answers the blocks from a store. Its keys are part of the weight cache's format."""
+
     def __init__(self, loading: _Loading, store: _Store) -> None:
-        shape = loading.checkpoint.architecture
-        super().__init__(shape.hidden, shape.eps, shape.biased, loading.shard)
-        self._loading, self._backend, self._store = loading, loading.backend, store
+        architecture = loading.checkpoint.architecture
+        super().__init__(architecture.hidden, architecture.eps, architecture.biased, loading.shard)
+        self._loading = loading
+        self._backend = loading.backend
+        self._store = store
 
     def vector(self, part: Part) -> Vector:
         return self._backend.vector(self._numbers(part))
@@ -147,13 +173,15 @@ class _Loaded(Weights):
         if part.role not in self.biased:
             return None
         name = self.name(part)
-        return self._backend.vector(self._store.numbers(f"{self._key(part)} bias", lambda to: to.bias(name, part)))
+        numbers = self._store.numbers(f"{self._key(part)} bias", lambda converter: converter.bias(name, part))
+        return self._backend.vector(numbers)
 
     def scalar(self, role: str) -> float:
         return float(self._numbers(Part(role, (1,)))[0])
 
     def table(self, part: Part) -> Floats:
-        return self._store.numbers(self._key(part), lambda to: to.table(self.name(part), part)).reshape(part.shape)
+        numbers = self._store.numbers(self._key(part), lambda converter: converter.table(self.name(part), part))
+        return numbers.reshape(part.shape)
 
     def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
         return self._matrices(parts, kind)
@@ -172,17 +200,17 @@ class _Loaded(Weights):
         return self._backend.vector(np.array(values, np.float32))
 
     def rounded(self, factor: float) -> float:
-        return float(self._store.numbers(f"rounded {factor}", lambda to: to.rounded(factor))[0])
+        return float(self._store.numbers(f"rounded {factor}", lambda converter: converter.rounded(factor))[0])
 
     def _key(self, *parts: Part) -> str:
         return " ".join([str(self.layer), *(part.role for part in parts)])
 
     def _numbers(self, part: Part) -> Floats:
-        return self._store.numbers(self._key(part), lambda to: to.vector(self.name(part), part))
+        return self._store.numbers(self._key(part), lambda converter: converter.vector(self.name(part), part))
 
     def _matrices(self, parts: Sequence[Part], kind: Kind, expert: int = 0) -> Projections:
         key = f"{self._key(*parts)} {expert}"
-        matrices = self._store.matrices(key, lambda to: to.matrices(self.layer, parts, kind, expert))
+        matrices = self._store.matrices(key, lambda converter: converter.matrices(self.layer, parts, kind, expert))
         if self._store.converts:
             self._loading.advance(sum(part.height * part.width for part in parts))
         return matrices

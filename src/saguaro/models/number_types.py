@@ -12,16 +12,20 @@ from saguaro.ops.blocks import Blocks, Encoding
 
 class NumberType(NamedTuple):
     name: str
-    weights: int  # in a stored block
-    size: int  # its bytes
+    weights: int  # how many a stored block holds; 1 for a float type
+    size: int  # the bytes of a stored block
     encoding: Encoding
     unpack: Callable[[Bytes], Unpacked] | None = None  # of a quantised type
     remedy: str = ""  # for a type that we cannot read
 
     @property
+    def is_quantized(self) -> bool:
+        return self.unpack is not None
+
+    @property
     def dtype(self) -> str:
-        """Of the model's other numbers."""
-        return "float16" if self.unpack else self.encoding.number
+        """The float type of a model whose matrices are stored in this type."""
+        return "float16" if self.is_quantized else self.encoding.number
 
     def check(self, tensor: str) -> None:
         if self.remedy:
@@ -91,11 +95,11 @@ def gguf_type(number: int) -> NumberType:
 
 
 def safetensors_type(name: str) -> NumberType:
-    plain = {kind.name: kind for kind in TYPES.values() if kind.unpack is None}
+    plain = {kind.name: kind for kind in TYPES.values() if not kind.is_quantized}
     remedy = f"only {', '.join(plain)} are, so use the original or a GGUF"
     return plain.get(name) or NumberType(name, 1, 0, Encoding(), remedy=remedy)
 
 
 def name_of(number: int) -> str:
-    """For a refusal."""
+    """The name of a GGUF type that we cannot read, for the error that says so."""
     return {9: "Q8_1", 15: "Q8_K", 28: "F64", 41: "Q1_0"}.get(number, f"number {number}")

@@ -9,7 +9,8 @@ from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.blocks import NUMBER_BYTES, Encoding
 from saguaro.ops.rules import KvShape, StateShape
 
-# The errors of the embedding and the head reach the logits undamped. Only a draft may be int5.
+# The bits of each kind of matrix. In int4 the embedding and the head keep 8, because their errors reach the logits
+# undamped. Only a draft may be int5.
 _BITS: dict[str, dict[Kind, int]] = {
     "int8": {"matrix": 8, "table": 8},
     "int5": {"matrix": 5, "table": 5},
@@ -18,9 +19,9 @@ _BITS: dict[str, dict[Kind, int]] = {
 
 
 class CacheBytes(NamedTuple):
-    token: int  # in the layers that keep every position
-    recent_token: int = 0  # in windows and logs
-    state: int = 0
+    token: int  # for each token, in the layers that keep every position
+    recent_token: int = 0  # for each recent token, in the windowed layers and in the logs of the recurrent ones
+    state: int = 0  # for each state of the recurrent layers
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,14 @@ class Precision:
 
     @property
     def of_weights(self) -> str:
-        """Names all that the weights depend on."""
+        """The settings that change the weights, in words, such as "float16 int8"."""
         return " ".join(word for word in (self.dtype, self.quantization) if word not in ("auto", "none")) or "as stored"
 
     def weight_dtype(self, stored: str) -> str:
         return stored if self.dtype == "auto" else self.dtype
 
     def kv_dtype(self, stored: str) -> str:
-        """float16 has three more bits than bfloat16 where keys and values lie."""
+        """A bfloat16 model gets float16, which is three bits finer in the range of keys and values."""
         if self.kv_cache_dtype != "auto":
             return self.kv_cache_dtype
         exact = self.quantization == "none" and self.weight_dtype(stored) == "float32"
@@ -51,7 +52,8 @@ class Precision:
         return int(sum(self.tensor_bytes(checkpoint, on_gpu).values()))
 
     def tensor_bytes(self, checkpoint: Checkpoint, on_gpu: bool = False) -> dict[Name, float]:
-        given, plain_bytes = checkpoint.quantized_encodings(), NUMBER_BYTES[self.weight_dtype(checkpoint.dtype)]
+        given = checkpoint.quantized_encodings()
+        plain_bytes = NUMBER_BYTES[self.weight_dtype(checkpoint.dtype)]
 
         def bytes_each(name: Name, kind: Kind) -> float:
             bits = self.bits(kind)
@@ -64,7 +66,8 @@ class Precision:
         return {name: needed.size * bytes_each(name, needed.kind) for name, needed in tensors.items()}
 
     def cache_bytes(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> CacheBytes:
-        dtype, caches = self.kv_dtype(checkpoint.dtype), checkpoint.architecture.caches(shard).values()
+        dtype = self.kv_dtype(checkpoint.dtype)
+        caches = checkpoint.architecture.caches(shard).values()
         kv = [one for one in caches if isinstance(one, KvShape)]
         states = [one for one in caches if isinstance(one, StateShape)]
         window_bytes = sum(one.slot_bytes(dtype) for one in kv if one.is_windowed)

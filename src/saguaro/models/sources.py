@@ -25,16 +25,22 @@ def open_model(
 ) -> Checkpoint:
     """A head opens only as the draft of a `target`."""
     path, repository = _find(name, revision, token)
+
+    def target_of_head() -> Checkpoint:
+        if target is None:
+            raise ModelError(
+                f"{name} is a head that drafts for another model, and cannot run alone; give it as the draft"
+            )
+        return target()
+
     if path.is_dir():
-        if not opening.is_head_folder(path):
-            return FolderCheckpoint(name, path, repository)
-    elif not opening.is_head_file(header := read_header(path)):
-        return GgufCheckpoint(name, path, header)
-    if target is None:
-        raise ModelError(f"{name} is a head that drafts for another model, and cannot run alone; give it as the draft")
-    if path.is_dir():
-        return opening.open_head_folder(name, path, repository, target())
-    return opening.open_head_file(name, path, target())
+        if opening.is_head_folder(path):
+            return opening.open_head_folder(name, path, repository, target_of_head())
+        return FolderCheckpoint(name, path, repository)
+    header = read_header(path)
+    if opening.is_head_file(header):
+        return opening.open_head_file(name, path, target_of_head())
+    return GgufCheckpoint(name, path, header)
 
 
 def _find(name: str, revision: str | None, token: str | None) -> _Found:

@@ -37,22 +37,28 @@ class TensorIndex:
         self, architecture: Architecture, entries: Mapping[str, Entry], naming: Naming, prefix: Callable[[Name], str]
     ) -> None:
         """`prefix` gives what stands before a tensor's name within its layer."""
-        self._architecture, self._entries, self._naming, self._prefix = architecture, entries, naming, prefix
+        self._architecture = architecture
+        self._entries = entries
+        self._naming = naming
+        self._prefix = prefix
         # A model that says it is tied may store a head all the same.
         self._needed = {HEAD: architecture.tensors[EMBEDDING], **architecture.tensors}
 
     def find(self, name: Name) -> Found | None:
+        """The first of the tensor's stored forms that the files hold, if they hold any."""
         return next((found for found in self._candidates(name) if found.key_of(0) in self._entries), None)
 
     def entry(self, name: Name) -> Entry:
-        return self._entries[self.found(name).key_of(0)]
+        return self._entries[self.expected(name).key_of(0)]
 
-    def found(self, name: Name) -> Found:
+    def expected(self, name: Name) -> Found:
+        """The form that the files hold, or else the first that was looked for, so that an error can name it."""
         return self.find(name) or next(self._candidates(name))
 
     def check(self, name: Name, implied_by: str) -> list[str]:
-        """Returns the keys of the entries that hold it."""
-        found, needed = self.found(name), self._needed[name]
+        """Raises unless the files hold the tensor in a shape and type that we can use. Returns its entries' keys."""
+        found = self.expected(name)
+        needed = self._needed[name]
         keys = [found.key_of(expert) for expert in range(needed.experts if found.is_one_by_one else 1)]
         shape = self._stored_shape(name, found.stored)
         if needed.experts and not found.is_one_by_one:
@@ -65,7 +71,9 @@ class TensorIndex:
             is_flattened = needed.kind == "lookup" and shape == (math.prod(entry.shape),)
             if _squeezed(entry.shape) != _squeezed(shape) and not is_flattened:
                 raise ModelError(f"{key} has shape {entry.shape}, but {implied_by} implies {shape}")
-            if _as_matrix(needed.shape)[1] % entry.type.weights or (entry.type.unpack and found.stored.is_transposed):
+            if _as_matrix(needed.shape)[1] % entry.type.weights or (
+                entry.type.is_quantized and found.stored.is_transposed
+            ):
                 raise ModelError(f"{key} cannot be {entry.type.name} in the shape {entry.shape}; fetch the model again")
             if entry.type != self._entries[keys[0]].type:
                 raise ModelError(f"{key} is {entry.type.name}, unlike the experts beside it, which is not supported")
@@ -74,8 +82,10 @@ class TensorIndex:
     def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> "Tensor | Blocks":
         import torch
 
-        found, shape = self.found(name), self._needed[name].shape
-        stored, entry = found.stored, self._entries[found.key_of(expert)]
+        found = self.expected(name)
+        stored = found.stored
+        shape = self._needed[name].shape
+        entry = self._entries[found.key_of(expert)]
         wanted = self._stored_rows(name, stored, _indices(rows or [range(shape[0])]))
         height, width = _as_matrix(self._stored_shape(name, stored))
         first = 0 if found.is_one_by_one else expert * height
@@ -94,12 +104,15 @@ class TensorIndex:
 
     def _candidates(self, name: Name) -> Iterator[Found]:
         ways = self._naming.get(name.role, name.role)
-        ways = self._naming.get(f"{name.role}.bias", ways) if name.is_bias else ways
-        ways = Stored(f"{ways}.{{kind}}") if isinstance(ways, str) else ways
-        for stored in ways if isinstance(ways, tuple) else (ways,):
-            yield Found(
-                stored, self._prefix(name) + stored.name.replace("{kind}", "bias" if name.is_bias else "weight")
-            )
+        if name.is_bias:
+            ways = self._naming.get(f"{name.role}.bias", ways)
+        if isinstance(ways, str):
+            ways = Stored(f"{ways}.{{kind}}")
+        if isinstance(ways, Stored):
+            ways = (ways,)
+        kind = "bias" if name.is_bias else "weight"
+        for stored in ways:
+            yield Found(stored, self._prefix(name) + stored.name.replace("{kind}", kind))
 
     def _stack(self, name: Name, stored: Stored) -> dict[Name, Needed]:
         """The tensors that share the entry, this one among them."""
@@ -111,6 +124,7 @@ class TensorIndex:
         return shape[::-1] if stored.is_transposed else shape
 
     def _stored_rows(self, name: Name, stored: Stored, rows: Ints) -> Ints:
+        """Where these rows of ours lie in the stored tensor, which may be permuted and fused with others."""
         if stored.pairs_neighbours:
             assert name.layer is not None
             mixer = self._architecture.layers[name.layer].mixer

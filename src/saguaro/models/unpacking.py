@@ -85,7 +85,9 @@ def q3_k(raw: Bytes) -> Unpacked:
 
 def _with_six_bit_factors(raw: Bytes, codes: Bytes) -> Unpacked:
     """Twice eight factors lie in twelve bytes. The last four of each kind borrow the first four's top bits."""
-    of_scales, of_offsets, rest = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
+    of_scales = raw[:, 4:8]
+    of_offsets = raw[:, 8:12]
+    rest = raw[:, 12:16]
     factors = [
         np.hstack([of_scales & 63, rest & 15 | of_scales >> 6 << 4]),
         np.hstack([of_offsets & 63, rest >> 4 | of_offsets >> 6 << 4]),
@@ -127,7 +129,8 @@ def from_codebook(
 
         weights = gguf.dequantize(raw, gguf.GGMLQuantizationType[name]).reshape(len(raw), -1, encoding.block)
         scale_bytes, factors = scales_of(raw)
-        scales, factors = [_half(scale_bytes, 0)], factors.repeat(weights.shape[1] // factors.shape[1], 1)
+        scales = [_half(scale_bytes, 0)]
+        factors = factors.repeat(weights.shape[1] // factors.shape[1], 1)
         [block_scales] = Blocks.of(
             encoding, np.empty((len(raw), encoding.span), np.uint8), scales, [factors]
         ).block_scales()
@@ -160,7 +163,8 @@ def iq1_s_scales(raw: Bytes) -> tuple[Bytes, Bytes]:
 
 def iq1_m_scales(raw: Bytes) -> tuple[Bytes, Bytes]:
     """Each of the last four 16-bit words has four factors of three bits, and above them a quarter of the scale."""
-    words, quarters = raw[:, -8:].view(np.uint16), raw[:, -7::2] >> 4
+    words = raw[:, -8:].view(np.uint16)
+    quarters = raw[:, -7::2] >> 4
     factors = np.stack([words >> shift & 7 for shift in (0, 3, 6, 9)], 2).astype(np.uint8)
     return np.ascontiguousarray(quarters[:, ::2] | quarters[:, 1::2] << 4), factors.reshape(len(raw), -1)
 

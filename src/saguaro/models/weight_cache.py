@@ -68,7 +68,9 @@ def _names(path: Path) -> tuple[str, str]:
 
 class CacheEntry:
     def __init__(self, checkpoint: Checkpoint, precision: Precision, shard: Shard) -> None:
-        self._checkpoint, self._precision, self._shard = checkpoint, precision, shard
+        self._checkpoint = checkpoint
+        self._precision = precision
+        self._shard = shard
         # Changed weights keep the path, and so replace their entry.
         self._path = cache_path("weights", checkpoint.identity, precision.of_weights, shard)
 
@@ -81,7 +83,9 @@ class CacheEntry:
         if file.index.source != self._source() or not file.is_intact():
             return None
         with contextlib.suppress(OSError):  # a cache may be shared and read-only
-            os.utime(self._path, (time.time(),) * 2)  # the file system's own clock ticks only every few ms
+            # This marks it as used. The time is given because the file system's own clock ticks only every few ms.
+            now = time.time()
+            os.utime(self._path, (now, now))
         return file
 
     def can_be_kept(self) -> bool:
@@ -95,15 +99,22 @@ class CacheEntry:
         others = contents()
         if obstacle := self._obstacle(others):
             raise OSError(obstacle)
-        while others and (self._obstacle([]) or sum(one.size_bytes for one in others) > limit_bytes() - self._size()):
+        while others and not self._fits_beside(others):
             others.pop(0).remove()
-        ranks = f", rank {self._shard.rank} of {self._shard.size}" * (self._shard.size > 1)
+        precision = self._precision.of_weights
+        if self._shard.size > 1:
+            precision += f", rank {self._shard.rank} of {self._shard.size}"
         with written_atomically(self._path) as file:
-            writer = Writer(file, Index(self._checkpoint.name, self._precision.of_weights + ranks, self._source()))
+            writer = Writer(file, Index(self._checkpoint.name, precision, self._source()))
             yield writer
             writer.finish()
 
+    def _fits_beside(self, others: list[Cached]) -> bool:
+        is_within_limit = sum(one.size_bytes for one in others) <= limit_bytes() - self._size()
+        return is_within_limit and not self._obstacle([])
+
     def _obstacle(self, removable: list[Cached]) -> str | None:
+        """Why the entry would not fit even if those others were removed, or None if it would."""
         size = self._size()
         if size > limit_bytes():
             return f"they take {size / 1e9:.1f} GB, and {LIMIT_VARIABLE} is {limit_bytes() / 1e9:g}"
@@ -117,6 +128,7 @@ class CacheEntry:
         return self._precision.weight_bytes(self._checkpoint) // self._shard.size
 
     def _source(self) -> str:
+        """A digest of all that the converted weights were made from. An entry with another digest is stale."""
         shape = self._checkpoint.architecture
         described = repr((self._checkpoint.fingerprint, shape.tensors, shape.layers, shape.tied, shape.scales_by_width))
         return xxhash.xxh3_128_hexdigest(os.fsencode(described))

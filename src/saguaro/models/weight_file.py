@@ -54,9 +54,12 @@ class Writer:
     """Several threads may add arrays at once."""
 
     def __init__(self, file: BinaryIO, index: Index) -> None:
-        self._file, self._index = file, index
-        self._lock, self._checksum = threading.Lock(), xxhash.xxh3_64()
-        self._size, self._unwritten = 0, bytearray()
+        self._file = file
+        self._index = index
+        self._lock = threading.Lock()
+        self._checksum = xxhash.xxh3_64()
+        self._size = 0
+        self._unwritten = bytearray()
 
     def add_numbers(self, key: str, numbers: Floats) -> None:
         self._index.numbers[key] = self._add(numbers)

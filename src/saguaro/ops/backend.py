@@ -29,11 +29,12 @@ if TYPE_CHECKING:
 # Float32, [rows, vocab]: a numpy array or a torch tensor, whichever the back end makes without a copy.
 # Callers use only what the two share: shape, indexing, arithmetic and tolist.
 Logits = Any
-# Float64, [rows], and likewise. A device keeps them to itself unless asked for a list.
+# The lowest logit that each row's filters keep: float64, [rows], in the back end's own kind of array.
+# On a GPU they stay on the device unless a caller asks for a list.
 Floors = Any
-# Token ids, [rows, depth], and likewise.
+# Token ids, [rows, depth], as a numpy array or a tensor on the back end's device.
 Paths = Any
-# Its handle to activations, [rows, width].
+# A back end's handle to activations, [rows, width].
 T = TypeVar("T")
 # Replaces a tensor, in place, with its sum over the ranks.
 Reduce = Callable[["Tensor"], None]
@@ -53,8 +54,8 @@ class Draws(NamedTuple):
     """How to draw from each row."""
 
     temperatures: Doubles  # scale the noise; 0 adds none
-    floors: Floors  # lower logits are out
-    keys: NDArray[np.uint64]  # name the noise; see ops/noise.py
+    floors: Floors  # a token with a lower logit cannot be drawn
+    keys: NDArray[np.uint64]  # seed each row's noise; see ops/noise.py
 
     def without_floors(self) -> "Draws":
         return self._replace(floors=np.full(len(self.keys), -np.inf))
@@ -112,16 +113,24 @@ class Ops(Protocol[T]):
         """`b` may be one column."""
 
     def scale(self, x: T, factor: float) -> T: ...
-    def join(self, a: T, b: T) -> T: ...
+    def join(self, a: T, b: T) -> T:
+        """The columns of `a`, then those of `b`."""
+
     def columns(self, x: T, start: int, stop: int) -> T: ...
     def norm(self, x: T, weight: Vector, eps: float) -> T:
         """The RMS norm of each run of columns that is as long as the weight."""
 
     def linear(self, x: T, matrix: Matrix) -> T: ...
     def activate(self, x: T, rule: Activation) -> T: ...
-    def gate(self, gate_up: T, rule: Activation) -> T: ...
-    def experts(self, x: T, logits: T, experts: Sequence[Expert], routing: Routing, activation: Activation) -> T: ...
-    def attention(self, qkv: T, cos_sin: T, cache: Cache, rule: Attending) -> T: ...
+    def gate(self, gate_up: T, rule: Activation) -> T:
+        """Activates the first half of the columns, and multiplies it by the second half."""
+
+    def experts(self, x: T, logits: T, experts: Sequence[Expert], routing: Routing, activation: Activation) -> T:
+        """Sends each row through the experts that its router `logits` pick, and sums their weighted outputs."""
+
+    def attention(self, qkv: T, cos_sin: T, cache: Cache, rule: Attending) -> T:
+        """Applies rope, writes the new keys and values to the cache, and attends to the slots that each row sees."""
+
     def store(self, keys_values: T, cos_sin: T, cache: Cache, rule: Attending) -> None:
         """Writes the cache as attention does, for a rule with no heads."""
 
@@ -137,14 +146,19 @@ class Ops(Protocol[T]):
     def delta_net(self, x: T, cache: Cache, rule: DeltaRule) -> T:
         """`x` has the queries, keys, values and output gates, then each head's step size, then each head's time."""
 
-    def outputs(self, x: T) -> T: ...
+    def outputs(self, x: T) -> T:
+        """Keeps only the rows that want logits."""
+
     def all_reduce(self, x: T, reduce: Reduce) -> T: ...
 
 
+# A model's pass, written over any back end's ops. It returns the logits.
 Forward = Callable[[Ops[Any]], Any]
 
 
 class Backend(Protocol):
+    """Holds weights and caches on one device, compiles passes, and works on the logits that those give."""
+
     def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
         """Takes in a weight of [outputs, inputs], keeping no reference to it."""
 

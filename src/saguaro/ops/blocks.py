@@ -14,7 +14,10 @@ from saguaro.arrays import Bytes, Floats, Ints
 # A power of two is stored as one byte: its exponent plus 128. Only lists of token ids are whole numbers.
 Number = Literal["float32", "float16", "bfloat16", "power_of_two", "int32", "int64"]
 NUMBER_BYTES: dict[str, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "power_of_two": 1}
-PIECE, SUPER_BLOCK = 32, 256
+# The kernels read codes in pieces of this many inputs.
+PIECE = 32
+# In llama.cpp's K and IQ types, this many inputs share a scale, of which each block stores a factor.
+SUPER_BLOCK = 256
 
 
 class Encoding(NamedTuple):
@@ -34,16 +37,19 @@ class Encoding(NamedTuple):
 
     @property
     def level_bits(self) -> int:
-        """Without VNNI, products with small levels take half the time."""
+        """The bits that a level's value takes, or 0 without levels.
+
+        Small levels are marked as 5 bits, since without VNNI their products take half the time.
+        """
         if not self.levels:
             return 0
         return 5 if self.bits == 4 and not self.factor_bits and max(map(abs, self.levels)) < 16 else 8
 
     @property
     def zero_point(self) -> int:
-        """Added to a value, it makes it unsigned."""
+        """What is added to a signed value to make it an unsigned code."""
         bits = self.level_bits or self.bits
-        return 0 if self.has_offset and bits < 8 else 1 << bits - 1
+        return 0 if self.has_offset and bits < 8 else 1 << (bits - 1)
 
     @property
     def span(self) -> int:
@@ -55,12 +61,14 @@ class Encoding(NamedTuple):
         number_bits = 8 * NUMBER_BYTES[self.number]
         if not self.bits:
             return number_bits
-        each = self.factor_bits / self.block + number_bits / (SUPER_BLOCK if self.factor_bits else self.block)
-        return self.bits + each * (1 + self.has_offset)
+        weights_per_scale = SUPER_BLOCK if self.factor_bits else self.block
+        scale_bits = self.factor_bits / self.block + number_bits / weights_per_scale
+        offset_bits = scale_bits if self.has_offset else 0
+        return self.bits + (scale_bits + offset_bits)
 
     @property
     def widened(self) -> "Encoding":
-        """The nearest with 4 or 8 bits, no levels and a float for each scale. GPUs hold weights so."""
+        """The nearest encoding with 4 or 8 bits, no levels and a float for each scale. GPUs hold weights so."""
         # A float32 holds a float16 times a factor exactly.
         number: Number = "float16" if self.number == "float16" and not self.factor_bits else "float32"
         return Encoding(number, 4 if self.bits <= 4 and not self.levels else 8, self.block, self.has_offset)
@@ -80,7 +88,8 @@ class Blocks:
         encoding: Encoding, codes: Bytes, scales: list[NDArray[Any]], factors: list[Bytes] | None = None
     ) -> "Blocks":
         """From arrays that each have a row for each output, and their contents in the order of the inputs."""
-        outputs, inputs = len(codes), codes[0].size
+        outputs = len(codes)
+        inputs = codes[0].size
         shape = (outputs, inputs // encoding.span, -1)
         by_span = np.stack([own.reshape(shape) for own in scales], 2)
         if factors is None:
@@ -89,7 +98,7 @@ class Blocks:
 
     @staticmethod
     def stack(parts: "list[Blocks]") -> "Blocks":
-        """They have one encoding."""
+        """The rows of all the parts, which have one encoding."""
         arrays = map(np.concatenate, zip(*(part._arrays for part in parts), strict=True))
         return Blocks(parts[0].encoding, parts[0].inputs, *arrays)
 
@@ -102,7 +111,7 @@ class Blocks:
         return self.codes, self.scales, self.factors
 
     def values(self) -> NDArray[np.int8]:
-        """[outputs, blocks, inputs of a block]"""
+        """The signed value of each code, as [outputs, blocks, inputs of a block]."""
         encoding = self.encoding
         codes = self.codes.reshape(len(self.codes), -1, encoding.block)
         if encoding.levels:
@@ -128,15 +137,17 @@ class Blocks:
         return weight.reshape(len(weight), -1)[:, : self.inputs]
 
     def columns(self, inputs: Ints) -> "Blocks | Floats":
-        """Where the cut goes through a span, the same values in a wider form."""
+        """The weights of these inputs. A cut that goes through a span gives the same values in a wider form."""
         span = self.encoding.span
         kept = inputs[::span] // span
         if np.array_equal(inputs, (kept[:, None] * span + np.arange(span)).ravel()):
             return Blocks(self.encoding, len(inputs), *(array[:, kept] for array in self._arrays))
-        return self._without_factors().columns(inputs) if self.encoding.factor_bits else self.dequantize()[:, inputs]
+        if self.encoding.factor_bits:
+            return self._without_factors().columns(inputs)
+        return self.dequantize()[:, inputs]
 
     def _without_factors(self) -> "Blocks":
-        """In one of two encodings, so that the CPU needs few kernels for this rare case."""
+        """The same weights with a float scale for each block. It uses one of two encodings, to need few kernels."""
         narrow = Encoding("float32", bits=4, has_offset=True)
         encoding = narrow if self.encoding.widened == narrow else narrow._replace(bits=8, block=16)
         scales, *offsets = self.block_scales()

@@ -37,7 +37,9 @@ def _machine(isa: str, threads: int, cores: Sequence[int]) -> _native.Machine:
     if not cores:
         return left_alone_by_forks(_native.Machine(isa, threads, []))
     key = (os.getpid(), isa, threads, tuple(cores))
-    return _PINNED.get(key) or _PINNED.setdefault(key, left_alone_by_forks(_native.Machine(isa, threads, list(cores))))
+    if machine := _PINNED.get(key):
+        return machine
+    return _PINNED.setdefault(key, left_alone_by_forks(_native.Machine(isa, threads, list(cores))))
 
 
 def _tables(batch: Batch) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32], int]:
@@ -60,7 +62,7 @@ class CpuBackend:
         if self.isa not in supported:
             raise OptionError(f"SAGUARO_CPU_ISA is {self.isa!r}, but this CPU runs {', '.join(supported)}")
         self._machine = _machine(self.isa, threads, cores)
-        self._wider = None if with_spare is None else _machine(self.isa, *with_spare)
+        self._machine_with_spare = None if with_spare is None else _machine(self.isa, *with_spare)
         self._arena = Arena()
 
     def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
@@ -99,7 +101,8 @@ class CpuBackend:
         exchange = recorder.exchange
 
         def run(batch: Batch) -> Outputs:
-            exchange.given, exchange.emitted = batch.states, []
+            exchange.given = batch.states
+            exchange.emitted = []
             rows = batch.outputs if result.outputs_only else batch.rows
             logits = np.empty((len(rows), result.width), np.float32)
             recorder.program.run(
@@ -112,9 +115,9 @@ class CpuBackend:
     @contextmanager
     def spare_cores(self) -> Iterator[bool]:
         own = self._machine
-        self._machine = self._wider or own
+        self._machine = self._machine_with_spare or own
         try:
-            yield self._wider is not None
+            yield self._machine_with_spare is not None
         finally:
             self._machine = own
 
@@ -137,7 +140,8 @@ class CpuBackend:
             rows = np.flatnonzero(biases.owners == owner)
             # Adding a whole row takes about as long as picking out one token in thirty.
             if 30 * len(tokens) < logits.shape[1]:
-                logits[rows[:, None], tokens[tokens >= 0]] += amounts[tokens >= 0]
+                is_entry = tokens >= 0
+                logits[rows[:, None], tokens[is_entry]] += amounts[is_entry]
             elif len(rows):
                 whole = np.zeros(logits.shape[1] + 1, np.float32)  # the padding lands on the last entry
                 whole[tokens] = amounts

@@ -13,7 +13,7 @@ consecutive groups share the bytes, the first in the lowest bits. Fields of 3, 5
 low 2 or 4 bits, and then the rest.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from torch import Tensor
 
 from saguaro.arrays import Bytes
 from saguaro.ops import _native
-from saguaro.ops.blocks import PIECE, Blocks, Encoding
+from saguaro.ops.blocks import PIECE, Blocks, Encoding, Number
 from saguaro.ops.cpu_matrix import Packed
 
 LANES = _native.LANES
@@ -33,7 +33,7 @@ def pack(weight: Tensor | Blocks, bias: Tensor | None) -> Packed:
     biases = None if bias is None else _with_whole_strips(bias.float().numpy())
     if isinstance(weight, Blocks):
         return Packed(weight.encoding, outputs, inputs, _pack_blocks(weight), biases)
-    number: Any = str(weight.dtype).removeprefix("torch.")
+    number = cast(Number, str(weight.dtype).removeprefix("torch."))
     return Packed(Encoding(number), outputs, inputs, _pack_floats(weight), biases)
 
 
@@ -46,7 +46,8 @@ def _pack_floats(weight: Tensor) -> Bytes:
 
 
 def _pack_blocks(weight: Blocks) -> Bytes:
-    encoding, (outputs, spans, _) = weight.encoding, weight.codes.shape
+    encoding = weight.encoding
+    outputs, spans, _ = weight.codes.shape
     parts = [weight.scales]
     if encoding.factor_bits:
         parts.append(_run_of(weight.factors.reshape(outputs, spans, -1), encoding.factor_bits))
@@ -59,11 +60,12 @@ def _run_of(fields: Bytes, bits: int) -> NDArray[np.int32]:
     """Packs the last dimension into words."""
     if 8 % bits:
         low = 4 if bits > 4 else 2
-        return np.concatenate([_run_of(fields & (1 << low) - 1, low), _run_of(fields >> low, bits - low)], -1)
-    groups, sharing = np.ascontiguousarray(fields).view(np.int32), 8 // bits
+        return np.concatenate([_run_of(fields & ((1 << low) - 1), low), _run_of(fields >> low, bits - low)], -1)
+    groups = np.ascontiguousarray(fields).view(np.int32)
+    sharing = 8 // bits
     words = groups[..., ::sharing]
     for place in range(1, sharing):
-        words = words | groups[..., place::sharing] << place * bits
+        words = words | (groups[..., place::sharing] << (place * bits))
     return words
 
 
@@ -76,5 +78,6 @@ def _by_lane(numbers: NDArray[Any]) -> Bytes:
 
 
 def _with_whole_strips(array: NDArray[Any]) -> NDArray[Any]:
+    """Pads the outputs with zeros up to whole strips. A strip is the panels that a kernel takes at once."""
     extra = -len(array) % (LANES * _native.STRIP_PANELS)
     return np.pad(array, [(0, extra), *[(0, 0)] * (array.ndim - 1)]) if extra else np.ascontiguousarray(array)

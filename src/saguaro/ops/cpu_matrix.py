@@ -15,7 +15,7 @@ class Packed(NamedTuple):
     bias: Floats | None  # padded like the panels
 
     def native(self) -> _native.Matrix:
-        """It points into the arrays, and keeps them alive."""
+        """The kernels' handle to the matrix. It points into the arrays, and keeps them alive."""
         own = self.encoding
         kind = (_native.Number[own.number], own.bits, own.block, own.has_offset, own.level_bits, own.factor_bits)
         levels = [level + own.zero_point for level in own.levels]

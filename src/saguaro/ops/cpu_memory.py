@@ -43,5 +43,7 @@ class Arena:
             if size > len(self._rest):
                 whole = zeros(max(size, self._STRETCH_BYTES) + HUGE_PAGE_BYTES, in_huge_pages=True)
                 self._rest = whole[-whole.ctypes.data % HUGE_PAGE_BYTES :]
-            taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+            taken = self._rest[:size]
+            padding = -size % 64  # the next array starts on a cache line
+            self._rest = self._rest[size + padding :]
         return taken.reshape(shape)

@@ -12,7 +12,8 @@ _CHUNK = 1 << 18
 
 def quantize(weight: torch.Tensor, bits: int) -> Blocks:
     encoding = Encoding(bits=bits)
-    (outputs, inputs), block = weight.shape, encoding.block
+    outputs, inputs = weight.shape
+    block = encoding.block
     blocks = -(-inputs // block)
     codes = torch.empty(outputs, blocks, block, dtype=torch.uint8)
     scales = torch.empty(outputs, blocks, dtype=torch.float16)

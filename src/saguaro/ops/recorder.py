@@ -102,7 +102,8 @@ class Recorder:
         return self._map(self.program.experts, x, logits, gate_up, down, routing, _native_activation(activation))
 
     def attention(self, qkv: Value, cos_sin: Value, cache: Cache, rule: Attending) -> Value:
-        assert qkv.width == (rule.heads + 2 * cache.kv_heads * rule.stores) * cache.head_dim
+        stored_heads = 2 * cache.kv_heads if rule.stores else 0
+        assert qkv.width == (rule.heads + stored_heads) * cache.head_dim
         assert cos_sin.width <= cache.head_dim
         return self._map(self.program.attention, qkv, cos_sin, cache, rule, width=rule.heads * cache.head_dim)
 

@@ -112,6 +112,7 @@ class TorchOps:
 
 
 def embedded(look_up: Callable[[Tensor], Tensor], count: int, index: Tensor) -> Tensor:
+    """Looks up rows of a table that has `count`. An index outside it gives zeros, since another rank has that token."""
     inside = index.clamp(0, count - 1)
     return look_up(inside).float().masked_fill((inside != index)[:, None], 0)
 
@@ -183,9 +184,9 @@ class TorchBackend:
 
     def bias(self, logits: Tensor, biases: Biases) -> None:
         owners, tokens, amounts = self._on_device(*biases)
-        # Whatever is no entry adds zero to the first token.
+        # Padding, and the rows that have no list, add zero to token 0.
         is_entry = (tokens[owners] >= 0) & (owners >= 0)[:, None]
-        logits.scatter_add_(1, tokens[owners] * is_entry, amounts[owners].masked_fill(~is_entry, 0))
+        logits.scatter_add_(1, tokens[owners].masked_fill(~is_entry, 0), amounts[owners].masked_fill(~is_entry, 0))
 
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         logits.copy_(_penalized(logits, *self._on_device(*penalties)))
@@ -194,6 +195,7 @@ class TorchBackend:
         return [array if isinstance(array, Tensor) else upload(array, self.device) for array in arrays]
 
     def keep(self, logits: Tensor, rows: Ints, allowed: Flags) -> None:
+        # The flags travel to the device eight to a byte.
         which, packed, masks = self._on_device(rows, np.packbits(allowed, 1), 128 >> np.arange(8, dtype=np.uint8))
         is_banned = ((packed[..., None] & masks) == 0).flatten(1)[:, : logits.shape[1]]
         logits[which] = logits[which].masked_fill(is_banned, -math.inf)

@@ -81,7 +81,9 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor, s
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, -1)
     pairs = cos.shape[-1]
-    a, b, still = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    a = x[..., :pairs]
+    b = x[..., pairs : 2 * pairs]
+    still = x[..., 2 * pairs :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, still], -1)
 
 
@@ -117,7 +119,8 @@ def _stepped(matrix: Tensor, step: Tensor) -> Tensor:
 
 
 def convolve(batch: Batch, x: Tensor, memory: Memory, taps: Tensor) -> Tensor:
-    taps, out = taps.view(-1, x.shape[1]), torch.zeros_like(x)
+    taps = taps.view(-1, x.shape[1])
+    out = torch.zeros_like(x)
     columns = batch.rows[:, [POSITION, SLOT, STATE, SETTLED, SAVE]].tolist()
     for row, (position, slot, state, settled, save) in enumerate(columns):
         if position < settled:

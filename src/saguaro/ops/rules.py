@@ -12,7 +12,7 @@ Projections = tuple[Matrix, ...]
 
 
 class Activation(NamedTuple):
-    """A gate is cut off at `limit` and put through the curve. It multiplies `shift` plus an input within that limit."""
+    """A gated MLP computes curve(min(gate, limit)) * (clamp(up, -limit, limit) + shift)."""
 
     curve: Literal["silu", "gelu", "sigmoid", "tanh"]  # GELU in its tanh form
     slope: float = 1.0  # of the sigmoid inside SiLU
@@ -20,13 +20,18 @@ class Activation(NamedTuple):
     shift: float = 0.0
 
 
-SILU, GELU, SIGMOID, TANH = Activation("silu"), Activation("gelu"), Activation("sigmoid"), Activation("tanh")
+SILU = Activation("silu")
+GELU = Activation("gelu")
+SIGMOID = Activation("sigmoid")
+TANH = Activation("tanh")
 
 
 CAUSAL = -1
 
 
 class Attending(NamedTuple):
+    """The settings of one layer's attention."""
+
     heads: int
     scale: float  # of the scores
     window: int = 0  # how many positions a row sees, its own included; 0 for all
@@ -44,7 +49,7 @@ class Attending(NamedTuple):
 class Routing(NamedTuple):
     """How a row's router logits pick its experts and weigh them."""
 
-    chosen: int
+    chosen: int  # how many experts a row uses
     is_sigmoid: bool = False  # of each logit, instead of a softmax over all
     renormalizes: bool = True  # the chosen weights are scaled to sum to one
     scale: float = 1.0

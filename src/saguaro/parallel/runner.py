@@ -1,4 +1,8 @@
-"""A runner whose model is spread over ranks. Every pass starts as an order from rank 0, so timing cannot part them."""
+"""A runner whose model is spread over ranks.
+
+Rank 0 broadcasts every pass and every change to the caches as an *order*, which the other ranks follow. They decide
+nothing themselves, so the ranks stay in step whatever their timing.
+"""
 
 import msgspec
 import numpy as np
@@ -42,7 +46,7 @@ class ShardRunner(Runner):
         """Every rank has the same `taps`, since those decide which rows go through the last layers."""
         group.barrier()  # ranks load at their own pace, and capturing a graph already needs them all
         super().__init__(decoder, backend, pool, group.all_reduce, taps)
-        if group.rank:  # rank 0 has the whole residual stream too
+        if group.rank:  # every rank has the whole residual stream, so only rank 0 needs to keep it
             self.kept_states = None
         self._group = group
         shares = (Shard(rank, group.size).share(decoder.architecture.vocab) for rank in range(group.size))
@@ -66,4 +70,6 @@ class ShardRunner(Runner):
             self._gather(super().compute(order.batch()).logits)
 
     def _gather(self, own: Logits) -> list[torch.Tensor]:
-        return self._group.gather(torch.nn.functional.pad(torch.as_tensor(own), (0, max(self._widths) - own.shape[1])))
+        """The ranks' shares of the vocabulary may differ in width, so each is padded to the widest."""
+        padding = max(self._widths) - own.shape[1]
+        return self._group.gather(torch.nn.functional.pad(torch.as_tensor(own), (0, padding)))

@@ -1,5 +1,7 @@
 """Runners for the three kinds of head: those that step, those that draft a block, and those with no cache."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from saguaro.arrays import Floats, Ints
@@ -25,8 +27,10 @@ class HeadRunner(Runner):
         assert isinstance(decoder.architecture, Head)
         self.head = decoder.architecture
         self.tables = decoder.steps.tables
-        by_layer, read = self.caches.by_layer, decoder.steps.read_states
-        self._read = read and backend.compile(lambda ops: read(Run(ops, by_layer)), self.head.tapped_width)
+        self._read_states: Callable[[Batch], Outputs] | None = None
+        if read_states := decoder.steps.read_states:
+            by_layer = self.caches.by_layer
+            self._read_states = backend.compile(lambda ops: read_states(Run(ops, by_layer)), self.head.tapped_width)
 
     def _zero_states(self, rows: int) -> Floats:
         return np.zeros((rows, self.head.state_width), np.float32)
@@ -37,7 +41,7 @@ class SteppingRunner(HeadRunner):
 
     def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool) -> None:
         super().__init__(decoder, backend, pool)
-        self._drafted_tokens: Ints | None = None  # where it has a reduced vocabulary
+        self._drafted_tokens: Ints | None = None  # with a reduced vocabulary, the target's token for each logit
         if (offsets := self.tables.get(eagle3.OFFSETS)) is not None:
             tokens = np.arange(len(offsets)) + offsets.astype(np.int64)
             if tokens.min() < 0 or tokens.max() >= self.vocab:
@@ -45,12 +49,12 @@ class SteppingRunner(HeadRunner):
             self._drafted_tokens = tokens[None]
 
     def own_states(self, tapped: Floats) -> Floats:
-        """The target's states, as a step takes them."""
-        if self._read is None:
+        """Turns the states that were tapped from the target into those that a step takes."""
+        if self._read_states is None:
             return tapped
         # These rows use no cache, so they may all name one slot.
         rows = [Span([0], 0, [0], 0)] * len(tapped)
-        states = self._read(Batch.of(rows, self.pool.page_size)._replace(states=tapped)).states
+        states = self._read_states(Batch.of(rows, self.pool.page_size)._replace(states=tapped)).states
         assert states is not None
         return states[: len(tapped)]
 
@@ -63,17 +67,21 @@ class SteppingRunner(HeadRunner):
         return logits, states[: len(logits)]
 
     def run(self, batch: Batch) -> Logits:
-        is_fed = batch.states is not None
-        return self.step(batch if is_fed else batch._replace(states=self._zero_states(len(batch.rows))))[0]
+        if batch.states is None:
+            batch = batch._replace(states=self._zero_states(len(batch.rows)))
+        logits, _ = self.step(batch)
+        return logits
 
 
 class BlockRunner(HeadRunner):
+    """DFlash: one pass drafts a whole block."""
+
     head: dflash.DFlash
 
     def run(self, batch: Batch) -> Logits:
         """Adds the batch's states to the context."""
-        assert self._read is not None
-        return self._read(self.prepare(batch)).logits
+        assert self._read_states is not None
+        return self._read_states(self.prepare(batch)).logits
 
     def draft(self, blocks: list[Block]) -> tuple[Ranking, Floats | None]:
         """The best tokens of each masked row, and its vector for the selector."""
@@ -88,8 +96,9 @@ class BlockRunner(HeadRunner):
         return terms
 
     def rehearse(self, rows: int) -> Logits:
-        """That many blocks, which all use the same few slots."""
-        size, table = self.head.block_size, self.pool.table()
+        """A pass over that many made-up blocks, to be timed. They all use the same few slots."""
+        size = self.head.block_size
+        table = self.pool.table()
         table.reserve(size)
         block = Block([self.head.mask_token] * size, 0, table.pages, list(map(table.slot, range(size))), size - 1)
         logits = self._run_blocks([block] * rows).logits
@@ -101,6 +110,8 @@ class BlockRunner(HeadRunner):
 
 
 class AssistantRunner(HeadRunner):
+    """Gemma 4's assistant, which reads the target's caches and has none of its own."""
+
     head: assistant.Assistant
 
     def __init__(self, decoder: Decoder, backend: Backend, target: Runner) -> None:
@@ -109,15 +120,17 @@ class AssistantRunner(HeadRunner):
     def step(self, tokens: list[int], states: Floats, contexts: list[tuple[int, list[int]]]) -> tuple[Logits, Floats]:
         """Each row's logits, and its next state. A context is a length in the target's cache, and its pages."""
         size = self.pool.page_size
-        # A row has to name a slot, though it writes none. That of the last verified position is sure to exist.
-        blocks = [
-            Block([token], length, pages, [pages[(length - 1) // size] * size + (length - 1) % size], 1)
-            for token, (length, pages) in zip(tokens, contexts, strict=True)
-        ]
-        scores, emitted = self.compute(self.prepare(Batch.of_blocks(blocks, size)._replace(states=states)))
+        blocks = []
+        for token, (length, pages) in zip(tokens, contexts, strict=True):
+            # A row has to name a slot, though it writes none. That of the last verified position is sure to exist.
+            page, offset = divmod(length - 1, size)
+            blocks.append(Block([token], length, pages, [pages[page] * size + offset], 1))
+        batch = Batch.of_blocks(blocks, size)._replace(states=states)
+        scores, emitted = self.compute(self.prepare(batch))
         assert emitted is not None
         next_states, normed = np.hsplit(emitted[: len(tokens)], [self.head.state_width])
-        return self._logits_in_clusters(scores, normed) if self.head.clusters else scores, next_states
+        logits = self._logits_in_clusters(scores, normed) if self.head.clusters else scores
+        return logits, next_states
 
     def rehearse(self, rows: int) -> Logits:
         table = self.pool.table()
@@ -127,6 +140,7 @@ class AssistantRunner(HeadRunner):
         return logits
 
     def _logits_in_clusters(self, scores: Logits, normed: Floats) -> Logits:
+        """Computes logits for the tokens of each row's best clusters. Every other token gets minus infinity."""
         assert self.head.clusters is not None
         best = self.backend.draw(scores, Draws.greedy(len(scores)), self.head.clusters.kept).tokens
         members = self.tables[assistant.ORDERING].reshape(self.head.clusters.count, -1)
@@ -139,5 +153,6 @@ def head_runner(decoder: Decoder, backend: Backend, pool: PagePool, target: Runn
     if isinstance(decoder.architecture, assistant.Assistant):
         assert target is not None
         return AssistantRunner(decoder, backend, target)
-    kind = BlockRunner if isinstance(decoder.architecture, dflash.DFlash) else SteppingRunner
-    return kind(decoder, backend, pool)
+    if isinstance(decoder.architecture, dflash.DFlash):
+        return BlockRunner(decoder, backend, pool)
+    return SteppingRunner(decoder, backend, pool)

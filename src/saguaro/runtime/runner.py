@@ -16,7 +16,9 @@ from saguaro.runtime.states import KeptStates
 
 
 class Runner:
-    kept_states: KeptStates | None = None  # where it has taps
+    """`forward` and `run` make a pass, and `commit` adopts the rows of it that were accepted."""
+
+    kept_states: KeptStates | None = None  # the hidden states that a drafter reads, if it has taps
 
     def __init__(
         self,
@@ -28,22 +30,25 @@ class Runner:
         caches: Caches | None = None,
     ) -> None:
         """`caches` are another runner's, for a model that only reads those."""
-        shape = decoder.architecture
+        architecture = decoder.architecture
         self.backend = backend
         self.pool = pool
-        self.vocab = shape.vocab
-        self.max_positions = shape.max_positions
+        self.vocab = architecture.vocab
+        self.max_positions = architecture.max_positions
         self.caches = caches or Caches(decoder, backend, pool)
         if taps:
-            self.kept_states = KeptStates(taps, shape.hidden, pool.pages * pool.page_size)
-        by_layer, forward = self.caches.by_layer, decoder.steps.forward
-        self._run = backend.compile(lambda ops: forward(Run(ops, by_layer, reduce, taps)), shape.state_width)
+            self.kept_states = KeptStates(taps, architecture.hidden, pool.pages * pool.page_size)
+        # The compiled pass must not refer to the runner, or the cycle would keep the weights alive after it is dropped.
+        by_layer = self.caches.by_layer
+        forward = decoder.steps.forward
+        self._run = backend.compile(lambda ops: forward(Run(ops, by_layer, reduce, taps)), architecture.state_width)
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""
         return self.run(Batch.of(spans, self.pool.page_size))
 
     def run(self, batch: Batch) -> Logits:
+        """As `forward`, for rows that are already laid out as a batch."""
         logits, emitted = self.compute(self.prepare(batch))
         if self.kept_states and emitted is not None:
             self.kept_states.write(batch, emitted)
@@ -60,7 +65,7 @@ class Runner:
         return logits
 
     def prepare(self, batch: Batch) -> Batch:
-        """The batch as `compute` takes it, once the caches are ready for it."""
+        """Applies the pool's pending changes to the caches, and returns the batch as `compute` takes it."""
         # A partner with a longer padded vocabulary may choose an id that this model has no row for.
         # Only a draft ever meets one, and a draft is free to read it as any token.
         batch.rows[:, TOKEN] %= self.vocab
@@ -81,7 +86,7 @@ class Runner:
             self.apply(changes)
 
     def compute(self, batch: Batch) -> Outputs:
-        """This and `apply` are all that touches the model, so they are what other ranks follow."""
+        """The pass itself. Only this and `apply` touch the model, so other ranks repeat just these two."""
         return self._run(batch)
 
     def apply(self, changes: Changes) -> None:

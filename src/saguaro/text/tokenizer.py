@@ -5,13 +5,17 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from saguaro.cancellation import checkpoint
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.text import gguf_tokenizer
 from saguaro.text.prompt_file import read_text
 from saguaro.text.vocabulary import piece_bytes
+
+if TYPE_CHECKING:
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
 
 # A tokenizer takes hundreds of bytes for each token, so a long text is first measured in pieces this long.
 _PIECE = 1 << 16
@@ -21,7 +25,7 @@ _CUT_TOKENS = 256
 
 
 class Tokenizer:
-    def __init__(self, wrapped: Any) -> None:
+    def __init__(self, wrapped: "PreTrainedTokenizerFast") -> None:
         self.wrapped = wrapped  # transformers' own object
         self._core = wrapped.backend_tokenizer
         self._core.no_truncation()
@@ -117,7 +121,7 @@ class Tokenizer:
         return bool(self.wrapped.chat_template)
 
 
-def encode_within(core: Any, text: str, special_tokens: bool, most: int | None) -> list[int]:
+def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool, most: int | None) -> list[int]:
     """Raises PromptTooLong as soon as it is plain that the text has more than `most` tokens. It may miss a few more."""
     try:
         text.encode()

@@ -36,7 +36,7 @@ class Contents(NamedTuple):
     family: Family
     architecture: Architecture
     tensors: TensorIndex
-    unread: JsonMapping  # of the architecture's metadata
+    unread: JsonMapping  # the architecture's metadata that nothing asked for
 
 
 class GgufCheckpoint(Checkpoint):
@@ -47,16 +47,22 @@ class GgufCheckpoint(Checkpoint):
             if not part.is_file():
                 raise ModelError(f"the weight file {part} is missing; a split model needs all its parts in one folder")
         headers = [header if part == path else read_header(part) for part in self._paths]
-        self.name, self.location = name, self._paths[0]
-        self.tokenizer_source = metadata = headers[0].metadata
-        self.entries = entries = _all_entries(headers)
+        metadata = headers[0].metadata
+        entries = _all_entries(headers)
+        self.name = name
+        self.location = self._paths[0]
+        self.tokenizer_source = metadata
+        self._entries = entries
         for entry in entries.values():
             if entry.end > entry.path.stat().st_size:
                 raise ModelError(
                     f"{entry.path} is truncated or damaged: its header claims more than it holds; fetch it again"
                 )
-        self.family, self.architecture, self._index, unread = read_contents(name, headers, _rope_divisors(entries))
-        warn_of_unread(unread, HARMLESS)
+        contents = read_contents(name, headers, _rope_divisors(entries))
+        self.family = contents.family
+        self.architecture = contents.architecture
+        self._index = contents.tensors
+        warn_of_unread(contents.unread, HARMLESS)
         sampling = {ours: metadata.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING_KEYS.items()}
         self.generation_config = {key: value for key, value in sampling.items() if value is not None}
         self.eos_ids = _end_ids(metadata, (*_END_TOKENS, *self.family.end_tokens), self.architecture.vocab)
@@ -79,13 +85,17 @@ class GgufCheckpoint(Checkpoint):
     def fetch(self, before_download: Callable[[], object]) -> None:
         """The architecture is in the same file as the weights, so they are here already."""
 
+    def fetch_entries(self) -> Mapping[str, Entry]:
+        """Every tensor in the files, by its stored name."""
+        return self._entries
+
     def quantized_encodings(self) -> dict[Name, Encoding]:
         return self._encodings
 
     @cached_property
     def _encodings(self) -> dict[Name, Encoding]:
         types = {name: self._index.entry(name).type for name in self.architecture.tensors}
-        return {name: kind.encoding for name, kind in types.items() if kind.unpack}
+        return {name: kind.encoding for name, kind in types.items() if kind.is_quantized}
 
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
@@ -93,7 +103,7 @@ class GgufCheckpoint(Checkpoint):
         return self._index.read(name, rows, columns, expert)
 
     def stored_name(self, name: Name) -> str:
-        return self._index.found(name).key
+        return self._index.expected(name).key
 
 
 def read_contents(name: str, headers: Sequence[Header], rope_divisors: list[float] | None = None) -> Contents:
@@ -107,7 +117,8 @@ def read_contents(name: str, headers: Sequence[Header], rope_divisors: list[floa
 
 
 def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None) -> Contents:
-    metadata, entries = headers[0].metadata, _all_entries(headers)
+    metadata = headers[0].metadata
+    entries = _all_entries(headers)
     if metadata.get("split.count", 0) not in (0, len(headers)):
         raise ModelError("it is one part of a split model; keep the parts' names, such as -00001-of-00002.gguf")
     if metadata.get("general.type") == "adapter":
@@ -134,14 +145,13 @@ def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None)
 
 
 def _refuse_unused(keys: set[str], architecture: Architecture) -> None:
-    """Such a tensor means arithmetic that we would leave out."""
+    """A tensor of the decoder that nothing asked for means arithmetic that we would leave out."""
     caches = architecture.caches()
+    layers = range(len(architecture.layers))
     # A layer that borrows its keys and values may store projections for them all the same.
-    spare = tuple(
-        f"blk.{layer}.attn_{part}" for layer in range(len(architecture.layers)) if layer not in caches for part in "kv"
-    )
-    own = (*(f"blk.{layer}." for layer in range(len(architecture.layers))), "output", "token_embd", "rope_")
-    if unused := sorted(key for key in keys if key.startswith(own) and not key.startswith(spare)):
+    spare = tuple(f"blk.{layer}.attn_{part}" for layer in layers if layer not in caches for part in "kv")
+    in_decoder = (*(f"blk.{layer}." for layer in layers), "output", "token_embd", "rope_")
+    if unused := sorted(key for key in keys if key.startswith(in_decoder) and not key.startswith(spare)):
         raise ModelError(f"it holds the tensor {unused[0]}, which is not supported in this architecture")
 
 
@@ -154,7 +164,7 @@ def _all_entries(headers: Sequence[Header]) -> dict[str, Entry]:
 
 
 def _rope_divisors(entries: Mapping[str, Entry]) -> list[float] | None:
-    """How Llama 3's scaling and Gemma 4's still pairs are stored."""
+    """GGUF stores Llama 3's rope scaling, and Gemma 4's pairs that do not turn, as a divisor for each frequency."""
     if (entry := entries.get(_ROPE_DIVISORS)) is None:
         return None
     if entry.type.name != "F32" or len(entry.shape) != 1 or not entry.shape[0]:

@@ -1,6 +1,6 @@
 """From a GGUF file's metadata to the config of the transformers model that it was made from."""
 
-from saguaro.json_types import JsonMapping, JsonObject
+from saguaro.json_types import JsonObject
 from saguaro.models.config import Config
 from saguaro.models.family import GgufFile
 
@@ -38,28 +38,33 @@ HARMLESS = (
 
 
 def common_config(file: GgufFile, rope_divisors: list[float] | None) -> JsonObject:
-    own = file.metadata
-    config = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
-    head_dim = own.count("attention.key_length", own.size("embedding_length") // own.count("attention.head_count"))
-    rope = _rope(own) | ({"divisors": rope_divisors} if rope_divisors else {})
-    if turning := own.get("rope.dimension_count"):
+    metadata = file.metadata
+    config = {ours: metadata.get(theirs) for ours, theirs in _KEYS.items()}
+    width_per_head = metadata.size("embedding_length") // metadata.count("attention.head_count")
+    head_dim = metadata.count("attention.key_length", width_per_head)
+    rope = _rope(metadata)
+    if rope_divisors:
+        rope["divisors"] = rope_divisors
+    if turning := metadata.get("rope.dimension_count"):
         rope["partial_rotary_factor"] = turning / head_dim
     return config | {
         # The blocks of a multi-token head come last, and are no part of the decoder.
-        "num_hidden_layers": own.count("block_count") - own.count("nextn_predict_layers", 0, least=0),
+        "num_hidden_layers": metadata.count("block_count") - metadata.count("nextn_predict_layers", 0, least=0),
         "head_dim": head_dim,
         "vocab_size": (file.shapes.get("token_embd.weight") or [1])[0],
         "tie_word_embeddings": "output.weight" not in file.shapes,
-        "is_causal": own.get("attention.causal"),
+        "is_causal": metadata.get("attention.causal"),
         "rope_parameters": rope,
     }
 
 
-def _rope(own: Config) -> JsonObject:
-    settings = {ours: own.get(f"rope.{theirs}") for ours, theirs in _ROPE_KEYS.items()}
+def _rope(metadata: Config) -> JsonObject:
+    settings = {ours: metadata.get(f"rope.{theirs}") for ours, theirs in _ROPE_KEYS.items()}
     # llama.cpp takes a factor with no type to be linear.
-    kind, factor = own.get("rope.scaling.type", "linear"), own.get("rope.scaling.factor", own.get("rope.scale_linear"))
-    scaling: JsonMapping = {"rope_type": "default"}
+    kind = metadata.get("rope.scaling.type", "linear")
+    factor = metadata.get("rope.scaling.factor", metadata.get("rope.scale_linear"))
     if kind != "none" and (factor or kind not in ("linear", "yarn")):
-        scaling = {"rope_type": kind, "factor": factor, "mscale": 1}
-    return {key: value for key, value in (settings | dict(scaling)).items() if value is not None}
+        settings |= {"rope_type": kind, "factor": factor, "mscale": 1}
+    else:
+        settings["rope_type"] = "default"
+    return {key: value for key, value in settings.items() if value is not None}

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from saguaro.errors import ModelError
-from saguaro.json_types import JsonObject
+from saguaro.json_types import Json, JsonObject
 from saguaro.models.entries import Entry
 from saguaro.models.files import first_bytes
 from saguaro.models.number_types import gguf_type
 from saguaro.options import is_whole
 
 MAGIC = b"GGUF"
-# By type number. 8 is a string and 9 an array.
+# The `struct` code of each type of value, by its number in GGUF. The other two types are the string and the array.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
@@ -37,7 +37,8 @@ class _Reader:
     """Raises OverflowError for whatever passes the end of the data, or a limit."""
 
     def __init__(self, data: bytes | mmap.mmap) -> None:
-        self._data, self.at = data, len(MAGIC)
+        self._data = data
+        self.at = len(MAGIC)
         self._end = min(len(data), _MOST_BYTES)
         self._values_left = _MOST_VALUES
 
@@ -61,14 +62,15 @@ class _Reader:
             raise OverflowError
         return self._data[start : self.at].decode(errors="replace")
 
-    def value(self, kind: int, depth: int = 0) -> Any:
+    def value(self, kind: int, depth: int = 0) -> Json:
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
             return self.numbers(_SCALARS[kind])[0]
         if depth == _MOST_DIMENSIONS:
             raise OverflowError
-        [kind], count = self.numbers("I"), self.count("Q", self._values_left)
+        [kind] = self.numbers("I")
+        count = self.count("Q", self._values_left)
         self._values_left -= count
         if kind in _SCALARS:
             return list(self.numbers(_SCALARS[kind], count))
@@ -95,8 +97,10 @@ def parse_header(path: Path, data: bytes | mmap.mmap) -> Header | None:
     try:
         if (version := read.numbers("I")[0]) not in (2, 3):
             raise ModelError(f"{path} is GGUF of version {version} or big-endian; only versions 2 and 3 are read")
-        tensors, keys = read.count("Q", _MOST_NAMES), read.count("Q", _MOST_NAMES)
+        tensors = read.count("Q", _MOST_NAMES)
+        keys = read.count("Q", _MOST_NAMES)
         metadata = {read.string(): read.value(*read.numbers("I")) for _ in range(keys)}
+        # Each tensor has a name, a shape, a type and an offset from the start of the data.
         table: list[tuple[Any, ...]] = [
             (read.string(), read.shape(), *read.numbers("I"), *read.numbers("Q")) for _ in range(tensors)
         ]

@@ -18,6 +18,13 @@ def _is_mtp(name: str) -> bool:
     return name.rpartition("/")[2].lower().startswith("mtp-")
 
 
+def _ending(wanted: str) -> re.Pattern[str]:
+    """Matches a file's name that ends in these whole words, such as Q4_K_M. With none, it matches any name."""
+    if not wanted:
+        return re.compile("")
+    return re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
+
+
 def pick(names: Iterable[str], wanted: str | None) -> list[str]:
     """The first file of each model whose name ends in `wanted`. A vision projector is no model.
 
@@ -25,8 +32,7 @@ def pick(names: Iterable[str], wanted: str | None) -> list[str]:
     """
     firsts = {split_names(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name}
     firsts = {name for name in firsts if _is_mtp(name) == _is_mtp(wanted or "")}
-    wanted = wanted and re.sub("(?i)^mtp-", "", wanted)
-    ending = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}\.gguf$" if wanted else "", re.IGNORECASE)
+    ending = _ending(re.sub("(?i)^mtp-", "", wanted or ""))
     found = sorted(name for name in firsts if ending.search(_SPLIT.sub(".gguf", name)))
     # Some repositories offer one model both whole and split.
     return [name for name in found if not (_SPLIT.search(name) and _SPLIT.sub(".gguf", name) in found)]

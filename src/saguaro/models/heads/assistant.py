@@ -54,7 +54,7 @@ class Assistant(Head):
 
     @property
     def window(self) -> int:
-        """It keeps nothing itself."""
+        """Its windowed layers read the target's caches, so it needs no window of its own."""
         return 0
 
     def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
@@ -66,7 +66,8 @@ class Assistant(Head):
         outward = weights.projection(Part("post_projection", (wide, self.hidden)))
         layers = decoder.build_layers(self, weights, map_layers)
         final_norm = build_norm(weights, "output_norm")
-        output, tables = Part(HEAD.role, (self.vocab, self.hidden)), {}
+        output = Part(HEAD.role, (self.vocab, self.hidden))
+        tables = {}
         if self.clusters:
             scores = weights.projection(Part("masked_embedding.centroids", (self.clusters.count, self.hidden)))
             tables = {part.role: weights.table(part) for part in (output, Part(ORDERING, (self.vocab,)))}
@@ -116,11 +117,13 @@ def _layer(config: Config, index: int, kind: str, target: Architecture) -> Layer
             alike[owner] = candidate
     if not alike:
         raise ModelError(f"it was made for another target: this one has no cache for {kind}")
-    sizes, theirs = gemma4.layer_sizes(config, index, kind), alike[max(alike)]
-    mixer = gemma4.attention(config, sizes, kind, borrows_from=max(alike))
+    last = max(alike)
+    theirs = alike[last]
+    sizes = gemma4.layer_sizes(config, index, kind)
+    mixer = gemma4.attention(config, sizes, kind, borrows_from=last)
     require_equal(f"head size in {kind}", mixer.head_dim, theirs.head_dim)
     require_equal(f"number of KV heads in {kind}", mixer.kv_heads, theirs.kv_heads)
-    # A block of none: it sees the verified positions alone.
+    # With a block of 0, a row sees only the verified positions, and not even itself.
     mixer = replace(mixer, window=theirs.window, block=0)
     units = sizes.size("intermediate_size", config.size("intermediate_size"))
     return Layer(mixer, gemma4.feed_forward(config, units), has_post_norms=True, has_output_scale=True)

@@ -25,10 +25,16 @@ class HeadCheckpoint(Checkpoint):
     def __init__(
         self, name: str, location: Path, target: Checkpoint, described: Description, read: ReadEntries
     ) -> None:
-        self.name, self.location, self.architecture = name, location, described.head
-        self.family, self.tokenizer_source = target.family, target.tokenizer_source
-        self.generation_config, self.eos_ids = target.generation_config, target.eos_ids
-        self._target, self._described, self._read = target, described, read
+        self.name = name
+        self.location = location
+        self.architecture = described.head
+        self.family = target.family
+        self.tokenizer_source = target.tokenizer_source
+        self.generation_config = target.generation_config
+        self.eos_ids = target.eos_ids
+        self._target = target
+        self._described = described
+        self._read = read
         self._index: TensorIndex | None = None
         self._paths: list[Path] = []
 
@@ -42,11 +48,11 @@ class HeadCheckpoint(Checkpoint):
 
     @property
     def fingerprint(self) -> str:
-        self._fetched()
+        self._fetch_index()
         return fingerprint_of(self._paths) + self._target.fingerprint
 
     def fetch(self, before_download: Callable[[], object]) -> None:
-        self._fetched(before_download)
+        self._fetch_index(before_download)
         self._target.fetch(before_download)
 
     def tensor(
@@ -54,10 +60,10 @@ class HeadCheckpoint(Checkpoint):
     ) -> "Tensor | Blocks":
         if self._is_shared(name):
             return self._target.tensor(self._in_target(name), rows, columns, expert)
-        return self._fetched().read(name, rows, columns, expert)
+        return self._fetch_index().read(name, rows, columns, expert)
 
     def stored_name(self, name: Name) -> str:
-        return self._fetched().found(name).key_of(0)
+        return self._fetch_index().expected(name).key_of(0)
 
     def has_own_head(self) -> bool:
         return self._target.has_own_head()
@@ -70,22 +76,25 @@ class HeadCheckpoint(Checkpoint):
         """Only GGUF files are looked into, so that nothing is downloaded just to be measured."""
         if not (self.location.is_file() or self._target.is_quantized):
             return {}
-        encodings, in_target = {}, self._target.quantized_encodings()
+        encodings = {}
+        in_target = self._target.quantized_encodings()
         for name in self.architecture.tensors:
-            if not self._is_shared(name):
-                if (kind := self._fetched().entry(name).type).unpack:
-                    encodings[name] = kind.encoding
-            elif encoding := in_target.get(self._in_target(name)):
-                encodings[name] = encoding
+            if self._is_shared(name):
+                if encoding := in_target.get(self._in_target(name)):
+                    encodings[name] = encoding
+            else:
+                stored_type = self._fetch_index().entry(name).type
+                if stored_type.is_quantized:
+                    encodings[name] = stored_type.encoding
         return encodings
 
     def _is_shared(self, name: Name) -> bool:
-        return name in (EMBEDDING, HEAD) and not self._fetched().find(name)
+        return name in (EMBEDDING, HEAD) and not self._fetch_index().find(name)
 
     def _in_target(self, name: Name) -> Name:
         return HEAD if name == HEAD and self._target.has_own_head() else EMBEDDING
 
-    def _fetched(self, before_download: Callable[[], object] = lambda: None) -> TensorIndex:
+    def _fetch_index(self, before_download: Callable[[], object] = lambda: None) -> TensorIndex:
         if self._index is None:
             entries = self._read(before_download)
             try:
@@ -104,7 +113,7 @@ class HeadCheckpoint(Checkpoint):
             can_be_shared = name in (EMBEDDING, HEAD) and needed.shape == table_shape
             if index.find(name) or not can_be_shared:
                 used.update(index.check(name, "its config, for this target,"))
-        # Such a tensor means arithmetic that we would leave out, as in P-EAGLE and DSpark.
+        # A tensor that nothing asked for means arithmetic that we would leave out, as in P-EAGLE and DSpark.
         for key in sorted(entries.keys() - used):
             if spare is not None and not any(part in key for part in spare):
                 raise ModelError(f"it holds the tensor {key}, which is not supported in this kind of head")

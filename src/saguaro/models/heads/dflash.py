@@ -54,7 +54,8 @@ class Convolution:
         projection = weights.projection(Part(f"{role}.kernel_projection", (2 * width, hidden)))
 
         def step(run: Run, x: Value) -> Value:
-            ops, changes = run.ops, run.project(x, projection)
+            ops = run.ops
+            changes = run.project(x, projection)
             x = ops.convolve_block(x, ops.columns(changes, 0, width), before)
             return ops.convolve_block(inner(run, x), ops.columns(changes, width, 2 * width), after)
 
@@ -81,7 +82,8 @@ class DFlash(Head):
         indices = range(len(self.layers))
         layers = list(map_layers(lambda index: self._build_layer(weights.of_layer(index), self.layers[index]), indices))
         final_norm = build_norm(weights, "output_norm")
-        projection, tables = None, {}
+        projection = None
+        tables = {}
         if self.selector:
             rank = self.selector.rank
             projection = weights.projection(Part("candidate_selector.hidden_projection", (rank, self.hidden)))
@@ -99,7 +101,7 @@ class DFlash(Head):
         return decoder.Steps(forward, self._build_reading(weights), tables)
 
     def _build_reading(self, weights: Weights) -> Callable[[Run], Value]:
-        """Adds rows to the context."""
+        """The pass that makes keys and values of the target's states, and so adds rows to the context."""
         fc = weights.projection(Part("fc", (self.hidden, self.tapped_width)))
         norm = build_norm(weights, "hidden_norm")
         stores = [_attention(layer).build_storing(weights.of_layer(index)) for index, layer in enumerate(self.layers)]
@@ -114,7 +116,8 @@ class DFlash(Head):
 
     def _build_layer(self, weights: Weights, layer: Layer) -> Step:
         assert isinstance(layer.feed_forward, Mlp)
-        before_attention, before_mlp = build_norm(weights, "attn_norm"), build_norm(weights, "ffn_norm")
+        before_attention = build_norm(weights, "attn_norm")
+        before_mlp = build_norm(weights, "ffn_norm")
         mix, out = layer.mixer.build(weights)
         attention = self._around(weights, "attention_conv", lambda run, x: run.project(mix(run, x), out))
         mlp = self._around(weights, "mlp_conv", layer.feed_forward.build_share(weights))
@@ -141,7 +144,7 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
     require_equal("width", body.hidden, target.hidden)
     require_equal("vocabulary's size", body.vocab, target.vocab)
     require_equal("target's depth", config.count("num_target_layers"), len(target.layers))
-    # It counts the layers' outputs, and taps count their inputs.
+    # The config names layers by their outputs and taps name them by their inputs, so the numbers differ by one.
     outputs = config.get("target_layer_ids") or _spread_layers(len(target.layers), len(body.layers))
     with bad_settings_explained():
         taps = checked_taps([layer + 1 for layer in outputs], target)
@@ -164,7 +167,7 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
 
 
 def _spread_layers(target_depth: int, count: int) -> list[int]:
-    """One for each of its own layers, evenly from the target's second to its third last."""
+    """By default it reads a target's layer for each of its own, evenly from the second to the third last."""
     if count == 1:
         return [target_depth // 2]
     return [round(1 + index * (target_depth - 4) / (count - 1)) for index in range(count)]
@@ -172,7 +175,8 @@ def _spread_layers(target_depth: int, count: int) -> list[int]:
 
 def _seeing_its_block(layer: Layer, index: int, size: int, config: Config) -> Layer:
     """Unless the config says otherwise, a layer with a window is causal and the others see the whole block."""
-    mixer, kinds = _attention(layer), config.get("layer_types")
+    mixer = _attention(layer)
+    kinds = config.get("layer_types")
     is_causal = config.get("is_causal", kinds[index] == SLIDING if kinds else mixer.window > 0)
     if not is_causal and 0 < mixer.window < size:
         raise ModelError(f"a window of {mixer.window} in a block of {size} is not supported")

@@ -5,7 +5,6 @@ is made from three of the target's layers where the target has run, and is the h
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
@@ -18,6 +17,7 @@ from saguaro.models.config import Config
 from saguaro.models.family import read_config
 from saguaro.models.heads.head import Description, Head, checked_taps, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
+from saguaro.ops.rules import Matrix
 
 # The role of the table that has, for each token that the head can draft, how much higher its id is in the target.
 OFFSETS = "d2t"
@@ -44,7 +44,8 @@ class Eagle3(Head):
         [embedding] = weights.projection(Part(EMBEDDING.role, (self.vocab, self.hidden)), kind="table")
         [head] = weights.projection(Part(HEAD.role, (self.draft_vocab, self.hidden)), kind="table")
         to_logits = decoder.logits_step(self, head)
-        fuse, first_layer = self._build_fusing(weights), self._build_first_layer(weights.of_layer(0), embedding)
+        fuse = self._build_fusing(weights)
+        first_layer = self._build_first_layer(weights.of_layer(0), embedding)
         layers = decoder.build_layers(self, weights, map_layers, first=1)
         final_norm = build_norm(weights, "output_norm")
 
@@ -69,9 +70,9 @@ class Eagle3(Head):
         """From the target's taps to one state."""
         width = self.target_hidden
         norm_of_all = build_norm(weights, "input_norm", self.tapped_width) if self.norm_before_fc else unchanged
-        own_norms = [
-            build_norm(weights, f"fc_norm.{tap}", width) for tap in range(len(self.taps.layers) * self.fc_norm)
-        ]
+        own_norms = []
+        if self.fc_norm:
+            own_norms = [build_norm(weights, f"fc_norm.{tap}", width) for tap in range(len(self.taps.layers))]
         fc = weights.projection(Part("fc", (self.hidden, self.tapped_width)))
 
         def step(run: Run, taps: Value) -> Value:
@@ -82,14 +83,16 @@ class Eagle3(Head):
 
         return step
 
-    def _build_first_layer(self, weights: Weights, embedding: Any) -> Step:
+    def _build_first_layer(self, weights: Weights, embedding: Matrix) -> Step:
         """Its attention reads the embedding and the state side by side, and adds to the state."""
-        embedding_norm, state_norm = build_norm(weights, "attn_norm"), build_norm(weights, "hidden_norm")
+        embedding_norm = build_norm(weights, "attn_norm")
+        state_norm = build_norm(weights, "hidden_norm")
         mix, out = self.layers[0].mixer.build(weights)
         feed_forward = self.layers[0].feed_forward.build(weights)
 
         def step(run: Run, state: Value) -> Value:
-            ops, normed = run.ops, state_norm(run, state)
+            ops = run.ops
+            normed = state_norm(run, state)
             mixed = mix(run, ops.join(embedding_norm(run, ops.embed(embedding)), normed))
             x = normed if self.norm_before_residual else state
             if len(self.layers) == 1:

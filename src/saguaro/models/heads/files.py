@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from saguaro.arrays import Ints
 from saguaro.errors import ModelError
 from saguaro.models.entries import Entry
-from saguaro.models.files import first_bytes, has_weights, weight_files
-from saguaro.models.folder import safetensors_entries
+from saguaro.models.files import first_bytes, has_weights
+from saguaro.models.folder import safetensors_in
 from saguaro.models.hub import Repository
 from saguaro.models.number_types import NumberType, safetensors_type
 from saguaro.ops.blocks import Encoding
@@ -53,7 +53,7 @@ def folder_entries(
     if not has_weights(folder) and (folder / PICKLE).exists():
         entries = _pickled_entries(folder / PICKLE)
     else:
-        entries = {key: one for name in weight_files(folder) for key, one in safetensors_entries(folder / name).items()}
+        entries = safetensors_in(folder)
     for key, entry in entries.items():
         if len(entry.shape) == 1 and entry.type.name in _WHOLE_NUMBERS:
             entries[key] = replace(entry, type=_WHOLE_NUMBERS[entry.type.name])

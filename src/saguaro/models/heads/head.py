@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
 from saguaro.errors import ModelError
+from saguaro.json_types import Json
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Name
 from saguaro.models.naming import Naming
@@ -13,14 +14,14 @@ from saguaro.models.taps import Taps
 
 @dataclass(frozen=True, kw_only=True)
 class Head(Architecture):
-    """Its `vocab` is the target's, whatever tokens it can draft."""
+    """A draft that reads the target's hidden states. Its `vocab` is the target's, whatever tokens it can draft."""
 
     taps: Taps
     target_hidden: int
 
     @classmethod
     def of(cls, body: Architecture, target: Architecture, **changes: Any) -> Self:
-        """From the description of its layers as if they were a whole model's."""
+        """Makes a head of `body`, which describes its layers as if they were a whole model's."""
         shared = {field.name: getattr(body, field.name) for field in fields(Architecture)}
         # A head's config names the length that it was trained on. Past that it may guess worse, but it can go on.
         from_target: dict[str, Any] = {"max_positions": target.max_positions, "target_hidden": target.hidden}
@@ -45,7 +46,7 @@ def require_equal(what: str, in_head: object, in_target: object) -> None:
         raise ModelError(f"it was made for another target: its {what} is {in_head}, and this target's is {in_target}")
 
 
-def checked_taps(layers: Any, target: Architecture) -> Taps:
+def checked_taps(layers: Json, target: Architecture) -> Taps:
     if not isinstance(layers, Collection) or not layers or not all(type(layer) is int for layer in layers):
         raise ModelError(f"the layers that it reads must be a list of numbers, not {layers!r}")
     for layer in layers:

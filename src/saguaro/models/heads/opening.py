@@ -1,6 +1,6 @@
 """Tells a head from a whole model by its config, and opens it for a target."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,19 +34,20 @@ def is_head_folder(folder: Path) -> bool:
 def is_head_file(header: Header) -> bool:
     """llama.cpp's converter can write an MTP head to a file of its own."""
     has_first_layer = any(key.startswith("blk.0.") for key in header.entries)
-    return any(map(mtp.is_mtp_key, header.entries)) and not has_first_layer and not header.metadata.get("split.count")
+    return _holds_mtp(header.entries) and not has_first_layer and not header.metadata.get("split.count")
 
 
 def open_head_folder(name: str, folder: Path, repository: Repository | None, target: Checkpoint) -> HeadCheckpoint:
     contents: JsonMapping = read_json(folder / "config.json")
-    rename: Callable[[str], str] = str
+    rename: Callable[[str], str] = str  # leaves a tensor's name as it is
     with _explained(name):
         if assistant.is_assistant(contents):
             described = assistant.describe(contents, target.architecture, target.family)
         elif dflash.is_dflash(contents):
             described = dflash.describe(contents, target.architecture)
         elif (kind := contents.get("speculators_model_type", "eagle3")) == "eagle3":
-            described, rename = eagle3.describe(contents, target.architecture), eagle3.renamed
+            described = eagle3.describe(contents, target.architecture)
+            rename = eagle3.renamed
         else:
             raise ModelError(f"of the heads in the speculators format only eagle3 is supported, not {kind!r}")
 
@@ -73,20 +74,21 @@ def open_head_file(name: str, path: Path, target: Checkpoint) -> HeadCheckpoint:
 def open_mtp(target: Checkpoint) -> HeadCheckpoint:
     """The head in the target's own files, or in an `mtp-` file beside its GGUF file."""
     assert isinstance(target, FolderCheckpoint | GgufCheckpoint)
-    name, is_gguf = f"the MTP head of {target.name}", isinstance(target, GgufCheckpoint)
+    name = f"the MTP head of {target.name}"
+    is_gguf = isinstance(target, GgufCheckpoint)
     with _explained(target.name):
         describe = mtp.describe_in_gguf if is_gguf else mtp.describe_in_safetensors
         described = describe(target.family, target.architecture)
 
     def read(before_download: Callable[[], object]) -> dict[str, Entry]:
         target.fetch(before_download)
-        if not any(map(mtp.is_mtp_key, target.entries)):
+        if not _holds_mtp(target.fetch_entries()):
             remedy = "give its mtp- file as the draft, as in repo:mtp-Q8_0" if is_gguf else "use the original"
             raise ModelError(f"{target.name} was saved without its MTP head; {remedy}, or use another draft")
         # A multimodal checkpoint may keep it inside the model.
-        return {key.replace("model.mtp.", "mtp."): entry for key, entry in target.entries.items()}
+        return {key.replace("model.mtp.", "mtp."): entry for key, entry in target.fetch_entries().items()}
 
-    if is_gguf and not any(map(mtp.is_mtp_key, target.entries)) and (beside := _files_beside(target)):
+    if is_gguf and not _holds_mtp(target.fetch_entries()) and (beside := _files_beside(target)):
         if len(beside) > 1:
             names = ", ".join(path.name for path in beside)
             raise ModelError(f"several MTP heads lie beside {target.name}; give one as the draft: {names}")
@@ -100,10 +102,15 @@ def has_mtp_head(target: Checkpoint) -> bool:
     if not target.family.has_mtp:
         return False
     if isinstance(target, GgufCheckpoint):
-        return any(map(mtp.is_mtp_key, target.entries)) or len(_files_beside(target)) == 1
+        return _holds_mtp(target.fetch_entries()) or len(_files_beside(target)) == 1
     # A large model has an index, so that it need not be downloaded before it is known to fit.
-    is_sharded = weight_files(target.location) != [SINGLE_FILE]
-    return any(map(mtp.is_mtp_key, read_json(target.location / INDEX)["weight_map"] if is_sharded else target.entries))
+    if weight_files(target.location) != [SINGLE_FILE]:
+        return _holds_mtp(read_json(target.location / INDEX)["weight_map"])
+    return _holds_mtp(target.fetch_entries())
+
+
+def _holds_mtp(keys: Iterable[str]) -> bool:
+    return any(map(mtp.is_mtp_key, keys))
 
 
 def _files_beside(target: Checkpoint) -> list[Path]:
