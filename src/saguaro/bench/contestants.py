@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import httpx
 
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Prompt
 from saguaro.errors import SaguaroError
+from saguaro.json_types import JsonObject
 from saguaro.launch.assembly import Assembly
 from saguaro.request import SamplingParams
 from saguaro.results import Stats, ratio
@@ -41,6 +42,8 @@ class Contestant(Protocol):
 
 
 class Local:
+    """One of our own engines, in this process."""
+
     def __init__(self, name: str, parts: Assembly) -> None:
         self.name = name
         self.hardware = str(parts.layout)
@@ -63,8 +66,9 @@ class Peer:
         self.hardware = "its own"
         self._client = client
         self._reuse = reuse_prompts
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
-        self._strict = False  # it refuses fields that are not OpenAI's
+        with_scheme = url if "://" in url else f"http://{url}"
+        self.url = with_scheme.rstrip("/").removesuffix("/v1") + "/v1"
+        self._refuses_extras = False  # it has refused fields that are not OpenAI's
         try:
             self._model = client.get(f"{self.url}/models", timeout=10).raise_for_status().json()["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
@@ -83,11 +87,13 @@ class Peer:
 
     def _complete(self, prompt: Prompt, params: SamplingParams) -> tuple[str, Stats]:
         start = time.perf_counter()
-        pieces, times, counted = [], [], None
+        pieces = []
+        times = []
+        reported_tokens = None
         for chunk in self._chunks(prompt, params):
             if "error" in chunk:
                 raise ValueError(chunk["error"])
-            counted = (chunk.get("usage") or {}).get("completion_tokens", counted)
+            reported_tokens = (chunk.get("usage") or {}).get("completion_tokens", reported_tokens)
             for choice in chunk.get("choices") or []:
                 delta = choice.get("delta") or {}
                 if piece := choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
@@ -95,17 +101,19 @@ class Peer:
                     times.append(time.perf_counter() - start)
         if not times:
             raise ValueError("it streamed no text")
-        stats = Stats(decoded_tokens=(counted or len(times)) - 1, ttft_s=times[0], decode_s=times[-1] - times[0])
+        stats = Stats(
+            decoded_tokens=(reported_tokens or len(times)) - 1, ttft_s=times[0], decode_s=times[-1] - times[0]
+        )
         return "".join(pieces), stats
 
-    def _chunks(self, prompt: Prompt, params: SamplingParams) -> Iterator[dict[str, Any]]:
-        body: dict[str, Any] = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
+    def _chunks(self, prompt: Prompt, params: SamplingParams) -> Iterator[JsonObject]:
+        body: JsonObject = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
         body |= {name: getattr(params, name) for name in ("max_tokens", "temperature", "top_p", "seed")}
         body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
-        # The same work as ours: the full length, no default filters, and prefix caching alike.
+        # These give the peer the same work as us: the full length, no default filters, and the same prefix caching.
         extras = {"ignore_eos": True, "top_k": params.top_k, "min_p": params.min_p, "cache_prompt": self._reuse}
-        url = f"{self.url}/{'chat/' if isinstance(prompt, Chat) else ''}completions"
-        strict = self._strict
+        url = f"{self.url}/chat/completions" if isinstance(prompt, Chat) else f"{self.url}/completions"
+        strict = self._refuses_extras
         with self._client.stream("POST", url, json=body if strict else body | extras) as response:
             if response.is_success:
                 events = (line[5:].strip() for line in response.iter_lines() if line.startswith("data:"))
@@ -113,5 +121,5 @@ class Peer:
                 return
             if strict or response.status_code not in (400, 422):
                 raise ValueError(f"status {response.status_code}: {response.read().decode(errors='replace'):.300}")
-        self._strict = True
+        self._refuses_extras = True
         yield from self._chunks(prompt, params)

@@ -28,7 +28,7 @@ PAPER = "The paper's comparison: the target has the same cores in every mode, an
 @dataclass(frozen=True)
 class Lineup:
     tables: dict[str, list[Contestant]]  # by title; the first of each is its baseline
-    first: Local
+    first: Local  # the engine of the first mode, which also prepares the prompts
 
     @property
     def contestants(self) -> list[Contestant]:
@@ -44,34 +44,37 @@ def line_up(
 ) -> Lineup:
     """Starts each distinct engine once. They share the target's weights."""
     client = stack.enter_context(httpx.Client(timeout=3600))
-    others: list[Contestant] = [Peer(name, url, client) for name, url in peers.items()]
+    servers: list[Contestant] = [Peer(name, url, client) for name, url in peers.items()]
     settings = replace(settings, enable_prefix_caching=False)
-    on = likeliest_for_ssd(usable_devices(settings))
-    split = placement.side_by_side(settings, Hardware.detect(), on)
-    target, draft = split.target, split.draft
-    both = target.threads + draft.threads if settings.threads else None
+    devices = likeliest_for_ssd(usable_devices(settings))
+    split = placement.side_by_side(settings, Hardware.detect(), devices)
+    target = split.target
+    draft = split.draft
+    all_threads = target.threads + draft.threads if settings.threads else None
     shelf: Shelf = {}
     started: dict[Settings, Local] = {}
 
     def local(name: str, **changes: Any) -> Local:
-        own = replace(settings, **changes)
-        if own not in started:
-            started[own] = Local(name, stack.enter_context(assemble(own, shelf)))
-        return started[own]
+        changed = replace(settings, **changes)
+        if changed not in started:
+            started[changed] = Local(name, stack.enter_context(assemble(changed, shelf)))
+        return started[changed]
 
-    def everywhere(mode: str) -> Local:
+    def on_all_cores(mode: str) -> Local:
         if mode == "ssd" and settings.speculator:
             return local(mode, mode=mode)
         if mode == "ssd":  # the split that the paper's comparison is built on
             return local(mode, mode=mode, threads=target.threads, draft_threads=draft.threads)
-        return local(mode, mode=mode, threads=both if "ssd" in modes else settings.threads)
+        return local(mode, mode=mode, threads=all_threads if "ssd" in modes else settings.threads)
 
-    equal = [everywhere(mode) for mode in modes]
-    tables = {EQUAL: [*equal, *(local(name, **changes) for name, changes in variants.items()), *others]}
+    equal = [on_all_cores(mode) for mode in modes]
+    tables = {EQUAL: [*equal, *(local(name, **changes) for name, changes in variants.items()), *servers]}
     if "ssd" in modes and len(modes) > 1 and not settings.speculator:
-        same = {"threads": target.threads} if on[0] == "cpu" else {}
+        target_cores = {"threads": target.threads} if devices[0] == "cpu" else {}
         fixed = [mode for mode in modes if mode != "auto"]
-        tables[PAPER] = [everywhere(mode) if mode == "ssd" else local(mode, mode=mode, **same) for mode in fixed]
+        tables[PAPER] = [
+            on_all_cores(mode) if mode == "ssd" else local(mode, mode=mode, **target_cores) for mode in fixed
+        ]
     return Lineup(tables, equal[0])
 
 
@@ -86,16 +89,25 @@ def race(
         for contestant in contestants:
             contestant.run(["Warm up."], replace(params, max_tokens=4, min_tokens=4))
             if round_log is not None and isinstance(contestant, Local):
-                parts = contestant.parts
-                settings = parts.settings
-                shape = parts.intake.shape
-                nodes = 0 if shape.is_chain else shape.nodes
-                sizes = (shape.depth, settings.cache_budget or 0, nodes, settings.interrupt_drafting)
-                source = Source(contestant.name, parts.layout.mode, str(parts.layout.target), *sizes)
-                parts.engine.observers.append(RoundLog(round_log, source))
+                contestant.parts.engine.observers.append(RoundLog(round_log, _source_of(contestant)))
         for index, group in enumerate(groups):
+            # Each group starts with the next contestant, so that none always runs first.
             turn = index % len(contestants)
             for contestant in (*contestants[turn:], *contestants[:turn]):
                 runs[contestant].append(contestant.run(group, params))
                 advance(1)
     return runs
+
+
+def _source_of(contestant: Local) -> Source:
+    parts = contestant.parts
+    shape = parts.intake.shape
+    return Source(
+        name=contestant.name,
+        mode=parts.layout.mode,
+        target=str(parts.layout.target),
+        lookahead=shape.depth,
+        budget=parts.settings.cache_budget or 0,
+        tree_nodes=0 if shape.is_chain else shape.nodes,
+        interruptible=parts.settings.interrupt_drafting,
+    )

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
 
 import numpy as np
 from rich import box
 from rich.table import Table
 
 from saguaro.bench.contestants import Contestant, Peer, Run
+from saguaro.json_types import JsonObject
 from saguaro.results import Stats, ratio
 
 _RESAMPLES = 2000
@@ -22,16 +22,13 @@ def ratio_of_medians(ours: Sequence[float], theirs: Sequence[float]) -> tuple[fl
     return ratio(median(ours), median(theirs)), float(low), float(high)
 
 
-def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) -> list[dict[str, Any]]:
+def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) -> list[JsonObject]:
     """A row for each contestant, compared with the first, and with the fastest peer or else with sd."""
     speeds = {one: [run.decode_speed for run in runs[one]] for one in table}
-    peers: list[Contestant] = [one for one in table if isinstance(one, Peer)]
-    second = sorted(peers, key=lambda peer: median(speeds[peer]))[-1:] or [one for one in table if one.name == "sd"]
-    rivals = [table[0], *second]
+    rivals = _rivals(table, speeds)
     rows = []
     for one in table:
         total = sum((stats for run in runs[one] for stats in run.stats), Stats())
-        pairs = zip(runs[one], runs[table[0]], strict=True)
         rows.append(
             {
                 "name": one.name,
@@ -42,7 +39,7 @@ def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) ->
                 "hit_rate": total.hit_rate if total.cache_hits + total.cache_misses else None,
                 "draft_wait_ms": 1000 * total.draft_wait_s / total.rounds if total.drafted_tokens else None,
                 "ttft_s": median(stats.ttft_s for run in runs[one] for stats in run.stats),
-                "same_text": float(np.mean([a == b for x, y in pairs for a, b in zip(x.texts, y.texts, strict=True)])),
+                "same_text": _share_of_same_texts(runs[one], runs[table[0]]),
                 "speeds": speeds[one],
                 "wall_s": [run.wall_s for run in runs[one]],
             }
@@ -50,7 +47,22 @@ def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) ->
     return rows
 
 
-def as_table(rows: list[dict[str, Any]]) -> Table:
+def _rivals(table: Sequence[Contestant], speeds: dict[Contestant, list[float]]) -> list[Contestant]:
+    baseline = table[0]
+    peers = [one for one in table if isinstance(one, Peer)]
+    if peers:
+        by_speed = sorted(peers, key=lambda peer: median(speeds[peer]))
+        return [baseline, by_speed[-1]]
+    return [baseline, *(one for one in table if one.name == "sd")]
+
+
+def _share_of_same_texts(runs: list[Run], baseline: list[Run]) -> float:
+    ours = [text for run in runs for text in run.texts]
+    theirs = [text for run in baseline for text in run.texts]
+    return float(np.mean([a == b for a, b in zip(ours, theirs, strict=True)]))
+
+
+def as_table(rows: list[JsonObject]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     figures = {
         "tokens_per_round": ("tokens\na round", ".2f"),

@@ -57,7 +57,7 @@ class RoundLog:
 
 @dataclass
 class Recording:
-    """Rounds of decoding alone."""
+    """The rounds that only decoded, on the target's own cores. Others would distort the times."""
 
     rounds: list[Round] = field(default_factory=list)
 
@@ -94,9 +94,12 @@ class Recording:
         return costs
 
     def rates(self, source: Source) -> Rates:
-        """Its hit rate is 0 if nothing was drafted ahead."""
-        if source.tree_nodes:
-            right, tested = sum(round.right for round in self.rounds), sum(round.tested for round in self.rounds)
+        """The rates that these rounds show. The hit rate is 0 if nothing was drafted ahead."""
+        # A chain's acceptance follows from its accepted tokens. That of a tree does not, nor that of a head, which
+        # drafts partly on late states. For those the engine counts the right guesses itself.
+        if source.tree_nodes or self.has_late_choices:
+            right = sum(round.right for round in self.rounds)
+            tested = sum(round.tested for round in self.rounds)
         else:
             primary = [one for round in self.rounds for one in round.sequences if not one.from_backup]
             right = sum(one.accepted for one in primary)
@@ -105,20 +108,20 @@ class Recording:
         rates = Rates(right / max(1, tested), hit_rate, source.shape.nodes, max(1, source.budget))
         if not self.has_late_choices:
             return rates
-        # A head's proposals were partly drafted on late states. Its own counts are of guesses on the target's.
-        right, tested = sum(round.right for round in self.rounds), sum(round.tested for round in self.rounds)
         late = sum(round.right_when_late for round in self.rounds)
         redone = sum(round.right_when_redone for round in self.rounds)
-        return replace(rates, acceptance=right / max(1, tested), late_share=min(1.0, late / redone))
+        return replace(rates, late_share=min(1.0, late / redone))
 
     def recipe(self, source: Source) -> Recipe:
         """What the engine did in these rounds, which are of one batch size."""
-        shape, batch = source.shape, len(self.rounds[0].sequences)
+        shape = source.shape
+        batch = len(self.rounds[0].sequences)
         in_turns = Recipe(source.mode, batch, shape.depth, shape.nodes, shape.width)
         if source.mode != "ssd":
             return in_turns
-        missed = [one.from_backup for round in self.rounds for one in round.sequences if one.hit is False]
-        backup = "ngram" if 2 * sum(missed) > len(missed) else "draft"
+        misses = [one for round in self.rounds for one in round.sequences if one.hit is False]
+        from_backup = sum(one.from_backup for one in misses)
+        backup = "ngram" if 2 * from_backup > len(misses) else "draft"
         ahead = in_turns._replace(budget=source.budget, ahead_width=shape.width, interruptible=source.interruptible)
         return ahead._replace(backup=backup, backup_steps=shape.depth, reads_states=self.has_late_choices)
 

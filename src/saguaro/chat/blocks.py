@@ -4,7 +4,9 @@ import itertools
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from saguaro.json_types import JsonObject
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -65,7 +67,8 @@ class Blocks:
             self.current = None
 
     def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         runs = itertools.groupby(events, lambda event: (event.step, event.block))
         return [Event(step, block, "".join(event.text for event in run)) for (step, block), run in runs]
 
@@ -74,13 +77,13 @@ def joined(blocks: Iterable[Block], kind: Kind) -> str:
     return "".join(block.text for block in blocks if block.kind == kind)
 
 
-def as_tool_call(block: Block) -> dict[str, Any]:
+def as_tool_call(block: Block) -> JsonObject:
     return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": block.text}}
 
 
-def as_message(blocks: list[Block]) -> dict[str, Any]:
+def as_message(blocks: list[Block]) -> JsonObject:
     """In OpenAI's shape, ready to be added to the conversation."""
-    message: dict[str, Any] = {"role": "assistant", "content": joined(blocks, "text")}
+    message: JsonObject = {"role": "assistant", "content": joined(blocks, "text")}
     if reasoning := joined(blocks, "reasoning"):
         message["reasoning"] = reasoning
     if calls := [as_tool_call(block) for block in blocks if block.is_whole_call]:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from saguaro.chat import literals
 from saguaro.chat.blocks import Blocks
 from saguaro.chat.cursor import SPACE, Cursor, Malformed, Waiting
 from saguaro.chat.tools import Tool, json_type
+from saguaro.json_types import Json
 
 _NAME = re.compile(r"""[^\s<>\[\]{}()"']*""")
 _HEADER = re.compile(r"[^{\n]*")
@@ -23,7 +23,7 @@ class CallWriter:
         self._blocks = blocks
         self.tool: Tool | None = None
 
-    def name(self, name: Any) -> Tool:
+    def set_name(self, name: Json) -> Tool:
         if self.tool is not None or not isinstance(name, str) or name not in self._tools:
             raise Malformed
         self.tool = self._tools[name]
@@ -40,21 +40,23 @@ ReadCall = Callable[[Cursor, CallWriter], Waiting[None]]
 def envelope(cursor: Cursor, call: CallWriter) -> Waiting[None]:
     """{"name": "tide", "arguments": {"port": "Oslo"}}, with its keys in any order."""
     yield from cursor.expect("{")
-    unwritten: Any = {}  # arguments that could not be passed on as they came
+    unwritten: Json = {}  # arguments that could not be passed on as they came
     has_arguments = False
     while True:
         key = yield from literals.read_key(cursor, ":")
         if key == "name":
-            call.name((yield from literals.read_value(cursor)))
+            call.set_name((yield from literals.read_value(cursor)))
         elif key in ("id", "type"):
             yield from literals.read_value(cursor)
         elif key not in ("arguments", "parameters") or has_arguments:
             raise Malformed
         elif call.tool is not None and (yield from cursor.take_after_space("{")):
             yield from literals.copy_members(cursor, call.write, ":", "}")
-            has_arguments, unwritten = True, None
+            has_arguments = True
+            unwritten = None
         else:
-            has_arguments, unwritten = True, (yield from literals.read_value(cursor)) or {}
+            has_arguments = True
+            unwritten = (yield from literals.read_value(cursor)) or {}
         # Small models often leave out the last brace.
         if (yield from cursor.take_after_space(",", "}")) != ",":
             break
@@ -72,7 +74,7 @@ def _closed(cursor: Cursor) -> bool:
 def name_and_object(cursor: Cursor, call: CallWriter) -> Waiting[None]:
     """tide[ARGS]{"port": "Oslo"}. What stands between the name and the brace differs, and says nothing."""
     yield from cursor.take("call:")
-    call.name((yield from cursor.span(_NAME)))
+    call.set_name((yield from cursor.span(_NAME)))
     yield from cursor.span(_HEADER)
     yield from cursor.expect("{")
     yield from literals.copy_members(cursor, call.write, ":", "}")
@@ -80,7 +82,7 @@ def name_and_object(cursor: Cursor, call: CallWriter) -> Waiting[None]:
 
 def python_call(cursor: Cursor, call: CallWriter) -> Waiting[None]:
     """tide(port="Oslo")"""
-    call.name((yield from cursor.span(_NAME)))
+    call.set_name((yield from cursor.span(_NAME)))
     yield from cursor.expect("(")
     yield from literals.copy_members(cursor, call.write, "=", ")")
 
@@ -88,7 +90,7 @@ def python_call(cursor: Cursor, call: CallWriter) -> Waiting[None]:
 def elements(cursor: Cursor, call: CallWriter) -> Waiting[None]:
     """<function=tide><parameter=port>Oslo</parameter></function>. The tool's schema says what type each value has."""
     yield from cursor.take("<function=")
-    tool = call.name((yield from cursor.span(_NAME)))
+    tool = call.set_name((yield from cursor.span(_NAME)))
     yield from cursor.expect(">")
     lead = "{"
     while (yield from cursor.expect("<parameter=", "</function>")) == "<parameter=":
@@ -119,7 +121,7 @@ def _element_text(cursor: Cursor, write: Callable[[str], None]) -> Waiting[None]
     raise Malformed
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def _typed(text: str, types: set[str]) -> Json:
     try:
         value = literals.parse(text)
     except Malformed:

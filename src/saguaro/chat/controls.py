@@ -8,11 +8,11 @@ output goes to a twin of the tokenizer that knows the control tokens by secret n
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import tokenizers
 
 from saguaro.errors import PromptError
+from saguaro.json_types import Json
 from saguaro.text.tokenizer import Tokenizer, encode_within
 
 _PUNCTUATION = re.compile(r"[^\w\s]")
@@ -36,8 +36,8 @@ class ControlTokens:
         self._control_ids = {tokenizer.added_tokens[text] for text in controls} - {tokenizer.wrapped.unk_token_id}
         self._named_ids = {self._twin.token_to_id(name) for name in self._names.values()}
 
-    def mask(self, value: Any) -> Any:
-        """Every string in a structure."""
+    def mask(self, value: Json) -> Json:
+        """Masks every string in a structure."""
         if isinstance(value, str):
             return self._mask_text(value)
         if isinstance(value, Mapping):

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from saguaro.errors import PromptError
+from saguaro.json_types import Json, JsonObject
 
-Message = dict[str, Any]
+Message = JsonObject
 
 # Clients and templates differ in which of these keys they keep a message's reasoning under.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
@@ -15,7 +15,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _RENAMED = {"developer": "system", "function": "tool"}
 
 
-def normalize(messages: Any) -> list[Message]:
+def normalize(messages: Json) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise PromptError("a conversation is a non-empty list of messages")
     conversation = [_message(message, index) for index, message in enumerate(messages)]
@@ -27,7 +27,7 @@ def with_reasoning(message: Message, reasoning: str) -> Message:
     return message | dict.fromkeys(REASONING_KEYS, reasoning)
 
 
-def _message(message: Any, index: int) -> Message:
+def _message(message: Json, index: int) -> Message:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise PromptError(f"message {index} needs a role, one of {', '.join(_ROLES)}")
     role = message["role"]
@@ -46,7 +46,7 @@ def _message(message: Any, index: int) -> Message:
     return plain
 
 
-def _text(content: Any, index: int) -> str:
+def _text(content: Json, index: int) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     parts = content if isinstance(content, list) else [None]
@@ -56,7 +56,7 @@ def _text(content: Any, index: int) -> str:
     return "\n".join(map(str, texts))
 
 
-def _tool_call(call: Any, index: int) -> dict[str, Any]:
+def _tool_call(call: Json, index: int) -> JsonObject:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise PromptError(f"message {index}: each tool call needs a function")

@@ -95,7 +95,8 @@ class Cursor:
                 yield
 
     def _pass_on(self, end: int, write: Write) -> None:
-        start, self.at = self.at, end
+        start = self.at
+        self.at = end
         if start < end:
             write(self.text[start:end])
 

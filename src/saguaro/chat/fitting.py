@@ -5,23 +5,23 @@ No step moves anything ahead of an earlier turn, so a longer conversation starts
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from saguaro.chat.conversation import REASONING_KEYS, Message, with_reasoning
 from saguaro.chat.formats import Format
 from saguaro.chat.habits import Habits
 from saguaro.chat.literals import as_json
+from saguaro.json_types import Json, JsonMapping
 
-Tools = Sequence[Mapping[str, Any]]
+Tools = Sequence[JsonMapping]
 
 
-def fit(conversation: list[Message], tools: Tools, habits: Habits, own: Format) -> list[Message]:
+def fit(conversation: list[Message], tools: Tools, habits: Habits, model_format: Format) -> list[Message]:
     tools_are_text = bool(tools) and not habits.shows_tools
     if tools_are_text:
-        conversation = _with_offer(conversation, tools, own)
+        conversation = _with_offer(conversation, tools, model_format)
     if any(message["role"] == "tool" or "tool_calls" in message for message in conversation):
-        conversation = _fit_calls(conversation, habits, own, as_text=tools_are_text or not habits.shows_calls)
+        conversation = _fit_calls(conversation, habits, model_format, as_text=tools_are_text or not habits.shows_calls)
         if tools_are_text or not habits.shows_results:
             conversation = [_result_as_text(message) for message in conversation]
     if any(message["role"] == "system" for message in conversation[1:]) and not habits.shows_system_anywhere:
@@ -32,7 +32,7 @@ def fit(conversation: list[Message], tools: Tools, habits: Habits, own: Format) 
     return _alternating(conversation) if habits.needs_alternation else conversation
 
 
-def filled_in(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+def filled_in(tool: JsonMapping) -> JsonMapping:
     """For a template that fails on a tool without a description or without parameters."""
     function = dict(tool.get("function", tool))
     function.setdefault("description", "")
@@ -47,10 +47,10 @@ def with_one_system_message(conversation: list[Message]) -> list[Message]:
     return [_merged(leading), *rest] if leading else rest
 
 
-def _with_offer(conversation: list[Message], tools: Tools, own: Format) -> list[Message]:
+def _with_offer(conversation: list[Message], tools: Tools, model_format: Format) -> list[Message]:
     listed = "\n".join(map(as_json, tools))
     offer = (
-        f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite each call as {own.write('NAME', {})}. "
+        f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite each call as {model_format.write('NAME', {})}. "
         "The user then sends you its result. Use the result to answer in plain words."
     )
     first, *rest = conversation
@@ -59,11 +59,11 @@ def _with_offer(conversation: list[Message], tools: Tools, own: Format) -> list[
     return [first | {"content": f"{first['content']}\n\n{offer}".lstrip()}, *rest]
 
 
-def _fit_calls(conversation: list[Message], habits: Habits, own: Format, as_text: bool) -> list[Message]:
+def _fit_calls(conversation: list[Message], habits: Habits, model_format: Format, as_text: bool) -> list[Message]:
     if not habits.takes_any_id:
         conversation = [_with_short_ids(message) for message in conversation]
     if as_text:
-        return [_calls_as_text(message, own) for message in conversation]
+        return [_calls_as_text(message, model_format) for message in conversation]
     if habits.wants_text_as_reasoning:
         conversation = [_text_as_reasoning(message) for message in conversation]
     if not habits.shows_several_calls:
@@ -74,7 +74,7 @@ def _fit_calls(conversation: list[Message], habits: Habits, own: Format, as_text
 def _with_short_ids(message: Message) -> Message:
     """Mistral's templates want nine letters or digits."""
 
-    def short(given: Any) -> str:
+    def short(given: Json) -> str:
         text = str(given)
         if len(text) == 9 and text.isalnum():
             return text
@@ -87,11 +87,11 @@ def _with_short_ids(message: Message) -> Message:
     return message
 
 
-def _calls_as_text(message: Message, own: Format) -> Message:
+def _calls_as_text(message: Message, model_format: Format) -> Message:
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    written = [own.write(str(function.get("name")), function["arguments"]) for function in functions]
+    written = [model_format.write(str(function.get("name")), function["arguments"]) for function in functions]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": own.gap.join(filter(None, [message["content"], *written]))}
+    return rest | {"content": model_format.gap.join(filter(None, [message["content"], *written]))}
 
 
 def _result_as_text(message: Message) -> Message:

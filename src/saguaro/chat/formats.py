@@ -1,12 +1,13 @@
 """How each family of models marks its reasoning and its tool calls. The parser and the grammars follow this table."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from saguaro.chat import calls
 from saguaro.chat.literals import GEMMA_QUOTE, as_json
+from saguaro.json_types import Json, JsonMapping
 
 # A piece of a mark that a tokenizer may have as one token.
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
@@ -63,11 +64,11 @@ class Format:
 
     @property
     def tags(self) -> set[str]:
-        """Those in its reasoning and its calls."""
+        """The tags in its marks of reasoning and of calls."""
         quote = self.pairs.quote if self.pairs else None
         return set(tags_in(*self.thinking, self.opening, self.closing, self.head, quote or ""))
 
-    def write(self, name: str, arguments: Mapping[str, Any]) -> str:
+    def write(self, name: str, arguments: JsonMapping) -> str:
         if self.pairs is None:
             body = as_json(arguments)
         else:
@@ -75,7 +76,7 @@ class Format:
         return f"{self.opening}{self.head.replace('NAME', name)}{body}{self.tail}{self.closing}"
 
 
-def _pair(pairs: Pairs, key: str, value: Any) -> str:
+def _pair(pairs: Pairs, key: str, value: Json) -> str:
     is_raw = isinstance(value, str) and pairs.quote is not None
     text = f"{pairs.quote}{value}{pairs.quote}" if is_raw else as_json(value)
     return f"{pairs.before.replace('KEY', key)}{text}{pairs.after}"
@@ -169,9 +170,9 @@ def format_of(template: str, added_tokens: Collection[str]) -> Format:
     return next(in_template, None) or next(in_tokenizer, PLAIN)
 
 
-def readable(own: Format) -> list[Format]:
+def readable(model_format: Format) -> list[Format]:
     """Models stray into each other's formats, so all are read. But another's framing would swallow plain text."""
-    return [own, *(other for other in FORMATS if not other.framing)]
+    return [model_format, *(other for other in FORMATS if not other.framing)]
 
 
 def tags_in(*marks: str) -> Iterator[str]:

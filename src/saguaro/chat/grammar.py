@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from saguaro.cancellation import checkpoint
 from saguaro.chat import formats
@@ -11,6 +10,7 @@ from saguaro.chat.formats import Format, Pairs, Thinking
 from saguaro.chat.literals import as_json, escaped
 from saguaro.chat.template import Rendered
 from saguaro.chat.tools import Tool
+from saguaro.json_types import JsonMapping
 from saguaro.sampling.schemas import as_lark, enforceable, json_rule
 
 _ANY_TEXT = "/(?s:.*)/"
@@ -24,7 +24,7 @@ _MOST_COPIED = 1 << 16
 
 
 def reply_grammar(
-    rendered: Rendered, answer: Mapping[str, Any] | None, must_call: bool, added_tokens: Mapping[str, int]
+    rendered: Rendered, answer: JsonMapping | None, must_call: bool, added_tokens: Mapping[str, int]
 ) -> str | None:
     """`answer` is the request's structured output. The result is None if nothing is constrained."""
     reading = rendered.reading
@@ -81,7 +81,8 @@ class _Lark:
         return " ".join([reached, *rest])
 
     def _symbols(self, text: str) -> list[str]:
-        symbols, plain = [], ""
+        symbols = []
+        plain = ""
         for piece in formats.TAG.split(text):
             if piece in self._added_tokens:
                 symbols += [as_json(plain), f"<[{self._added_tokens[piece]}]>"]
@@ -91,7 +92,7 @@ class _Lark:
         return [symbol for symbol in [*symbols, as_json(plain)] if symbol != '""']
 
 
-def _nested(answer: Mapping[str, Any]) -> str:
+def _nested(answer: JsonMapping) -> str:
     return json_rule(answer["json"]) if "json" in answer else f"%lark {{\n{as_lark(answer)}\n}}"
 
 
@@ -151,7 +152,8 @@ def _pairs(lark: _Lark, pairs: Pairs, tool: Tool) -> str | None:
 
 
 def _is_plain(tool: Tool) -> bool:
-    schema, properties = tool.parameters, tool.properties
+    schema = tool.parameters
+    properties = tool.properties
     required = schema.get("required", [])
     text = json.dumps(schema)
     references = re.findall(r'"\$ref": "([^"]*)', text)
@@ -170,7 +172,8 @@ def _is_plain(tool: Tool) -> bool:
 
 def _value(lark: _Lark, pairs: Pairs, tool: Tool, key: str) -> str | None:
     """An argument's value and what follows it."""
-    types, alternatives = tool.types(key), tool.alternatives(key)
+    types = tool.types(key)
+    alternatives = tool.alternatives(key)
     may_be_raw = pairs.quote is not None and (types == {"string"} or not pairs.quote)
     if may_be_raw and ("string" in types or not types):
         if all(one.keys() <= {"type"} | _NOTES for one in alternatives):

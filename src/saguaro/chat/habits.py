@@ -6,9 +6,10 @@ from typing import Any
 
 from saguaro.chat import formats
 from saguaro.chat.conversation import Message, with_reasoning
+from saguaro.json_types import JsonObject
 
 # Takes messages and the template's variables.
-Render = Callable[[list[Message], dict[str, Any]], str]
+Render = Callable[[list[Message], JsonObject], str]
 
 # Words that no template has of its own.
 _FIRST, _SECOND, _THOUGHT, _RESULT = "Zqfirst", "Zqsecond", "Zqthought", "Zqresult"

@@ -6,9 +6,9 @@ Whatever has been written is the start of valid JSON, even if the value then tur
 import json
 import math
 import re
-from typing import Any
 
 from saguaro.chat.cursor import SPACE, Cursor, Malformed, Waiting, Write
+from saguaro.json_types import Json
 
 GEMMA_QUOTE = '<|"|>'
 _QUOTES = ('"', "'", '"""', "'''", GEMMA_QUOTE)
@@ -23,7 +23,7 @@ _BARE_KEY = re.compile(r"[^:=,{}\[\]()<>\n]*")
 _DEEPEST = 48
 
 
-def as_json(value: Any) -> str:
+def as_json(value: Json) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -75,13 +75,13 @@ def read_key(cursor: Cursor, equals: str) -> Waiting[str]:
     return "".join(pieces)
 
 
-def read_value(cursor: Cursor) -> Waiting[Any]:
+def read_value(cursor: Cursor) -> Waiting[Json]:
     pieces: list[str] = []
     yield from copy_value(cursor, pieces.append)
     return json.loads("".join(pieces))
 
 
-def parse(text: str) -> Any:
+def parse(text: str) -> Json:
     """The value that a whole text spells."""
     cursor = Cursor(text.strip(), is_whole=True)
     try:

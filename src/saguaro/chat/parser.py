@@ -89,7 +89,8 @@ class ReplyParser:
 
     def _leading_block(self) -> Waiting[bool]:
         """Reads the reasoning or the calls that start here, and says whether any did."""
-        cursor, reading = self._cursor, self._reading
+        cursor = self._cursor
+        reading = self._reading
         start = cursor.at
         space = yield from cursor.measure(SPACE)
         mark = yield from cursor.sees([*reading.thinkings, *reading.call_marks], space)

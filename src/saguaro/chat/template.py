@@ -2,9 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from saguaro.cancellation import checkpoint
 from saguaro.chat import fitting, formats
@@ -15,6 +15,7 @@ from saguaro.chat.habits import Habits
 from saguaro.chat.parser import Reading
 from saguaro.chat.tools import Tool
 from saguaro.errors import PromptError
+from saguaro.json_types import Json, JsonMapping, JsonObject
 from saguaro.text.tokenizer import Tokenizer
 
 # For each effort, the words to try on a template. The templates that read one know only some of them.
@@ -36,9 +37,9 @@ _WRITES_ASCII = re.compile(r"ensure_ascii\s*=\s*[Tt]rue")
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Any
-    variables: Mapping[str, Any] | None = None  # for the template
-    tools: Sequence[Any] | None = None
+    messages: Json  # as the caller gave them; they are checked when the chat is rendered
+    variables: JsonMapping | None = None  # for the template
+    tools: Sequence[Json] | None = None
     may_call: Collection[str] | None = None  # the tools that may be called this time; by default, all
     must_call: bool = False
     one_call: bool = False
@@ -86,50 +87,51 @@ class ChatTemplate:
     def render(self, chat: Chat, most_tokens: int | None = None) -> Rendered:
         if not self._tokenizer.has_chat_template:
             raise PromptError("this model has no chat template; give it plain text instead")
-        _, own, habits, controls = self._study()
+        _, model_format, habits, controls = self._study()
         variables = self._variables(chat, habits)
         offered = chat.offered_tools()
         tools = {tool.name: tool for tool in offered if chat.may_call is None or tool.name in chat.may_call}
 
-        # Tools that may not be called stay in the prompt, which keeps it in the cache, if a call can be banned.
-        opening_id = self._tokenizer.added_tokens.get(own.opening)
+        # If no tool may be called, the token that opens a call is banned where there is one. The tools can then stay
+        # in the prompt, and so the prompt stays in the prefix cache.
+        opening_id = self._tokenizer.added_tokens.get(model_format.opening)
         banned = {opening_id} if offered and not tools and opening_id is not None else set()
         shown = [tool.given for tool in offered] if tools or banned else []
 
         conversation = normalize(chat.messages)
         masked = self._masked_prompt(conversation, shown, variables)
         begun = conversation[-1]["content"] if variables.get("continue_final_message") else ""
-        reading = Reading(own, tools, continues=bool(begun), one_call=chat.one_call)
+        reading = Reading(model_format, tools, continues=bool(begun), one_call=chat.one_call)
         thinking = _open_thinking(reading, masked, begun)
         if thinking is not None and chat.reasoning_effort == "none" and not begun:
             masked += thinking.pad + thinking.closing + thinking.gap
             thinking = None
-        has_thought = bool(begun) or masked.rstrip().endswith(own.thinking.closing)
-        is_switched_off = variables.get("enable_thinking") is False and not own.framing
+        has_thought = bool(begun) or masked.rstrip().endswith(model_format.thinking.closing)
+        is_switched_off = variables.get("enable_thinking") is False and not model_format.framing
         checkpoint()
         return Rendered(
             controls.unmask(masked),
             replace(reading, open_thinking=thinking),
             may_think=self.thinks and not has_thought and not is_switched_off,
-            end_ids=self._ids([habits.turn_end, *own.turn_ends]),
+            end_ids=self._ids([habits.turn_end, *model_format.turn_ends]),
             banned_ids=frozenset(banned),
             tokens=controls.encode(masked, most_tokens),
         )
 
-    def _masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: dict[str, Any]) -> str:
-        source, own, habits, controls = self._study()
+    def _masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
+        source, model_format, habits, controls = self._study()
         try:
             conversation, tools, variables = controls.mask([conversation, tools, variables])
         except RecursionError:
             raise PromptError("the conversation is nested too deeply") from None
         # A reply that is sent back as the model wrote it keeps the marks of its reasoning and its calls.
-        own_tags = [] if own.framing else list(own.tags)
+        own_tags = [] if model_format.framing else list(model_format.tags)
         for message in conversation:
             if message["role"] == "assistant":
                 message["content"] = controls.unmask_tags(message["content"], own_tags)
         if tools:
             variables["tools"] = tools if habits.takes_bare_tools else list(map(fitting.filled_in, tools))
-        conversation = fitting.fit(conversation, tools, habits, own)
+        conversation = fitting.fit(conversation, tools, habits, model_format)
         checkpoint()
         try:
             text = self._apply(conversation, variables)
@@ -139,25 +141,25 @@ class ChatTemplate:
         return controls.unescape(text) if _WRITES_ASCII.search(source) else text
 
     def _study(self) -> _Study:
-        """Again whenever a program has given the tokenizer another template."""
+        """Studies the template once, and again whenever a program has given the tokenizer another."""
         tokenizer = self._tokenizer
         source = str(tokenizer.wrapped.chat_template)
         if self._studied is None or self._studied.source != source:
-            own = formats.format_of(source, tokenizer.added_tokens)
+            model_format = formats.format_of(source, tokenizer.added_tokens)
             # Fine-tunes differ in which tokens they call special, so any that the template or the format uses counts.
             used = [text for text in tokenizer.added_tokens if _is_used(text, source)]
-            texts = [] if self._allow_control_tokens else [*tokenizer.special_tokens, *used, *own.tags]
-            self._studied = _Study(source, own, Habits(self._apply), ControlTokens(tokenizer, texts))
+            texts = [] if self._allow_control_tokens else [*tokenizer.special_tokens, *used, *model_format.tags]
+            self._studied = _Study(source, model_format, Habits(self._apply), ControlTokens(tokenizer, texts))
         return self._studied
 
-    def _variables(self, chat: Chat, habits: Habits) -> dict[str, Any]:
+    def _variables(self, chat: Chat, habits: Habits) -> JsonObject:
         given = {name: value for name, value in (chat.variables or {}).items() if name != "tools"}
         arguments = inspect.signature(self._tokenizer.wrapped.apply_chat_template).parameters
-        for name in arguments.keys() & given.keys() - _OPEN_ARGUMENTS:
-            raise PromptError(f"chat_template_kwargs cannot set {name}")
+        if reserved := arguments.keys() & (given.keys() - _OPEN_ARGUMENTS):
+            raise PromptError(f"chat_template_kwargs cannot set {min(reserved)}")
         if given.get("continue_final_message") and given.get("add_generation_prompt"):
             raise PromptError("continue_final_message and add_generation_prompt cannot both be true")
-        variables: dict[str, Any] = {"add_generation_prompt": not given.get("continue_final_message")}
+        variables: JsonObject = {"add_generation_prompt": not given.get("continue_final_message")}
         if chat.reasoning_effort is not None:
             if chat.reasoning_effort not in EFFORTS:
                 raise PromptError(f"reasoning_effort must be one of {', '.join(EFFORTS)}")
@@ -166,7 +168,7 @@ class ChatTemplate:
                 variables["reasoning_effort"] = word
         return variables | given
 
-    def _apply(self, conversation: list[Message], variables: dict[str, Any]) -> str:
+    def _apply(self, conversation: list[Message], variables: JsonObject) -> str:
         return cast(str, self._tokenizer.wrapped.apply_chat_template(conversation, **variables, tokenize=False))
 
     def _ids(self, tags: list[str | None]) -> frozenset[int]:

@@ -1,10 +1,10 @@
 """The tools that a chat offers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from saguaro.errors import PromptError
+from saguaro.json_types import Json, JsonMapping
 
 _JSON_TYPES = {
     type(None): "null",
@@ -22,12 +22,12 @@ _MOST_ALTERNATIVES = 64
 @dataclass(frozen=True)
 class Tool:
     name: str
-    parameters: Mapping[str, Any]  # a JSON schema, which may be empty
+    parameters: JsonMapping  # a JSON schema, which may be empty
     strict: bool  # its arguments must follow that schema
-    given: Mapping[str, Any]  # what the chat template sees, with its keys in the caller's order
+    given: JsonMapping  # what the chat template sees, with its keys in the caller's order
 
     @staticmethod
-    def read(given: Any) -> "Tool":
+    def read(given: Json) -> "Tool":
         """From OpenAI's shape, or from a Python function with type hints and a docstring."""
         if callable(given):
             given = _described(given)
@@ -40,13 +40,13 @@ class Tool:
         return Tool(function["name"], parameters, bool(function.get("strict")), given)
 
     @property
-    def properties(self) -> Mapping[str, Any]:
+    def properties(self) -> JsonMapping:
         properties = self.parameters.get("properties")
         return properties if isinstance(properties, Mapping) else {}
 
-    def alternatives(self, key: str) -> list[Mapping[str, Any]]:
+    def alternatives(self, key: str) -> list[JsonMapping]:
         """The schemas that an argument may follow, with unions and references opened."""
-        found: list[Mapping[str, Any]] = []
+        found: list[JsonMapping] = []
         waiting = [self.properties.get(key)]
         for _ in range(_MOST_ALTERNATIVES):
             if not waiting:
@@ -74,18 +74,18 @@ class Tool:
                 types |= {json_type(value) for value in values}
         return {"number" if name == "integer" else name for name in types}
 
-    def _referred_to(self, reference: str) -> Any:
-        schema: Any = self.parameters
+    def _referred_to(self, reference: str) -> Json:
+        schema: Json = self.parameters
         for step in reference.split("/")[1:]:
             schema = schema.get(step) if isinstance(schema, Mapping) else None
         return schema
 
 
-def json_type(value: Any) -> str:
+def json_type(value: Json) -> str:
     return _JSON_TYPES.get(type(value), "object")
 
 
-def _described(function: Any) -> Any:
+def _described(function: Callable[..., object]) -> Json:
     from transformers.utils.chat_template_utils import get_json_schema
 
     try:

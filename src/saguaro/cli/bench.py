@@ -13,6 +13,7 @@ from saguaro.cli import output
 from saguaro.cli.flags import SETTINGS, Model, with_flags
 from saguaro.config import Settings
 from saguaro.errors import OptionError
+from saguaro.json_types import Json
 from saguaro.request import SamplingParams
 from saguaro.text.prompt_file import Prompt, read_prompts
 from saguaro.writing import Journal
@@ -54,14 +55,15 @@ def bench(
     if preset not in (None, "paper"):
         raise OptionError(f"the only preset is paper, not {preset!r}")
     if preset:
-        settings, round_log = _PAPER | settings, round_log or Path("rounds.jsonl")
+        settings = _PAPER | settings
+        round_log = round_log or Path("rounds.jsonl")
     if round_log:  # what `plan` learns from a log holds for one K and one B
         settings = {"lookahead": 3, "cache_budget": 8} | settings
     checked = Settings(model, **settings)
     params = SamplingParams(**{"temperature": 0, "seed": 0, **sampling}, max_tokens=max_tokens, min_tokens=max_tokens)
-    usual = "ar,ssd" if checked.speculator else "ar,sd,ssd" if checked.draft else "ar"
-    chosen = (modes or usual).replace(" ", "").split(",")
+    chosen = (modes or _default_modes(checked)).replace(" ", "").split(",")
     variants = {text: _changes(text) for text in variant or []}
+    # Every contestant's settings are checked before anything loads.
     for changes in (*({"mode": mode} for mode in chosen), *variants.values()):
         Settings(model, **settings | changes)
     texts = _texts(prompts or [_OWN_PROMPTS])[:num_prompts]
@@ -74,7 +76,7 @@ def bench(
     with ExitStack() as stack:
         lineup = race.line_up(checked, chosen, variants, dict(map(_named, peer or [])), stack)
         turns = [lineup.first.parts.intake.as_user_turn(text) for text in texts]
-        lineup.first.parts.intake.requests(turns, [params] * len(turns))
+        lineup.first.parts.intake.requests(turns, [params] * len(turns))  # a bad prompt fails before the timing
         groups = [turns[start : start + concurrency] for start in range(0, len(turns), concurrency)]
         journal = stack.enter_context(closing(Journal(round_log))) if round_log else None
         runs = race.race(lineup.contestants, groups, params, journal)
@@ -96,6 +98,12 @@ def bench(
         console.print(title, report.as_table(rows), highlight=False)
 
 
+def _default_modes(settings: Settings) -> str:
+    if settings.speculator:  # the draft is on another host, where sd cannot run
+        return "ar,ssd"
+    return "ar,sd,ssd" if settings.draft else "ar"
+
+
 def _texts(files: list[Path]) -> list[Prompt]:
     mixed = itertools.chain.from_iterable(itertools.zip_longest(*map(read_prompts, files)))
     return [prompt for prompt in mixed if prompt is not None]
@@ -108,7 +116,7 @@ def _changes(text: str) -> dict[str, Any]:
     return {name.replace("-", "_"): _value(value) for name, value in pairs}
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> Json:
     try:
         return json.loads(text)
     except ValueError:

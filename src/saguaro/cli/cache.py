@@ -23,7 +23,8 @@ def list_entries() -> None:
     from saguaro.models import weight_cache
     from saguaro.storage import cache_folder
 
-    entries, limit_gb = weight_cache.contents(), weight_cache.limit_bytes() / 1e9
+    entries = weight_cache.contents()
+    limit_gb = weight_cache.limit_bytes() / 1e9
     for entry in reversed(entries):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
         name = entry.model if entry.model.isprintable() else repr(entry.model)

@@ -25,7 +25,8 @@ def chat(
     chat_template_kwargs: TemplateVariables = None,
 ) -> None:
     """Talk with a model. /help lists the commands, Ctrl-C cuts an answer short, and Ctrl-D leaves."""
-    checked, _ = Settings(model, **settings), SamplingParams(**sampling)  # bad values fail before anything loads
+    checked = Settings(model, **settings)
+    SamplingParams(**sampling)  # a bad value fails here, before anything loads
     from saguaro.cli.chat_session import ChatSession
     from saguaro.launch.assembly import assemble
 

@@ -3,10 +3,10 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from saguaro.chat.conversation import Message, normalize
 from saguaro.errors import OptionError, PromptError
+from saguaro.json_types import Json, JsonObject
 from saguaro.text.prompt_file import read_text
 from saguaro.writing import replace_whole
 
@@ -17,7 +17,7 @@ class ChatFiles:
     """The files of one conversation. It replaces only those that hold what it last saved or loaded there."""
 
     def __init__(self) -> None:
-        self._contents: dict[Path, dict[str, Any]] = {}
+        self._contents: dict[Path, JsonObject] = {}
 
     def save(self, name: str, messages: list[Message]) -> Path:
         path = _path(name)
@@ -60,7 +60,7 @@ def _path(name: str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(name)))
 
 
-def _read_json(path: Path) -> Any:
+def _read_json(path: Path) -> Json:
     text = read_text(path)
     try:
         return json.loads(text)
@@ -68,7 +68,7 @@ def _read_json(path: Path) -> Any:
         raise PromptError(f"{path} is no saved chat: not valid JSON: {error}") from None
 
 
-def _check(messages: list[Any], path: Path) -> None:
+def _check(messages: list[Json], path: Path) -> None:
     try:
         if messages:
             normalize(messages)

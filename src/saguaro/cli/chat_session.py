@@ -3,7 +3,6 @@
 import contextlib
 import re
 from dataclasses import replace
-from typing import Any
 
 from saguaro.chat.blocks import Event, as_message
 from saguaro.chat.conversation import Message
@@ -14,6 +13,7 @@ from saguaro.cli.chat_file import ChatFiles
 from saguaro.cli.chat_history import History
 from saguaro.engine.intake import Request
 from saguaro.errors import OptionError, PromptTooLong
+from saguaro.json_types import JsonObject
 from saguaro.launch.assembly import Assembly
 from saguaro.options import suggestion
 from saguaro.request import SamplingParams
@@ -36,7 +36,7 @@ _ANSWER_SHARE = 0.25
 
 class ChatSession:
     def __init__(
-        self, parts: Assembly, params: SamplingParams, system: str | None, variables: dict[str, Any] | None
+        self, parts: Assembly, params: SamplingParams, system: str | None, variables: JsonObject | None
     ) -> None:
         self._parts = parts
         self._params = params

@@ -76,7 +76,7 @@ def with_flags(settings: Iterable[str] = SETTINGS, sampling: Iterable[str] = ())
             for group, names in groups.items():
                 given = {name: values.pop(name) for name in names}
                 if group in own:
-                    values[group] = {name: _plain(name, x) for name, x in given.items() if x not in (None, [])}
+                    values[group] = {name: _parsed(name, x) for name, x in given.items() if x not in (None, [])}
             command(**values)
 
         added = [_parameter(fields[name]) for name in groups["sampling"] + groups["settings"]]
@@ -98,7 +98,8 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _plain(name: str, value: Any) -> Any:
+def _parsed(name: str, value: Any) -> Any:
+    """Turns a flag's text into the option's own type, for the two options whose flags take JSON."""
     if name == "structured_outputs":
         with contextlib.suppress(ValueError):  # the option's own check then says what it takes
             return json.loads(value)

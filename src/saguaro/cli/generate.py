@@ -48,24 +48,25 @@ def generate(
     chat_template_kwargs: TemplateVariables = None,
 ) -> None:
     """Answer a prompt, or a file of them. The exit status is 1 if any failed."""
-    checked, _ = Settings(model, **settings), SamplingParams(**sampling)
+    checked = Settings(model, **settings)
+    SamplingParams(**sampling)  # a bad value fails here, before anything loads
     if system and raw:
         raise OptionError("--system needs the chat template, which --raw leaves out")
     if prompts is not None and prompt is not None:
         raise OptionError("give either a PROMPT or --prompts, not both")
-    rows = [_typed_row(prompt)] if prompts is None else _file_rows(prompts, encoding, prompt_field)
+    rows = [_single_row(prompt)] if prompts is None else _file_rows(prompts, encoding, prompt_field)
     jobs = jobs_of(rows, Flags(checked, sampling, raw, system or None, chat_template_kwargs))
     if to is not None:
         failures = _answer_into_file(jobs, to)
     else:
-        failures = _answer_aloud(jobs, as_json or any(job.is_openai for job in jobs))
+        failures = _answer_on_stdout(jobs, as_json or any(job.is_openai for job in jobs))
     if failures:
         if len(jobs) > 1:
             output.note(f"{failures} of {len(jobs)} prompts failed.")
         raise typer.Exit(1)
 
 
-def _typed_row(prompt: str | None) -> Row:
+def _single_row(prompt: str | None) -> Row:
     if prompt is None and sys.stdin.isatty():
         raise PromptError("no prompt: give one as an argument, on standard input, or with --prompts")
     if prompt is None or prompt == "-":
@@ -79,13 +80,15 @@ def _typed_row(prompt: str | None) -> Row:
 
 def _file_rows(file: Path, encoding: str, prompt_field: str) -> list[Row]:
     if str(file) == "-":
-        source, data = "standard input", sys.stdin.buffer.read()
+        source = "standard input"
+        data = sys.stdin.buffer.read()
     else:
-        source, data = str(file), read_bytes(file)
+        source = str(file)
+        data = read_bytes(file)
     return parse_rows(decode_text(data, source, encoding), source, prompt_field)
 
 
-def _started(flags: Flags) -> "Assembly":
+def _start_engine(flags: Flags) -> "Assembly":
     from saguaro.launch.assembly import assemble
 
     return assemble(flags.settings, on_loss=output.die)
@@ -100,8 +103,8 @@ def _answer_into_file(jobs: list[Job], path: Path) -> int:
         missing = file.missing
         if not missing:
             return 0
-        parts = stack.enter_context(_started(flags))
-        weights()  # now, while the files are still those that were loaded
+        parts = stack.enter_context(_start_engine(flags))
+        weights()  # the name is worked out now, while the files are still those that were loaded
         advance = stack.enter_context(progress("Generating", len(missing)))
 
         def store(outcome: Outcome) -> None:
@@ -120,7 +123,7 @@ def _summarize(file: ResultFile, total: int) -> None:
     output.note(f"{file.path} has {total - missing} of {total} results, {file.added} of them new.{rest}")
 
 
-def _answer_aloud(jobs: list[Job], as_json: bool) -> int:
+def _answer_on_stdout(jobs: list[Job], as_json: bool) -> int:
     """Prints the answers in the order of the prompts. Returns how many failed."""
     first = jobs[0]
     in_order = InOrder(_show_json if as_json else _show_texts)
@@ -132,7 +135,7 @@ def _answer_aloud(jobs: list[Job], as_json: bool) -> int:
             failed.add(outcome.job)
         in_order.add(outcome)
 
-    with _started(first.flags) as parts:
+    with _start_engine(first.flags) as parts:
         samples = first.row.fields.get("n") or first.flags.sampling.get("n", 1)
         if len(jobs) == 1 and samples == 1 and not as_json:
             return _stream(parts, first)

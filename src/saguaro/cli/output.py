@@ -2,12 +2,12 @@
 
 import os
 import sys
-from typing import Any
 
 import typer
 
 from saguaro.cli.terminal import fit_for, is_terminal
 from saguaro.errors import ModelError, SaguaroError
+from saguaro.json_types import JsonObject
 from saguaro.results import RequestOutput, Stats
 
 
@@ -45,13 +45,17 @@ def check(result: RequestOutput) -> None:
             raise ModelError(str(output.stop_reason))
 
 
-def table(rows: list[dict[str, Any]]) -> None:
+def table(rows: list[JsonObject]) -> None:
     """Rows with the same keys, aligned under those. A zero is left blank."""
     if rows:
-        cells = [[f"{x:.1f}" if isinstance(x, float) else str(x or "") for x in row.values()] for row in rows]
+        cells = [[_cell(value) for value in row.values()] for row in rows]
         lines = [list(rows[0]), *cells]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         show("\n" + "".join("  ".join(map(str.rjust, line, widths)) + "\n" for line in lines))
+
+
+def _cell(value: object) -> str:
+    return f"{value:.1f}" if isinstance(value, float) else str(value or "")
 
 
 def die(error: SaguaroError) -> None:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from saguaro.errors import OptionError
+from saguaro.json_types import JsonObject
 from saguaro.theory.cards import CARDS, Card, pass_times
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import USUAL_LATE_SHARE, Costs, Rates, Recipe, tokens_per_second
@@ -25,7 +25,7 @@ class Basis:
     costs: Callable[[int], Costs]  # by batch size
     rates: Rates
     notes: list[str] = field(default_factory=list)
-    checks: list[dict[str, Any]] = field(default_factory=list)  # predictions beside what a run measured
+    checks: list[JsonObject] = field(default_factory=list)  # predictions beside what a run measured
     has_hit_rate: bool = False
     interruptible: bool = True
     drafter: str = "model"
@@ -66,7 +66,7 @@ class Basis:
         return replace(self, drafter=drafter, costs=costs, rates=replace(self.rates, late_share=late_share))
 
     def with_times(self, verify_ms: str | None, draft_ms: str | None) -> "Basis":
-        changes: dict[str, Any] = {}
+        changes: JsonObject = {}
         if verify_ms is not None:
             changes["verify_s"] = _curve(verify_ms)
         if draft_ms is not None:
@@ -80,7 +80,7 @@ class Basis:
             rates = replace(rates, hit_rate=hit_rate, lookahead=lookahead, budget=budget)
         return replace(self, rates=rates)
 
-    def best(self, mode: str, batch: int, trees: bool) -> dict[str, Any]:
+    def best(self, mode: str, batch: int, trees: bool) -> JsonObject:
         costs = self.costs(batch)
         if mode == "ar":  # most of the engine's own time goes to drafted tokens
             costs = Costs(costs.verify_s, costs.draft_s)
@@ -120,23 +120,23 @@ def estimated(
     from saguaro.models.heads.dflash import DFlash
     from saguaro.models.heads.head import Head
 
-    big, small, shape = workloads_of(model, draft, quantization, context)
+    target_load, draft_load, shape = workloads_of(model, draft, quantization, context)
     kinds = ((DFlash, "block"), (Assistant, "assistant"), (Head, "head"))
     drafter = next((name for kind, name in kinds if isinstance(shape, kind)), "model")
     rows_each = shape.block_size if isinstance(shape, DFlash) else 1
 
     def costs(batch: int) -> Costs:
-        pass_s = pass_times(small, card, 1, batch)
+        pass_s = pass_times(draft_load, card, 1, batch)
         draft_s = _with_own_time(Curve({count: float(pass_s(count * rows_each)) for count in pass_s.points}))
-        return Costs(pass_times(big, card, ranks, batch), draft_s, _OWN_ROUND_S)
+        return Costs(pass_times(target_load, card, ranks, batch), draft_s, _OWN_ROUND_S)
 
     times_ms = [1000 * float(curve(1)) for curve in (costs(1).verify_s, costs(1).draft_s)]
     notes = [
         "These figures are estimates, from the two configs and the card's data sheet. Nothing was run.",
         "A target pass would take {:.1f} ms, and a draft step {:.1f} ms.".format(*times_ms),
     ]
-    if big.weight_bytes > ranks * card.memory_gb * 1e9:
-        need, have = big.weight_bytes / 1e9, ranks * card.memory_gb
+    if target_load.weight_bytes > ranks * card.memory_gb * 1e9:
+        need, have = target_load.weight_bytes / 1e9, ranks * card.memory_gb
         notes.append(f"The target does not fit: its weights take {need:.0f} GB, and the cards hold {have:.0f} GB.")
     if run is not None:
         return replace(recorded(run), costs=costs, notes=notes, drafter=drafter)
@@ -158,14 +158,29 @@ def recorded(path: Path) -> Basis:
         part = whole.at_batch(max(len(round.sequences) for round in whole.rounds))
         row = _row(part.recipe(source), whole.costs(), part.rates(source))
         checks.append({"target on": source.target, **row, "measured": part.tokens_per_second})
-    chosen = max(reversed(drafting), key=lambda source: source.mode)
+    # The rates come from the last engine in ssd, or without one from the last in sd.
+    in_ssd = [source for source in drafting if source.mode == "ssd"]
+    chosen = (in_ssd or drafting)[-1]
     alike = [round for source, one in recordings.items() if source.target == chosen.target for round in one.rounds]
-    costs, own = Recording(alike).costs(), recordings[chosen]
-    drafter = "block" if costs.pick_s else "head" if own.has_late_choices else "model"
-    return Basis(lambda batch: costs, own.rates(chosen), [], checks, bool(own.hits), chosen.interruptible, drafter)
+    costs = Recording(alike).costs()
+    own = recordings[chosen]
+    if costs.pick_s:
+        drafter = "block"
+    elif own.has_late_choices:
+        drafter = "head"
+    else:
+        drafter = "model"
+    return Basis(
+        lambda batch: costs,
+        own.rates(chosen),
+        checks=checks,
+        has_hit_rate=bool(own.hits),
+        interruptible=chosen.interruptible,
+        drafter=drafter,
+    )
 
 
-def _row(recipe: Recipe, costs: Costs, rates: Rates) -> dict[str, Any]:
+def _row(recipe: Recipe, costs: Costs, rates: Rates) -> JsonObject:
     shown = {name: getattr(recipe, name) for name in ("mode", "batch", "lookahead", "tree_nodes", "budget", "backup")}
     return shown | {"predicted": float(tokens_per_second(recipe, costs, rates))}
 

@@ -1,14 +1,15 @@
 """Builds the tokenizer that a GGUF file's metadata describes, so that it gives llama.cpp's ids."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping, JsonObject
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+# The values of token_type.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 # In characters. Finding the merges that make a token takes the square of its length.
 _LONGEST_TOKEN = 4096
@@ -27,7 +28,7 @@ _QWEN35 = _QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"
 
 
 class _Splitting(NamedTuple):
-    names: str  # all that llama.cpp knows it by
+    names: str  # every name that llama.cpp knows this rule by, with spaces between
     patterns: list[str]  # applied in turn
     is_like_llama3: bool = False  # a BOS by default, and known words taken whole
 
@@ -39,11 +40,13 @@ _RULES = (
         [_GPT2],
     ),
     _Splitting("smollm starcoder refact command-r codeshell exaone minerva-7b mellum2", [r"\p{N}", _GPT2]),
-    _Splitting("llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2", [_LLAMA3], True),
+    _Splitting(
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2", [_LLAMA3], is_like_llama3=True
+    ),
     _Splitting("smaug-bpe dbrx", [_LLAMA3]),
     _Splitting("qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open", [_QWEN2]),
     _Splitting("qwen35", [_QWEN35]),
-    _Splitting("tekken pixtral", [_TEKKEN + _SPACING], True),
+    _Splitting("tekken pixtral", [_TEKKEN + _SPACING], is_like_llama3=True),
     _Splitting("gpt-4o llama4 kanana2 talkie minimax-m2", [_GPT4O + _SPACING]),
 )
 _SPLITTING = {name: rule for rule in _RULES for name in rule.names.split()}
@@ -69,40 +72,49 @@ def _require(holds: bool, fault: str) -> None:
         raise ModelError(f"its metadata is damaged: {fault}; fetch the file again")
 
 
-def _read(metadata: Mapping[str, Any]) -> _Settings:
+def _read(metadata: JsonMapping) -> _Settings:
     given = {
         name: metadata[key] for name in _Settings.__struct_fields__ if (key := f"tokenizer.ggml.{name}") in metadata
     }
     try:
-        own = msgspec.convert(given, _Settings)
+        settings = msgspec.convert(given, _Settings)
     except msgspec.ValidationError as error:
         raise ModelError(f"tokenizer.ggml has a missing or bad setting: {error}; use the model's safetensors") from None
-    own.token_type = own.token_type or [_NORMAL] * len(own.tokens)
-    _require(len(own.token_type) == len(own.tokens), "there is not one type for each token")
-    _require(max(map(len, own.tokens), default=0) <= _LONGEST_TOKEN, f"a token has over {_LONGEST_TOKEN} characters")
-    return own
+    settings.token_type = settings.token_type or [_NORMAL] * len(settings.tokens)
+    _require(len(settings.token_type) == len(settings.tokens), "there is not one type for each token")
+    _require(
+        max(map(len, settings.tokens), default=0) <= _LONGEST_TOKEN, f"a token has over {_LONGEST_TOKEN} characters"
+    )
+    return settings
 
 
-def describe(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def describe(metadata: JsonMapping) -> JsonObject:
     """The arguments of transformers' PreTrainedTokenizerFast."""
     if (model := metadata.get("tokenizer.ggml.model")) not in ("gpt2", "llama", "gemma4"):
         raise ModelError(f"the kind {model!r:.100} is not supported; use the model's safetensors")
-    own = _read(metadata)
-    tokens, kinds = own.tokens, own.token_type
+    settings = _read(metadata)
+    tokens = settings.tokens
+    kinds = settings.token_type
     # Unused tokens only pad the embedding.
     vocab = {text: token for token, text in enumerate(tokens) if kinds[token] != _UNUSED}
-    core, starts_with_bos = _byte_level(own, vocab) if model == "gpt2" else (_sentencepiece(own, vocab), True)
+    if model == "gpt2":
+        core, starts_with_bos = _byte_level(settings, vocab)
+    else:
+        core = _sentencepiece(settings, vocab)
+        starts_with_bos = True
     added = [
         (text, kind) for text, kind in zip(tokens, kinds, strict=True) if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
     core.add_tokens([AddedToken(text, normalized=False, special=kind != _USER_DEFINED) for text, kind in added])
 
-    ids = {kind: token for kind, token in (("bos", own.bos_token_id), ("eos", own.eos_token_id)) if token >= 0}
+    ids = {
+        kind: token for kind, token in (("bos", settings.bos_token_id), ("eos", settings.eos_token_id)) if token >= 0
+    }
     for kind, token in ids.items():
         _require(token < len(tokens), f"{kind}_token_id is outside the vocabulary")
-    if own.add_bos_token is not None:
-        starts_with_bos = bool(own.add_bos_token)
-    # Early files of Gemma 4 wrongly say that it has none.
+    if settings.add_bos_token is not None:
+        starts_with_bos = bool(settings.add_bos_token)
+    # Early files of Gemma 4 wrongly say that no BOS token is added.
     if (starts_with_bos or model == "gemma4") and "bos" in ids:
         bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
         core.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[bos])
@@ -116,22 +128,23 @@ def describe(metadata: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def table(metadata: Mapping[str, Any]) -> tuple[dict[int, str], frozenset[int], frozenset[int]]:
+def table(metadata: JsonMapping) -> tuple[dict[int, str], frozenset[int], frozenset[int]]:
     """The tokens by id, those of them that are added, and those of the added ones that are control tokens."""
-    own = _read(metadata)
-    kinds = list(enumerate(own.token_type))
+    settings = _read(metadata)
+    kinds = list(enumerate(settings.token_type))
     control = frozenset(token for token, kind in kinds if kind in (_UNKNOWN, _CONTROL))
     added = control | {token for token, kind in kinds if kind == _USER_DEFINED}
-    return {token: own.tokens[token] for token, kind in kinds if kind != _UNUSED}, added, control
+    return {token: settings.tokens[token] for token, kind in kinds if kind != _UNUSED}, added, control
 
 
-def _byte_level(own: _Settings, vocab: dict[str, int]) -> tuple[Tokenizer, bool]:
-    if own.pre not in _SPLITTING:
+def _byte_level(settings: _Settings, vocab: dict[str, int]) -> tuple[Tokenizer, bool]:
+    if settings.pre not in _SPLITTING:
         raise ModelError(
-            f"the pre-tokenizer {own.pre!r:.100} is not supported; use a newer conversion or the model's safetensors"
+            f"the pre-tokenizer {settings.pre!r:.100} is not supported; "
+            "use a newer conversion or the model's safetensors"
         )
-    _, patterns, like_llama3 = _SPLITTING[own.pre]
-    core = Tokenizer(models.BPE(vocab, _merges(own, vocab), ignore_merges=like_llama3))
+    _, patterns, like_llama3 = _SPLITTING[settings.pre]
+    core = Tokenizer(models.BPE(vocab, _merges(settings, vocab), ignore_merges=like_llama3))
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     core.pre_tokenizer = pre_tokenizers.Sequence(
         [*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
@@ -140,30 +153,32 @@ def _byte_level(own: _Settings, vocab: dict[str, int]) -> tuple[Tokenizer, bool]
     return core, like_llama3
 
 
-def _sentencepiece(own: _Settings, vocab: dict[str, int]) -> Tokenizer:
-    merges = _merges(own, vocab) if own.model == "gemma4" else _merges_by_score(own, vocab)
+def _sentencepiece(settings: _Settings, vocab: dict[str, int]) -> Tokenizer:
+    merges = _merges(settings, vocab) if settings.model == "gemma4" else _merges_by_score(settings, vocab)
     core = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    prefixed = own.model == "llama" if own.add_space_prefix is None else bool(own.add_space_prefix)
-    core.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend(_SPACE)] * prefixed, normalizers.Replace(" ", _SPACE)]
-    )
-    restore = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    core.decoder = decoders.Sequence([*restore, *[decoders.Strip(" ", 1, 0)] * prefixed])
+    adds_space = settings.model == "llama" if settings.add_space_prefix is None else settings.add_space_prefix
+    normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if adds_space:
+        normalizing.insert(0, normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", 1, 0))
+    core.normalizer = normalizers.Sequence(normalizing)
+    core.decoder = decoders.Sequence(decoding)
     return core
 
 
-def _merges(own: _Settings, vocab: dict[str, int]) -> list[tuple[str, str]]:
-    _require(own.merges is not None, "it has no merges")
-    merges = [merge.partition(" ")[::2] for merge in own.merges or []]
+def _merges(settings: _Settings, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    _require(settings.merges is not None, "it has no merges")
+    merges = [merge.partition(" ")[::2] for merge in settings.merges or []]
     # The tokenizers package may panic on such a merge, which no `except Exception` catches.
     are_known = all(left in vocab and right in vocab and left + right in vocab for left, right in merges)
     _require(are_known, "a merge joins or makes a token that is not in the vocabulary")
     return merges
 
 
-def _merges_by_score(own: _Settings, vocab: dict[str, int]) -> list[tuple[str, str]]:
+def _merges_by_score(settings: _Settings, vocab: dict[str, int]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the token of the highest score, which is this list in order."""
-    _require(len(own.scores) >= len(own.tokens), "there is not a score for each token")
-    ranked = sorted(vocab, key=lambda text: -own.scores[vocab[text]])
+    _require(len(settings.scores) >= len(settings.tokens), "there is not a score for each token")
+    ranked = sorted(vocab, key=lambda text: -settings.scores[vocab[text]])
     cuts = ((text[:cut], text[cut:]) for text in ranked for cut in range(1, len(text)))
     return [cut for cut in cuts if cut[0] in vocab and cut[1] in vocab]

@@ -3,9 +3,9 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from saguaro.errors import PromptError
+from saguaro.json_types import Json, JsonObject
 from saguaro.text.rows import Row
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -16,7 +16,8 @@ _REST_OF_A_JSON_LINE = re.compile(r"[^\n]*+(?=\s*+(\{|\Z))")
 
 def json_rows(text: str, source: str, prompt_field: str) -> list[Row]:
     rows = []
-    line, counted = 1, 0
+    line = 1
+    counted = 0
     for start, value in _values(text, 0, len(text)):
         line += text.count("\n", counted, start)
         counted = start
@@ -38,7 +39,7 @@ class _Broken:
         self.is_one_line = is_one_line
 
 
-def _values(text: str, position: int, end: int, in_array: bool = False) -> Iterator[tuple[int, Any]]:
+def _values(text: str, position: int, end: int, in_array: bool = False) -> Iterator[tuple[int, Json]]:
     """Each value, and where it starts. An outermost array gives its items."""
     while found := _VALUE_START.search(text, position, end):
         start = found.start()
@@ -55,7 +56,7 @@ def _values(text: str, position: int, end: int, in_array: bool = False) -> Itera
             yield start, value
 
 
-def _fields(value: Any, prompt_field: str) -> dict[str, Any]:
+def _fields(value: Json, prompt_field: str) -> JsonObject:
     if not isinstance(value, dict):
         return {"prompt": value}
     if prompt_field == "prompt":

@@ -1,18 +1,18 @@
 """One entry of a file of prompts, whatever the file's format."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from saguaro.errors import PromptError
+from saguaro.json_types import JsonObject
 
 # Text, or the messages of a conversation.
-Prompt = str | list[dict[str, Any]]
+Prompt = str | list[JsonObject]
 
 
 @dataclass(frozen=True)
 class Row:
     place: str  # its file and the line on which it starts, for messages
-    fields: dict[str, Any]
+    fields: JsonObject
     problem: str | None = None  # why it could not be read
 
     def prompt(self) -> Prompt:

@@ -9,9 +9,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from saguaro.errors import PromptError
+from saguaro.json_types import Json, JsonObject
 from saguaro.request import SamplingParams
 from saguaro.text.rows import Row
 
@@ -113,7 +113,7 @@ def _folded(name: str) -> str:
 
 
 def _row(place: str, names: list[str], cells: list[str]) -> Row:
-    fields: dict[str, Any] = {"prompt": ""}
+    fields: JsonObject = {"prompt": ""}
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
         if name in _TYPED:
             fields[name] = _typed(name, cell)
@@ -127,7 +127,7 @@ def _row(place: str, names: list[str], cells: list[str]) -> Row:
     return Row(place, fields)
 
 
-def _typed(name: str, cell: str) -> Any:
+def _typed(name: str, cell: str) -> Json:
     """None for an empty cell. What cannot be read stays text, which the setting's own check then refuses."""
     word = cell.strip()
     if name == "stop" and not word.startswith('["'):

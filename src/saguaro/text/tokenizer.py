@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from saguaro.cancellation import checkpoint
 from saguaro.errors import OptionError, PromptError, PromptTooLong
+from saguaro.json_types import JsonMapping
 from saguaro.text import gguf_tokenizer
 from saguaro.text.prompt_file import read_text
 from saguaro.text.vocabulary import piece_bytes
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 # A tokenizer takes hundreds of bytes for each token, so a long text is first measured in pieces this long.
 _PIECE = 1 << 16
 _UNMEASURED = 4 * _PIECE
-# Cutting a text adds fewer tokens than this.
+# Encoding a piece alone may add tokens at its ends, but fewer than this.
 _CUT_TOKENS = 256
 
 
@@ -32,7 +33,7 @@ class Tokenizer:
         self._core.no_padding()
 
     @staticmethod
-    def load(source: Path | Mapping[str, Any]) -> "Tokenizer":
+    def load(source: Path | JsonMapping) -> "Tokenizer":
         """From a folder, or from a GGUF file's metadata."""
         from transformers import PreTrainedTokenizerFast
 
@@ -59,7 +60,7 @@ class Tokenizer:
         return text
 
     def decode_long(self, ids: list[int]) -> str:
-        """The same, while other threads run."""
+        """As `decode`, but it lets other threads run meanwhile."""
         text: str = self._core.decode_batch([ids], skip_special_tokens=False)[0]
         return text
 
@@ -82,7 +83,7 @@ class Tokenizer:
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        """Those that are matched whole, before the text is split."""
+        """The tokens that are matched whole, before the text is split."""
         return {token.content: number for number, token in self._core.get_added_tokens_decoder().items()}
 
     @cached_property
@@ -92,7 +93,7 @@ class Tokenizer:
         return {token.content: number for number, token in added if token.special}
 
     def token_bytes(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """A token's bytes, which may be part of a character."""
         piece: str = self._core.id_to_token(token) or ""
         return piece.encode() if piece in self.added_tokens else piece_bytes(piece, self._is_byte_level)
 
@@ -113,7 +114,7 @@ class Tokenizer:
             self.wrapped.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
         except jinja2.TemplateSyntaxError as error:
             raise OptionError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
-        except Exception:  # it may want another kind of conversation
+        except Exception:  # the template is valid, and may only want another kind of conversation
             return
 
     @property
@@ -122,7 +123,10 @@ class Tokenizer:
 
 
 def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool, most: int | None) -> list[int]:
-    """Raises PromptTooLong as soon as it is plain that the text has more than `most` tokens. It may miss a few more."""
+    """Encodes a text, but raises PromptTooLong as soon as it is plain that it has more than `most` tokens.
+
+    That is only a cheap first check, so the result may still be too long.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -140,7 +144,7 @@ def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool,
     return ids
 
 
-def tokenizer_json(source: Path | Mapping[str, Any]) -> str:
+def tokenizer_json(source: Path | JsonMapping) -> str:
     """As `Tokenizer.load(source).as_json()`, but without the seconds that importing transformers takes."""
     if isinstance(source, Path):
         return (source / "tokenizer.json").read_text("utf-8")

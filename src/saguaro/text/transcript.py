@@ -14,13 +14,18 @@ _LONGEST_WINDOW, _KEPT_WINDOW = 64, 16
 
 
 class Transcript:
+    """A token's text depends on its neighbours, so each is decoded at the end of a short *window* of recent tokens.
+
+    Whatever that adds to the window's text, in whole characters, is appended to `text`.
+    """
+
     def __init__(self, decode: Decode, prompt: Sequence[int], endings: Sequence[Ending] = ()) -> None:
         """The text continues the prompt's. Without a prompt it starts afresh, as a chat's reply does."""
         self._decode = decode
         self._endings = endings
         self._window = _context(decode, prompt)
-        self._taken = len(decode(self._window))  # characters of the window that are accounted for
-        self._clean = len(self._window)  # tokens in the window when it last ended on a whole character
+        self._taken_chars = len(decode(self._window))  # of the window's text, those already accounted for
+        self._whole_tokens = len(self._window)  # the window's length when it last ended on a whole character
         self._closed = False
         self.text = ""
         self.starts: list[int] = []  # where in the text each token began
@@ -38,14 +43,15 @@ class Transcript:
         decoded = self._decode(self._window)
         complete = decoded.rstrip(_INCOMPLETE)
         self.starts.append(len(self.text))
-        self.text += complete[self._taken :]
-        self._taken = max(self._taken, len(complete))
+        self.text += complete[self._taken_chars :]
+        self._taken_chars = max(self._taken_chars, len(complete))
         if complete == decoded:
-            # What came since the last whole character is the next token's context, unless it is no text.
-            recent = self._window[self._clean :]
+            # The tokens since the last whole character become the new window, unless they have no text.
+            recent = self._window[self._whole_tokens :]
             if context := self._decode(recent):
-                self._window, self._taken = recent, len(context)
-            self._clean = len(self._window)
+                self._window = recent
+                self._taken_chars = len(context)
+            self._whole_tokens = len(self._window)
         if len(self._window) > _LONGEST_WINDOW:
             self._shorten(decoded)
         return self._cut(may_stop, last=False)
@@ -54,7 +60,7 @@ class Transcript:
         """Ends the text, with the bytes of an unfinished character as a whole decode shows them."""
         if self._closed:
             return None
-        self.text += self._decode(self._window)[self._taken :]
+        self.text += self._decode(self._window)[self._taken_chars :]
         self._closed = True
         return self._cut(may_stop, last=True)
 
@@ -62,14 +68,16 @@ class Transcript:
         """Drops a token without text, or else the start of a run of bytes that can no longer become characters."""
         if self._decode(self._window[-1:]) == "" and self._decode(self._window[:-1]) == decoded:
             self._window.pop()
-            self._clean = min(self._clean, len(self._window))
+            self._whole_tokens = min(self._whole_tokens, len(self._window))
             return
         recent = self._window[-_KEPT_WINDOW:]
         ending = self._decode(recent)
         if ending and decoded.endswith(ending):
             dropped = len(decoded) - len(ending)
-            self.text += decoded[self._taken : dropped]
-            self._window, self._taken, self._clean = recent, max(0, self._taken - dropped), 0
+            self.text += decoded[self._taken_chars : dropped]
+            self._window = recent
+            self._taken_chars = max(0, self._taken_chars - dropped)
+            self._whole_tokens = 0
 
     def _cut(self, may_stop: bool, last: bool) -> Cut | None:
         cuts = [cut for ending in self._endings if (cut := ending.find(self.text, last))]

@@ -4,19 +4,20 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tokenizers
 
 from saguaro.arrays import Ints
+from saguaro.json_types import Json, JsonObject
 from saguaro.text.vocabulary import Vocabulary
 
 # Python stands these in for bytes that are no whole character.
 _STRAY_BYTES = re.compile("([\udc80-\udcff]+)")
-# Where no word starts among this many last tokens, as in Chinese, the text before them is settled all the same.
+# The text is normally settled up to the start of its last word. Where no word starts among this many last tokens,
+# as in Chinese, the text before them is settled all the same.
 _OPEN_TOKENS = 6
-# And where the two tokenizers share no boundary for this long, one is forced.
+# Where the two tokenizers share no boundary for this many tokens, one is forced.
 _MOST_OPEN_TOKENS = 24
 
 
@@ -30,7 +31,8 @@ class Translation:
         self.opening: list[int] = [token for token in self._encoder.encode("").ids if token not in draft.ends][:1]
         # Text that spells a control token stays text.
         self._encoder.encode_special_tokens = True
-        self._target, self._draft = target, draft
+        self._target = target
+        self._draft = draft
         self._target_bytes = {token: target.bytes_of(token) for token in target.tokens.keys() - target.control}
         self._draft_bytes = {token: draft.bytes_of(token) for token in draft.tokens.keys() - draft.control}
         self._draft_by_bytes = {text: token for token, text in sorted(self._draft_bytes.items())}
@@ -41,13 +43,13 @@ class Translation:
         # SentencePiece has two tokens for some bytes. The later is the one that it uses in text.
         by_bytes = {text: token for token, text in sorted(self._target_bytes.items())}
         tokens = np.full(draft_vocab, -1)
-        for own, text in self._draft_bytes.items():
+        for draft_token, text in self._draft_bytes.items():
             starts = (text[:size] for size in range(len(text), 0, -1))
-            if own < draft_vocab:
-                tokens[own] = next((by_bytes[start] for start in starts if start in by_bytes), -1)
-        for own, theirs in _paired_controls(self._draft, self._target).items():
-            if own < draft_vocab:
-                tokens[own] = theirs
+            if draft_token < draft_vocab:
+                tokens[draft_token] = next((by_bytes[start] for start in starts if start in by_bytes), -1)
+        for draft_token, target_token in _paired_controls(self._draft, self._target).items():
+            if draft_token < draft_vocab:
+                tokens[draft_token] = target_token
         return tokens
 
     def encode(self, tokens: Sequence[int]) -> list[int]:
@@ -81,7 +83,7 @@ class Translation:
     def _encode_bytes(self, text: bytes) -> list[int]:
         encoded: list[int] = []
         for index, part in enumerate(_STRAY_BYTES.split(text.decode(errors="surrogateescape"))):
-            if index % 2:
+            if index % 2:  # split puts the stray bytes at the odd places
                 encoded += self._encode_stray(part.encode(errors="surrogateescape"))
             elif part:
                 encoded += self._encoder.encode(part, add_special_tokens=False).ids
@@ -89,7 +91,8 @@ class Translation:
 
     def _encode_stray(self, stray: bytes) -> list[int]:
         """Part of a character, in the longest tokens that the draft has for such bytes."""
-        encoded, start = [], 0
+        encoded = []
+        start = 0
         while start < len(stray):
             ends = range(min(len(stray), start + 3), start, -1)
             end = next((end for end in ends if stray[start:end] in self._draft_by_bytes), None)
@@ -112,7 +115,7 @@ def _paired_controls(source: Vocabulary, other: Vocabulary) -> dict[int, int]:
     return pairs
 
 
-def _without_leading_space(described: Any) -> Any:
+def _without_leading_space(described: Json) -> Json:
     """Some tokenizers put a space before their input. Here an input is mostly from the middle of a text."""
     if isinstance(described, list):
         return [_without_leading_space(step) for step in described]
@@ -120,7 +123,7 @@ def _without_leading_space(described: Any) -> Any:
         return described
     if described.get("type") == "Prepend":
         return {"type": "Sequence", "normalizers": []}
-    changes: dict[str, dict[str, Any]] = {
+    changes: dict[str, JsonObject] = {
         "Metaspace": {"prepend_scheme": "never"},
         "ByteLevel": {"add_prefix_space": False},
     }

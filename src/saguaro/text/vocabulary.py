@@ -1,12 +1,12 @@
 """A tokenizer's table, in a form that can travel: what a draft must know of its target's tokens."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from saguaro.json_types import JsonMapping
 from saguaro.text import gguf_tokenizer
 
 # Byte-level tokenizers show a printable byte as itself, and the others as characters from 256 on.
@@ -33,7 +33,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
 
 
 def piece_bytes(piece: str, is_byte_level: bool) -> bytes:
-    """Of a token that is not an added one. They may be part of a character."""
+    """The bytes of a token that is not an added one. They may be part of a character."""
     if is_byte_level and all(character in _BYTES for character in piece):
         return bytes(_BYTES[character] for character in piece)
     if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
@@ -57,7 +57,7 @@ class _File(msgspec.Struct):
     decoder: msgspec.Raw = msgspec.Raw()
 
 
-def read_vocabulary(source: Path | Mapping[str, Any], ends: Collection[int]) -> Vocabulary:
+def read_vocabulary(source: Path | JsonMapping, ends: Collection[int]) -> Vocabulary:
     """From a folder, or from a GGUF file's metadata. It builds no tokenizer, and so takes only a moment."""
     if not isinstance(source, Path):
         tokens, added, control = gguf_tokenizer.table(source)

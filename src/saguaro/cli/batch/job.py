@@ -8,12 +8,13 @@ import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from saguaro.cli.batch import openai_requests
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS, chat_options, sampling_of
 from saguaro.config import Settings
 from saguaro.errors import PromptError
+from saguaro.json_types import Json, JsonObject
 from saguaro.text.prompt_file import read_text
 from saguaro.text.rows import Row
 
@@ -32,14 +33,14 @@ class Flags:
     """What the command line says about every prompt. A line's own fields win over it."""
 
     settings: Settings
-    sampling: dict[str, Any]
+    sampling: JsonObject
     raw: bool
     system: str | None
-    variables: dict[str, Any] | None  # for the chat template
+    variables: JsonObject | None  # for the chat template
 
     @cached_property
-    def name(self) -> str:
-        """Stands for all of it that decides a result, but for the weights."""
+    def digest(self) -> str:
+        """A digest of every flag that decides a result, except for those that decide the weights."""
         template = self.settings.chat_template
         if template and os.path.isfile(template):
             template = read_text(Path(template))
@@ -59,20 +60,22 @@ class Job:
         return openai_requests.is_request(self.row)
 
     @property
-    def carried(self) -> dict[str, Any]:
+    def carried(self) -> JsonObject:
         """The line's fields that its result repeats."""
         used = openai_requests.ENVELOPE if self.is_openai else _NOT_CARRIED
         return {name: value for name, value in self.row.fields.items() if name not in used}
 
     @property
-    def name(self) -> str:
-        """Stands for all that decides its result, but for the weights."""
-        return _digest(self.row.fields, self.flags.name)
+    def digest(self) -> str:
+        """A digest of all that decides its result, except for the weights."""
+        return _digest(self.row.fields, self.flags.digest)
 
     @property
-    def name_in_version_1(self) -> str | None:
+    def digest_in_version_1(self) -> str | None:
         """That version read only the prompt of a line, and had no system message."""
-        flags, settings, fields = self.flags, self.flags.settings, self.row.fields
+        flags = self.flags
+        settings = self.flags.settings
+        fields = self.row.fields
         if flags.system is not None:
             return None
         prompt = fields["messages"] if isinstance(fields.get("messages"), list) else fields.get("prompt")
@@ -106,7 +109,7 @@ def jobs_of(rows: list[Row], flags: Flags) -> list[Job]:
     return [Job(index, row, flags) for index, row in enumerate(openai_requests.with_ids_checked(rows))]
 
 
-def _messages(prompt: str | list[Any], system: Any) -> list[Any]:
+def _messages(prompt: str | list[Json], system: Json) -> list[Json]:
     """A conversation keeps a system message of its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     has_system = any(isinstance(one, dict) and one.get("role") in ("system", "developer") for one in messages)

@@ -1,12 +1,10 @@
 """The settings that a line of a file may have for itself, under Saguaro's names or OpenAI's."""
 
 import dataclasses
-from typing import Any
 
 from saguaro.errors import OptionError
+from saguaro.json_types import Json, JsonObject
 from saguaro.request import SamplingParams
-
-Fields = dict[str, Any]
 
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _LENGTHS = ("max_new_tokens", "max_completion_tokens")  # other names of max_tokens
@@ -14,12 +12,12 @@ _CHAT = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "cha
 KNOWN_FIELDS = ("prompt", "messages", "system", "response_format", "top_logprobs", *_SAMPLING, *_LENGTHS, *_CHAT)
 
 
-def sampling_of(fields: Fields) -> Fields:
+def sampling_of(fields: JsonObject) -> JsonObject:
     """Keywords of SamplingParams, which checks their values."""
-    sampling = {name: _whole_if_it_is(fields[name]) for name in _SAMPLING if name in fields}
+    sampling = {name: _int_if_whole(fields[name]) for name in _SAMPLING if name in fields}
     for name in _LENGTHS:
         if name in fields:
-            sampling["max_tokens"] = _whole_if_it_is(fields[name])
+            sampling["max_tokens"] = _int_if_whole(fields[name])
     # OpenAI's chats ask for log-probabilities in one field, and for the top N in another.
     if sampling.get("logprobs") is True:
         sampling["logprobs"] = fields.get("top_logprobs", 0)
@@ -28,11 +26,11 @@ def sampling_of(fields: Fields) -> Fields:
     elif sampling.get("logprobs") is False:
         sampling["logprobs"] = None
     if "response_format" in fields:
-        sampling["structured_outputs"] = _structure(fields["response_format"])
+        sampling["structured_outputs"] = _structured_outputs(fields["response_format"])
     return sampling
 
 
-def chat_options(fields: Fields, variables: Fields | None) -> Fields:
+def chat_options(fields: JsonObject, variables: JsonObject | None) -> JsonObject:
     """Keywords of Chat. `variables` are the command's own for the template."""
     own_variables = fields.get("chat_template_kwargs", {})
     if not isinstance(own_variables, dict):
@@ -49,12 +47,12 @@ def chat_options(fields: Fields, variables: Fields | None) -> Fields:
     }
 
 
-def _whole_if_it_is(value: Any) -> Any:
+def _int_if_whole(value: Json) -> Json:
     """pandas writes 64.0 in a column that has gaps."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _structure(response_format: Any) -> Fields | None:
+def _structured_outputs(response_format: Json) -> JsonObject | None:
     from saguaro.sampling.schemas import enforceable
 
     match response_format:
@@ -69,18 +67,21 @@ def _structure(response_format: Any) -> Fields | None:
     raise OptionError("response_format needs the type text, json_object, or json_schema with json_schema.schema")
 
 
-def _tool_choice(choice: Any, offered: set[str]) -> Fields:
+def _tool_choice(choice: Json, offered: set[str]) -> JsonObject:
     match choice:
         case "auto":
             return {}
         case "none":
             return {"may_call": set()}
         case "required":
-            chosen, must_call = offered, True
+            chosen = offered
+            must_call = True
         case {"type": "function"}:
-            chosen, must_call = _names([choice]), True
+            chosen = _names([choice])
+            must_call = True
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": tools}}:
-            chosen, must_call = _names(tools), mode == "required"
+            chosen = _names(tools)
+            must_call = mode == "required"
         case _:
             raise OptionError("tool_choice must be auto, none, required, a function or allowed_tools")
     if not chosen or chosen - offered:
@@ -88,7 +89,7 @@ def _tool_choice(choice: Any, offered: set[str]) -> Fields:
     return {"may_call": chosen, "must_call": must_call}
 
 
-def _names(tools: Any) -> set[str]:
+def _names(tools: Json) -> set[str]:
     """A tool without a name is refused later, by the chat template."""
     names = set()
     for tool in tools if isinstance(tools, list) else []:

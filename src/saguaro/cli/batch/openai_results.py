@@ -2,10 +2,11 @@
 
 import secrets
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from saguaro.cli.batch.job import Job
 from saguaro.cli.batch.openai_requests import is_completion
+from saguaro.json_types import JsonObject
 from saguaro.results import CompletionOutput, Logprob, RequestOutput
 
 if TYPE_CHECKING:
@@ -13,16 +14,16 @@ if TYPE_CHECKING:
     from saguaro.engine.sequence import Sequence
     from saguaro.text.tokenizer import Tokenizer
 
-Object = dict[str, Any]
 
-
-def answered(job: Job, request: "Request", tokenizer: "Tokenizer") -> Object:
+def answered(job: Job, request: "Request", tokenizer: "Tokenizer") -> JsonObject:
     result = request.result()
     if is_completion(job.row):
-        prefix, kind = "cmpl", "text_completion"
+        prefix = "cmpl"
+        kind = "text_completion"
         choices = list(map(_text_choice, result.outputs, request.sequences))
     else:
-        prefix, kind = "chatcmpl", "chat.completion"
+        prefix = "chatcmpl"
+        kind = "chat.completion"
         top = request.sequences[0].params.logprobs
         choices = [_chat_choice(output, top, tokenizer) for output in result.outputs]
     body = {
@@ -36,16 +37,16 @@ def answered(job: Job, request: "Request", tokenizer: "Tokenizer") -> Object:
     return _line(job, {"status_code": 200, "request_id": f"req_{secrets.token_hex(12)}", "body": body}, None)
 
 
-def failed(job: Job, error: Object) -> Object:
+def failed(job: Job, error: JsonObject) -> JsonObject:
     return _line(job, None, error)
 
 
-def _line(job: Job, response: Object | None, error: Object | None) -> Object:
+def _line(job: Job, response: JsonObject | None, error: JsonObject | None) -> JsonObject:
     custom_id = job.row.fields.get("custom_id")
     return {"id": f"batch_req_{secrets.token_hex(12)}", "custom_id": custom_id, "response": response, "error": error}
 
 
-def _usage(result: RequestOutput) -> Object:
+def _usage(result: RequestOutput) -> JsonObject:
     read = len(result.prompt_token_ids)
     written = sum(len(output.token_ids) for output in result.outputs)
     return {
@@ -56,14 +57,14 @@ def _usage(result: RequestOutput) -> Object:
     }
 
 
-def _chat_choice(output: CompletionOutput, top: int | None, tokenizer: "Tokenizer") -> Object:
+def _chat_choice(output: CompletionOutput, top: int | None, tokenizer: "Tokenizer") -> JsonObject:
     assert output.message is not None
     message = output.message | {"refusal": None}
     reason = output.finish_reason
     if "tool_calls" in message:
         message["content"] = message["content"] or None
         reason = "tool_calls" if reason == "stop" else reason
-    choice: Object = {"index": output.index, "message": message, "finish_reason": reason, "logprobs": None}
+    choice: JsonObject = {"index": output.index, "message": message, "finish_reason": reason, "logprobs": None}
     if output.logprobs is not None:
         content = []
         for token, known in zip(output.token_ids, output.logprobs, strict=True):
@@ -74,12 +75,12 @@ def _chat_choice(output: CompletionOutput, top: int | None, tokenizer: "Tokenize
     return choice
 
 
-def _scored(token: int, entry: Logprob, tokenizer: "Tokenizer") -> Object:
+def _scored(token: int, entry: Logprob, tokenizer: "Tokenizer") -> JsonObject:
     return {"token": entry.decoded_token, "logprob": entry.logprob, "bytes": list(tokenizer.token_bytes(token))}
 
 
-def _text_choice(output: CompletionOutput, sequence: "Sequence") -> Object:
-    choice: Object = {"index": output.index, "text": output.text, "finish_reason": output.finish_reason}
+def _text_choice(output: CompletionOutput, sequence: "Sequence") -> JsonObject:
+    choice: JsonObject = {"index": output.index, "text": output.text, "finish_reason": output.finish_reason}
     if output.logprobs is None:
         return choice | {"logprobs": None}
     chosen = [known[token] for token, known in zip(output.token_ids, output.logprobs, strict=True)]

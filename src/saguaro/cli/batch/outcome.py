@@ -2,10 +2,11 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from saguaro.cli.batch import openai_results
 from saguaro.cli.batch.job import Job
+from saguaro.json_types import JsonObject
 from saguaro.results import RequestOutput
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _RESULT_FIELDS = {field.name for field in dataclasses.fields(RequestOutput)}
 @dataclass(frozen=True)
 class Outcome:
     job: Job
-    fields: dict[str, Any]  # of its line
+    fields: JsonObject  # of its line
     texts: list[str]  # one for each sample
     error: str | None = None
 
@@ -45,7 +46,7 @@ class Outcome:
         return cls(job, _with_carried(job, fields), [], message)
 
 
-def _with_carried(job: Job, fields: dict[str, Any]) -> dict[str, Any]:
+def _with_carried(job: Job, fields: JsonObject) -> JsonObject:
     given = job.carried
     taken = _FILE_FIELDS | _RESULT_FIELDS | fields.keys()
     carried = {}

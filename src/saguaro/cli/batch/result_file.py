@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Sequence
 from io import FileIO
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from saguaro.cli.batch.job import Job
 from saguaro.cli.batch.outcome import Outcome
 from saguaro.errors import OptionError
+from saguaro.json_types import Json, JsonObject
 from saguaro.text.prompt_file import decode_text
 from saguaro.writing import append_whole, replace_whole
 
@@ -48,7 +49,7 @@ class ResultFile:
         job = outcome.job
         if job.index in self._lines:
             return
-        head = {"version": VERSION, "index": job.index, "job": job.name, "weights": self._weights()}
+        head = {"version": VERSION, "index": job.index, "job": job.digest, "weights": self._weights()}
         # A carried field may hold half a surrogate pair, which JSON can spell and UTF-8 cannot.
         line = json.dumps(head | outcome.fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
         try:
@@ -65,7 +66,7 @@ class ResultFile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Results come in the order that they finish. A file with a line for every prompt has theirs."""
+        """Results are written as they finish. Once every prompt has one, the file is put in the prompts' order."""
         try:
             if len(self._lines) == len(self._jobs) and list(self._lines) != sorted(self._lines):
                 self._lines = dict(sorted(self._lines.items()))
@@ -103,12 +104,14 @@ class ResultFile:
                 continue
             self._check(result, place)
             self._lines[result["index"]] = f"{line.strip()}\n".encode()
-            unchecked += result["version"] == 1
+            if result["version"] == 1:
+                unchecked += 1
         if unchecked:
             logger.warning(
                 "%s has %d results of version 1, which cannot tell what weights made them, "
                 "and took no settings from a prompt's line. They are kept as they are.",
-                *(self.path, unchecked),
+                self.path,
+                unchecked,
             )
         if data != self._content():  # failures, a line that a crash cut short, or an editor's encoding
             try:
@@ -116,10 +119,10 @@ class ResultFile:
             except OSError as error:
                 raise OptionError(f"cannot rewrite {self.path}: {error.strerror}") from None
 
-    def _check(self, result: dict[str, Any], place: str) -> None:
+    def _check(self, result: JsonObject, place: str) -> None:
         is_old = result["version"] == 1
         job = self._jobs[result["index"]] if 0 <= result["index"] < len(self._jobs) else None
-        if job is None or result["job"] != (job.name_in_version_1 if is_old else job.name):
+        if job is None or result["job"] != (job.digest_in_version_1 if is_old else job.digest):
             raise OptionError(
                 f"{place}: the result of another prompt, model or sampling; "
                 "if only that prompt has changed, delete the line, and otherwise name another --output"
@@ -139,7 +142,7 @@ class ResultFile:
         self._file = self._locked()
 
 
-def _parsed(line: str, place: str) -> dict[str, Any]:
+def _parsed(line: str, place: str) -> JsonObject:
     result = _json_or_none(line)
     match result:
         case {"version": 1 | 2, "index": int(), "job": str()}:
@@ -149,7 +152,7 @@ def _parsed(line: str, place: str) -> dict[str, Any]:
     raise OptionError(f"{place}: this is no result of saguaro generate; name another --output")
 
 
-def _is_failure(result: dict[str, Any]) -> bool:
+def _is_failure(result: JsonObject) -> bool:
     match result:
         case {"version": 1, "outputs": list(outputs)}:
             return any(isinstance(output, dict) and output.get("finish_reason") == "error" for output in outputs)
@@ -163,7 +166,7 @@ def _without_torn_line(data: bytes) -> bytes:
     return data[: len(whole)] if is_torn else data
 
 
-def _json_or_none(line: str | bytes) -> Any:
+def _json_or_none(line: str | bytes) -> Json:
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
