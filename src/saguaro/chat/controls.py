@@ -86,7 +86,7 @@ class ControlTokens:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise PromptError(f"a message is not valid Unicode at character {error.start}") from None
+            raise PromptError(f"the prompt is not valid Unicode at character {error.start} of a message") from None
         for character, mask in self._masks.items():
             text = text.replace(character, mask)
         return text
