@@ -4,11 +4,10 @@ A row joins the target's embedding of a token with the state that chose that tok
 position of the newest verified token.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping
 from saguaro.models import decoder, usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.attention import Attention
@@ -55,19 +54,20 @@ class Assistant(Head):
 
     @property
     def window(self) -> int:
-        """It keeps nothing itself."""
+        """Its windowed layers read the target's caches, so it needs no window of its own."""
         return 0
 
-    def build(self, weights: Weights, each: decoder.Each = map) -> decoder.Steps:
+    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
         """With clusters the pass gives their scores, and also emits the input of the output matrix."""
         wide = self.target_hidden
         [embedding] = weights.projection(Part(EMBEDDING.role, (self.vocab, wide)), kind="table")
         embedding_scale = weights.rounded(wide**0.5)
         inward = weights.projection(Part("pre_projection", (self.hidden, 2 * wide)))
         outward = weights.projection(Part("post_projection", (wide, self.hidden)))
-        layers = decoder.build_layers(self, weights, each)
+        layers = decoder.build_layers(self, weights, map_layers)
         final_norm = build_norm(weights, "output_norm")
-        output, tables = Part(HEAD.role, (self.vocab, self.hidden)), {}
+        output = Part(HEAD.role, (self.vocab, self.hidden))
+        tables = {}
         if self.clusters:
             scores = weights.projection(Part("masked_embedding.centroids", (self.clusters.count, self.hidden)))
             tables = {part.role: weights.table(part) for part in (output, Part(ORDERING, (self.vocab,)))}
@@ -88,11 +88,11 @@ class Assistant(Head):
         return decoder.Steps(forward, None, tables)
 
 
-def is_assistant(contents: Mapping[str, Any]) -> bool:
+def is_assistant(contents: JsonMapping) -> bool:
     return contents.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-def describe(contents: Mapping[str, Any], target: Architecture, family: Family) -> Description:
+def describe(contents: JsonMapping, target: Architecture, family: Family) -> Description:
     if family not in (gemma4.GEMMA4, gemma4.GEMMA4_UNIFIED):
         require_equal("target's architecture", "gemma4", family.model_types[0])
     config = Config(contents)
@@ -117,11 +117,13 @@ def _layer(config: Config, index: int, kind: str, target: Architecture) -> Layer
             alike[owner] = candidate
     if not alike:
         raise ModelError(f"it was made for another target: this one has no cache for {kind}")
-    sizes, theirs = gemma4.own_sizes(config, index, kind), alike[max(alike)]
-    mixer = gemma4.attention(config, sizes, kind, borrows_from=max(alike))
+    last = max(alike)
+    theirs = alike[last]
+    sizes = gemma4.layer_sizes(config, index, kind)
+    mixer = gemma4.attention(config, sizes, kind, borrows_from=last)
     require_equal(f"head size in {kind}", mixer.head_dim, theirs.head_dim)
     require_equal(f"number of KV heads in {kind}", mixer.kv_heads, theirs.kv_heads)
-    # A block of none: it sees the verified positions alone.
+    # With a block of 0, a row sees only the verified positions, and not even itself.
     mixer = replace(mixer, window=theirs.window, block=0)
     units = sizes.size("intermediate_size", config.size("intermediate_size"))
     return Layer(mixer, gemma4.feed_forward(config, units), has_post_norms=True, has_output_scale=True)
