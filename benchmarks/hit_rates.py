@@ -24,7 +24,7 @@ from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.messages import Ask, Open, Pace
+from saguaro.speculation.messages import Ask, DraftParams, Open
 from saguaro.speculation.planners.planner import Plan
 from saguaro.speculation.proposer import Proposer
 from saguaro.theory.search import Freedom
@@ -85,14 +85,14 @@ class Unhurried(AheadSpeculator):
         proposer = Proposer(ModelDrafter(draft, coupling, draft.vocab, CPU_ROWS), max(BUDGETS) + 1)
         super().__init__(proposer, self.witness, None, Freedom("ssd", budget=BUDGET, backups=("draft",)), CPU_ROWS)
 
-    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         while self.catch_up():
             pass
         self.plan()
-        return super().propose(asks, pace, other_rows)
+        return super().propose(asks, params, other_rows)
 
 
 def draft_along(draft: Runner, texts: list[Text], shape: Shape) -> list[dict[str, Any]]:
@@ -106,7 +106,7 @@ def draft_along(draft: Runner, texts: list[Text], shape: Shape) -> list[dict[str
         for index, (start, end) in spans.items():
             fits = len(texts[index].output) - end > shape.depth
             asks.append(Ask(index, texts[index].output[start:end], shape.nodes * fits, shape.depth))
-        for ask, proposal in zip(asks, speculator.propose(asks, Pace()), strict=True):
+        for ask, proposal in zip(asks, speculator.propose(asks, DraftParams()), strict=True):
             start = spans.pop(ask.sequence)[1]
             if ask.room:
                 spans[ask.sequence] = (start, start + len(proposal.path_of(texts[ask.sequence].output[start:])) + 1)

@@ -26,7 +26,7 @@ from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation import worker
 from saguaro.speculation.channel import ChannelClosed
 from saguaro.speculation.inline import InlineSpeculator
-from saguaro.speculation.messages import FromSpeculator, Pace, Ready, ToSpeculator
+from saguaro.speculation.messages import DraftParams, FromSpeculator, Ready, ToSpeculator
 from saguaro.speculation.proposer import Proposer
 from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
@@ -149,11 +149,11 @@ class FicklePolicy(Policy):
         super().__init__()
         self.rng = rng
 
-    def pace(self):
+    def draft_params(self):
         rng = self.rng
         verify_s, draft_s = {1: 100, 101: 100 + 50 * rng.random() ** 2}, {1: 0.5 * rng.random()}
         budget, backup = rng.randint(1, 2), rng.choice(["draft", "ngram"])
-        return Pace(verify_s, draft_s, tokens_per_s=1.0, budget=budget, backup=backup)
+        return DraftParams(verify_s, draft_s, tokens_per_s=1.0, budget=budget, backup=backup)
 
     def speculating(self, running):
         return [sequence for sequence in super().speculating(running) if self.rng.random() > 0.05]

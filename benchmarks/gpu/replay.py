@@ -25,8 +25,8 @@ from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Guesses, Proposing
+from saguaro.sampling.metadata import SamplingMetadata
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.sites import Sites
 
 PATTERN = Path(__file__).with_name("pattern.json")
 SETTINGS_VARIABLE = "REPLAY_SETTINGS"  # how the drafter, in whichever process, finds its model
@@ -40,22 +40,24 @@ class Replay(SharedNoise):
         self._ranks = np.array(pattern["ranks"])
         self._margins = np.array(pattern["margins"], np.float32)
 
-    def ranking(self, sites: Sites, candidates: int) -> Ranking:
+    def ranking(self, metadata: SamplingMetadata, candidates: int) -> Ranking:
         """It depends only on each site's sequence and depth, which the host knows without waiting for the device."""
-        starts = np.array([(sampler.rules.key + sampler.position) % len(self._ranks) for sampler in sites.samplers])
-        places = (starts[sites.owners] + sites.depths) % len(self._ranks)
+        starts = np.array([(sampler.rules.key + sampler.position) % len(self._ranks) for sampler in metadata.samplers])
+        places = (starts[metadata.owners] + metadata.depths) % len(self._ranks)
         ranks = np.arange(candidates)
         tokens = np.where(ranks == self._ranks[places, None], _TOKEN, ranks)
         scores = (ranks > 0) * (-self._margins[places, None] - 0.4 * (ranks - 1))
         return Ranking(tokens, scores)
 
-    def guess(self, backend: Any, logits: Any, sites: Sites, candidates: int, proposing: Proposing | None) -> Guesses:
-        guesses = super().guess(backend, logits, sites, candidates, proposing)
-        guesses.tokens[:], guesses.scores[:] = self.ranking(sites, candidates)
+    def guess(
+        self, backend: Any, logits: Any, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
+    ) -> Guesses:
+        guesses = super().guess(backend, logits, metadata, candidates, proposing)
+        guesses.tokens[:], guesses.scores[:] = self.ranking(metadata, candidates)
         return guesses
 
-    def decide(self, backend: Any, logits: Any, sites: Sites, drafted: Any) -> list[int]:
-        return [_TOKEN for _ in super().decide(backend, logits, sites, drafted)]
+    def decide(self, backend: Any, logits: Any, metadata: SamplingMetadata, drafted: Any) -> list[int]:
+        return [_TOKEN for _ in super().decide(backend, logits, metadata, drafted)]
 
 
 def _draft_runner() -> tuple[Settings, Runner]:
@@ -81,9 +83,9 @@ class RolloutReplayDrafter(RolloutDrafter):
         super().__init__(runner, runner.vocab, MOST_DRAFT_PASS_ROWS, candidates_of(settings))
         self._coupling = self._replay = Replay()
 
-    def _rank(self, logits: Logits, sites: Sites) -> Tensor:
-        super()._rank(logits, sites)  # for the time that it takes
-        ranking = self._replay.ranking(sites, self._candidates)
+    def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:
+        super()._rank(logits, metadata)  # for the time that it takes
+        ranking = self._replay.ranking(metadata, self._candidates)
         pairs = np.stack([ranking.scores, ranking.tokens], 2)
         # The first pair is the choice, which is the best of the ranking that follows it.
         with self._backend.working():

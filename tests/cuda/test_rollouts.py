@@ -12,7 +12,7 @@ from saguaro.launch.drafting import ahead_of, candidates_of
 from saguaro.ops.transfers import Marker
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import Rules
-from saguaro.speculation.messages import Ask, Open, Pace
+from saguaro.speculation.messages import Ask, DraftParams, Open
 from saguaro.theory.trees import Shape
 from tests import tiny
 from tests.families.cases import model_of
@@ -62,8 +62,8 @@ def assert_guesses_are_the_cpus(forest, folder):
             table = runner.pool.table()
             table.reserve(len(text))
             logits = runner.forward([table.span(text, 1)])
-            sites = forest.sites(np.array([node]))
-            expected = SharedNoise().guess(runner.backend, logits, sites, forest.candidates, None)
+            metadata = forest.sampling_metadata(np.array([node]))
+            expected = SharedNoise().guess(runner.backend, logits, metadata, forest.candidates, None)
             assert forest.guesses.tokens[row, 0] == expected.tokens[0, 0]
             np.testing.assert_allclose(forest.guesses.scores[row], expected.scores[0], atol=5e-3)
             checked += 1
@@ -88,14 +88,14 @@ def test_a_rollout_guesses_what_single_steps_would(backend, small, case, tmp_pat
     speculator = ahead(folder, backend, Shape.tree(3, 2), budget=1, rules=rules)
     forest = speculator._proposer.forest
     for hits in [(False, False), (True, False)]:
-        proposals = speculator.propose(asks_after(forest, hits[: len(rules)]), Pace())
+        proposals = speculator.propose(asks_after(forest, hits[: len(rules)]), DraftParams())
         assert [len(proposal.tokens) for proposal in proposals] == [3] * len(rules)
         while speculator.work():
             pass
         assert assert_guesses_are_the_cpus(forest, folder) >= 7 * len(rules)
     for number in range(len(rules)):
         speculator.close(number)
-    assert speculator.status().held_pages == 0
+    assert speculator.poll().held_pages == 0
 
 
 @pytest.mark.parametrize("tree_nodes", [None, 4])
@@ -127,7 +127,7 @@ def test_ahead_the_host_waits_once_however_slow_the_device(backend, small, monke
     for hits in [(False, False), (True, True), (True, False)]:
         asks = asks_after(forest, hits)
         with Waits() as waits:
-            proposals = speculator.propose(asks, Pace(acceptance=0.99))
+            proposals = speculator.propose(asks, DraftParams(acceptance=0.99))
             for _ in range(5):
                 speculator.work()
         assert waits.sides == ["draft"]

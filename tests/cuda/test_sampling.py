@@ -5,8 +5,8 @@ import torch
 
 from saguaro.ops.cpu import CpuBackend
 from saguaro.sampling.grammar import Grammars
+from saguaro.sampling.metadata import SamplingMetadata
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.sites import Sites
 from saguaro.sampling.state import Rules, Sampler
 from tests import tiny
 from tests.rig import TOKENIZER
@@ -30,7 +30,7 @@ OPTIONS = [
 ]
 
 
-def sites():
+def metadata():
     """A root and a child for each option, in one batch."""
     samplers = []
     for key, options in enumerate(OPTIONS):
@@ -40,16 +40,16 @@ def sites():
             sampler.advance(token)
         samplers.append(sampler)
     nodes = np.arange(2 * len(OPTIONS))
-    return Sites(samplers, nodes // 2, nodes % 2, nodes, nodes // 2 * 2, np.full(len(nodes), 65))
+    return SamplingMetadata(samplers, nodes // 2, nodes % 2, nodes, nodes // 2 * 2, np.full(len(nodes), 65))
 
 
 def test_every_option_gives_the_cpus_tokens(backend):
     logits = 2 * torch.randn(2 * len(OPTIONS), tiny.VOCAB, generator=torch.Generator().manual_seed(0))
     logits[:, :70] += 2  # so that the penalties matter
     sides = [(backend, lambda: logits.to(backend.device, copy=True)), (CpuBackend(), lambda: logits.numpy().copy())]
-    ours, theirs = (SharedNoise().decide(on, own(), sites(), {}) for on, own in sides)
+    ours, theirs = (SharedNoise().decide(on, own(), metadata(), {}) for on, own in sides)
     assert ours == theirs
     assert ours[-4:-2] != [7, 7] and ours[-3] == 7  # min_tokens ends between the two rows
-    ours, theirs = (SharedNoise().guess(on, own(), sites(), 4, None) for on, own in sides)
+    ours, theirs = (SharedNoise().guess(on, own(), metadata(), 4, None) for on, own in sides)
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-5)

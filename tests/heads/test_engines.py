@@ -72,7 +72,7 @@ def test_ahead_and_through_a_crash(pair_of, kind, monkeypatch):
             if len(rounds) == 3:
                 os.kill(child.pid, signal.SIGKILL)
             if len(rounds) == 6:
-                wait_for(lambda: engine.speculator.status().state == "ready")
+                wait_for(lambda: engine.speculator.poll().state == "ready")
 
         engine.observers.append(SimpleNamespace(observe=crash_and_come_back))
         assert tiny.ids(llm.generate(PROMPTS, SAMPLED)) == pair.sampled

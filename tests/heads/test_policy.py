@@ -7,7 +7,7 @@ import pytest
 from saguaro.config import Settings
 from saguaro.engine.policy import Policy
 from saguaro.engine.record import Round, SequenceRound
-from saguaro.speculation.messages import Pace
+from saguaro.speculation.messages import DraftParams
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 from saguaro.theory.search import AUTOMATIC, freedom_of
@@ -21,7 +21,7 @@ def budgets(late_share, draft_s, freedom=FREE, rounds=200):
     policy, found = Policy(Costs(Curve({1: 0.02, 64: 0.022}), Curve({1: draft_s, 64: draft_s}))), []
     for _ in range(rounds):
         policy.decide([SimpleNamespace(shape=AUTOMATIC)], freedom)
-        found.append(policy.pace().budget)
+        found.append(policy.draft_params().budget)
         late = {"right_when_late": round(10 * late_share), "right_when_redone": 10} if found[-1] else {}
         policy.observe(Round(0, 0, 0, 0.02, 0.02, 0, [SequenceRound(0, 4, 2, None, False)], [], **late))
     return found
@@ -46,8 +46,8 @@ def test_a_given_budget_is_always_used():
 
 
 class Waiting(Policy):
-    def pace(self):
-        return Pace(budget=0)
+    def draft_params(self):
+        return DraftParams(budget=0)
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])

@@ -24,11 +24,11 @@ from saguaro.speculation.messages import (
     Ask,
     Close,
     Closed,
+    DraftParams,
     DraftStep,
     Failed,
     FromSpeculator,
     Open,
-    Pace,
     Propose,
     Ready,
     Reply,
@@ -176,7 +176,7 @@ def test_fuzzed_conversations(monkeypatch):
         tokens = tiny.ids(rig.generate(PROMPTS, PARAMS))
         # With rejection, the tokens depend on the draft. Only their distribution does not.
         assert list(map(len, tokens)) == [9, 9] if is_rejection else tokens == expected
-        assert rig.engine.speculator.status().held_pages >= 0
+        assert rig.engine.speculator.poll().held_pages >= 0
         return kind_of(refusals[0]) if refusals else "accepted"
 
     results = fuzz(trial, 120)
@@ -211,14 +211,14 @@ def hello_of(model):
 def session(state_bytes):
     """Every round's outcome is a bonus token alone, which suits any proposal. A head is also given states."""
     rules = Rules(1, 1.0, 4, 0.9, 0.01, 0.5, 0.5, 1.1, {2: 1.0}, (tiny.EOS,), 5)
-    pace = Pace({1: 0.01, 8: 0.02}, {1: 0.001, 8: 0.002}, {1: 0.001}, 0.001, 100.0)
+    params = DraftParams({1: 0.01, 8: 0.02}, {1: 0.001, 8: 0.002}, {1: 0.001}, 0.001, 100.0)
     states = [States(0, 0, bytes(3 * state_bytes)), States(1, 0, bytes(2 * state_bytes))] if state_bytes else []
     return [
         Open(0, [1, 2, 3], [], rules, Shape.tree(6, 3, fixed_depth=False, fixed_size=False)),
         Open(1, [4], [64], Rules(grammar="start: /[a-z]+/"), Shape.chain(3)),
-        Propose(1, [Ask(0, [7], 6, 3), Ask(1, [65], 3, 3)], pace, 2, states),
+        Propose(1, [Ask(0, [7], 6, 3), Ask(1, [65], 3, 3)], params, 2, states),
         Close(1),
-        Propose(2, [Ask(0, [8], 6, 3)], pace, 1, [States(0, 3, bytes(state_bytes))] if state_bytes else []),
+        Propose(2, [Ask(0, [8], 6, 3)], params, 1, [States(0, 3, bytes(state_bytes))] if state_bytes else []),
         Close(0),
     ]
 

@@ -134,8 +134,8 @@ def test_a_stuck_grammar_holds_up_nobody_and_stops_with_its_request(target, draf
 def test_late_masks_do_not_change_the_text(self_drafted, plain, monkeypatch):
     params = [replace(LETTERS, seed=seed, max_tokens=30, logprobs=1, frequency_penalty=1) for seed in range(3)]
     expected = [result.outputs for result in plain.generate(["a"] * 3, params)]
-    rng, is_ready = random.Random(0), Guide.is_ready
-    monkeypatch.setattr(Guide, "is_ready", lambda guide: is_ready(guide) and rng.random() < 0.6)
+    rng, wait_for_mask = random.Random(0), Guide.wait_for_mask
+    monkeypatch.setattr(Guide, "wait_for_mask", lambda guide: wait_for_mask(guide) and rng.random() < 0.6)
     results = self_drafted.generate(["a"] * 3, params)
     assert [result.outputs for result in results] == expected
     assert any(0 < result.stats.accepted_tokens < result.stats.drafted_tokens for result in results)

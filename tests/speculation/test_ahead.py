@@ -15,7 +15,7 @@ from saguaro.launch.drafting import CANDIDATES, ahead_of
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import Rules
 from saguaro.speculation.inline import InlineSpeculator
-from saguaro.speculation.messages import Ask, Open, Pace
+from saguaro.speculation.messages import Ask, DraftParams, Open
 from saguaro.speculation.proposer import Proposer
 from saguaro.theory.trees import Shape
 from tests.rig import TableRunner, logits_after
@@ -50,7 +50,7 @@ def start(backup="draft", sequences=1, **options):
     for sequence in range(sequences):
         ahead.open(Open(sequence, [1, 2], [], Rules(), Shape.chain(K)))
     ahead.plan()
-    sent = ahead.propose([ask(sequence, ranked([1, 2])[:1]) for sequence in range(sequences)], Pace())[0].tokens
+    sent = ahead.propose([ask(sequence, ranked([1, 2])[:1]) for sequence in range(sequences)], DraftParams())[0].tokens
     ahead.plan()
     runner.passes.clear()
     return ahead, runner, [1, 2, ranked([1, 2])[0]], sent
@@ -63,7 +63,7 @@ def test_a_hit_finishes_only_its_own_branch_and_keeps_its_kv(steps, accepted):
     for _ in range(steps):
         ahead.work()
     verified = [*sent[:accepted], ranked(history + sent[:accepted])[accepted < K]]
-    [proposal] = ahead.propose([ask(0, verified)], Pace())
+    [proposal] = ahead.propose([ask(0, verified)], DraftParams())
     ahead.plan()
     assert (proposal.hit, proposal.tokens) == (True, fresh_draft(history + verified))
     assert runner.passes == [B] * steps + [1] * (K - steps) + [1]
@@ -74,14 +74,14 @@ def test_a_miss_drops_everything_and_drafts_afresh(accepted):
     ahead, runner, history, sent = start()
     ahead.work()
     verified = [*sent[:accepted], ranked(history + sent[:accepted])[-1]]
-    [proposal] = ahead.propose([ask(0, verified)], Pace())
+    [proposal] = ahead.propose([ask(0, verified)], DraftParams())
     assert (proposal.hit, proposal.tokens) == (False, fresh_draft(history + verified))
     assert runner.passes == [B] + [1] * K
 
 
 def test_without_interruption_every_branch_is_finished():
     ahead, runner, history, _ = start(interrupt_drafting=False)
-    ahead.propose([ask(0, [ranked(history)[1]])], Pace())
+    ahead.propose([ask(0, [ranked(history)[1]])], DraftParams())
     assert runner.passes == [B] * K
 
 
@@ -91,14 +91,14 @@ def test_a_miss_stalls_nobody_under_a_fast_backup(backup, length):
     while ahead.work():
         pass
     runner.passes.clear()
-    hit, miss = ahead.propose([ask(0, [ranked(history)[1]]), ask(1, [ranked(history)[-1]])], Pace())
+    hit, miss = ahead.propose([ask(0, [ranked(history)[1]]), ask(1, [ranked(history)[-1]])], DraftParams())
     assert (len(hit.tokens), len(miss.tokens), miss.from_backup, runner.passes) == (K, length, True, [])
 
 
 @pytest.mark.parametrize("backup", ["draft", "ngram"])
 def test_the_policy_chooses_the_backup(backup):
     ahead, runner, history, _ = start("auto")
-    [proposal] = ahead.propose([ask(0, [ranked(history)[-1]])], Pace(backup=backup))
+    [proposal] = ahead.propose([ask(0, [ranked(history)[-1]])], DraftParams(backup=backup))
     assert (proposal.from_backup, runner.passes) == ((True, []) if backup == "ngram" else (False, [1] * K))
 
 
@@ -107,7 +107,7 @@ def test_no_draft_pass_exceeds_the_limit_on_rows():
     ahead.open(Open(9, [1] * 30, [], Rules(), Shape.chain(K)))
     while ahead.work():
         pass
-    [proposal] = ahead.propose([ask(4, [ranked(history)[1]])], Pace())
+    [proposal] = ahead.propose([ask(4, [ranked(history)[1]])], DraftParams())
     assert (max(runner.passes), proposal.tokens) == (3, fresh_draft([*history, ranked(history)[1]]))
 
 
@@ -124,7 +124,7 @@ def test_a_tree_that_was_drafted_ahead_is_the_one_drafted_in_turns(seed):
     for _ in range(12):
         for _ in range(rng.randrange(6)):
             ahead.work()
-        [ours], [theirs] = (one.propose([ask(0, verified, 7)], Pace()) for one in (ahead, inline))
+        [ours], [theirs] = (one.propose([ask(0, verified, 7)], DraftParams()) for one in (ahead, inline))
         assert (len(ours.tokens), ours.tokens, ours.parents) == (7, theirs.tokens, theirs.parents)
         chosen = [rng.randrange(VOCAB) for _ in range(8)]
         verified, hits = [chosen[place + 1] for place in (-1, *ours.walk(chosen))], hits + bool(ours.hit)
@@ -134,7 +134,7 @@ def test_a_tree_that_was_drafted_ahead_is_the_one_drafted_in_turns(seed):
 def test_the_cache_holds_the_likeliest_outcomes_of_a_tree():
     ahead = speculator(TableRunner(PagePool(999, 4), VOCAB), fan_out="probability", cache_budget=10)
     ahead.open(Open(0, [1, 2], [], Rules(), Shape.tree(7, K)))
-    ahead.propose([ask(0, [3], 7)], Pace())
+    ahead.propose([ask(0, [3], 7)], DraftParams())
     ahead.plan()
     forest = ahead._proposer.forest
     nodes, proposed = forest.nodes, forest.proposed()
@@ -170,8 +170,8 @@ def test_the_drafts_cache_does_not_drift_through_rejections_or_into_shared_pages
         verified = [*sent[:accepted], rng.choice([t for t in range(VOCAB) if [t] != sent[accepted : accepted + 1]])]
         # Another sequence starts with what was proposed, and must not find the pages that are about to change.
         ahead.open(Open(1, other := history + sent + [0], [], Rules(), Shape.chain(K)))
-        sent = ahead.propose([ask(0, verified)], Pace())[0].tokens
+        sent = ahead.propose([ask(0, verified)], DraftParams())[0].tokens
         history = history + verified
         assert sent == fresh_draft(history)
-        assert ahead.propose([ask(1, [3])], Pace())[0].tokens == fresh_draft([*other, 3])
+        assert ahead.propose([ask(1, [3])], DraftParams())[0].tokens == fresh_draft([*other, 3])
         ahead.close(1)

@@ -18,7 +18,7 @@ from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import Rules
 from saguaro.speculation.inline import InlineSpeculator
-from saguaro.speculation.messages import Ask, DraftStep, Open, Pace
+from saguaro.speculation.messages import Ask, DraftParams, DraftStep, Open
 from saguaro.speculation.proposer import Proposer
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
@@ -46,8 +46,8 @@ def proposal(drafter, shape, prices, step_price=0.0):
     speculator = InlineSpeculator(Proposer(drafter, 8), 99)
     speculator.open(Open(0, [1], [], Rules(), shape))
     verify_s = {1 + rows: 1 + sum((prices + prices[-1:] * 99)[:rows]) for rows in range(99)}
-    pace = Pace(verify_s, {1: step_price}, tokens_per_s=1.0)
-    return speculator.propose([Ask(0, [1], shape.nodes, shape.depth)], pace, 1)[0]
+    params = DraftParams(verify_s, {1: step_price}, tokens_per_s=1.0)
+    return speculator.propose([Ask(0, [1], shape.nodes, shape.depth)], params, 1)[0]
 
 
 def length(gaps, prices, q=None, fixed=False, step_price=0.0):
@@ -135,21 +135,21 @@ def test_a_paused_draft_leaves_its_rows_to_prompts():
 def test_the_probes_curve_follows_the_machine():
     policy = Policy(PROBED)
     simulate(policy, 1, 50, accepted=1)
-    assert policy.pace().verify_s == pytest.approx(CURVE.scaled(1.5).points)
+    assert policy.draft_params().verify_s == pytest.approx(CURVE.scaled(1.5).points)
 
 
 def run_ahead(policy, rounds, verify_s, step_s, batch=1, stall_s=0.0):
-    """Rounds of ssd at a lookahead of 3, whose steps all finish, however late. Returns each round's pace."""
-    running, paces = [Running(number, Shape.chain(3)) for number in range(batch)], []
+    """Rounds of ssd at a lookahead of 3, whose steps all finish, however late. Returns each round's params."""
+    running, history = [Running(number, Shape.chain(3)) for number in range(batch)], []
     for index in range(rounds):
         policy.decide(running, Freedom("ssd"))
-        paces.append(pace := policy.pace())
-        rows = batch * pace.budget
+        history.append(params := policy.draft_params())
+        rows = batch * params.budget
         steps = [DraftStep("plan", batch, -9, step_s(batch) - 9), *[DraftStep("ahead", rows, -9, step_s(rows) - 9)] * 3]
         steps += [DraftStep("draft", 1, -9, stall_s - 9)] * (stall_s > 0)
         each = [SequenceRound(s.number, 3, 2, (index + s.number) % 9 > 0, False) for s in running]
-        policy.observe(Round(0, 0, 0, verify_s, verify_s, 0, each, steps, tested=4, right=3, budget=pace.budget))
-    return paces
+        policy.observe(Round(0, 0, 0, verify_s, verify_s, 0, each, steps, tested=4, right=3, budget=params.budget))
+    return history
 
 
 @pytest.mark.parametrize("verify_s", [0.1, 0.2, 0.4])
@@ -157,14 +157,14 @@ def test_the_budget_settles_where_the_work_fits(verify_s):
     def step_s(rows):
         return 0.008 + 0.002 * rows
 
-    for pace in run_ahead(Policy(), 200, verify_s, step_s)[50:]:
-        assert 0.4 * verify_s < step_s(1) + 3 * step_s(pace.budget) <= 0.8 * verify_s
+    for params in run_ahead(Policy(), 200, verify_s, step_s)[50:]:
+        assert 0.4 * verify_s < step_s(1) + 3 * step_s(params.budget) <= 0.8 * verify_s
 
 
 def test_one_stall_does_not_decide_the_backup():
     policy, quick = Policy(), Curve({1: 0.002, 99: 0.01})
     run_ahead(policy, 1, 0.2, quick, batch=2, stall_s=5.0)
-    assert {pace.backup for pace in run_ahead(policy, 60, 0.2, quick, batch=2)[10:]} == {"draft"}
+    assert {params.backup for params in run_ahead(policy, 60, 0.2, quick, batch=2)[10:]} == {"draft"}
     assert run_ahead(Policy(), 60, 0.2, Curve({1: 0.045}), batch=8)[-1].backup == "ngram"
 
 
@@ -186,9 +186,9 @@ def test_the_model_rests_while_the_text_repeats():
     runner = TableRunner(PagePool(99, 4), 8)
     speculator = InlineSpeculator(Proposer(ShortcutDrafter(runner, SharedNoise(), 8, 99), 8), 99)
     speculator.open(Open(0, [1, 2, 3] * 3, [], Rules(), Shape.chain(4)))
-    assert speculator.propose([Ask(0, [1], 4, 4)], Pace())[0].tokens == [2, 3, 1, 2]
+    assert speculator.propose([Ask(0, [1], 4, 4)], DraftParams())[0].tokens == [2, 3, 1, 2]
     assert runner.passes == []
-    [token] = speculator.propose([Ask(0, [2, 3, 7], 1, 1)], Pace())[0].tokens
+    [token] = speculator.propose([Ask(0, [2, 3, 7], 1, 1)], DraftParams())[0].tokens
     assert (token, runner.passes) == (logits_after(bytes([1, 2, 3] * 4 + [7]), 8).argmax(), [13])
 
 
@@ -201,6 +201,6 @@ def test_the_model_skims_a_long_prompt(length, skipped):
     text = prompt[:128] + prompt[128 + skipped :]
     for verified in (7, 9):
         text.append(verified)
-        [token] = speculator.propose([Ask(0, [verified], 1, 1)], Pace())[0].tokens
+        [token] = speculator.propose([Ask(0, [verified], 1, 1)], DraftParams())[0].tokens
         assert token == logits_after(bytes(text), 200).argmax()
     assert sum(runner.passes) == len(text)

@@ -7,7 +7,7 @@ import numpy as np
 from saguaro.arrays import Floats, Ints
 from saguaro.drafters.drafter import Adoption, NodeDrafter
 from saguaro.drafters.forest import DraftSequence, Forest, states_of
-from saguaro.drafters.paged import draw_guesses, gathered
+from saguaro.drafters.paged import draw_guesses, merge_guesses
 from saguaro.drafters.received import ReceivedStates
 from saguaro.runtime.heads import AssistantRunner
 from saguaro.sampling.coupling import Coupling, Guesses
@@ -46,7 +46,7 @@ class AssistantDrafter(NodeDrafter):
         logits, outputs = self._runner.step(forest.nodes.token[running].tolist(), np.stack(inputs), contexts)
         self._outputs.update(zip(running.tolist(), outputs, strict=True))
         found = draw_guesses(self._coupling, self._runner.backend, logits, forest, running, proposing)
-        return gathered([found], has_input, forest.candidates)
+        return merge_guesses([found], has_input, forest.candidates)
 
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
         self._outputs.clear()

@@ -15,8 +15,10 @@ class RandomDrafter(NodeDrafter):
         self._vocab = vocab
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        sites, levels = forest.sites(nodes), forest.nodes.level[nodes].tolist()
-        bits = [derive(sites.key(row, Stream.DRAFT), sites.position(row) - level) for row, level in enumerate(levels)]
+        metadata, levels = forest.sampling_metadata(nodes), forest.nodes.level[nodes].tolist()
+        bits = [
+            derive(metadata.key(row, Stream.DRAFT), metadata.position(row) - level) for row, level in enumerate(levels)
+        ]
         return lone_guesses(forest, [number % self._vocab for number in bits])
 
 

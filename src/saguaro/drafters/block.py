@@ -13,7 +13,7 @@ import numpy as np
 from saguaro.arrays import Floats, Ints
 from saguaro.drafters.drafter import Adoption
 from saguaro.drafters.forest import DraftSequence, Forest, states_of
-from saguaro.drafters.paged import PagedDrafter, Read, draw_guesses, gathered, table_of
+from saguaro.drafters.paged import PagedDrafter, Read, draw_guesses, merge_guesses, table_of
 from saguaro.drafters.received import ReceivedStates
 from saguaro.kv.batch import Batch, Block
 from saguaro.runtime.heads import BlockRunner
@@ -76,7 +76,7 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
                 rows.append((drafted, level))
                 has_row[index] = True
         parts = [self._pick(forest, nodes[has_row], rows, proposing)] if rows else []
-        return gathered(parts, has_row, forest.candidates)
+        return merge_guesses(parts, has_row, forest.candidates)
 
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
         for owner, _ in adoptions:
@@ -84,7 +84,7 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
             before, now = self._blocks[sequence], Blocks(len(sequence.tokens))
             adopted = before.by_outcome.get(tuple(sequence.tokens[before.verified :]))
             if adopted is None or adopted.is_late:
-                forest.redo(owner)
+                forest.discard_late_work(owner)
             else:
                 now.by_outcome[()] = adopted
             self._blocks[sequence] = now
@@ -136,7 +136,7 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
             backlog = self.backlog(sequence)
             if backlog + sum(len(span.tokens) for _, span in reads) > self._most_rows:
                 self.catch_up(sequence, backlog)
-            elif backlog and self._has_room(sequence):
+            elif backlog and self._reserve_readable(sequence):
                 reads.append(self._read_of(sequence, backlog))
         if reads:
             self._runner.run(self._batch_of(reads))

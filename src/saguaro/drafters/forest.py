@@ -21,7 +21,7 @@ from saguaro.drafters.received import ReceivedStates
 from saguaro.kv.table import PageTable
 from saguaro.kv.trees import lineage
 from saguaro.sampling.coupling import Guesses
-from saguaro.sampling.sites import Sites
+from saguaro.sampling.metadata import SamplingMetadata
 from saguaro.sampling.state import Sampler
 from saguaro.theory.trees import Shape
 
@@ -139,7 +139,7 @@ class Forest:
         nodes.weight[adopted] = 0
         self._keep(np.concatenate([np.flatnonzero(~is_replaced[nodes.owner]), adopted]))
 
-    def redo(self, owner: int) -> None:
+    def discard_late_work(self, owner: int) -> None:
         """Forgets what a head made of a sequence's proposal without the target's states, so that it runs again."""
         nodes = self.nodes
         own = np.flatnonzero(nodes.owner == owner)
@@ -147,7 +147,7 @@ class Forest:
         self.sequences[owner].late_choices = choices[nodes.guess[own]].tolist()
         nodes.slot[own] = nodes.guess[own] = -1
 
-    def reopen_barren(self, starts: Ints) -> None:
+    def retry_empty_guesses(self, starts: Ints) -> None:
         """Branches for which a head had no guess on late states can be tried again, now that the target's have come."""
         expanded = starts[self.nodes.guess[starts] >= 0]
         barren = expanded[self.guesses.tokens[self.nodes.guess[expanded], 0] < 0]
@@ -176,10 +176,10 @@ class Forest:
             node = self.nodes.parent[node]
         return tokens[::-1]
 
-    def sites(self, nodes: Ints) -> Sites:
+    def sampling_metadata(self, nodes: Ints) -> SamplingMetadata:
         samplers = [sequence.sampler for sequence in self.sequences]
         owner, depth = self.nodes.owner[nodes], self.nodes.depth[nodes]
-        return Sites(samplers, owner, depth, nodes, self.nodes.parent, self.nodes.token)
+        return SamplingMetadata(samplers, owner, depth, nodes, self.nodes.parent, self.nodes.token)
 
     def _keep(self, kept: Ints) -> None:
         """Drops all other nodes, and the guesses that only they used."""

@@ -56,7 +56,7 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
             kept.append(Adoption(owner, np.where(self._ran_true(np.array(slots)), slots, -1).tolist()))
             root_slot = forest.nodes.slot[forest.roots[[owner]]]
             if not self._ran_true(root_slot).all():
-                forest.redo(owner)
+                forest.discard_late_work(owner)
         super().adopt(forest, kept)
 
     def _readable(self, sequence: DraftSequence) -> int:

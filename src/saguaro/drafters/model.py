@@ -7,7 +7,7 @@ import numpy as np
 from saguaro.arrays import Ints
 from saguaro.drafters.drafter import Adoption
 from saguaro.drafters.forest import DraftSequence, Forest
-from saguaro.drafters.paged import AnyRunner, PagedDrafter, Read, draw_guesses, gathered, table_of
+from saguaro.drafters.paged import AnyRunner, PagedDrafter, Read, draw_guesses, merge_guesses, table_of
 from saguaro.kv.batch import Batch, BranchRows
 from saguaro.ops.backend import Logits
 from saguaro.sampling.coupling import Guesses
@@ -18,7 +18,7 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
 
     def close(self, forest: Forest, sequence: DraftSequence) -> None:
         super().close(forest, sequence)
-        self._free_scratch(forest)
+        self._shrink_scratch(forest)
 
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
         """Commits as much of each accepted path as has run. The proposal keeps its slots, so a hit repeats no work."""
@@ -33,23 +33,23 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         self._runner.commit(paths)
         for owner, _ in adoptions:
             self._publish(forest.sequences[owner])
-        self._free_scratch(forest)
+        self._shrink_scratch(forest)
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        batch, reads, running = self._next_pass(forest, nodes)
+        batch, reads, running = self._prepare_pass(forest, nodes)
         parts = list(self._run(forest, batch, running, proposing))
         self._commit_reads(reads)
         # The nodes that found no room get no guess.
         has_run = np.ones(len(nodes), np.bool_) if len(running) == len(nodes) else np.isin(nodes, running)
-        return gathered(parts, has_run, forest.candidates)
+        return merge_guesses(parts, has_run, forest.candidates)
 
-    def _next_pass(self, forest: Forest, nodes: Ints) -> tuple[Batch, list[Read], Ints]:
+    def _prepare_pass(self, forest: Forest, nodes: Ints) -> tuple[Batch, list[Read], Ints]:
         """The rows for these nodes, the verified tokens that run with them, and the nodes that found room."""
-        reads, fits = self._due_reads(forest, nodes)
+        reads, fits = self._prepare_reads(forest, nodes)
         lengths = np.array([sequence.abridged_length for sequence in forest.sequences])
         fits &= lengths[forest.nodes.owner[nodes]] + forest.nodes.depth[nodes] < self._runner.max_positions
         batch = self._batch_of(reads)
-        rows, is_wanted = self._deal_slots(forest, nodes[fits])
+        rows, is_wanted = self._assign_slots(forest, nodes[fits])
         if len(rows):
             batch = self._with_nodes(batch, forest, rows, is_wanted.nonzero()[0])
         return batch, reads, rows[is_wanted]
@@ -74,7 +74,7 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         """Runs one pass, whose output rows are the nodes in these slots."""
         return self._runner.run(batch)[:, : self._vocab]
 
-    def _deal_slots(self, forest: Forest, wanted: Ints) -> tuple[Ints, np.ndarray]:
+    def _assign_slots(self, forest: Forest, wanted: Ints) -> tuple[Ints, np.ndarray]:
         """The nodes to run, and which of them were wanted. The others are ancestors that another drafter made."""
         nodes, rows = forest.nodes, wanted
         is_wanted = np.ones(len(rows), np.bool_)
@@ -86,24 +86,24 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
             is_wanted = is_among[rows]
         lacking = rows[nodes.slot[rows] < 0]
         # Parents come first, so if the slots run out, no node gets one before its ancestors.
-        free = self._free_slots(forest, len(lacking))
+        free = self._reserve_slots(forest, len(lacking))
         nodes.slot[lacking[: len(free)]] = free
         has_slot = nodes.slot[rows] >= 0
         return rows[has_slot], is_wanted[has_slot]
 
-    def _held_slots(self, forest: Forest) -> Ints:
+    def _sweep_slots(self, forest: Forest) -> Ints:
         return forest.nodes.slot
 
-    def _free_slots(self, forest: Forest, count: int) -> Ints:
+    def _reserve_slots(self, forest: Forest, count: int) -> Ints:
         is_free = np.ones(self._scratch.capacity + count + 1, np.bool_)
-        is_free[self._held_slots(forest)] = False  # -1 marks the last entry, which is spare
+        is_free[self._sweep_slots(forest)] = False  # -1 marks the last entry, which is spare
         free = is_free[: min(self._scratch.reach, self._runner.pool.scratch_tokens)].nonzero()[0][:count]
         if len(free):
             self._scratch.reserve(int(free[-1]) + 1)
         return free
 
-    def _free_scratch(self, forest: Forest) -> None:
-        self._scratch.shrink(int(self._held_slots(forest).max(initial=-1)) + 1)
+    def _shrink_scratch(self, forest: Forest) -> None:
+        self._scratch.shrink(int(self._sweep_slots(forest).max(initial=-1)) + 1)
 
     def _with_nodes(self, batch: Batch, forest: Forest, rows: Ints, outputs: Ints) -> Batch:
         slots = forest.nodes.slot[forest.lineage(rows)]

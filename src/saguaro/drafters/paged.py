@@ -45,7 +45,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         return max(0, self._readable(sequence) - table_of(sequence).length)
 
     def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
-        if not self._has_room(sequence):
+        if not self._reserve_readable(sequence):
             return False
         for done in range(0, tokens, self._most_rows):
             reads = [self._read_of(sequence, min(self._most_rows, tokens - done))]
@@ -65,11 +65,11 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         """A number for each position, such that texts with equal numbers have equal pages."""
         return self._text(sequence)
 
-    def _has_room(self, sequence: DraftSequence) -> bool:
+    def _reserve_readable(self, sequence: DraftSequence) -> bool:
         length = self._readable(sequence)
         return length + 1 < self._runner.max_positions and table_of(sequence).reserve(length)
 
-    def _due_reads(self, forest: Forest, nodes: Ints) -> tuple[list[Read], Flags]:
+    def _prepare_reads(self, forest: Forest, nodes: Ints) -> tuple[list[Read], Flags]:
         """The few verified tokens that run in one pass with these nodes, and which nodes' sequences have room."""
         owners = forest.nodes.owner[nodes]
         reads: list[Read] = []
@@ -77,7 +77,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         for owner in set(owners.tolist()):
             sequence = forest.sequences[owner]
             backlog = self.backlog(sequence)
-            if not self._has_room(sequence):
+            if not self._reserve_readable(sequence):
                 has_room &= owners != owner
             elif backlog + sum(len(span.tokens) for _, span in reads) > self._most_rows:
                 self.catch_up(sequence, backlog)
@@ -115,10 +115,12 @@ def draw_guesses(
 ) -> Guesses:
     """From a row of logits over the target's vocabulary for each node."""
     settled = Proposing(forest.nodes.level[nodes], [sequence.fan_outs for sequence in forest.sequences])
-    return coupling.guess(backend, logits, forest.sites(nodes), forest.candidates, settled if proposing else None)
+    return coupling.guess(
+        backend, logits, forest.sampling_metadata(nodes), forest.candidates, settled if proposing else None
+    )
 
 
-def gathered(parts: Iterable[Guesses], has_guess: Flags, candidates: int) -> Guesses:
+def merge_guesses(parts: Iterable[Guesses], has_guess: Flags, candidates: int) -> Guesses:
     """The parts' guesses in the marked rows, in order, and none in the others."""
     parts = list(parts)
     found = parts[0] if len(parts) == 1 else stacked(Guesses.none(0, candidates), *parts)

@@ -24,8 +24,8 @@ from saguaro.ops.cuda.beam import Beam
 from saguaro.ops.cuda.draw import as_ranking
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.metadata import SamplingMetadata, process_logits
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.sites import Sites, prepare
 
 
 class Step(NamedTuple):
@@ -38,8 +38,8 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LaneSites(Sites):
-    """Sites below the nodes that it names, by tokens that only the device knows."""
+class LaneMetadata(SamplingMetadata):
+    """SamplingMetadata below the nodes that it names, by tokens that only the device knows."""
 
     whole_paths: Tensor
 
@@ -65,13 +65,13 @@ class RolloutDrafter(ModelDrafter[Runner]):
     def roll_out(self, forest: Forest, starts: Ints, steps: int, lanes: int) -> list[int]:
         """Launches a step for these starts of branches, and up to `steps` more. Returns the rows of each."""
         starts = starts[forest.nodes.owner[starts].argsort(kind="stable")][: self._most_rows]
-        batch, reads, starts = self._next_pass(forest, starts)
+        batch, reads, starts = self._prepare_pass(forest, starts)
         ranked, done = [], 0
         for part in batch.split(self._most_rows):
             logits, own = self._runner.run(part), starts[done : done + len(part.outputs)]
             done += len(own)
             if len(own):
-                ranked.append(self._rank(logits, forest.sites(own)))
+                ranked.append(self._rank(logits, forest.sampling_metadata(own)))
         self._commit_reads(reads)
         if not len(starts):
             return []
@@ -128,11 +128,11 @@ class RolloutDrafter(ModelDrafter[Runner]):
             guesses.tokens[~is_rolled], guesses.scores[~is_rolled] = others.tokens, others.scores
         return guesses
 
-    def _held_slots(self, forest: Forest) -> Ints:
+    def _sweep_slots(self, forest: Forest) -> Ints:
         return np.concatenate([forest.nodes.slot, self._rolled.keep_branches(forest.nodes.slot)])
 
-    def _free_slots(self, forest: Forest, count: int) -> Ints:
-        free = super()._free_slots(forest, count)
+    def _reserve_slots(self, forest: Forest, count: int) -> Ints:
+        free = super()._reserve_slots(forest, count)
         self._rolled.cover(self._scratch.capacity)
         return free
 
@@ -143,7 +143,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
         last_position = int((lengths[nodes.owner[starts]] + nodes.depth[starts]).max())
         steps = max(0, min(steps, self._runner.max_positions - 1 - last_position))
         lanes = min(lanes, self._most_rows // len(starts))
-        free = self._free_slots(forest, steps * len(starts) * lanes)
+        free = self._reserve_slots(forest, steps * len(starts) * lanes)
         lanes = max(1, len(free) // max(1, steps * len(starts)))
         rows = len(starts) * lanes
         steps = len(free) // rows
@@ -152,10 +152,10 @@ class RolloutDrafter(ModelDrafter[Runner]):
     def _run_lanes(self, forest: Forest, starts: Ints, slots: Ints) -> None:
         lanes = slots.shape[1] // len(starts)
         above = starts.repeat(lanes)  # the start of each lane's branch
-        sites = forest.sites(above)
+        metadata = forest.sampling_metadata(above)
         with self._backend.working():
             beam = Beam(len(starts), lanes, self._backend.device)
-            paths_above = transfers.upload(sites.paths, self._backend.device)
+            paths_above = transfers.upload(metadata.paths, self._backend.device)
         for level in range(1, len(slots) + 1):
             before = self._unread[-1]
             with self._backend.working():
@@ -167,13 +167,16 @@ class RolloutDrafter(ModelDrafter[Runner]):
             rows = self._branch_rows(forest, above, straight, np.arange(len(above)))
             batch = self._batch_of([]).with_branches(rows._replace(depths=rows.depths + level))
             logits = self._runner.run(batch._replace(chosen=chosen))
-            depths = sites.depths + level
+            depths = metadata.depths + level
             ranked = self._rank(
-                logits, LaneSites(sites.samplers, sites.owners, depths, above, sites.parents, sites.tokens, paths)
+                logits,
+                LaneMetadata(
+                    metadata.samplers, metadata.owners, depths, above, metadata.parents, metadata.tokens, paths
+                ),
             )
             self._rolled.claim(slots[level - 1], forest.nodes.slot[above], len(slots) - level)
             self._unread.append(Step(slots[level - 1], before.slots, edges, ranked))
 
-    def _rank(self, logits: Logits, sites: Sites) -> Tensor:
+    def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:
         logits = logits[:, : self._vocab]
-        return self._backend.choose_and_rank(logits, prepare(self._backend, logits, sites), self._candidates)
+        return self._backend.choose_and_rank(logits, process_logits(self._backend, logits, metadata), self._candidates)

@@ -16,7 +16,7 @@ import numpy as np
 from saguaro.arrays import Ints, stacked, taken
 from saguaro.drafters.drafter import Adoption
 from saguaro.drafters.forest import DraftSequence, Forest
-from saguaro.drafters.paged import PagedDrafter, draw_guesses, gathered, table_of
+from saguaro.drafters.paged import PagedDrafter, draw_guesses, merge_guesses, table_of
 from saguaro.kv.batch import Batch, BranchRows
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling, Guesses
@@ -62,18 +62,18 @@ class TranslatingDrafter(PagedDrafter[Runner]):
     def close(self, forest: Forest, sequence: DraftSequence) -> None:
         super().close(forest, sequence)
         del self._readings[sequence]
-        self._free_scratch()
+        self._shrink_scratch()
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        reads, has_run = self._due_reads(forest, nodes)
-        free_slots = self._free_slots()
+        reads, has_run = self._prepare_reads(forest, nodes)
+        free_slots = self._reserve_slots()
         rows: dict[Row, int] = {}  # to their places in the pass
         outputs = []
         for index in np.flatnonzero(has_run).tolist():
             owner = int(forest.nodes.owner[nodes[index]])
             reading = self._readings[forest.sequences[owner]]
             tail = self._tail(reading, tuple(forest.path(nodes[index])))
-            has_run[index] = self._deal_slots(reading, Row(owner, tail), free_slots, rows)
+            has_run[index] = self._assign_slots(reading, Row(owner, tail), free_slots, rows)
             if has_run[index]:
                 outputs.append(rows[Row(owner, tail)])
         batch = self._batch_of(reads)
@@ -81,14 +81,14 @@ class TranslatingDrafter(PagedDrafter[Runner]):
             batch = batch.with_branches(self._branch_rows(forest, list(rows), np.array(outputs, np.int64)))
         parts = list(self._run(forest, batch, nodes[has_run], proposing))
         self._commit_reads(reads)
-        return gathered(parts, has_run, forest.candidates)
+        return merge_guesses(parts, has_run, forest.candidates)
 
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
         sequences = [forest.sequences[owner] for owner, _ in adoptions]
         self._runner.commit([(table_of(sequence), self._advance(sequence)) for sequence in sequences])
         for sequence in sequences:
             self._publish(sequence)
-        self._free_scratch()
+        self._shrink_scratch()
 
     def _text(self, sequence: DraftSequence) -> list[int]:
         return self._readings[sequence].settled
@@ -121,7 +121,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
             reading.tails[path] = tuple(self._translation.encode([*reading.open_tokens, *path]))
         return reading.tails[path]
 
-    def _deal_slots(self, reading: Reading, wanted: Row, free_slots: Iterator[int], rows: dict[Row, int]) -> bool:
+    def _assign_slots(self, reading: Reading, wanted: Row, free_slots: Iterator[int], rows: dict[Row, int]) -> bool:
         """Adds the rows that a tail's logits need, and says whether there was room for them."""
         if not 0 < len(wanted.tail) < self._runner.max_positions - len(reading.settled):
             return False
@@ -134,7 +134,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         rows.setdefault(wanted, len(rows))
         return True
 
-    def _free_slots(self) -> Iterator[int]:
+    def _reserve_slots(self) -> Iterator[int]:
         """Each has been reserved by the time that it comes."""
         in_use = {slot for reading in self._readings.values() for slot in reading.slots.values()}
         for slot in range(min(self._scratch.reach, self._runner.pool.scratch_tokens)):
@@ -142,7 +142,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
                 self._scratch.reserve(slot + 1)
                 yield slot
 
-    def _free_scratch(self) -> None:
+    def _shrink_scratch(self) -> None:
         slots = (slot for reading in self._readings.values() for slot in reading.slots.values())
         self._scratch.shrink(max(slots, default=-1) + 1)
 

@@ -57,9 +57,9 @@ class Engine:
         asked = [sequence for sequence in plan.rooms if sequence in self._speculating]
         asks = [Ask(s.number, s.tokens[s.reported :], plan.rooms[s], s.depth_left()) for s in asked]
         prefill_rows = sum(plan.chunks.values())
-        pace = self._policy.pace()
+        params = self._policy.draft_params()
         asked_s = time.perf_counter()
-        proposals = dict(zip(asked, self.speculator.propose(asks, pace, len(plan.rooms) + prefill_rows), strict=True))
+        proposals = dict(zip(asked, self.speculator.propose(asks, params, len(plan.rooms) + prefill_rows), strict=True))
         proposed_s = time.perf_counter()
 
         works = [Work(s, len(s.tokens), proposals.get(s, Proposal())) for s in plan.rooms]
@@ -73,7 +73,7 @@ class Engine:
         if kept := self.verifier.runner.kept_states:
             self.speculator.give_states(due_states(kept, self.speculator.wanted_states(), works, verdicts))
         if not plan.is_crowded:
-            self.speculator.announce(self._coming_asks(works, verdicts), pace, len(works))
+            self.speculator.announce(self._coming_asks(works, verdicts), params, len(works))
         self._commit_all(works, verdicts, {sequence: proposed_s - asked_s for sequence in asked})
 
         outcomes = list(map(_outcome, works[: len(plan.rooms)], verdicts))
@@ -87,7 +87,7 @@ class Engine:
             right=report.right,
             right_when_late=report.right_when_late,
             right_when_redone=report.right_when_redone,
-            budget=self.speculator.freedom.budget or pace.budget,
+            budget=self.speculator.freedom.budget or params.budget,
             had_spare_cores=had_spare_cores,
         )
         for observer in self.observers:
@@ -105,7 +105,7 @@ class Engine:
         if sequence.guide is None:
             return True
         sequence.owner.lane.is_alone = all(other.owner is sequence.owner for other in self.scheduler.running)
-        return sequence.guide.is_ready()
+        return sequence.guide.wait_for_mask()
 
     def _coming_asks(self, works: list[Work], verdicts: list[Verdict]) -> Iterator[Ask]:
         """Those of the next round, if it is not crowded and no stop string ends a sequence first."""

@@ -12,7 +12,7 @@ from saguaro.engine.estimates import Estimates
 from saguaro.engine.pausing import Pausing
 from saguaro.engine.record import Round
 from saguaro.engine.sequence import Sequence
-from saguaro.speculation.messages import Pace
+from saguaro.speculation.messages import DraftParams
 from saguaro.theory.estimates import RunningMean
 from saguaro.theory.forecast import Costs, Recipe, tokens_per_second
 from saguaro.theory.search import MOST_BUDGET, MOST_DEPTH, Freedom, best_recipe
@@ -31,7 +31,7 @@ _LEAST_JITTER = 0.1
 
 class Decision(NamedTuple):
     nodes: int  # of the usual proposal
-    pace: Pace
+    params: DraftParams
     made_at: int  # the round
 
 
@@ -69,9 +69,9 @@ class Policy:
         usual = self._decision.nodes if self._decision else 0
         return min(sequence.shape.nodes, max(MOST_DEPTH, round(_ROOM_FACTOR * usual)))
 
-    def pace(self) -> Pace:
+    def draft_params(self) -> DraftParams:
         """What the speculator is told."""
-        return self._decision.pace if self._decision else Pace()
+        return self._decision.params if self._decision else DraftParams()
 
     def observe(self, round: Round) -> None:
         self.estimates.observe(round)
@@ -105,11 +105,11 @@ class Policy:
         if shape.fixed_depth:
             costs = replace(costs, jitter=max(costs.jitter, _LEAST_JITTER))
         rows_each = batch * (shape.width if shape.fixed_depth else 1)
-        most_budget = min(MOST_BUDGET, max(Pace().budget, _GROWTH * estimates.largest_step // rows_each))
+        most_budget = min(MOST_BUDGET, max(DraftParams().budget, _GROWTH * estimates.largest_step // rows_each))
         recipe = best_recipe(freedom, shape, batch, costs, rates, most_budget)
         # Time is worth what the faster of drafting and plain decoding makes of it.
         speed = max(float(tokens_per_second(one, costs, rates)) for one in (recipe, Recipe("ar", batch)))
-        pace = Pace(
+        params = DraftParams(
             verify_s=costs.verify_s.points,
             draft_s=costs.draft_s.points,
             pick_s=costs.pick_s.points if costs.pick_s else {},
@@ -119,5 +119,5 @@ class Policy:
             budget=recipe.budget,
             backup=recipe.backup or "draft",
         )
-        self._decisions[key] = Decision(recipe.tree_nodes, pace, estimates.rounds)
+        self._decisions[key] = Decision(recipe.tree_nodes, params, estimates.rounds)
         return self._decisions[key]

@@ -14,7 +14,7 @@ from saguaro.runtime.runner import Runner
 from saguaro.sampling import logprobs
 from saguaro.sampling.coupling import Coupling, Drafted
 from saguaro.sampling.guide import Guide
-from saguaro.sampling.sites import Sites, rows_of
+from saguaro.sampling.metadata import SamplingMetadata, rows_of
 
 
 class Work(NamedTuple):
@@ -112,7 +112,7 @@ class Verifier:
                     accepted.append((one, guide, path[-1]))
         going_on = []
         for one, guide, place in accepted:
-            if guide.is_ready():
+            if guide.wait_for_mask():
                 one.verdict.path.append(place)
                 going_on.append((one, guide))
         return going_on
@@ -138,8 +138,8 @@ class Verifier:
                 places.append((owner, depths[node], first + node))
         columns = np.array(places, np.int64).T.copy()
         tree = np.array([parents, tokens], np.int64)
-        sites = Sites([one.work.sequence.sampler for one in judged], *columns, *tree)
-        return self.coupling.decide(self.runner.backend, rows_of(logits, rows), sites, drafted)
+        metadata = SamplingMetadata([one.work.sequence.sampler for one in judged], *columns, *tree)
+        return self.coupling.decide(self.runner.backend, rows_of(logits, rows), metadata, drafted)
 
 
 def _span(work: Work) -> Span:

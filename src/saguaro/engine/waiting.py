@@ -1,4 +1,4 @@
-"""The sequences that have no seat, in one line for each owner. No operation grows with their number."""
+"""The sequences that have no seat, in one queue for each owner. No operation grows with their number."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,38 +8,38 @@ from saguaro.engine.sequence import Owner, Sequence
 
 class Waiting:
     def __init__(self) -> None:
-        self._lines: OrderedDict[Owner, OrderedDict[Sequence, None]] = OrderedDict()  # in the order of their turns
+        self._queues: OrderedDict[Owner, OrderedDict[Sequence, None]] = OrderedDict()  # in the order of their turns
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
     def owners(self) -> Iterator[Owner]:
-        return iter(self._lines)
+        return iter(self._queues)
 
     def first_of(self, owner: Owner) -> Sequence | None:
-        return next(iter(self._lines.get(owner, ())), None)
+        return next(iter(self._queues.get(owner, ())), None)
 
     def append(self, sequence: Sequence) -> None:
-        self._lines.setdefault(sequence.owner, OrderedDict())[sequence] = None
+        self._queues.setdefault(sequence.owner, OrderedDict())[sequence] = None
         self._count += 1
 
     def put_back(self, sequence: Sequence) -> None:
-        """One that has lost its seat goes first in its line, and its owner has the next turn."""
+        """One that has lost its seat goes first in its queue, and its owner has the next turn."""
         self.append(sequence)
-        self._lines[sequence.owner].move_to_end(sequence, last=False)
-        self._lines.move_to_end(sequence.owner, last=False)
+        self._queues[sequence.owner].move_to_end(sequence, last=False)
+        self._queues.move_to_end(sequence.owner, last=False)
 
     def take(self, sequence: Sequence) -> None:
         """Its owner has had a turn, and goes to the back."""
-        self._lines.move_to_end(sequence.owner)
+        self._queues.move_to_end(sequence.owner)
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        line = self._lines.get(sequence.owner)
-        if line is None or sequence not in line:
+        queue = self._queues.get(sequence.owner)
+        if queue is None or sequence not in queue:
             return
-        del line[sequence]
+        del queue[sequence]
         self._count -= 1
-        if not line:
-            del self._lines[sequence.owner]
+        if not queue:
+            del self._queues[sequence.owner]

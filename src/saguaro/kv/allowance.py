@@ -22,7 +22,7 @@ class Allowance:
         self._allowed = 0.0
         self._uses_left = 0  # of the last answer
 
-    def exceeds(self, opened: int) -> bool:
+    def request_one_more(self, opened: int) -> bool:
         """Whether there is room for one more than these."""
         if not self._uses_left:
             self._allowed, self._uses_left = self._total * self._affordable(), 1 + self._total // _PARTS

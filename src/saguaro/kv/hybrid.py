@@ -115,7 +115,7 @@ class HybridPool(PagePool):
         self._unread.pop(page, None)
 
     def _allocate_recent(self) -> int:
-        if not self._blank_recent and self._unread and not self._recent_allowance.exceeds(self._last_recent):
+        if not self._blank_recent and self._unread and not self._recent_allowance.request_one_more(self._last_recent):
             self.detach(next(iter(self._unread)))
         if self._blank_recent:
             return self._blank_recent.pop()
@@ -171,9 +171,9 @@ class HybridTable(PageTable):
         pool, size = self._pool, self._pool.page_size
         if not self._take_seat():
             return 0
-        names = self._find_prefix(tokens)
+        names = self._acquire_prefix(tokens)
         count = next(
-            count for count in range(len(names), -1, -1) if count == 0 or self._resume(count, names[count - 1])
+            count for count in range(len(names), -1, -1) if count == 0 or self._try_resume(count, names[count - 1])
         )
         self.shrink(count * size)
         self._start_after(names[:count])
@@ -229,13 +229,13 @@ class HybridTable(PageTable):
             self._is_seated, self.state = True, self._pool.states.allocate()
         return self._is_seated
 
-    def _resume(self, pages: int, prefix: int) -> bool:
+    def _try_resume(self, pages: int, prefix: int) -> bool:
         """Starts from the end of that many pages, if a resume point is there."""
         pool = self._pool
         if not all(map(pool.has_recent, self._window_before(pages * pool.page_size))):
             return False
         if self._seating.is_recurrent:
-            if (found := pool.states.find(prefix, ())) is None:
+            if (found := pool.states.acquire(prefix, ())) is None:
                 return False
             # The copy is made before any pass, so the saved state cannot be overwritten first.
             pool.restores[self.state] = found[0]

@@ -107,7 +107,7 @@ class PagePool:
         assert self.free_pages > 0
         if self._blank:
             page = self._blank.pop()
-        elif not self._idle or self._may_open():
+        elif not self._idle or self._request_new_page():
             page = self._opened
             self._opened += 1
         else:
@@ -128,7 +128,7 @@ class PagePool:
                 else:
                     self._empty(page)
 
-    def find(self, prefix: int, tokens: Sequence[int]) -> tuple[int, int] | None:
+    def acquire(self, prefix: int, tokens: Sequence[int]) -> tuple[int, int] | None:
         """Takes a reference to the page that holds `tokens` after `prefix`; gives it and the new name."""
         found = self._index.get((prefix, tuple(tokens)))
         if found is not None:
@@ -151,9 +151,9 @@ class PagePool:
                 self._empty(indexed)
         return name
 
-    def _may_open(self) -> bool:
+    def _request_new_page(self) -> bool:
         has_room = self._opened < self.pages and len(self._idle) <= (self._idle_limit or 0)
-        return has_room and self._allowance.exceeds(self._opened)
+        return has_room and self._allowance.request_one_more(self._opened)
 
     def _empty(self, page: int) -> None:
         self._blank.append(page)

@@ -60,7 +60,7 @@ class PageTable:
 
         The last token is never among them: it has to run, for its logits.
         """
-        self._start_after(self._find_prefix(tokens))
+        self._start_after(self._acquire_prefix(tokens))
         return self.length
 
     def span(self, tokens: list[int], outputs: int, parents: Sequence[int] = ()) -> Span:
@@ -76,12 +76,12 @@ class PageTable:
         """Offers others the pages that are full."""
         self._publish_until(self.length, tokens)
 
-    def _find_prefix(self, tokens: Sequence[int]) -> list[int]:
+    def _acquire_prefix(self, tokens: Sequence[int]) -> list[int]:
         """Takes the cached pages, and returns the name of the prefix that each ends."""
         assert not self.pages
         size, names = self._pool.page_size, [EMPTY_PREFIX]
         for end in range(size, len(tokens), size):
-            found = self._pool.find(names[-1], tokens[end - size : end])
+            found = self._pool.acquire(names[-1], tokens[end - size : end])
             if found is None:
                 break
             self.pages.append(found[0])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
 from saguaro.ops.backend import Backend, Logits, Ranking
-from saguaro.sampling.sites import Sites
+from saguaro.sampling.metadata import SamplingMetadata
 
 
 class Sparse(msgspec.Struct, array_like=True, frozen=True):
@@ -80,11 +80,13 @@ class Coupling(Protocol):
     allows_trees: bool  # the target's token does not depend on what was proposed
 
     def guess(
-        self, backend: Backend, logits: Logits, sites: Sites, candidates: int, proposing: Proposing | None
+        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
     ) -> Guesses:
         """The draft's choice in each row. Without `proposing` only the ranking is wanted, to plan with."""
 
-    def decide(self, backend: Backend, logits: Logits, sites: Sites, drafted: Mapping[int, Drafted]) -> list[int]:
+    def decide(
+        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
+    ) -> list[int]:
         """The target's token in each row, or -1 where none can be drawn.
 
         Each has exactly the target's distribution. `drafted` has the token that a chain proposes after

@@ -34,7 +34,7 @@ class Guide:
         if self._lane is None:
             self._lane, self._coming = lane, lane.submit(self._first)
 
-    def is_ready(self) -> bool:
+    def wait_for_mask(self) -> bool:
         """Whether the mask is there, after as long a wait as the lane allows."""
         assert self._lane is not None
         return self._lane.wait(self.coming)

@@ -3,7 +3,7 @@
 import math
 
 from saguaro.ops.backend import Backend, Draws, Logits
-from saguaro.sampling.sites import rows_of
+from saguaro.sampling.metadata import rows_of
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 FLOOR = -9999.0

@@ -13,7 +13,7 @@ from saguaro.ops.backend import Backend, Draws, Logits, Ranking
 from saguaro.ops.noise import derive, uniform
 from saguaro.sampling import saguaro_sampling
 from saguaro.sampling.coupling import Drafted, Guesses, Proposing, Sparse
-from saguaro.sampling.sites import Sites, prepare, rows_of
+from saguaro.sampling.metadata import SamplingMetadata, process_logits, rows_of
 from saguaro.sampling.state import Stream
 
 # The draft samples among this many top tokens, so that q is small enough to travel whole.
@@ -27,9 +27,9 @@ class Rejection:
         self._c = saguaro_c
 
     def guess(
-        self, backend: Backend, logits: Logits, sites: Sites, candidates: int, proposing: Proposing | None
+        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
     ) -> Guesses:
-        draws = prepare(backend, logits, sites)
+        draws = process_logits(backend, logits, metadata)
         if proposing is None:
             return Guesses(*backend.draw(logits, Draws.greedy(len(logits)), candidates), np.full(len(logits), None))
         count = max(candidates, SUPPORT) if draws.temperatures.any() else candidates
@@ -37,21 +37,23 @@ class Rejection:
         floors = draws.floors.tolist()
         choices, distributions = tokens[:, 0].copy(), np.full(len(logits), None)
         for row in np.flatnonzero((draws.temperatures > 0) & (choices >= 0)).tolist():
-            level, fan_outs = int(proposing.levels[row]), proposing.fan_outs[sites.owners[row]]
+            level, fan_outs = int(proposing.levels[row]), proposing.fan_outs[metadata.owners[row]]
             kept = scores[row][(scores[row] >= floors[row]) & (tokens[row] >= 0)][:SUPPORT].astype(np.float64)
             weights = np.exp((kept - kept[0]) / draws.temperatures[row])
             q = saguaro_sampling.reshape(weights, fan_outs[level] if level < len(fan_outs) else 0, self._c)
             # A position may be drafted again in a later round. Keying the draw by where the proposal starts
             # keeps it independent of whatever the first one led to, such as a hit or a miss.
-            point = uniform(derive(sites.key(row, Stream.DRAFT), sites.position(row) - level))
+            point = uniform(derive(metadata.key(row, Stream.DRAFT), metadata.position(row) - level))
             reached = q.cumsum()
             choices[row] = tokens[row, reached.searchsorted(point * reached[-1])]
             distributions[row] = Sparse(tokens[row, : len(q)].tolist(), q.tolist())
         guesses = Guesses.choosing(choices, Ranking(tokens, scores))
         return Guesses(guesses.tokens[:, :candidates], guesses.scores[:, :candidates], distributions)
 
-    def decide(self, backend: Backend, logits: Logits, sites: Sites, drafted: Mapping[int, Drafted]) -> list[int]:
-        draws = prepare(backend, logits, sites)
+    def decide(
+        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
+    ) -> list[int]:
+        draws = process_logits(backend, logits, metadata)
         rules = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))
         tested = {row: one for row, one in drafted.items() if draws.temperatures[row]}
         # One more than q has tokens, so that the best token outside q is among them.
@@ -68,7 +70,7 @@ class Rejection:
             temperature, floor = rules[row]
             own = zip(q, logits[row, list(q)].tolist(), strict=True)
             p = {other: math.exp((logit - total) / temperature) if logit >= floor else 0.0 for other, logit in own}
-            if uniform(sites.key(row, Stream.ACCEPTANCE)) * q[token] < p[token]:
+            if uniform(metadata.key(row, Stream.ACCEPTANCE)) * q[token] < p[token]:
                 chosen[row] = token
             else:
                 ranked = zip(ranking.tokens[row].tolist(), ranking.scores[row].tolist(), strict=True)

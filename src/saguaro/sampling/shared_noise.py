@@ -10,21 +10,23 @@ import numpy as np
 
 from saguaro.ops.backend import Backend, Logits
 from saguaro.sampling.coupling import Drafted, Guesses, Proposing
-from saguaro.sampling.sites import Sites, prepare
+from saguaro.sampling.metadata import SamplingMetadata, process_logits
 
 
 class SharedNoise:
     allows_trees = True
 
     def guess(
-        self, backend: Backend, logits: Logits, sites: Sites, candidates: int, proposing: Proposing | None
+        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
     ) -> Guesses:
-        draws = prepare(backend, logits, sites)
-        if not any(sampler.rules.filters for sampler in sites.samplers):
+        draws = process_logits(backend, logits, metadata)
+        if not any(sampler.rules.filters for sampler in metadata.samplers):
             return Guesses(*backend.draw(logits, draws, candidates), np.full(len(logits), None))
         # The target's filters keep other tokens than the draft's, so candidates are ranked unfiltered.
         return Guesses.choosing(*backend.draw_and_rank(logits, draws, candidates))
 
-    def decide(self, backend: Backend, logits: Logits, sites: Sites, drafted: Mapping[int, Drafted]) -> list[int]:
-        tokens: list[int] = backend.draw(logits, prepare(backend, logits, sites), 1).tokens[:, 0].tolist()
+    def decide(
+        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
+    ) -> list[int]:
+        tokens: list[int] = backend.draw(logits, process_logits(backend, logits, metadata), 1).tokens[:, 0].tolist()
         return tokens

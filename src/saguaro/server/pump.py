@@ -67,7 +67,7 @@ class Pump:
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._followers: dict[Sequence, _Follower] = {}
         self.is_dead = False
-        self.speculator = engine.speculator.status()
+        self.speculator = engine.speculator.poll()
         engine.observers += [self, metrics]
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -101,7 +101,7 @@ class Pump:
                 if self._engine.is_busy and not self.is_dead:
                     for sequence in self._engine.step():
                         self._pass_on(sequence)
-                self.speculator = self._engine.speculator.status()
+                self.speculator = self._engine.speculator.poll()
                 self._metrics.gauge(self._engine.scheduler, self.speculator)
             except Exception:
                 logger.exception("The engine failed.")

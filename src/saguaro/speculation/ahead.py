@@ -14,7 +14,7 @@ import numpy as np
 from saguaro.arrays import Flags, Ints
 from saguaro.drafters.drafter import NodeDrafter
 from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, Open, Pace, Report, States
+from saguaro.speculation.messages import Ask, DraftParams, Open, Report, States
 from saguaro.speculation.planners.planner import NodePlanner
 from saguaro.speculation.proposer import CHUNK, Outcomes, Proposer
 from saguaro.speculation.speculator import Status
@@ -37,7 +37,7 @@ class AheadSpeculator:
         self.freedom = freedom
         self._most_rows = most_rows  # in a step
         self.prefill_tokens = prefill_tokens  # read between two looks at the channel
-        self._pace = Pace()
+        self._params = DraftParams()
         self._unadopted: tuple[Outcomes, list[Proposal], Ints] | None = None
         self._outcome_due_s = math.inf
 
@@ -60,31 +60,31 @@ class AheadSpeculator:
     def take_report(self) -> Report:
         return self._proposer.take_report()
 
-    def status(self) -> Status:
+    def poll(self) -> Status:
         return Status("ready", self._proposer.primary.held_pages())
 
     def shutdown(self) -> None:
         pass
 
     def propose(
-        self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0, states: Sequence[States] = ()
+        self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0, states: Sequence[States] = ()
     ) -> list[Proposal]:
         proposer = self._proposer
         self._adopt()
         while not self.freedom.interruptible and self._draft_ahead():
             pass
-        self._pace = pace
+        self._params = params
         proposer.give_states(states)
         if not asks:
             return []
-        outcomes = proposer.locate(asks, pace, other_rows)
+        outcomes = proposer.locate(asks, params, other_rows)
         planned = [proposer.forest.sequences[owner].is_planned for owner in outcomes.owners.tolist()]
         hits = [hit if was else None for hit, was in zip(outcomes.is_cached.tolist(), planned, strict=True)]
         proposals, sent = proposer.send(outcomes, hits, self._finish(outcomes))
         self._unadopted = outcomes, proposals, sent
         verify_s = proposer.grower.prices.verify_s(other_rows + len(sent))
         # About half of a round's overhead passes before the outcome is sent.
-        self._outcome_due_s = time.perf_counter() + verify_s + pace.overhead_s / 2 if verify_s else math.inf
+        self._outcome_due_s = time.perf_counter() + verify_s + params.overhead_s / 2 if verify_s else math.inf
         return proposals
 
     def plan(self) -> bool:
@@ -125,18 +125,18 @@ class AheadSpeculator:
 
     @property
     def _budget(self) -> int:
-        return self.freedom.budget or self._pace.budget
+        return self.freedom.budget or self._params.budget
 
     def _finish(self, outcomes: Outcomes) -> Flags:
         """Completes the branch of each outcome. Returns which of them fell to the fast backup."""
         proposer, grower, starts = self._proposer, self._proposer.grower, outcomes.starts
         # The fallback rule: the policy says whether the batch should wait for the draft.
-        may_wait = "draft" in self.freedom.backups and (self._fast_backup is None or self._pace.backup == "draft")
+        may_wait = "draft" in self.freedom.backups and (self._fast_backup is None or self._params.backup == "draft")
         is_primarys = np.ones(len(starts), np.bool_) if may_wait else outcomes.is_cached
         if not may_wait and "draft" in self.freedom.backups:
             is_primarys = is_primarys & outcomes.limits.fixed_depth[outcomes.owners]
         if proposer.primary.taps:
-            proposer.forest.reopen_barren(starts)
+            proposer.forest.retry_empty_guesses(starts)
         if is_primarys.any():
             growing = starts[is_primarys & proposer.is_ready()[outcomes.owners]]
             # A block's one pass yields a whole proposal, which the price of a single step does not show.

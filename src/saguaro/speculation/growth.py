@@ -19,7 +19,7 @@ from saguaro.drafters.forest import Forest
 from saguaro.ops.backend import Backend
 from saguaro.sampling.coupling import Guesses
 from saguaro.speculation.calibration import Calibration
-from saguaro.speculation.messages import DraftStep, Pace
+from saguaro.speculation.messages import DraftParams, DraftStep
 from saguaro.speculation.prices import Prices
 from saguaro.theory.trees import Shape, expansion_gain
 
@@ -56,7 +56,7 @@ class Grower:
         self._forest = forest
         self._backend = backend
         self.calibration = Calibration()
-        self.prices = Prices(Pace())
+        self.prices = Prices(DraftParams())
         self._other_rows = 0  # of the coming pass, beside the proposals' nodes
         self.steps: list[DraftStep] = []
         self.read_shapes()
@@ -70,9 +70,9 @@ class Grower:
         self.sampled = np.array([sequence.sampler.rules.temperature > 0 for sequence in sequences], np.bool_)
         self._has_grammars = any(sequence.sampler.parsed is not None for sequence in sequences)
 
-    def start_round(self, pace: Pace, other_rows: int) -> None:
-        if pace != self.prices.pace:
-            self.prices = Prices(pace)
+    def start_round(self, params: DraftParams, other_rows: int) -> None:
+        if params != self.prices.params:
+            self.prices = Prices(params)
         self._other_rows = other_rows
 
     def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
@@ -143,7 +143,7 @@ class Grower:
                 break
             nodes = self._forest.nodes
             owners = nodes.owner[first:]
-            pays = nodes.chance[first:] * self.prices.pace.acceptance > self.prices.row(self._other_rows)
+            pays = nodes.chance[first:] * self.prices.params.acceptance > self.prices.row(self._other_rows)
             goes_on = (nodes.level[first:] < limits.depth[owners]) & (limits.fixed_depth[owners] | pays)
             frontier = first + goes_on.nonzero()[0]
 
@@ -191,7 +191,7 @@ class Grower:
         nodes, prices = self._forest.nodes, self.prices
         owners, chances = nodes.owner[frontier], nodes.chance[frontier]
         row_prices = self._node_prices(self.select(starts, limits), limits)[owners]
-        gains = expansion_gain(chances, row_prices, prices.pace.acceptance, limits.children[owners])
+        gains = expansion_gain(chances, row_prices, prices.params.acceptance, limits.children[owners])
         gains[is_due] = np.inf
         price_of = prices.pick if is_pick else prices.step
         pays = gains > (price_of(len(frontier)) - price_of(1)) / len(frontier)

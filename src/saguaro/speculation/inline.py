@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, Open, Pace, Report, States
+from saguaro.speculation.messages import Ask, DraftParams, Open, Report, States
 from saguaro.speculation.proposer import CHUNK, Proposer
 from saguaro.speculation.speculator import Status
 from saguaro.theory.search import Freedom
@@ -29,16 +29,16 @@ class InlineSpeculator:
     def give_states(self, states: Sequence[States]) -> None:
         self._proposer.give_states(states)
 
-    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         proposer = self._proposer
         # A sequence that is decoding has a few tokens unread at most, and its first step takes those.
         proposer.catch_up(self._prefill_tokens, leave=CHUNK // 2)
         if not asks:
             return []
-        outcomes = proposer.locate(asks, pace, other_rows)
+        outcomes = proposer.locate(asks, params, other_rows)
         ready = outcomes.starts[proposer.is_ready()[outcomes.owners]]
         proposer.grower.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, must=True)
         proposals, sent = proposer.send(outcomes, [None] * len(asks), np.zeros(len(asks), np.bool_))
@@ -48,7 +48,7 @@ class InlineSpeculator:
     def take_report(self) -> Report:
         return self._proposer.take_report()
 
-    def status(self) -> Status:
+    def poll(self) -> Status:
         return Status("ready", self._proposer.primary.held_pages())
 
     def shutdown(self) -> None:

@@ -42,7 +42,7 @@ class States(msgspec.Struct, array_like=True):
     pages: list[int] = []  # the sequence's page table, for a drafter that reads the target's cache
 
 
-class Pace(msgspec.Struct, frozen=True):
+class DraftParams(msgspec.Struct, frozen=True):
     """The engine's estimates, and what its policy has chosen from them."""
 
     verify_s: dict[int, float] = {}  # by rows; empty until known
@@ -58,7 +58,7 @@ class Pace(msgspec.Struct, frozen=True):
 class Propose(msgspec.Struct, tag=True):
     round: int
     asks: list[Ask]
-    pace: Pace
+    params: DraftParams = msgspec.field(name="pace")  # its key in the protocol
     other_rows: int  # of the coming pass, beside the proposals' nodes
     states: list[States] = []
 

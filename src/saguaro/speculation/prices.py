@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Doubles
-from saguaro.speculation.messages import Pace
+from saguaro.speculation.messages import DraftParams
 from saguaro.theory.estimates import Curve
 
 # Where a pass gets dearer in steps, a row's price is the best average over up to this many more.
@@ -20,8 +20,8 @@ class Purchase(NamedTuple):
 class Prices:
     """Tables by the number of rows, made once for each of the policy's decisions."""
 
-    def __init__(self, pace: Pace, rows: int = 64) -> None:
-        self.pace = pace
+    def __init__(self, params: DraftParams, rows: int = 64) -> None:
+        self.params = params
         self._fill(rows)
 
     def verify_s(self, rows: int) -> float:
@@ -38,12 +38,12 @@ class Prices:
         return float(self._draft_s[rows])
 
     def step(self, rows: int) -> float:
-        return self.pace.tokens_per_s * self.step_s(rows)
+        return self.params.tokens_per_s * self.step_s(rows)
 
     def pick(self, rows: int) -> float:
         """Of a step that only picks tokens from blocks."""
         self._cover(rows)
-        return self.pace.tokens_per_s * float(self._pick_s[rows])
+        return self.params.tokens_per_s * float(self._pick_s[rows])
 
     def buy_rows(self, chances: Doubles, taken: int) -> Purchase:
         """How many of these falling chances to verify, in a pass that has `taken` rows already."""
@@ -66,9 +66,9 @@ class Prices:
 
     def _fill(self, size: int) -> None:
         rows = np.arange(size + _FURTHER_ROWS)
-        self._verify_s: Doubles = Curve(self.pace.verify_s or {1: 0.0})(rows)
-        self._draft_s: Doubles = Curve(self.pace.draft_s or {1: 0.0})(rows)
-        self._pick_s: Doubles = Curve(self.pace.pick_s or {1: 0.0})(rows)
-        self._passes = passes = self.pace.tokens_per_s * self._verify_s
+        self._verify_s: Doubles = Curve(self.params.verify_s or {1: 0.0})(rows)
+        self._draft_s: Doubles = Curve(self.params.draft_s or {1: 0.0})(rows)
+        self._pick_s: Doubles = Curve(self.params.pick_s or {1: 0.0})(rows)
+        self._passes = passes = self.params.tokens_per_s * self._verify_s
         averages = [(passes[more : size + more] - passes[:size]) / more for more in range(1, _FURTHER_ROWS + 1)]
         self._next_row: Doubles = np.min(averages, 0)

@@ -21,7 +21,7 @@ from saguaro.sampling.lane import Lane
 from saguaro.sampling.prefix import Prefix
 from saguaro.sampling.state import Sampler
 from saguaro.speculation.growth import Grower, Limits
-from saguaro.speculation.messages import Ask, DraftStep, Open, Pace, Report, States
+from saguaro.speculation.messages import Ask, DraftParams, DraftStep, Open, Report, States
 from saguaro.theory.trees import Shape
 
 # A sequence this far behind reads its backlog within its next draft step. One further behind gets
@@ -123,10 +123,10 @@ class Proposer:
                 left -= min(left, backlog)
         return left < tokens
 
-    def locate(self, asks: Sequence[Ask], pace: Pace, other_rows: int) -> Outcomes:
+    def locate(self, asks: Sequence[Ask], params: DraftParams, other_rows: int) -> Outcomes:
         """Looks each outcome up in the speculation cache. One that is not there starts a new branch."""
         forest = self.forest
-        self.grower.start_round(pace, other_rows)
+        self.grower.start_round(params, other_rows)
         owners = np.array([self._numbers[ask.sequence] for ask in asks], np.int64)
         paths = [self._walk(owner, ask.verified[:-1]) for owner, ask in zip(owners.tolist(), asks, strict=True)]
         # By sequence. One that was not asked about has no outcome and no room.

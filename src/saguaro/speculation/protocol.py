@@ -14,7 +14,7 @@ from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.state import Rules
 from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, Closed, DraftStep, Open, Pace, Propose, Ready, Reply, States
+from saguaro.speculation.messages import Close, Closed, DraftParams, DraftStep, Open, Propose, Ready, Reply, States
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, Freedom
 
@@ -193,11 +193,11 @@ class SpeculatorEnd:
         self._sent[message.sequence], self._lengths[message.sequence] = Proposal(), len(tokens)
 
     def _propose(self, message: Propose) -> None:
-        self._asked, pace = [ask.sequence for ask in message.asks], message.pace
+        self._asked, params = [ask.sequence for ask in message.asks], message.params
         _require(
             len(self._sent.keys() & self._asked) == len(self._asked), "a sequence that is not open, or asked twice"
         )
-        _check_pace(pace)
+        _check_params(params)
         _require(0 <= message.other_rows <= _MOST_ROWS, "an impossible pass")
         for ask in message.asks:
             *accepted, bonus = ask.verified or [-1]
@@ -217,12 +217,12 @@ class SpeculatorEnd:
         _require(not rest and not states.pages and 0 <= states.start <= end - rows, "impossible states")
 
 
-def _check_pace(pace: Pace) -> None:
-    numbers = [pace.overhead_s, pace.tokens_per_s]
-    for curve in (pace.verify_s, pace.draft_s, pace.pick_s):
+def _check_params(params: DraftParams) -> None:
+    numbers = [params.overhead_s, params.tokens_per_s]
+    for curve in (params.verify_s, params.draft_s, params.pick_s):
         numbers += [*curve, *curve.values()]
     _require(len(numbers) < 1000 and all(0 <= number < 1e9 for number in numbers), "an impossible pace")
-    _require(0 <= pace.acceptance <= 1 and 0 <= pace.budget <= MOST_BUDGET, "an impossible pace")
+    _require(0 <= params.acceptance <= 1 and 0 <= params.budget <= MOST_BUDGET, "an impossible pace")
 
 
 def _check_rules(rules: Rules) -> None:

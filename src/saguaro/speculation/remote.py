@@ -14,10 +14,10 @@ from saguaro.speculation.messages import (
     Ask,
     Close,
     Closed,
+    DraftParams,
     DraftStep,
     Failed,
     Open,
-    Pace,
     Propose,
     Ready,
     Reply,
@@ -104,16 +104,16 @@ class RemoteSpeculator:
     def give_states(self, states: Sequence[States]) -> None:
         self._unsent_states += states
 
-    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
         if self.is_ready:
-            self._ask(list(asks), pace, other_rows)
+            self._ask(list(asks), params, other_rows)
 
-    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         self._maintain()
         try:
             self._await_reply()
             if self.is_ready:
-                self._ask([ask for ask in asks if ask.sequence not in self._proposals], pace, other_rows)
+                self._ask([ask for ask in asks if ask.sequence not in self._proposals], params, other_rows)
                 self._await_reply()
         except ChannelClosed as error:
             self._give_up(str(error))
@@ -144,7 +144,7 @@ class RemoteSpeculator:
         report, self._report = self._report, Report()
         return report
 
-    def status(self) -> Status:
+    def poll(self) -> Status:
         self._maintain()
         return Status("ready" if self.is_ready else "restarting", self._held_pages)
 
@@ -169,13 +169,13 @@ class RemoteSpeculator:
                 self._tell(sequence)
         return self.is_ready
 
-    def _ask(self, asks: list[Ask], pace: Pace, other_rows: int) -> None:
+    def _ask(self, asks: list[Ask], params: DraftParams, other_rows: int) -> None:
         states, self._unsent_states = self._unsent_states, []
         if not (asks or states or self._has_new_sequences):
             return
         self._round += 1
         self._has_new_sequences = False
-        self._tell(Propose(self._round, asks, pace, other_rows, states))
+        self._tell(Propose(self._round, asks, params, other_rows, states))
         self._unanswered = [ask.sequence for ask in asks]
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
         unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK

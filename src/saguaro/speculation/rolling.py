@@ -14,7 +14,7 @@ from saguaro.drafters.forest import Forest
 from saguaro.ops.backend import Backend
 from saguaro.sampling.coupling import Guesses
 from saguaro.speculation.growth import Grower, Limits
-from saguaro.speculation.messages import DraftStep, Pace
+from saguaro.speculation.messages import DraftParams, DraftStep
 from saguaro.theory.trees import acceptance_with_siblings
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ class RollingGrower(Grower):
         self._untimed: list[tuple[str, int]] = []  # the kind and the rows of each step that is under way
         self._launched_s = 0.0
 
-    def start_round(self, pace: Pace, other_rows: int) -> None:
-        super().start_round(pace, other_rows)
+    def start_round(self, params: DraftParams, other_rows: int) -> None:
+        super().start_round(params, other_rows)
         # Nobody may ever look at a rollout that the outcome has overtaken, so its end is unknown.
         self._untimed.clear()
 
@@ -120,7 +120,7 @@ class RollingGrower(Grower):
         most = int(limits.depth[owners].max())
         if limits.fixed_depth[owners].any():
             return most
-        onward = acceptance_with_siblings(self.prices.pace.acceptance, lanes, 1)
+        onward = acceptance_with_siblings(self.prices.params.acceptance, lanes, 1)
         return int((onward ** np.arange(1, most + 1) > price).sum())
 
     def _launch(self, kind: str, starts: Ints, depth: int, lanes: int) -> bool:

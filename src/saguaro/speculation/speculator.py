@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, Open, Pace, Report, States
+from saguaro.speculation.messages import Ask, DraftParams, Open, Report, States
 from saguaro.theory.search import Freedom
 
 
@@ -26,13 +26,13 @@ class Speculator(Protocol):
     def give_states(self, states: Sequence[States]) -> None:
         """Comes after a pass, and before the asks that follow from it."""
 
-    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
         """Hears the coming asks early, so that it can answer them while the engine commits the round.
 
         Each of these sequences will be asked about or closed. Its room may then turn out smaller.
         """
 
-    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         """One proposal for each ask. Called before every target pass, even with no asks.
 
         `other_rows` are those of the pass beside the proposals' nodes.
@@ -41,7 +41,7 @@ class Speculator(Protocol):
     def take_report(self) -> Report:
         """What it has done since the last call."""
 
-    def status(self) -> Status:
+    def poll(self) -> Status:
         """Asking also moves a restart along, so an idle engine should ask now and then."""
 
     def shutdown(self) -> None: ...
@@ -64,16 +64,16 @@ class NoSpeculator:
     def give_states(self, states: Sequence[States]) -> None:
         pass
 
-    def announce(self, asks: Iterable[Ask], pace: Pace, other_rows: int) -> None:
+    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], pace: Pace, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         return [Proposal() for _ in asks]
 
     def take_report(self) -> Report:
         return Report()
 
-    def status(self) -> Status:
+    def poll(self) -> Status:
         return Status("none", 0)
 
     def shutdown(self) -> None:

@@ -13,10 +13,10 @@ from saguaro.speculation.channel import Channel, ChannelClosed
 from saguaro.speculation.messages import (
     Close,
     Closed,
+    DraftParams,
     DraftStep,
     Failed,
     Open,
-    Pace,
     Propose,
     Ready,
     Reply,
@@ -62,10 +62,10 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
             speculator.open(message)
         case Close():
             speculator.close(message.sequence)
-            channel.send(Closed(speculator.status().held_pages))
+            channel.send(Closed(speculator.poll().held_pages))
         case Propose():
-            proposals = speculator.propose(message.asks, message.pace, message.other_rows, message.states)
-            report, held_pages = speculator.take_report(), speculator.status().held_pages
+            proposals = speculator.propose(message.asks, message.params, message.other_rows, message.states)
+            report, held_pages = speculator.take_report(), speculator.poll().held_pages
             channel.send(Reply(message.round, proposals, report, held_pages, speculator.wanted_states()))
             # Every round gets these two steps, however soon the outcome comes: hits then do not
             # depend on timing, and a new prompt is read even beside a busy batch.
@@ -79,7 +79,7 @@ def _rehearse(speculator: AheadSpeculator) -> list[DraftStep]:
     speculator.open(Open(-1, prompt, [], Rules(temperature=1.0, top_p=0.9), Shape.chain(1)))
     for number, start in speculator.wanted_states().items():
         blank = bytes((len(prompt) - 1 - start) * speculator.primary.state_width * HALF_BYTES)
-        speculator.propose([], Pace(), states=[States(number, start, blank)])
+        speculator.propose([], DraftParams(), states=[States(number, start, blank)])
     while speculator.work():
         pass
     speculator.close(-1)

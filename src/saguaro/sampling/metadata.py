@@ -15,7 +15,7 @@ from saguaro.sampling.state import Sampler, Stream
 
 
 @dataclass(frozen=True)
-class Sites:
+class SamplingMetadata:
     """Each row follows a node of a tree, whose root is its sequence's last verified token."""
 
     samplers: Sequence[Sampler]
@@ -43,46 +43,46 @@ class Sites:
         return self.samplers[int(self.owners[row])].rules.key_at(self.position(row), stream)
 
 
-def prepare(backend: Backend, logits: Logits, sites: Sites) -> Draws:
+def process_logits(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
     """Applies bias, then penalties, then bans, in place. Returns the draws that sample each row as the target does."""
-    add_biases(backend, logits, sites.owners, [sampler.bias for sampler in sites.samplers])
-    if any(sampler.history is not None for sampler in sites.samplers):
-        backend.penalize(logits, _penalties(sites))
-    if any(sampler.parsed is not None for sampler in sites.samplers):
-        _follow_grammars(backend, logits, sites)
+    add_biases(backend, logits, metadata.owners, [sampler.bias for sampler in metadata.samplers])
+    if any(sampler.history is not None for sampler in metadata.samplers):
+        backend.penalize(logits, _penalties(metadata))
+    if any(sampler.parsed is not None for sampler in metadata.samplers):
+        _follow_grammars(backend, logits, metadata)
     # Under min_tokens, this many more tokens must come before an end.
-    lacking = [sampler.rules.first_end - sampler.position for sampler in sites.samplers]
+    lacking = [sampler.rules.first_end - sampler.position for sampler in metadata.samplers]
     if max(lacking) > 0:
-        early = np.where(sites.depths < np.array(lacking)[sites.owners], sites.owners, -1)
-        add_biases(backend, logits, early, [sampler.ban_on_ends for sampler in sites.samplers])
-    return _draws(backend, logits, sites)
+        early = np.where(metadata.depths < np.array(lacking)[metadata.owners], metadata.owners, -1)
+        add_biases(backend, logits, early, [sampler.ban_on_ends for sampler in metadata.samplers])
+    return _draws(backend, logits, metadata)
 
 
-def _follow_grammars(backend: Backend, logits: Logits, sites: Sites) -> None:
+def _follow_grammars(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> None:
     masks = {}
-    for row, owner in enumerate(sites.owners.tolist()):
-        sampler = sites.samplers[owner]
+    for row, owner in enumerate(metadata.owners.tolist()):
+        sampler = metadata.samplers[owner]
         if sampler.parsed is not None:
-            masks[row] = sampler.parsed.along(sites.path(row)).allowed(logits.shape[1], sampler.rules.end_ids)
+            masks[row] = sampler.parsed.along(metadata.path(row)).allowed(logits.shape[1], sampler.rules.end_ids)
     if masks:
         backend.keep(logits, np.array(list(masks)), np.stack(list(masks.values())))
 
 
-def _penalties(sites: Sites) -> Penalties:
-    histories = [sampler.history for sampler in sites.samplers]
+def _penalties(metadata: SamplingMetadata) -> Penalties:
+    histories = [sampler.history for sampler in metadata.samplers]
     shape = (len(histories), max(len(history.tokens) for history in histories if history is not None))
     tokens, counts = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
     for owner, history in enumerate(histories):
         if history is not None:
             tokens[owner, : len(history.tokens)] = history.tokens
             counts[owner, : len(history.counts)] = history.counts
-    rules = [sampler.rules for sampler in sites.samplers]
+    rules = [sampler.rules for sampler in metadata.samplers]
     amounts = [(one.repetition_penalty, one.frequency_penalty, one.presence_penalty) for one in rules]
-    return Penalties(sites.owners, sites.paths, tokens, counts, np.array(amounts, np.float32))
+    return Penalties(metadata.owners, metadata.paths, tokens, counts, np.array(amounts, np.float32))
 
 
-def _draws(backend: Backend, logits: Logits, sites: Sites) -> Draws:
-    rules, owners = [sampler.rules for sampler in sites.samplers], sites.owners
+def _draws(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
+    rules, owners = [sampler.rules for sampler in metadata.samplers], metadata.owners
     if not any(one.temperature for one in rules):
         return Draws.greedy(len(owners))
     floors = np.full(len(owners), -np.inf)
@@ -91,7 +91,7 @@ def _draws(backend: Backend, logits: Logits, sites: Sites) -> Draws:
             Filter(one.temperature, one.top_k, one.top_p, one.min_p) if one.filters else NO_FILTER for one in rules
         ]
         floors = backend.cutoffs(logits, [filters[owner] for owner in owners.tolist()])
-    positions = np.array([sampler.position for sampler in sites.samplers])[owners] + sites.depths
+    positions = np.array([sampler.position for sampler in metadata.samplers])[owners] + metadata.depths
     keys = derive_each(np.array([one.key for one in rules], np.uint64)[owners], len(Stream) * positions + Stream.TARGET)
     return Draws(np.array([one.temperature for one in rules], np.float64)[owners], floors, keys)
 
