@@ -37,7 +37,8 @@ def test_geometric_rates_are_learned_apart_for_primary_and_backup_rounds():
             accepted = next(k for k in range(99) if rng.random() > acceptance or k == 4)
             rank = 0 if rng.random() < 0.3 else min(99, int(rng.random() ** (-1 / power)))
             planner.observe(speculation([1] * 5, from_backup), Outcome(accepted, rank + (accepted < 4)))
-    found = [value for rates in planner.rates.values() for value in (rates.acceptance, rates.power)]
+    both = (planner.primary_rates, planner.backup_rates)
+    found = [value for rates in both for value in (rates.acceptance, rates.power)]
     assert found == pytest.approx([0.6, 1.0, 0.1, 0.3], rel=0.25)
 
 

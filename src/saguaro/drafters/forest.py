@@ -1,12 +1,15 @@
 """All that the speculator holds: its sequences, and every token that it has drafted for them, as arrays.
 
-Each sequence has one tree, whose root is its last verified token. A *branch* is a part of that tree
-which could become a proposal. One starts at the root, and is the proposal that is out. In SSD another
-starts at each cached outcome.
+Each sequence has one tree of *nodes*, whose root is its last verified token. A *branch* is a part of that tree which
+could become a proposal. One starts at the root, and is the proposal that the target is verifying. In SSD another starts
+at the bonus token of each cached outcome, and together those are the speculation cache (speculation/cache.py).
 
     root - the - cat - sat          the proposal
             |     `- [ran] - off    the branch of the outcome (cat, ran)
              `- [dog] - barked      the branch of the outcome (the, dog)
+
+A node is an index into the arrays of `Nodes`, and a branch is named by its first node, its *start*. A node's *owner* is
+the index of its sequence. Its *guess* is what a drafter expects after it: one choice, and perhaps some rivals.
 """
 
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from saguaro.arrays import Doubles, Ints, stacked, taken
+from saguaro.arrays import Doubles, Flags, Ints, stacked, taken
 from saguaro.drafters.proposal import Proposal
 from saguaro.drafters.received import ReceivedStates
 from saguaro.kv.table import PageTable
@@ -35,12 +38,12 @@ class DraftSequence:
     shape: Shape
     table: PageTable | None = None  # a draft model's KV
     text: str = ""  # the n-gram drafter's form of the first tokens, a character for each
-    proposal: Proposal = field(default_factory=Proposal)  # the one that is out
+    proposal: Proposal = field(default_factory=Proposal)  # the one that the target is verifying
     is_planned: bool = False  # that proposal's outcomes are in the cache
     fan_outs: Sequence[int] = ()  # how many bonus tokens its planner expects to cache at each depth
     skipped: range = range(0)  # a stretch of the prompt that a draft model leaves out
     states: ReceivedStates | None = None  # for a head
-    # By node, from the root: what a head chose after it before the target's states had come. Empty if they had.
+    # If a head drafted the proposal before the target's states had come: what it chose after the root and each node.
     late_choices: list[int] = field(default_factory=list)
 
     @property
@@ -67,12 +70,17 @@ class Nodes(NamedTuple):
     depth: Ints  # below the root
     branch: Ints  # the node at which its branch starts
     level: Ints  # below that node
-    chance: Doubles  # that the target follows its branch as far as this node, having come to the branch
+    chance: Doubles  # that the target accepts this node, if its branch becomes the proposal
     weight: Doubles  # the chance of its branch's outcome; 0 for a branch that is not in the cache
     steps: Ints  # at the start of a branch: the draft steps that the branch has had
     slot: Ints  # where a draft model keeps its KV; -1 until it has run
     source: Ints  # the row of Forest.guesses that its token came from, or -1
     guess: Ints  # the row of Forest.guesses for the position after it; -1 until it is expanded
+
+    @property
+    def is_cached(self) -> Flags:
+        """Whether each node lies in a branch of the speculation cache."""
+        return self.weight > 0
 
 
 class Forest:
@@ -80,7 +88,8 @@ class Forest:
         self.candidates = candidates  # tokens in each guess
         self.sequences: list[DraftSequence] = []
         self.roots: Ints = np.empty(0, np.int64)  # by sequence; the proposal's nodes follow its root, in order
-        self.nodes = _branch_starts(self.roots, self.roots, self.roots, self.roots, self.roots, np.empty(0))
+        none = np.empty(0, np.int64)
+        self.nodes = _branch_starts(none, none, none, none, none, np.empty(0))
         self.guesses = Guesses.none(0, candidates)
         self.odds = np.empty((0, candidates), np.float32)  # for each guess: that the target picks each token
 
@@ -88,8 +97,16 @@ class Forest:
         return len(self.nodes.token)
 
     def open(self, sequence: DraftSequence) -> None:
-        root, owner, token = np.array([[len(self)], [len(self.sequences)], sequence.tokens[-1:]])
-        self.nodes = stacked(self.nodes, _branch_starts(root, owner, root, token, np.zeros(1, np.int64), np.zeros(1)))
+        root = np.array([len(self)])
+        added = _branch_starts(
+            starts=root,
+            owner=np.array([len(self.sequences)]),
+            parent=root,
+            token=np.array(sequence.tokens[-1:]),
+            depth=np.zeros(1, np.int64),
+            weight=np.zeros(1),
+        )
+        self.nodes = stacked(self.nodes, added)
         self.roots = np.append(self.roots, root)
         self.sequences.append(sequence)
 
@@ -101,8 +118,9 @@ class Forest:
         self.nodes.owner[self.nodes.owner > owner] -= 1
 
     def start_branches(self, parents: Ints, tokens: Ints, weights: Doubles) -> Ints:
-        """Adds the outcomes in which each token comes after its parent, and returns their nodes."""
-        nodes, starts = self.nodes, np.arange(len(self), len(self) + len(tokens))
+        """Starts a branch for each outcome, given as its last accepted node and its bonus token. Returns the starts."""
+        nodes = self.nodes
+        starts = np.arange(len(self), len(self) + len(tokens))
         added = _branch_starts(starts, nodes.owner[parents], parents, tokens, nodes.depth[parents] + 1, weights)
         self.nodes = stacked(nodes, added)
         return starts
@@ -113,8 +131,9 @@ class Forest:
         self.odds = np.concatenate([self.odds, odds])
 
     def add_children(self, parents: Ints, tokens: Ints, chances: Doubles) -> None:
-        """They come from their parents' guesses, and join their parents' branches."""
-        above, blank = taken(self.nodes, parents), np.full(len(parents), -1)
+        """Adds a node for each token, which came from its parent's guess and joins its parent's branch."""
+        above = taken(self.nodes, parents)
+        blank = np.full(len(parents), -1)
         children = above._replace(
             parent=parents,
             token=tokens,
@@ -134,7 +153,9 @@ class Forest:
         is_replaced[nodes.owner[starts]] = True
         adopted = np.concatenate([starts, sent])
         adopted = adopted[nodes.owner[adopted].argsort(kind="stable")]
-        nodes.parent[starts] = self.roots[nodes.owner[starts]] = starts
+        # Each start becomes a root, and its branch leaves the cache.
+        self.roots[nodes.owner[starts]] = starts
+        nodes.parent[starts] = starts
         nodes.depth[adopted] = nodes.level[adopted]
         nodes.weight[adopted] = 0
         self._keep(np.concatenate([np.flatnonzero(~is_replaced[nodes.owner]), adopted]))
@@ -148,13 +169,14 @@ class Forest:
         nodes.slot[own] = nodes.guess[own] = -1
 
     def retry_empty_guesses(self, starts: Ints) -> None:
-        """Branches for which a head had no guess on late states can be tried again, now that the target's have come."""
+        """Reopens the branches for which a head had no guess, now that the target's states have come."""
         expanded = starts[self.nodes.guess[starts] >= 0]
-        barren = expanded[self.guesses.tokens[self.nodes.guess[expanded], 0] < 0]
-        self.nodes.guess[barren], self.nodes.steps[barren] = -1, 0
+        empty = expanded[self.guesses.tokens[self.nodes.guess[expanded], 0] < 0]
+        self.nodes.guess[empty] = -1
+        self.nodes.steps[empty] = 0
 
     def proposed(self) -> Ints:
-        """The roots, and the nodes of the proposals that are out."""
+        """The roots, and the nodes of the proposals that the target is verifying."""
         return np.flatnonzero(self.nodes.branch == self.roots[self.nodes.owner])
 
     def likeliest_chain(self, owner: int) -> list[int]:
@@ -166,6 +188,7 @@ class Forest:
         return chain
 
     def lineage(self, nodes: Ints) -> Ints:
+        """A row for each node: itself, its parent, and so on up to the root, which repeats to fill the row."""
         return lineage(self.nodes.parent, nodes, int(self.nodes.depth[nodes].max()) + 1)
 
     def path(self, node: int) -> list[int]:
@@ -186,7 +209,7 @@ class Forest:
         renumbered = np.empty(len(self), np.int64)
         renumbered[kept] = np.arange(len(kept))
         nodes = taken(self.nodes, kept)
-        # The last entry stands for -1, which stays as it is.
+        # These two have one entry more than there are guesses. A row of -1 finds it, and so stays -1.
         is_used = np.zeros(len(self.odds) + 1, np.bool_)
         is_used[nodes.guess] = is_used[nodes.source] = True
         used = np.flatnonzero(is_used[:-1])
@@ -199,9 +222,24 @@ class Forest:
             guess=new_rows[nodes.guess],
         )
         self.roots = renumbered[self.roots]
-        self.guesses, self.odds = taken(self.guesses, used), self.odds[used]
+        self.guesses = taken(self.guesses, used)
+        self.odds = self.odds[used]
 
 
 def _branch_starts(starts: Ints, owner: Ints, parent: Ints, token: Ints, depth: Ints, weight: Doubles) -> Nodes:
-    zeros, blank = np.zeros(len(starts), np.int64), np.full(len(starts), -1)
-    return Nodes(owner, parent, token, depth, starts, zeros, np.ones(len(starts)), weight, zeros, blank, blank, blank)
+    zeros = np.zeros(len(starts), np.int64)
+    blank = np.full(len(starts), -1)
+    return Nodes(
+        owner=owner,
+        parent=parent,
+        token=token,
+        depth=depth,
+        branch=starts,
+        level=zeros,
+        chance=np.ones(len(starts)),
+        weight=weight,
+        steps=zeros,
+        slot=blank,
+        source=blank,
+        guess=blank,
+    )

@@ -1,8 +1,18 @@
 """Speculative speculative decoding: Algorithm 1 of the paper, from the speculator's side.
 
-While the target verifies a proposal, `plan` picks its likely outcomes and `work` drafts the next
-proposal for each. `propose` then looks the real outcome up, and falls back on the backup. Nothing
-here knows of threads or processes: the caller interrupts simply by not calling `work` again.
+The *outcome* of a verification is the path that the target accepted, and the bonus token after it.
+While the target verifies a proposal, the speculator prepares for the likely outcomes:
+
+1. `plan` has the planner choose up to B of them (the *budget*), and adds them to the *speculation cache*.
+2. Each call of `work` is one draft step. It grows the next proposal of all those outcomes, a *branch* for each.
+
+When the real outcome arrives, `propose` looks it up in the cache:
+
+- On a *hit*, the *primary* drafter finishes that one branch, if it is not finished yet.
+- On a *miss*, a *backup* drafts from scratch. The slow backup is the primary itself, and the whole batch waits for it.
+  The fast backup, such as n-grams, takes no time and guesses worse.
+
+Nothing here knows of threads or processes. The caller (worker.py) interrupts drafting by not calling `work` again.
 """
 
 import math
@@ -16,7 +26,7 @@ from saguaro.drafters.drafter import NodeDrafter
 from saguaro.drafters.proposal import Proposal
 from saguaro.speculation.messages import Ask, DraftParams, Open, Report, States
 from saguaro.speculation.planners.planner import NodePlanner
-from saguaro.speculation.proposer import CHUNK, Outcomes, Proposer
+from saguaro.speculation.proposer import CHUNK, Answer, Outcomes, Proposer
 from saguaro.speculation.speculator import Status
 from saguaro.theory.search import Freedom
 
@@ -35,19 +45,72 @@ class AheadSpeculator:
         self._planner = planner
         self._fast_backup = fast_backup
         self.freedom = freedom
-        self._most_rows = most_rows  # in a step
-        self.prefill_tokens = prefill_tokens  # read between two looks at the channel
+        self._most_rows = most_rows  # in one draft step
+        self.prefill_tokens = prefill_tokens  # how many of a prompt it reads between two looks at the channel
         self._params = DraftParams()
-        self._unadopted: tuple[Outcomes, list[Proposal], Ints] | None = None
-        self._outcome_due_s = math.inf
+        self._unadopted: Answer | None = None  # the last answer, until the forest has been brought up to date
+        self._outcome_due_s = math.inf  # when the next outcome is expected, by time.perf_counter
+
+    def propose(
+        self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0, states: Sequence[States] = ()
+    ) -> list[Proposal]:
+        """Takes each sequence's outcome, and returns its next proposal."""
+        proposer = self._proposer
+        self._adopt_last_answer()
+        if not self.freedom.interruptible:
+            # As in the paper, every cached branch is drafted in full before the outcome is looked at.
+            while self._draft_ahead():
+                pass
+        self._params = params
+        proposer.give_states(states)
+        if not asks:
+            return []
+
+        outcomes = proposer.look_up(asks, params, other_rows)
+        self._finish_with_primary(outcomes)
+        from_fast_backup = self._draft_with_fast_backup(outcomes)
+        answer = proposer.answer(outcomes, self._reported_hits(outcomes), from_fast_backup)
+
+        self._unadopted = answer
+        self._outcome_due_s = self._next_outcome_due_s(other_rows + len(answer.nodes))
+        return answer.proposals
+
+    def work(self) -> bool:
+        """Does one step of whatever is most useful, and says whether there was any."""
+        return self.plan() or self._draft_ahead() or self.catch_up()
+
+    def plan(self) -> bool:
+        """Caches the likely outcomes of each proposal that has none cached yet. Says whether there was one."""
+        self._adopt_last_answer()
+        proposer, forest = self._proposer, self._proposer.forest
+        if not self._budget or all(sequence.is_planned for sequence in forest.sequences):
+            return False
+        is_unplanned = np.array([not sequence.is_planned for sequence in forest.sequences], np.bool_)
+        is_due = is_unplanned & proposer.is_ready()
+        if not is_due.any():
+            return False
+        proposed = forest.proposed()
+        proposed = proposed[is_due[forest.nodes.owner[proposed]]]
+        self._score_bonus_tokens(proposed)
+        proposer.cache.add(self._planner.plan(forest, proposed, self._budget))
+        for owner in np.flatnonzero(is_due).tolist():
+            sequence = forest.sequences[owner]
+            sequence.is_planned = True
+            sequence.fan_outs = self._planner.fan_outs(sequence.shape.depth, self._budget)
+        return True
+
+    def catch_up(self) -> bool:
+        """Reads one chunk of a prompt, and says whether any was waiting."""
+        self._adopt_last_answer()
+        return self._proposer.catch_up(self.prefill_tokens, leave=CHUNK)
 
     def open(self, message: Open) -> None:
         # The target's first token is the outcome of an empty proposal, and is guessed like any other.
-        self._adopt()
+        self._adopt_last_answer()
         self._proposer.open(message)
 
     def close(self, sequence: int) -> None:
-        self._adopt()
+        self._adopt_last_answer()
         self._proposer.close(sequence)
 
     @property
@@ -61,105 +124,91 @@ class AheadSpeculator:
         return self._proposer.take_report()
 
     def poll(self) -> Status:
-        return Status("ready", self._proposer.primary.held_pages())
+        return Status("ready", self.primary.held_pages())
 
     def shutdown(self) -> None:
         pass
 
-    def propose(
-        self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0, states: Sequence[States] = ()
-    ) -> list[Proposal]:
-        proposer = self._proposer
-        self._adopt()
-        while not self.freedom.interruptible and self._draft_ahead():
-            pass
-        self._params = params
-        proposer.give_states(states)
-        if not asks:
-            return []
-        outcomes = proposer.locate(asks, params, other_rows)
-        planned = [proposer.forest.sequences[owner].is_planned for owner in outcomes.owners.tolist()]
-        hits = [hit if was else None for hit, was in zip(outcomes.is_cached.tolist(), planned, strict=True)]
-        proposals, sent = proposer.send(outcomes, hits, self._finish(outcomes))
-        self._unadopted = outcomes, proposals, sent
-        verify_s = proposer.grower.prices.verify_s(other_rows + len(sent))
-        # About half of a round's overhead passes before the outcome is sent.
-        self._outcome_due_s = time.perf_counter() + verify_s + params.overhead_s / 2 if verify_s else math.inf
-        return proposals
-
-    def plan(self) -> bool:
-        """Fills the cache with empty branches, for each proposal that has none. Says whether there were any."""
-        self._adopt()
-        proposer, forest = self._proposer, self._proposer.forest
-        if not self._budget or all(sequence.is_planned for sequence in forest.sequences):
-            return False
-        is_due = proposer.is_ready() & np.array([not sequence.is_planned for sequence in forest.sequences], np.bool_)
-        if not is_due.any():
-            return False
-        proposed = forest.proposed()
-        proposed = proposed[is_due[forest.nodes.owner[proposed]]]
-        # The primary has not yet seen the position after a leaf, nor any in a backup's proposal.
-        # A head sees a whole proposal again, if it drafted that on late states.
-        from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])
-        unseen = proposed[(forest.nodes.guess[proposed] < 0) | from_backup[forest.nodes.owner[proposed]]]
-        if len(unseen):
-            proposer.grower.score(proposer.primary, unseen)
-        was_late = np.array([bool(sequence.late_choices) for sequence in forest.sequences]) & ~from_backup
-        if was_late.any():
-            proposer.grower.revise_chances(proposed[was_late[forest.nodes.owner[proposed]]])
-        forest.start_branches(*self._planner.plan(forest, proposed, self._budget))
-        for owner in np.flatnonzero(is_due).tolist():
-            sequence = forest.sequences[owner]
-            sequence.is_planned = True
-            sequence.fan_outs = self._planner.fan_outs(sequence.shape.depth, self._budget)
-        return True
-
-    def catch_up(self) -> bool:
-        """Reads one chunk of a prompt, if any is waiting."""
-        self._adopt()
-        return self._proposer.catch_up(self.prefill_tokens, leave=CHUNK)
-
-    def work(self) -> bool:
-        """Does one step of whatever is most useful, and says whether there was any."""
-        return self.plan() or self._draft_ahead() or self.catch_up()
-
     @property
     def _budget(self) -> int:
+        """The paper's B: how many outcomes to cache for each sequence. The user's setting goes before the policy's."""
         return self.freedom.budget or self._params.budget
 
-    def _finish(self, outcomes: Outcomes) -> Flags:
-        """Completes the branch of each outcome. Returns which of them fell to the fast backup."""
-        proposer, grower, starts = self._proposer, self._proposer.grower, outcomes.starts
-        # The fallback rule: the policy says whether the batch should wait for the draft.
-        may_wait = "draft" in self.freedom.backups and (self._fast_backup is None or self._params.backup == "draft")
-        is_primarys = np.ones(len(starts), np.bool_) if may_wait else outcomes.is_cached
-        if not may_wait and "draft" in self.freedom.backups:
-            is_primarys = is_primarys & outcomes.limits.fixed_depth[outcomes.owners]
-        if proposer.primary.taps:
-            proposer.forest.retry_empty_guesses(starts)
-        if is_primarys.any():
-            growing = starts[is_primarys & proposer.is_ready()[outcomes.owners]]
-            # A block's one pass yields a whole proposal, which the price of a single step does not show.
-            must = self._fast_backup is None or not self._budget or proposer.primary.drafts_blocks
-            grower.finish(proposer.primary, growing, starts, outcomes.limits, must)
-        if self._fast_backup is None:
-            return np.zeros(len(starts), np.bool_)
-        is_empty = proposer.forest.nodes.guess[starts] < 0
-        grower.back_up(self._fast_backup, starts[is_empty], outcomes.limits)
-        return is_empty
-
-    def _adopt(self) -> None:
-        """The bookkeeping that the last reply did not wait for."""
-        if self._unadopted is not None:
-            outcomes, proposals, sent = self._unadopted
-            self._unadopted = None
-            for owner, ask in zip(outcomes.owners.tolist(), outcomes.asks, strict=True):
-                self._planner.observe(self._proposer.forest.sequences[owner], ask.verified)
-            self._proposer.adopt(outcomes, proposals, sent)
+    def _score_bonus_tokens(self, proposed: Ints) -> None:
+        """Makes sure that the primary has ranked the tokens after each of these nodes, for the planner to pick from."""
+        forest, grower = self._proposer.forest, self._proposer.grower
+        owners = forest.nodes.owner[proposed]
+        # The primary has not yet seen the position after a leaf, nor any position in a fast backup's proposal.
+        from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])
+        unseen = proposed[(forest.nodes.guess[proposed] < 0) | from_backup[owners]]
+        if len(unseen):
+            grower.score(self.primary, unseen)
+        # A head that drafted before the target's states came (drafters/head.py) has just scored all its nodes anew.
+        was_late = np.array([bool(sequence.late_choices) for sequence in forest.sequences]) & ~from_backup
+        if was_late.any():
+            grower.revise_chances(proposed[was_late[owners]])
 
     def _draft_ahead(self) -> bool:
-        """A branch whose depth is free gets only steps that end before the outcome is due."""
+        """Runs one draft step for the cached branches, and says whether any had a node to expand."""
         grower = self._proposer.grower
-        rows = min(self._most_rows, self._budget * int((~grower.limits.fixed_depth).sum()))
-        seconds = self._outcome_due_s - time.perf_counter()
-        return grower.grow_ahead(self._proposer.primary, seconds, rows, self._most_rows)
+        free_depth_sequences = int((~grower.limits.fixed_depth).sum())
+        rows = min(self._most_rows, self._budget * free_depth_sequences)
+        left_s = self._outcome_due_s - time.perf_counter()
+        return grower.grow_ahead(self.primary, left_s, rows, self._most_rows)
+
+    def _worth_waiting_for(self, outcomes: Outcomes) -> Flags:
+        """The fallback rule: for which outcomes the verifier waits while the primary drafts."""
+        if "draft" not in self.freedom.backups:
+            # The user chose a fast backup. The primary finishes the hits, and leaves the misses to it.
+            return outcomes.is_hit
+        if self._fast_backup is None or self._params.backup == "draft":
+            # The user or the policy chose the slow backup, so the primary also drafts for the misses.
+            return np.ones(len(outcomes.asks), np.bool_)
+        # The policy found that waiting does not pay. Even a hit goes out as it is, unless its depth is fixed.
+        return outcomes.is_hit & outcomes.limits.fixed_depth[outcomes.owners]
+
+    def _finish_with_primary(self, outcomes: Outcomes) -> None:
+        """Completes the branches of the hits, and of the misses too if the primary is the backup."""
+        proposer, primary = self._proposer, self.primary
+        if primary.taps:
+            proposer.forest.retry_empty_guesses(outcomes.starts)
+        is_awaited = self._worth_waiting_for(outcomes)
+        if not is_awaited.any():
+            return
+        growing = outcomes.starts[is_awaited & proposer.is_ready()[outcomes.owners]]
+        # The first step is taken whatever it costs if nothing else would draft. So is that of a block drafter,
+        # whose one pass yields a whole proposal and is worth more than a single step seems to be.
+        force_first_step = self._fast_backup is None or not self._budget or primary.drafts_blocks
+        proposer.grower.finish(primary, growing, outcomes.starts, outcomes.limits, force_first_step)
+
+    def _draft_with_fast_backup(self, outcomes: Outcomes) -> Flags:
+        """Drafts for the outcomes that the primary has not begun, and returns which they are."""
+        if self._fast_backup is None:
+            return np.zeros(len(outcomes.asks), np.bool_)
+        is_empty = self._proposer.forest.nodes.guess[outcomes.starts] < 0
+        self._proposer.grower.grow_chains(self._fast_backup, outcomes.starts[is_empty], outcomes.limits)
+        return is_empty
+
+    def _reported_hits(self, outcomes: Outcomes) -> list[bool | None]:
+        """An outcome is neither a hit nor a miss if nothing had been cached for its sequence."""
+        sequences = self._proposer.forest.sequences
+        each = zip(outcomes.owners.tolist(), outcomes.is_hit.tolist(), strict=True)
+        return [is_hit if sequences[owner].is_planned else None for owner, is_hit in each]
+
+    def _next_outcome_due_s(self, pass_rows: int) -> float:
+        """There is no deadline until a verification has been timed."""
+        verify_s = self._proposer.grower.prices.verify_s(pass_rows)
+        if not verify_s:
+            return math.inf
+        # About half of a round's overhead passes before the outcome is sent.
+        return time.perf_counter() + verify_s + self._params.overhead_s / 2
+
+    def _adopt_last_answer(self) -> None:
+        """Commits the last outcomes. `propose` leaves this to the next call, so that its reply goes out sooner."""
+        answer = self._unadopted
+        if answer is None:
+            return
+        self._unadopted = None
+        for owner, ask in zip(answer.outcomes.owners.tolist(), answer.outcomes.asks, strict=True):
+            self._planner.observe(self._proposer.forest.sequences[owner], ask.verified)
+        self._proposer.adopt(answer)

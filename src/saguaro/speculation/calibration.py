@@ -1,6 +1,8 @@
 """Turns a draft's scores into the chances of what the target will choose, and learns from what it did choose.
 
-Both models are logistic regressions that are trained online. They start near a plain softmax of the scores.
+A guess is the draft's choice at one position, and perhaps its *rivals*: the tokens that it ranks next. There is one
+model for guesses with rivals and one for those without. Both are logistic regressions that are trained online, and
+the first starts near a plain softmax of the scores.
 """
 
 import numpy as np
@@ -14,6 +16,9 @@ _STEP, _MEMORY = 0.15, 0.998
 # A gap between scores beyond this says nothing more.
 _WIDEST_GAP = 10.0
 
+# Scores mean different things when greedy, under shared noise, and for a choice that was drawn from a q.
+_GREEDY, _NOISED, _DRAWN_FROM_Q = range(3)
+
 Scores = NDArray[np.float32]
 
 
@@ -22,67 +27,69 @@ class _Weights:
 
     def __init__(self, kinds: int, *values: float) -> None:
         self.values = np.tile(values, (kinds, 1))
-        self._energy = np.ones_like(self.values)
+        self._squared_gradients = np.ones_like(self.values)
 
-    def climb(self, kinds: Ints, gradients: Doubles) -> None:
-        is_kind = kinds == np.arange(len(self.values))[:, None]
-        kept = _MEMORY ** is_kind.sum(1, keepdims=True)
-        self._energy = kept * self._energy + is_kind @ gradients**2 + (1 - kept)
-        # The steps of a large batch are all taken from one point, so together they could overshoot.
-        self.values += np.clip(_STEP * (is_kind @ gradients) / np.sqrt(self._energy), -2 * _STEP, 2 * _STEP)
+    def ascend(self, kinds: Ints, gradients: Doubles) -> None:
+        """Takes one AdaGrad step, from the kind and the log-likelihood's gradient of each guess."""
+        is_kind = kinds == np.arange(len(self.values))[:, None]  # [kinds, guesses]; a product with it sums by kind
+        decay = _MEMORY ** is_kind.sum(1, keepdims=True)
+        self._squared_gradients = decay * self._squared_gradients + is_kind @ gradients**2 + (1 - decay)
+        step = _STEP * (is_kind @ gradients) / np.sqrt(self._squared_gradients)
+        # The gradients of a large batch are all taken at one point, so their sum could overshoot.
+        self.values += np.clip(step, -2 * _STEP, 2 * _STEP)
 
 
-class Ranked:
-    """For a guess with rivals: a softmax over its choice, each rival, and all unlisted tokens together.
-
-    Scores mean different things when greedy, under noise and for a choice that was drawn from a q.
-    Those are the three kinds.
-    """
+class _WithRivals:
+    """For a guess with rivals: a softmax over its choice, each rival, and all unlisted tokens together."""
 
     def __init__(self) -> None:
-        # A premium and a scale for the choice, a scale for the rivals, and a premium for the unlisted.
+        # The columns are a bias and a scale for the choice, a scale for the rivals, and a bias for the unlisted.
         self._weights = _Weights(3, 0.3, 0.9, 1.0, 1.5)
 
     def chances(self, scores: Scores, kinds: Ints) -> Scores:
-        """[rows, candidates + 1], the unlisted tokens last."""
-        weights, gaps = self._weights.values.astype(np.float32)[kinds], _gaps(scores)
+        """[rows, candidates + 1], with the unlisted tokens last."""
+        weights = self._weights.values.astype(np.float32)[kinds]
+        gaps = _gaps(scores)
         logits = gaps * weights[:, 2:3]
         logits[:, 0] = weights[:, 0] + weights[:, 1] * gaps[:, 0]
         logits[:, -1] += weights[:, 3]
         shares: Scores = np.exp(logits)
-        shares[:, :-1] *= scores > -np.inf
+        shares[:, :-1] = np.where(scores > -np.inf, shares[:, :-1], 0)  # padding has no chance
         shares /= shares.sum(1, keepdims=True)
         return shares
 
     def learn(self, scores: Scores, kinds: Ints, picked: Ints) -> None:
         """`picked` is the column of the target's token."""
-        surprise, gaps = -self.chances(scores, kinds).astype(np.float64), _gaps(scores)
-        surprise[np.arange(len(picked)), picked] += 1
-        pulls = surprise * gaps
-        self._weights.climb(kinds, np.stack([surprise[:, 0], pulls[:, 0], pulls[:, 1:].sum(1), surprise[:, -1]], 1))
+        # The gradient by each logit is 1 for the picked column, less the chance that the column was given.
+        by_logit = -self.chances(scores, kinds).astype(np.float64)
+        by_logit[np.arange(len(picked)), picked] += 1
+        by_scale = by_logit * _gaps(scores)
+        gradients = np.stack([by_logit[:, 0], by_scale[:, 0], by_scale[:, 1:].sum(1), by_logit[:, -1]], 1)
+        self._weights.ascend(kinds, gradients)
 
 
 def _gaps(scores: Scores) -> Scores:
-    """From the best rival. The unlisted tokens count as level with the last column."""
+    """Each score less the best rival's. A further column, for the unlisted tokens, repeats the last one."""
     gaps = np.empty((len(scores), scores.shape[1] + 1), np.float32)
     np.subtract(scores, scores[:, 1:2], out=gaps[:, :-1])
     gaps[:, -1] = gaps[:, -2]
     return np.fmax(np.fmin(gaps, _WIDEST_GAP), -_WIDEST_GAP)
 
 
-class Lone:
+class _WithoutRivals:
     """For a guess without rivals, such as an n-gram's. The primary's guesses are one kind, and a backup's another."""
 
     def __init__(self) -> None:
         self._weights = _Weights(2, -1.5, 1.2)
 
     def chances(self, scores: Scores, kinds: Ints) -> Doubles:
-        odds = (self._weights.values[kinds] * _features(scores)).sum(1)
-        chances: Doubles = 0.5 + 0.5 * np.tanh(odds / 2)
+        log_odds = (self._weights.values[kinds] * _features(scores)).sum(1)
+        chances: Doubles = 0.5 + 0.5 * np.tanh(log_odds / 2)  # the logistic function, in a form that cannot overflow
         return chances
 
     def learn(self, scores: Scores, kinds: Ints, accepted: Flags) -> None:
-        self._weights.climb(kinds, (accepted - self.chances(scores, kinds))[:, None] * _features(scores))
+        errors = accepted - self.chances(scores, kinds)
+        self._weights.ascend(kinds, errors[:, None] * _features(scores))
 
 
 def _features(scores: Scores) -> Doubles:
@@ -91,30 +98,38 @@ def _features(scores: Scores) -> Doubles:
 
 class Calibration:
     def __init__(self) -> None:
-        self._ranked, self._lone = Ranked(), Lone()
+        self._with_rivals = _WithRivals()
+        self._without_rivals = _WithoutRivals()
 
     def odds(self, guesses: Guesses, sampled: Flags, from_backup: bool) -> Scores:
-        """The chance of each listed token."""
-        has_rivals, kinds = guesses.tokens[:, 1] >= 0, _kinds(guesses, sampled)
+        """The chance that the target picks each listed token. `sampled` marks the rows with a temperature above 0."""
+        has_rivals = guesses.tokens[:, 1] >= 0
+        kinds = _kinds(guesses, sampled)
         if has_rivals.all():
-            return self._ranked.chances(guesses.scores, kinds)[:, :-1]
+            return self._with_rivals.chances(guesses.scores, kinds)[:, :-1]
         odds = np.zeros(guesses.scores.shape, np.float32)
-        lone = self._lone.chances(guesses.scores[:, 0], np.full(len(odds), int(from_backup)))
-        odds[:, 0] = lone * (guesses.tokens[:, 0] >= 0)
+        lone = self._without_rivals.chances(guesses.scores[:, 0], np.full(len(odds), int(from_backup)))
+        odds[:, 0] = np.where(guesses.tokens[:, 0] >= 0, lone, 0)
         if has_rivals.any():
-            odds[has_rivals] = self._ranked.chances(guesses.scores[has_rivals], kinds[has_rivals])[:, :-1]
+            odds[has_rivals] = self._with_rivals.chances(guesses.scores[has_rivals], kinds[has_rivals])[:, :-1]
         return odds
 
     def learn(self, guesses: Guesses, sampled: Flags, from_backup: Flags, tokens: Ints) -> None:
         """`tokens` are the target's, at the positions of these guesses."""
-        has_rivals, matches = guesses.tokens[:, 1] >= 0, guesses.tokens == tokens[:, None]
+        has_rivals = guesses.tokens[:, 1] >= 0
+        matches = guesses.tokens == tokens[:, None]
         if has_rivals.any():
-            picked = np.where(matches.any(1), matches.argmax(1), matches.shape[1])
-            self._ranked.learn(guesses.scores[has_rivals], _kinds(guesses, sampled)[has_rivals], picked[has_rivals])
+            unlisted = matches.shape[1]
+            picked = np.where(matches.any(1), matches.argmax(1), unlisted)
+            kinds = _kinds(guesses, sampled)
+            self._with_rivals.learn(guesses.scores[has_rivals], kinds[has_rivals], picked[has_rivals])
         is_lone = ~has_rivals & (guesses.tokens[:, 0] >= 0)
         if is_lone.any():
-            self._lone.learn(guesses.scores[is_lone, 0], from_backup[is_lone].astype(np.int64), matches[is_lone, 0])
+            kinds = from_backup[is_lone].astype(np.int64)
+            self._without_rivals.learn(guesses.scores[is_lone, 0], kinds, matches[is_lone, 0])
 
 
 def _kinds(guesses: Guesses, sampled: Flags) -> Ints:
-    return np.where(guesses.q.astype(np.bool_), 2, sampled)
+    kinds = np.where(sampled, _NOISED, _GREEDY)
+    kinds[guesses.q.astype(np.bool_)] = _DRAWN_FROM_Q
+    return kinds

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import msgspec
 
+from saguaro.speculation.messages import FromSpeculator, ToSpeculator
+
 _LENGTH = struct.Struct("<I")
 
 
@@ -24,17 +26,32 @@ def decode(decoder: msgspec.msgpack.Decoder[Any], frame: bytes | bytearray) -> A
 
 
 class Channel(Protocol):
-    def send(self, message: Any) -> None:
+    """The engine's end of a link to a speculator."""
+
+    def send(self, message: ToSpeculator) -> None:
         """Never blocks: what the other side has no room for goes out during later calls."""
 
-    def receive(self, timeout_s: float | None) -> Any:
+    def receive(self, timeout_s: float | None) -> FromSpeculator | None:
         """The next message, or None once the time is up."""
 
     def close(self) -> None: ...
 
 
+class WorkerChannel(Protocol):
+    """The speculator's end of that link, with the same rules."""
+
+    def send(self, message: FromSpeculator) -> None: ...
+
+    def receive(self, timeout_s: float | None) -> ToSpeculator | None: ...
+
+    def close(self) -> None: ...
+
+
 class SocketChannel:
-    """Length-prefixed MessagePack on a stream socket, read and written by the calling thread alone."""
+    """Length-prefixed MessagePack on a stream socket, read and written by the calling thread alone.
+
+    It serves as either end. Its messages have whatever type it was last told to `expect`.
+    """
 
     def __init__(self, link: socket.socket, incoming: Any) -> None:
         link.setblocking(False)
@@ -50,7 +67,7 @@ class SocketChannel:
         """Sets the type of the messages to come."""
         self._decoder = msgspec.msgpack.Decoder(incoming)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         body = msgspec.msgpack.encode(message)
         self._unsent += _LENGTH.pack(len(body)) + body
         self._flush()

@@ -1,7 +1,11 @@
-"""Grows branches best first, and picks the nodes that are worth sending.
+"""Grows the forest's branches best first, and picks the nodes that are worth sending.
 
-A node's chance is that of its whole path being accepted, so it is also the tokens that the node is
-expected to yield. A step expands the likeliest nodes of each branch, all in one batch.
+A node's *chance* is that of its whole path being accepted, so it is also the number of tokens that the node is
+expected to yield. To *expand* a node is to run the drafter on it and add its likeliest tokens as children. A draft
+step expands the *frontier*, which is the likeliest unexpanded nodes of each branch, all in one batch.
+
+Where the user has not fixed a proposal's depth or size, it grows for as long as that pays. A *price* (prices.py) is
+the time of a row or a step, counted in tokens, so that it can be compared with a chance.
 
 Every decision about a position is taken before its token is drawn, unless the token carries no q.
 Dropping a token that was drawn from a q would bias the output.
@@ -25,12 +29,12 @@ from saguaro.theory.trees import Shape, expansion_gain
 
 # Where the size is free, a rival that is less likely than this does not become a node.
 LEAST_CHANCE = 0.004
-# A score of 0 is never chosen, so no chance falls to it.
+# The least chance that a node is given, since `Backend.choose` never picks a score of 0.
 _TINY = 1e-300
 
 
 class Limits(NamedTuple):
-    """By sequence: its shape, and then what this round allows."""
+    """The fields of each sequence's `Shape`, as arrays with an entry for each sequence."""
 
     width: Ints
     children: Ints
@@ -38,6 +42,11 @@ class Limits(NamedTuple):
     fixed_size: Flags
     depth: Ints
     nodes: Ints
+
+    def within(self, depth: Ints, room: Ints) -> "Limits":
+        """These limits, cut down to the depth and the number of nodes that one round allows."""
+        nodes = np.minimum(room, self.nodes)
+        return self._replace(depth=np.minimum(np.minimum(depth, self.depth), nodes), nodes=nodes)
 
 
 @functools.lru_cache(256)
@@ -62,7 +71,7 @@ class Grower:
         self.read_shapes()
 
     def read_shapes(self) -> None:
-        """To be called when a sequence has come or gone."""
+        """Brings the arrays by sequence up to date. Call it when a sequence has come or gone."""
         sequences = self._forest.sequences
         rows = np.array([_limits_of(sequence.shape) for sequence in sequences], np.int64)
         width, children, fixed_depth, fixed_size, depth, nodes = rows.reshape(-1, len(Limits._fields)).T.copy()
@@ -76,38 +85,46 @@ class Grower:
         self._other_rows = other_rows
 
     def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
-        """Has the drafter rank the tokens after each node, to plan with."""
-        depths = self._forest.nodes.depth[nodes]
-        needs_parents = bool(drafter.taps) and not drafter.drafts_blocks
-        for step in [nodes[depths == depth] for depth in np.unique(depths)] if needs_parents else [nodes]:
+        """Has the drafter rank the tokens after each node, to plan with. It adds no children."""
+        steps = [nodes]
+        if drafter.taps and not drafter.drafts_blocks:
+            # Such a head feeds a node with its parent's output, so it goes one depth at a time.
+            depths = self._forest.nodes.depth[nodes]
+            steps = [nodes[depths == depth] for depth in np.unique(depths)]
+        for step in steps:
             start_s = time.perf_counter()
             self._guess(drafter, step, "plan")
             self._note_step(drafter, step, "plan", start_s)
 
     def revise_chances(self, proposed: Ints) -> None:
-        """For proposals whose nodes have all been scored anew. `proposed` has parents before their children."""
+        """Recomputes the chances in proposals that have been scored anew. `proposed` has parents before children."""
         forest, nodes = self._forest, self._forest.nodes
         children = proposed[nodes.depth[proposed] > 0]
         rows = nodes.guess[nodes.parent[children]]
-        odds = (forest.odds[rows] * (forest.guesses.tokens[rows] == nodes.token[children, None])).sum(1)
+        is_own_token = forest.guesses.tokens[rows] == nodes.token[children, None]
+        odds = np.where(is_own_token, forest.odds[rows], 0).sum(1)
         for child, own in zip(children.tolist(), odds.tolist(), strict=True):
             nodes.chance[child] = nodes.chance[nodes.parent[child]] * max(own, LEAST_CHANCE)
 
     def grow_ahead(self, drafter: NodeDrafter, seconds: float, rows: int, most_rows: int) -> bool:
-        """One step for the cached branches, if any has a node to expand.
+        """Runs one step for the branches in the speculation cache, and says whether any had a node to expand.
 
-        Those whose depth is free share as many of `rows` as can run in `seconds`.
+        Branches of a fixed depth always take part. The others share as many of `rows` as can run in `seconds`.
         """
-        start_s, nodes = time.perf_counter(), self._forest.nodes
+        start_s = time.perf_counter()
+        nodes = self._forest.nodes
         rows = self.prices.rows_within(seconds, rows)
-        frontier = self._frontier(nodes.weight > 0, self.limits)
+        frontier = self._frontier(nodes.is_cached, self.limits)
         if drafter.drafts_blocks and nodes.level[frontier].any():
             # Picking takes next to no time, so the blocks that have run are used up before any more run.
-            frontier, rows = frontier[nodes.level[frontier] > 0], most_rows
+            frontier = frontier[nodes.level[frontier] > 0]
+            rows = most_rows
         is_fixed = self.limits.fixed_depth[nodes.owner[frontier]]
-        # What a node adds is of use only if its outcome comes true. Fixed shapes go first, and as wholes.
-        price = self.prices.row(self._other_rows) * (nodes.level[frontier] > 0)
+        # A node is worth its chance less the price of its row, and that only if its outcome comes true.
+        # A branch's start is the bonus token, whose row the target runs anyway.
+        price = np.where(nodes.level[frontier] > 0, self.prices.row(self._other_rows), 0.0)
         worth = nodes.weight[frontier] * (nodes.chance[frontier] - price)
+        # Branches of a fixed depth rank above all others, each with all of its nodes together.
         worth = np.where(is_fixed, 1 + nodes.weight[frontier], worth)
         quota = np.array([min(most_rows, int(is_fixed.sum()) + rows)])
         chosen = frontier[self._backend.choose(worth, np.zeros(len(frontier), np.int64), quota)]
@@ -115,87 +132,101 @@ class Grower:
             self._expand(drafter, chosen, "ahead", start_s)
         return bool(len(chosen))
 
-    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, must: bool) -> None:
+    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, force_first_step: bool) -> None:
         """Drafts while the verifier waits, until no step is worth its time.
 
         `starts` are the branches that will be sent, and `growing` those of them that are this drafter's.
-        With `must`, each of those gets a first step whatever it costs.
+        With `force_first_step`, each of those gets a first step whatever it costs.
         """
         while len(growing):
-            start_s, nodes = time.perf_counter(), self._forest.nodes
+            start_s = time.perf_counter()
+            nodes = self._forest.nodes
             frontier = self._frontier(self._in_branches(growing), limits)
-            is_due = limits.fixed_depth[nodes.owner[frontier]]
-            if must:
-                is_due |= nodes.level[frontier] == 0
-            if not is_due.all():
-                frontier = self._worth_expanding(frontier, is_due, starts, limits, self._only_picks(drafter, frontier))
+            is_forced = limits.fixed_depth[nodes.owner[frontier]]
+            if force_first_step:
+                is_forced |= nodes.level[frontier] == 0
+            if not is_forced.all():
+                is_pick = self._only_picks(drafter, frontier)
+                frontier = self._worth_expanding(frontier, is_forced, starts, limits, is_pick)
             if not len(frontier):
                 break
             self._expand(drafter, frontier, "draft", start_s)
 
-    def back_up(self, drafter: NodeDrafter, starts: Ints, limits: Limits) -> None:
-        """Grows a chain from each start, with a drafter that takes no time."""
+    def grow_chains(self, fast_backup: NodeDrafter, starts: Ints, limits: Limits) -> None:
+        """Grows a chain from each start. The steps take no time, so it goes on while a further token is worth a row."""
         frontier = starts[limits.depth[self._forest.nodes.owner[starts]] > 0]
         while len(frontier):
-            first = len(self._forest)
-            self._expand(drafter, frontier, "backup", time.perf_counter())
-            if len(self._forest) == first:
+            first_new = len(self._forest)
+            self._expand(fast_backup, frontier, "backup", time.perf_counter())
+            if len(self._forest) == first_new:
                 break
             nodes = self._forest.nodes
-            owners = nodes.owner[first:]
-            pays = nodes.chance[first:] * self.prices.params.acceptance > self.prices.row(self._other_rows)
-            goes_on = (nodes.level[first:] < limits.depth[owners]) & (limits.fixed_depth[owners] | pays)
-            frontier = first + goes_on.nonzero()[0]
+            owners = nodes.owner[first_new:]
+            pays = nodes.chance[first_new:] * self.prices.params.acceptance > self.prices.row(self._other_rows)
+            goes_on = (nodes.level[first_new:] < limits.depth[owners]) & (limits.fixed_depth[owners] | pays)
+            frontier = first_new + goes_on.nonzero()[0]
 
     def select(self, starts: Ints, limits: Limits) -> Selection:
         """The nodes of these branches that are worth verifying."""
         nodes = self._forest.nodes
         drafted = self._in_branches(starts).nonzero()[0]
         owners, levels = nodes.owner[drafted], nodes.level[drafted]
-        chances = nodes.chance[drafted] * ((levels > 0) & (levels <= limits.depth[owners]))
+        may_be_sent = (levels > 0) & (levels <= limits.depth[owners])
+        chances = np.where(may_be_sent, nodes.chance[drafted], 0.0)
         drafted = drafted[self._backend.choose(chances, owners, limits.nodes)]
         # No child is likelier than its parent and ties keep their order, so parents stay first.
         drafted = drafted[(-nodes.chance[drafted]).argsort(kind="stable")]
-        owners, is_whole = nodes.owner[drafted], limits.fixed_size.copy()
-        is_whole[owners[self._forest.guesses.q[nodes.source[drafted]].astype(np.bool_)]] = True
-        is_due = is_whole[owners]
-        due, optional = drafted[is_due], drafted[~is_due]
-        rows, price = self.prices.buy_rows(nodes.chance[optional], self._other_rows + len(due))
-        return Selection(np.concatenate([due, optional[:rows]]), price)
+        owners = nodes.owner[drafted]
+
+        # A proposal is sent whole if its size is fixed, or if any of its tokens was drawn from a q.
+        has_q = self._forest.guesses.q[nodes.source[drafted]].astype(np.bool_)
+        is_sent_whole = limits.fixed_size.copy()
+        is_sent_whole[owners[has_q]] = True
+        is_forced = is_sent_whole[owners]
+        forced, optional = drafted[is_forced], drafted[~is_forced]
+        rows, price = self.prices.buy_rows(nodes.chance[optional], self._other_rows + len(forced))
+        return Selection(np.concatenate([forced, optional[:rows]]), price)
 
     def _node_prices(self, selection: Selection, limits: Limits) -> Doubles:
-        """By sequence. In a proposal that is full, a further node would push out the weakest."""
+        """For each sequence, the chance that a further node must beat in order to be sent."""
         owners = self._forest.nodes.owner[selection.sent]
         weakest = np.ones(len(limits.nodes))
         np.minimum.at(weakest, owners, self._forest.nodes.chance[selection.sent])
         is_full = np.bincount(owners, minlength=len(weakest)) >= limits.nodes
-        prices: Doubles = np.maximum(weakest * is_full, selection.price * ~limits.fixed_size)
+        # In a full proposal it has to push out the weakest node. Where the size is free, it has to pay for its row.
+        to_push_out = np.where(is_full, weakest, 0.0)
+        to_pay_for_row = np.where(limits.fixed_size, 0.0, selection.price)
+        prices: Doubles = np.maximum(to_push_out, to_pay_for_row)
         return prices
 
     def _in_branches(self, starts: Ints) -> Flags:
+        """For each node of the forest, whether it lies in one of these branches."""
         is_start = np.zeros(len(self._forest), np.bool_)
         is_start[starts] = True
         return is_start[self._forest.nodes.branch]
 
     def _frontier(self, among: Flags, limits: Limits) -> Ints:
-        """The nodes that each branch would expand next."""
+        """Of the marked nodes, the likeliest unexpanded ones in each branch, as many as its width."""
         nodes = self._forest.nodes
         unexpanded = (among & (nodes.guess < 0)).nonzero()[0]
         owners, branches = nodes.owner[unexpanded], nodes.branch[unexpanded]
+        # A fixed depth limits a branch's number of steps. A free one limits only how deep a node may lie.
         progress = np.where(limits.fixed_depth[owners], nodes.steps[branches], nodes.level[unexpanded])
-        chances = nodes.chance[unexpanded] * (progress < limits.depth[owners])
+        chances = np.where(progress < limits.depth[owners], nodes.chance[unexpanded], 0.0)
         return unexpanded[self._backend.choose(chances, branches, limits.width[nodes.owner])]
 
-    def _worth_expanding(self, frontier: Ints, is_due: Flags, starts: Ints, limits: Limits, is_pick: bool) -> Ints:
-        """The nodes that pay for their rows in a step, if together they pay for the step."""
+    def _worth_expanding(self, frontier: Ints, is_forced: Flags, starts: Ints, limits: Limits, is_pick: bool) -> Ints:
+        """The nodes that pay for their rows in a draft step. It is none, unless together they pay for the step."""
         nodes, prices = self._forest.nodes, self.prices
         owners, chances = nodes.owner[frontier], nodes.chance[frontier]
-        row_prices = self._node_prices(self.select(starts, limits), limits)[owners]
-        gains = expansion_gain(chances, row_prices, prices.params.acceptance, limits.children[owners])
-        gains[is_due] = np.inf
-        price_of = prices.pick if is_pick else prices.step
-        pays = gains > (price_of(len(frontier)) - price_of(1)) / len(frontier)
-        return frontier[pays] if gains[pays].sum() > price_of(int(pays.sum())) else frontier[:0]
+        node_prices = self._node_prices(self.select(starts, limits), limits)[owners]
+        gains = expansion_gain(chances, node_prices, prices.params.acceptance, limits.children[owners])
+        gains[is_forced] = np.inf
+        step_price = prices.pick if is_pick else prices.step
+        draft_row_price = (step_price(len(frontier)) - step_price(1)) / len(frontier)
+        pays = gains > draft_row_price
+        is_worth_a_step = gains[pays].sum() > step_price(int(pays.sum()))
+        return frontier[pays] if is_worth_a_step else frontier[:0]
 
     def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:
         """Runs one draft step, and adds each node's likeliest tokens as its children."""
@@ -206,7 +237,7 @@ class Grower:
         most = min(forest.candidates, int(limits.children[owners].max())) if drafter.has_rivals else 1
         chances = nodes.chance[frontier, None] * odds[:, :most]
         is_child = (chances >= LEAST_CHANCE) | limits.fixed_size[owners, None]
-        is_child[:, 0] = True
+        is_child[:, 0] = True  # the drafter's own choice, however unlikely
         is_child &= (guesses.tokens[:, :most] >= 0) & (np.arange(most) < limits.children[owners, None])
         rows, ranks = is_child.nonzero()
         nodes.steps[nodes.branch[frontier]] += 1
@@ -214,17 +245,19 @@ class Grower:
         self._note_step(drafter, frontier, kind, start_s)
 
     def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
-        """For a drafter of blocks, the rows of a step that runs the model are its blocks."""
-        is_pick, rows = self._only_picks(drafter, nodes), len(nodes)
+        """Records a step for the engine's estimates. Where a block drafter runs its model, a block counts as a row."""
+        is_pick = self._only_picks(drafter, nodes)
+        rows = len(nodes)
         if drafter.drafts_blocks and not is_pick:
             rows = int((self._forest.nodes.level[nodes] == 0).sum())
         self.steps.append(DraftStep(kind, rows, start_s, time.perf_counter(), is_pick))
 
     def _only_picks(self, drafter: NodeDrafter, nodes: Ints) -> bool:
+        """Whether a step for these nodes runs no model, because their branches' blocks have all been drafted."""
         return drafter.drafts_blocks and bool(self._forest.nodes.level[nodes].all())
 
     def _guess(self, drafter: NodeDrafter, nodes: Ints, kind: str) -> tuple[Ints, Guesses, np.ndarray]:
-        """The nodes in order of sequence, with their guesses and the odds of each listed token."""
+        """Runs the drafter. Returns the nodes in order of sequence, their guesses, and each listed token's odds."""
         forest = self._forest
         nodes = nodes[forest.nodes.owner[nodes].argsort(kind="stable")]
         owners = forest.nodes.owner[nodes]
@@ -236,11 +269,13 @@ class Grower:
         return nodes, guesses, odds
 
     def _drop_illegal(self, guesses: Guesses, nodes: Ints) -> None:
-        """A drafter without a model knows nothing of grammars."""
+        """Empties the guesses that a grammar forbids. A drafter without a model knows nothing of grammars."""
         forest = self._forest
         for row, node in enumerate(nodes.tolist()):
-            sampler, token = forest.sequences[forest.nodes.owner[node]].sampler, int(guesses.tokens[row, 0])
+            sampler = forest.sequences[forest.nodes.owner[node]].sampler
+            token = int(guesses.tokens[row, 0])
             if sampler.parsed is None or token < 0 or guesses.q[row] is not None:
                 continue
             if not sampler.parsed.along(forest.path(node)).admits(token, sampler.rules.end_ids):
-                guesses.tokens[row], guesses.scores[row] = -1, -np.inf
+                guesses.tokens[row] = -1
+                guesses.scores[row] = -np.inf

@@ -1,4 +1,7 @@
-"""Speculative decoding: the draft and the target take turns on the same hardware."""
+"""Speculative decoding: the draft and the target take turns on the same hardware.
+
+It takes the same steps as ahead.py, but nothing is ever cached. So every proposal is drafted from scratch.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,7 +17,7 @@ from saguaro.theory.search import Freedom
 class InlineSpeculator:
     def __init__(self, proposer: Proposer, prefill_tokens: int) -> None:
         self._proposer = proposer
-        self._prefill_tokens = prefill_tokens  # a round; as many as the target's, so that it keeps pace
+        self._prefill_tokens = prefill_tokens  # in a round: as many as the target reads, so that the draft keeps up
         self.freedom = Freedom("sd", trees=proposer.grows_trees)
 
     def open(self, message: Open) -> None:
@@ -38,12 +41,12 @@ class InlineSpeculator:
         proposer.catch_up(self._prefill_tokens, leave=CHUNK // 2)
         if not asks:
             return []
-        outcomes = proposer.locate(asks, params, other_rows)
+        outcomes = proposer.look_up(asks, params, other_rows)
         ready = outcomes.starts[proposer.is_ready()[outcomes.owners]]
-        proposer.grower.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, must=True)
-        proposals, sent = proposer.send(outcomes, [None] * len(asks), np.zeros(len(asks), np.bool_))
-        proposer.adopt(outcomes, proposals, sent)
-        return proposals
+        proposer.grower.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, force_first_step=True)
+        answer = proposer.answer(outcomes, hits=[None] * len(asks), from_backup=np.zeros(len(asks), np.bool_))
+        proposer.adopt(answer)
+        return answer.proposals
 
     def take_report(self) -> Report:
         return self._proposer.take_report()

@@ -1,4 +1,10 @@
-"""All that passes between the engine and a speculator."""
+"""All that passes between the engine and a speculator.
+
+The speculator starts with `Ready`. The engine sends `Open` and `Close` as sequences come and go. In a round it sends
+`Propose`, with an `Ask` for each sequence, and gets a `Reply` with a proposal for each.
+
+These classes are also the protocol between hosts, which has their tags and their fields' names; see protocol.py.
+"""
 
 import msgspec
 
@@ -43,20 +49,22 @@ class States(msgspec.Struct, array_like=True):
 
 
 class DraftParams(msgspec.Struct, frozen=True):
-    """The engine's estimates, and what its policy has chosen from them."""
+    """What the engine's policy has chosen for drafting, and the estimates from which the speculator prices its work."""
 
-    verify_s: dict[int, float] = {}  # by rows; empty until known
-    draft_s: dict[int, float] = {}
-    pick_s: dict[int, float] = {}  # for a drafter of blocks
-    overhead_s: float = 0.0  # of a round
-    tokens_per_s: float = 0.0  # what time is worth
+    verify_s: dict[int, float] = {}  # the time of a target pass, by its rows; empty until one has been timed
+    draft_s: dict[int, float] = {}  # the same for a draft step
+    pick_s: dict[int, float] = {}  # the same for a step that only picks tokens from a block drafter's blocks
+    overhead_s: float = 0.0  # the engine's own time in a round
+    tokens_per_s: float = 0.0  # the engine's speed, which turns a time into a price in tokens
     acceptance: float = Rates().acceptance
-    budget: int = 4  # until there are estimates; with 0 nothing is drafted ahead
-    backup: str = "draft"
+    budget: int = 4  # outcomes to cache for each sequence; with 0 nothing is drafted ahead
+    backup: str = "draft"  # who drafts after a miss: "draft" is the primary, and any other name the fast backup
 
 
 class Propose(msgspec.Struct, tag=True):
-    round: int
+    """One round's asks."""
+
+    round: int  # the reply repeats it, so that a stale one can be dropped
     asks: list[Ask]
     params: DraftParams = msgspec.field(name="pace")  # its key in the protocol
     other_rows: int  # of the coming pass, beside the proposals' nodes
@@ -64,6 +72,8 @@ class Propose(msgspec.Struct, tag=True):
 
 
 class DraftStep(msgspec.Struct):
+    """One timed call of a drafter."""
+
     kind: str  # prefill, plan, ahead, draft (while the verifier waits) or backup
     rows: int
     start_s: float  # by time.perf_counter
@@ -80,8 +90,9 @@ class Report(msgspec.Struct):
 
     steps: list[DraftStep] = []
     tested: int = 0  # first choices of the draft that the target has since judged
-    right: int = 0
-    # A head guesses some positions twice: on late states, and again on the target's. These were right each way.
+    right: int = 0  # those of them that were the target's token
+    # A head that drafts ahead guesses some positions twice: before the target's hidden states have come, and again
+    # afterwards. These count how often it was right each time.
     right_when_late: int = 0
     right_when_redone: int = 0
 
@@ -103,7 +114,7 @@ class Closed(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True):
-    steps: list[DraftStep]  # of a rehearsal: the first measure for deadlines
+    steps: list[DraftStep]  # of its warm-up, from which the engine sets the first deadlines
     freedom: Freedom
     taps: Taps = NO_TAPS
 

@@ -66,7 +66,9 @@ def _resolve(address: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address
 
 def numeric(address: str) -> str:
     ip = _resolve(address)[0]
-    return f"tcp://{ip if ip.version == 4 else f'[{ip}]'}:{address.rpartition(':')[2]}"
+    host = str(ip) if ip.version == 4 else f"[{ip}]"
+    port = address.rpartition(":")[2]
+    return f"tcp://{host}:{port}"
 
 
 def _socket(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[bytes]:
@@ -99,17 +101,18 @@ class EngineChannel:
             self._poller.register(source, zmq.POLLIN)
         link.connect(address)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: ToSpeculator | Hello | msgspec.Raw) -> None:
         with contextlib.suppress(zmq.Again):  # a broken link shows at the next read
             self._link.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)
 
-    def receive(self, timeout_s: float | None) -> Any:
+    def receive(self, timeout_s: float | None) -> FromSpeculator | None:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         while ready := dict(self._poller.poll(_left_ms(deadline))):
             if self._link not in ready:
                 self._note(recv_monitor_message(self._monitor)["event"])
             elif frame := self._link.recv():  # an empty one only tests the link
-                return decode(self._decoder, frame)
+                message: FromSpeculator = decode(self._decoder, frame)
+                return message
             elif deadline is not None and time.monotonic() > deadline:
                 break
         return None
@@ -155,22 +158,24 @@ class Listener:
         self._peer = b""
         while self._next is None:
             self._greet(*self._read())
-        (self._peer, hello), self._next = self._next, None
+        self._peer, hello = self._next
+        self._next = None
         self._engine = hello.engine
         return hello
 
-    def send(self, message: Any) -> None:
+    def send(self, message: FromSpeculator) -> None:
         self._write(self._peer, msgspec.msgpack.encode(message))
 
-    def receive(self, timeout_s: float | None) -> Any:
+    def receive(self, timeout_s: float | None) -> ToSpeculator | None:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         while self._link.poll(_left_ms(deadline)):
             peer, frame = self._read()
             if peer == self._peer:
                 try:
-                    return decode(self._decoder, frame)
+                    message: ToSpeculator = decode(self._decoder, frame)
                 except ChannelClosed as error:
                     raise SpeculatorError(str(error)) from None
+                return message
             self._greet(peer, frame)
             if self._next is not None:
                 raise ChannelClosed("another connection takes over")

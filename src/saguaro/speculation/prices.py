@@ -1,4 +1,8 @@
-"""What rows and draft steps cost, in tokens: those that the engine would otherwise make in the time that they take."""
+"""What a row of a verification and a draft step cost, counted in tokens.
+
+The *price* of some work is its time multiplied by the engine's speed: the tokens that the engine would otherwise have
+made meanwhile. A node is worth verifying if its chance of being accepted is above the price of its row.
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +12,8 @@ from saguaro.arrays import Doubles
 from saguaro.speculation.messages import DraftParams
 from saguaro.theory.estimates import Curve
 
-# Where a pass gets dearer in steps, a row's price is the best average over up to this many more.
+# A pass's time may jump at some row and then stay level. So a row's price is the lowest average over the next rows,
+# up to this many, and the row at the jump does not bear all of it.
 _FURTHER_ROWS = 8
 
 
@@ -18,7 +23,7 @@ class Purchase(NamedTuple):
 
 
 class Prices:
-    """Tables by the number of rows, made once for each of the policy's decisions."""
+    """Times and prices by the number of rows, for one decision of the policy. The tables are computed on demand."""
 
     def __init__(self, params: DraftParams, rows: int = 64) -> None:
         self.params = params
@@ -29,7 +34,7 @@ class Prices:
         return float(self._verify_s[rows])
 
     def row(self, taken: int) -> float:
-        """Of one more row, in a pass that has that many."""
+        """The price of one more row, in a verification that has `taken` rows."""
         self._cover(taken)
         return float(self._next_row[taken])
 
@@ -38,25 +43,29 @@ class Prices:
         return float(self._draft_s[rows])
 
     def step(self, rows: int) -> float:
+        """The price of a draft step."""
         return self.params.tokens_per_s * self.step_s(rows)
 
     def pick(self, rows: int) -> float:
-        """Of a step that only picks tokens from blocks."""
+        """The price of a step that only picks tokens from a block drafter's blocks."""
         self._cover(rows)
         return self.params.tokens_per_s * float(self._pick_s[rows])
 
     def buy_rows(self, chances: Doubles, taken: int) -> Purchase:
-        """How many of these falling chances to verify, in a pass that has `taken` rows already."""
+        """How many nodes are worth verifying, in a pass that has `taken` rows already. `chances` are descending."""
         self._cover(taken + len(chances))
-        profits = -self._passes[taken : taken + len(chances) + 1]
+        # The profit of sending the first n nodes is the tokens that they yield, less the price of the pass.
+        profits = -self._pass_prices[taken : taken + len(chances) + 1]
         profits[1:] += chances.cumsum()
         rows = int(profits.argmax())
-        # A further node takes a new row, or that of the weakest node.
+        # A further node either takes a new row, or the row of the weakest node.
         price = self.row(taken + rows)
-        return Purchase(rows, min(price, float(chances[rows - 1])) if rows else price)
+        if rows:
+            price = min(price, float(chances[rows - 1]))
+        return Purchase(rows, price)
 
     def rows_within(self, seconds: float, most: int) -> int:
-        """The largest draft step that fits."""
+        """The rows of the largest draft step that takes no longer than `seconds`."""
         self._cover(most)
         return int(self._draft_s[1 : most + 1].searchsorted(seconds, "right"))
 
@@ -69,6 +78,6 @@ class Prices:
         self._verify_s: Doubles = Curve(self.params.verify_s or {1: 0.0})(rows)
         self._draft_s: Doubles = Curve(self.params.draft_s or {1: 0.0})(rows)
         self._pick_s: Doubles = Curve(self.params.pick_s or {1: 0.0})(rows)
-        self._passes = passes = self.params.tokens_per_s * self._verify_s
+        self._pass_prices = passes = self.params.tokens_per_s * self._verify_s
         averages = [(passes[more : size + more] - passes[:size]) / more for more in range(1, _FURTHER_ROWS + 1)]
         self._next_row: Doubles = np.min(averages, 0)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
@@ -13,8 +12,20 @@ from saguaro.models.taps import HALF_BYTES, Taps
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.state import Rules
-from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, Closed, DraftParams, DraftStep, Open, Propose, Ready, Reply, States
+from saguaro.speculation.channel import Channel, ChannelClosed, WorkerChannel
+from saguaro.speculation.messages import (
+    Close,
+    Closed,
+    DraftParams,
+    DraftStep,
+    FromSpeculator,
+    Open,
+    Propose,
+    Ready,
+    Reply,
+    States,
+    ToSpeculator,
+)
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, Freedom
 
@@ -76,12 +87,12 @@ class EngineEnd:
         self._channel, self._vocab, self._allows_trees, self._layers = channel, vocab, allows_trees, layers
         self._asked: Propose | None = None
 
-    def send(self, message: Any) -> None:
+    def send(self, message: ToSpeculator) -> None:
         if isinstance(message, Propose):
             self._asked = message
         self._channel.send(message)
 
-    def receive(self, timeout_s: float | None) -> Any:
+    def receive(self, timeout_s: float | None) -> FromSpeculator | None:
         message = self._channel.receive(timeout_s)
         try:
             if isinstance(message, Reply | Closed):
@@ -157,19 +168,20 @@ def _move_to_our_clock(steps: list[DraftStep]) -> None:
 class SpeculatorEnd:
     """A channel that raises SpeculatorError for a message that the speculator could not act on."""
 
-    def __init__(self, channel: Channel, vocab: int, state_width: int = 0) -> None:
+    def __init__(self, channel: WorkerChannel, vocab: int, state_width: int = 0) -> None:
         self._channel, self._vocab, self._state_bytes = channel, vocab, state_width * HALF_BYTES
         self._lengths: dict[int, int] = {}  # by sequence
         self._sent: dict[int, Proposal] = {}
         self._asked: list[int] = []
 
-    def send(self, message: Any) -> None:
+    def send(self, message: FromSpeculator) -> None:
         if isinstance(message, Reply):
             self._sent |= zip(self._asked, message.proposals, strict=True)
         self._channel.send(message)
 
-    def receive(self, timeout_s: float | None) -> Any:
-        match message := self._channel.receive(timeout_s):
+    def receive(self, timeout_s: float | None) -> ToSpeculator | None:
+        message = self._channel.receive(timeout_s)
+        match message:
             case Open():
                 self._open(message)
             case Close():

@@ -1,4 +1,9 @@
-"""A speculator at the other end of a channel. Whenever it fails, decoding goes on without it."""
+"""The engine's side of SSD: it turns each call into a message for worker.py, and waits for the proposals.
+
+`announce` usually sends a round's asks as soon as the verification has ended, and `propose` then only collects the
+reply. If the speculator dies or misses its deadline, proposals are empty until a new one has started. Decoding then
+goes on plainly, with no error.
+"""
 
 import logging
 import time
@@ -23,6 +28,7 @@ from saguaro.speculation.messages import (
     Reply,
     Report,
     States,
+    ToSpeculator,
 )
 from saguaro.speculation.proposer import CHUNK
 from saguaro.speculation.speculator import Status
@@ -50,37 +56,45 @@ class RemoteSpeculator:
     def __init__(self, connect: Callable[[], Channel], clock: Callable[[], float] = time.monotonic) -> None:
         self._connect = connect
         self._clock = clock
-        self._sequences: dict[int, Open] = {}  # kept up to date, to brief a new speculator
-        self._round = 0
-        self._unanswered: list[int] | None = None  # the sequences of that round's asks, until the reply comes
-        self._allowed_s = 0.0  # for that reply
-        self._proposals: dict[int, Proposal] = {}  # by sequence, until the engine takes them
+        self._sequences: dict[int, Open] = {}  # kept up to date, so that a restarted speculator can be told of them
         self._report = Report()
+        self._held_pages = 0
         self.freedom = Freedom("ssd")  # until the speculator has said
+
+        # The round in progress.
+        self._round = 0
+        self._unanswered: list[int] | None = None  # the sequences that were asked about, until the reply comes
+        self._proposals: dict[int, Proposal] = {}  # by sequence, until the engine takes them
+
+        # The deadline.
+        self._allowed_s = 0.0  # how long the awaited reply may take
+        self._step_s = 0.0  # the longest of the recent draft steps
+        self._compiling_s = 0.0  # extra time in the next deadline, for a new grammar
+        self._has_grammars = False
+
+        # The target's hidden states, which only a head needs.
         self._first_taps: Taps | None = None  # those that the target is set up for
         self._taps = NO_TAPS
         self._wanted_states: Mapping[int, int] = {}
         self._unsent_states: list[States] = []
         self._has_new_sequences = False  # the speculator has yet to say which of their states it wants
-        self._step_s = 0.0  # the longest of the recent steps
-        self._compiling_s = 0.0  # allowed for in the next deadline
-        self._has_grammars = False
-        self._held_pages = 0
-        self._pause_s = 0.0
-        self._good_rounds = 0
-        self._start_s = 0.0
-        self._since = clock()  # the last start or failure
+
+        # Restarts.
+        self._pause_s = 0.0  # between the last failure and the next start
+        self._good_rounds = 0  # since the last failure
+        self._first_start_s = 0.0  # how long the first start took
+        self._since = clock()  # when the last start or failure was
         self._channel: Channel | None = connect()
         self.is_ready = False
 
     def wait_until_ready(self) -> None:
-        """For the first start, whose failure is the caller's to know."""
+        """Waits for the first start. Unlike a later failure, one here raises an error."""
         try:
             self._greet(None)
         except ChannelClosed as error:
             self.shutdown()
             raise SpeculatorError(f"the speculator could not start: {error}") from None
-        self._start_s = self._clock() - self._since
+        self._first_start_s = self._clock() - self._since
 
     @property
     def taps(self) -> Taps:
@@ -111,7 +125,7 @@ class RemoteSpeculator:
     def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         self._maintain()
         try:
-            self._await_reply()
+            self._await_reply()  # to the asks that were announced
             if self.is_ready:
                 self._ask([ask for ask in asks if ask.sequence not in self._proposals], params, other_rows)
                 self._await_reply()
@@ -119,6 +133,7 @@ class RemoteSpeculator:
             self._give_up(str(error))
         for ask in asks:
             self._sequences[ask.sequence].output += ask.verified
+        # A proposal may answer an announced ask, which had more room than the scheduler then found.
         return [self._proposals.pop(ask.sequence, Proposal()).cut(ask.room) for ask in asks]
 
     def _maintain(self) -> None:
@@ -135,7 +150,7 @@ class RemoteSpeculator:
                         break
             elif self._greet(0):
                 logger.info("The speculator is back.")
-            elif waited_s > max(MIN_START_S, PATIENCE * self._start_s):
+            elif waited_s > max(MIN_START_S, PATIENCE * self._first_start_s):
                 raise ChannelClosed(f"it was not ready after {waited_s:.0f} s")
         except Exception as error:  # a restart in this process may fail in any way, such as for a GPU's memory
             self._give_up(str(error))
@@ -149,21 +164,28 @@ class RemoteSpeculator:
         return Status("ready" if self.is_ready else "restarting", self._held_pages)
 
     def shutdown(self) -> None:
-        self.is_ready, self._has_grammars, self._held_pages = False, False, 0
-        self._unanswered, self._proposals = None, {}
-        self._wanted_states, self._unsent_states = {}, []
+        self.is_ready = False
+        self._has_grammars = False
+        self._held_pages = 0
+        self._unanswered = None
+        self._proposals = {}
+        self._wanted_states = {}
+        self._unsent_states = []
         channel, self._channel = self._channel, None
         if channel is not None:
             channel.close()
 
     def _greet(self, timeout_s: float | None) -> bool:
+        """Waits for a new speculator's `Ready`, and then tells it of every sequence. Says whether it is ready."""
         message = self._receive(timeout_s)
         if isinstance(message, Ready):
             if self._first_taps is None:
                 self._first_taps = message.taps
             if message.taps and message.taps != self._first_taps:
                 raise ChannelClosed("its head reads other layers than the target was started for; restart the engine")
-            self.is_ready, self.freedom, self._taps = True, message.freedom, message.taps
+            self.is_ready = True
+            self.freedom = message.freedom
+            self._taps = message.taps
             self._measure(message.steps)
             for sequence in self._sequences.values():
                 self._tell(sequence)
@@ -177,17 +199,23 @@ class RemoteSpeculator:
         self._has_new_sequences = False
         self._tell(Propose(self._round, asks, params, other_rows, states))
         self._unanswered = [ask.sequence for ask in asks]
-        # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
-        unread = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
-        steps = 2 + max((min(ask.room, ask.depth) for ask in asks), default=0) + unread
-        sending_s = sum(len(one.data) for one in states) / SLOWEST_BYTES_PER_S
-        self._allowed_s = max(MIN_DEADLINE_S, PATIENCE * steps * self._step_s) + self._compiling_s + sending_s
+        self._allowed_s = self._reply_time_limit_s(asks, states)
         self._compiling_s = 0.0
+
+    def _reply_time_limit_s(self, asks: list[Ask], states: list[States]) -> float:
+        # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
+        prefill_steps = sum(min(len(self._sequences[ask.sequence].prompt), CHUNK) for ask in asks) / CHUNK
+        draft_steps = max((min(ask.room, ask.depth) for ask in asks), default=0)
+        drafting_s = max(MIN_DEADLINE_S, PATIENCE * (2 + draft_steps + prefill_steps) * self._step_s)
+        sending_s = sum(len(one.data) for one in states) / SLOWEST_BYTES_PER_S
+        return drafting_s + self._compiling_s + sending_s
 
     def _await_reply(self) -> None:
         deadline = self._clock() + self._allowed_s
         for _ in range(_MOST_UNREAD):
-            if self._unanswered is None or self._receive(max(0.0, deadline - self._clock())) is None:
+            if self._unanswered is None:
+                break
+            if self._receive(max(0.0, deadline - self._clock())) is None:
                 break
         if self._unanswered is not None:
             raise ChannelClosed(f"it gave no reply within {self._allowed_s:.1f} s")
@@ -195,7 +223,8 @@ class RemoteSpeculator:
     def _accept(self, reply: Reply, asked: list[int]) -> None:
         answers = zip(asked, reply.proposals, strict=True)
         self._proposals |= {sequence: proposal for sequence, proposal in answers if sequence in self._sequences}
-        self._unanswered, self._wanted_states = None, reply.wanted_states
+        self._unanswered = None
+        self._wanted_states = reply.wanted_states
         self._measure(reply.report.steps)
         self._report += reply.report
         self._good_rounds += 1
@@ -203,17 +232,22 @@ class RemoteSpeculator:
     def _measure(self, steps: list[DraftStep]) -> None:
         self._step_s = max([0.99 * self._step_s, *(step.seconds for step in steps)])
 
-    def _tell(self, message: Open | Close | Propose) -> None:
-        if self.is_ready and self._channel is not None:
-            self._channel.send(message)
-            self._has_new_sequences |= isinstance(message, Open) and bool(self._taps)
-            if isinstance(message, Open) and message.rules.grammar is not None:
-                self._compiling_s = max(self._compiling_s, GRAMMAR_S if self._has_grammars else FIRST_GRAMMAR_S)
-                self._has_grammars = True
+    def _tell(self, message: ToSpeculator) -> None:
+        if not self.is_ready or self._channel is None:
+            return
+        self._channel.send(message)
+        if not isinstance(message, Open):
+            return
+        if self._taps:
+            self._has_new_sequences = True
+        if message.rules.grammar is not None:
+            self._compiling_s = max(self._compiling_s, GRAMMAR_S if self._has_grammars else FIRST_GRAMMAR_S)
+            self._has_grammars = True
 
     def _receive(self, timeout_s: float | None) -> Reply | Closed | Ready | None:
+        """Reads one message, and takes in its proposals if it is the awaited reply."""
         assert self._channel is not None
-        message: Reply | Closed | Ready | Failed | None = self._channel.receive(timeout_s)
+        message = self._channel.receive(timeout_s)
         if isinstance(message, Failed):
             raise ChannelClosed(message.reason[:1000])
         if isinstance(message, Reply | Closed):
@@ -224,6 +258,7 @@ class RemoteSpeculator:
         return message
 
     def _give_up(self, reason: str) -> None:
+        """Ends the speculator that failed, and sets the pause after which `_maintain` starts another."""
         logger.warning("The speculator failed (%s). Decoding goes on without it while it restarts.", reason)
         self.shutdown()
         doubled = 0.0 if self._good_rounds >= HEALTHY_ROUNDS else 2 * self._pause_s

@@ -1,6 +1,7 @@
 """Grows branches from rollouts (drafters/rollout.py), so that the host waits for a GPU once in a round.
 
-A rollout cannot stop when a further step is no longer worth its time, so its size is settled before it starts.
+A rollout is a beam search that runs on the device. Its *lanes* are the nodes that each branch expands in a step.
+It cannot stop when a further step is no longer worth its time, so its depth and lanes are settled before it starts.
 """
 
 import time
@@ -56,23 +57,26 @@ class RollingGrower(Grower):
         if self._has_grammars:
             return super().grow_ahead(drafter, seconds, rows, most_rows)
         nodes = self._forest.nodes
-        starts = np.flatnonzero((nodes.weight > 0) & (nodes.guess < 0) & (nodes.level == 0))
+        starts = np.flatnonzero(nodes.is_cached & (nodes.guess < 0) & (nodes.level == 0))
         waiting = starts[self._drafter.steps_below(self._forest, starts) < 0]
-        if len(waiting) and self._launch_ahead(waiting[(-nodes.weight[waiting]).argsort()], seconds, most_rows):
-            return True
+        if len(waiting):
+            likeliest_first = waiting[(-nodes.weight[waiting]).argsort()]
+            if self._launch_ahead(likeliest_first, seconds, most_rows):
+                return True
         if self._drafter.is_running():
             time.sleep(_POLL_S)
             return True
         self._read()
         is_rolled = self._drafter.steps_below(self._forest, np.arange(len(self._forest))) >= 0
-        frontier = self._frontier((nodes.weight > 0) & is_rolled, self.limits)
+        frontier = self._frontier(nodes.is_cached & is_rolled, self.limits)
         if len(frontier):
             self._expand(drafter, frontier, "ahead", time.perf_counter())
         return bool(len(frontier))
 
-    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, must: bool) -> None:
+    def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, force_first_step: bool) -> None:
         if self._has_grammars:
-            return super().finish(drafter, growing, starts, limits, must)
+            super().finish(drafter, growing, starts, limits, force_first_step)
+            return
         nodes = self._forest.nodes
         is_new = (nodes.guess[growing] < 0) & (self._drafter.steps_below(self._forest, growing) < 0)
         fresh = growing[is_new & (limits.depth[nodes.owner[growing]] > 0)]
@@ -80,18 +84,27 @@ class RollingGrower(Grower):
             lanes = self._lanes(fresh, limits)
             # A level yields a token for each sequence whose target comes that far.
             price = self.prices.step(len(fresh) * lanes) / len(fresh)
-            depth = max(int(must), self._depth(fresh, limits, lanes, price))
+            depth = self._depth(fresh, limits, lanes, price)
+            if force_first_step:
+                depth = max(1, depth)
+            # One launch takes only as many branches as fit into a pass.
             while depth and len(fresh) and self._launch("draft", fresh, depth, lanes):
                 fresh = fresh[self._drafter.steps_below(self._forest, fresh) < 0]
         is_rolled = self._drafter.steps_below(self._forest, growing) >= 0
         if (is_rolled & (nodes.guess[growing] < 0)).any():
             self._read()
-        while len(frontier := self._frontier(self._in_branches(growing[is_rolled]), limits)):
+        rolled = growing[is_rolled]
+        while True:
+            frontier = self._frontier(self._in_branches(rolled), limits)
+            if not len(frontier):
+                break
             self._expand(drafter, frontier, "draft", time.perf_counter())
-        return None
 
     def _launch_ahead(self, starts: Ints, seconds: float, most_rows: int) -> bool:
-        """For the likeliest of these outcomes. Where the depth is free, it ends before the outcome is due."""
+        """Launches a rollout for the first of these branches, and says whether it did.
+
+        Where the depth is free, the rollout is sized to end before the outcome is due.
+        """
         limits, prices = self.limits, self.prices
         is_fixed = bool(limits.fixed_depth[self._forest.nodes.owner[starts]].any())
         if not is_fixed and self._untimed:
@@ -115,7 +128,7 @@ class RollingGrower(Grower):
         return max(1, rows // len(starts))
 
     def _depth(self, starts: Ints, limits: Limits, lanes: int, price: float) -> int:
-        """The levels that the target reaches with a chance above the price."""
+        """How many levels the target is expected to reach with a chance above the price."""
         owners = self._forest.nodes.owner[starts]
         most = int(limits.depth[owners].max())
         if limits.fixed_depth[owners].any():
@@ -158,6 +171,6 @@ class RollingGrower(Grower):
             self._drafter.find_slots(self._forest, np.arange(first, len(self._forest)))
 
     def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
-        """Looking guesses up is no step."""
+        """Taking the guesses of a rollout runs no model, and `_read` has recorded that rollout's steps."""
         if drafter is not self._drafter or (self._drafter.steps_below(self._forest, nodes) < 0).any():
             super()._note_step(drafter, nodes, kind, start_s)

@@ -1,4 +1,9 @@
-"""The engine's view of speculation. Which implementation it is given is what the mode means."""
+"""The engine's view of speculation. The modes differ only in which implementation the engine is given.
+
+- `ar` has `NoSpeculator`, whose proposals are empty.
+- `sd` has `InlineSpeculator` (inline.py), which drafts in the engine's thread.
+- `ssd` has `RemoteSpeculator` (remote.py), which sends each call to an `AheadSpeculator` (ahead.py) elsewhere.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -14,35 +19,37 @@ class Status(NamedTuple):
 
 
 class Speculator(Protocol):
-    freedom: Freedom
+    freedom: Freedom  # which settings the engine's policy may choose for it
 
-    def open(self, message: Open) -> None: ...
+    def open(self, message: Open) -> None:
+        """Starts drafting for a sequence."""
 
-    def close(self, sequence: int) -> None: ...
+    def close(self, sequence: int) -> None:
+        """Forgets a sequence, and frees its pages."""
 
     def wanted_states(self) -> Mapping[int, int]:
-        """By sequence, the first position whose hidden state its drafter lacks. Empty unless that has taps."""
+        """By sequence, the first position whose hidden state its drafter lacks. Only a head wants any."""
 
     def give_states(self, states: Sequence[States]) -> None:
-        """Comes after a pass, and before the asks that follow from it."""
+        """Hands over the target's hidden states. It is called after a pass, before the asks that follow from it."""
 
     def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
-        """Hears the coming asks early, so that it can answer them while the engine commits the round.
+        """Passes on the coming asks early, so that it can answer them while the engine commits the round.
 
         Each of these sequences will be asked about or closed. Its room may then turn out smaller.
         """
 
     def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
-        """One proposal for each ask. Called before every target pass, even with no asks.
+        """Returns a proposal for each ask. It is called before every target pass, even with no asks.
 
-        `other_rows` are those of the pass beside the proposals' nodes.
+        `other_rows` is how many rows that pass has beside the proposals' nodes.
         """
 
     def take_report(self) -> Report:
         """What it has done since the last call."""
 
     def poll(self) -> Status:
-        """Asking also moves a restart along, so an idle engine should ask now and then."""
+        """Notices a failure, moves a restart along, and returns the status. An idle engine calls it now and then."""
 
     def shutdown(self) -> None: ...
 

@@ -1,4 +1,8 @@
-"""The speculator's loop: reply first, and draft ahead until the next message interrupts."""
+"""The speculator's loop: reply first, and draft ahead until the next message interrupts.
+
+It is the far end of remote.py, and runs in a child process, in a thread or on another host. It looks for a message
+between any two draft steps, so an outcome waits for one step at most.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +13,7 @@ from saguaro.errors import SaguaroError
 from saguaro.models.taps import HALF_BYTES
 from saguaro.sampling.state import Rules
 from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.channel import Channel, ChannelClosed
+from saguaro.speculation.channel import ChannelClosed, WorkerChannel
 from saguaro.speculation.messages import (
     Close,
     Closed,
@@ -30,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def reporting_failure(channel: Channel) -> Iterator[None]:
+def reporting_failure(channel: WorkerChannel) -> Iterator[None]:
     """Whatever goes wrong inside becomes the channel's last message."""
     try:
         yield
@@ -43,20 +47,21 @@ def reporting_failure(channel: Channel) -> Iterator[None]:
         channel.send(Failed(f"{type(error).__name__}: {error}"))
 
 
-def serve(speculator: AheadSpeculator, channel: Channel) -> NoReturn:
+def serve(speculator: AheadSpeculator, channel: WorkerChannel) -> NoReturn:
     """Runs until the channel closes."""
-    channel.send(Ready(_rehearse(speculator), speculator.freedom, speculator.primary.taps))
-    busy = False
+    channel.send(Ready(_warm_up(speculator), speculator.freedom, speculator.primary.taps))
+    may_have_work = False
     while True:
-        message = channel.receive(0 if busy else None)
+        # With nothing left to draft, it sleeps until the next message.
+        message = channel.receive(0 if may_have_work else None)
         if message is None:
-            busy = speculator.work()
+            may_have_work = speculator.work()
         else:
             handle(speculator, channel, message)
-            busy = True
+            may_have_work = True
 
 
-def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator) -> None:
+def handle(speculator: AheadSpeculator, channel: WorkerChannel, message: ToSpeculator) -> None:
     match message:
         case Open():
             speculator.open(message)
@@ -65,7 +70,8 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
             channel.send(Closed(speculator.poll().held_pages))
         case Propose():
             proposals = speculator.propose(message.asks, message.params, message.other_rows, message.states)
-            report, held_pages = speculator.take_report(), speculator.poll().held_pages
+            report = speculator.take_report()
+            held_pages = speculator.poll().held_pages
             channel.send(Reply(message.round, proposals, report, held_pages, speculator.wanted_states()))
             # Every round gets these two steps, however soon the outcome comes: hits then do not
             # depend on timing, and a new prompt is read even beside a busy batch.
@@ -73,7 +79,7 @@ def handle(speculator: AheadSpeculator, channel: Channel, message: ToSpeculator)
             speculator.catch_up()
 
 
-def _rehearse(speculator: AheadSpeculator) -> list[DraftStep]:
+def _warm_up(speculator: AheadSpeculator) -> list[DraftStep]:
     """Drafts ahead for a made-up prompt, and returns the steps. They include whatever a first use has to set up."""
     prompt = [0] * (speculator.prefill_tokens + CHUNK // 2)
     speculator.open(Open(-1, prompt, [], Rules(temperature=1.0, top_p=0.9), Shape.chain(1)))

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -28,9 +27,8 @@ class ChainPlanner:
         for owner in np.unique(forest.nodes.owner[proposed]).tolist():
             sequence, chain = forest.sequences[owner], forest.likeliest_chain(owner)
             speculation = self._shown[sequence] = _speculation(forest, sequence, chain)
-            outcomes = [
-                self._checked(one, len(chain)) for one in list(self._planner.plan(speculation, budget))[:budget]
-            ]
+            wanted = list(self._planner.plan(speculation, budget))[:budget]
+            outcomes = [self._checked(outcome, len(chain)) for outcome in wanted]
             planned += [(chain[accepted], bonus) for accepted, bonus in dict.fromkeys(outcomes)]
         nodes, tokens = np.array(planned, np.int64).reshape(-1, 2).T
         return Plan(nodes, tokens, np.ones(len(planned)))
@@ -46,21 +44,22 @@ class ChainPlanner:
     def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
         return self._planner.fan_outs(lookahead, budget)
 
-    def _checked(self, outcome: Any, positions: int) -> Outcome:
+    def _checked(self, outcome: Outcome, positions: int) -> Outcome:
+        """A user's planner may return any pair, with any kind of numbers."""
         accepted, bonus = outcome
-        if not all(hasattr(number, "__index__") for number in outcome) or not (
-            0 <= accepted < positions and 0 <= bonus < self._vocab
-        ):
-            raise SpeculatorError(
-                f"{type(self._planner).__name__} planned the impossible outcome ({accepted}, {bonus})"
-            )
+        are_whole = all(hasattr(number, "__index__") for number in outcome)
+        if not (are_whole and 0 <= accepted < positions and 0 <= bonus < self._vocab):
+            name = type(self._planner).__name__
+            raise SpeculatorError(f"{name} planned the impossible outcome ({accepted}, {bonus})")
         return Outcome(operator.index(accepted), operator.index(bonus))
 
 
 def _speculation(forest: Forest, sequence: DraftSequence, chain: list[int]) -> Speculation:
-    rows, guesses = forest.nodes.guess[chain], []
+    rows = forest.nodes.guess[chain]
+    guesses = []
     for tokens, scores, q in zip(*(column[rows].tolist() for column in forest.guesses), strict=True):
-        ranked = sorted((pair for pair in zip(tokens, scores, strict=True) if pair[0] >= 0), key=lambda pair: -pair[1])
+        listed = [(token, score) for token, score in zip(tokens, scores, strict=True) if token >= 0]
+        ranked = sorted(listed, key=lambda pair: -pair[1])
         guesses.append(Guess(tokens[0], [token for token, _ in ranked], [score for _, score in ranked], q))
     sent = forest.nodes.token[chain[1:]].tolist()
     return Speculation(sent, guesses, sequence.proposal.from_backup, sequence.sampler.rules.temperature > 0)

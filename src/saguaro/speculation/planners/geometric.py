@@ -43,15 +43,20 @@ class Rates:
 
 class GeometricPlanner(Planner):
     def __init__(self) -> None:
-        self.rates = {False: Rates(0.75), True: Rates(0.25)}  # by whether a backup drafted the round
+        # As in the paper, the primary's rounds and the backup's have rates of their own.
+        self.primary_rates = Rates(0.75)
+        self.backup_rates = Rates(0.25)
 
     def plan(self, speculation: Speculation, budget: int) -> list[Outcome]:
-        rates = self.rates[speculation.from_backup]
+        rates = self._rates_of(speculation)
         counts = geometric_fan_out(budget, len(speculation.tokens), rates.acceptance, rates.power)
         return top_rivals(speculation, counts)
 
     def observe(self, speculation: Speculation, outcome: Outcome) -> None:
-        self.rates[speculation.from_backup].observe(speculation, outcome)
+        self._rates_of(speculation).observe(speculation, outcome)
 
     def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
-        return geometric_fan_out(budget, lookahead, self.rates[False].acceptance, self.rates[False].power)
+        return geometric_fan_out(budget, lookahead, self.primary_rates.acceptance, self.primary_rates.power)
+
+    def _rates_of(self, speculation: Speculation) -> Rates:
+        return self.backup_rates if speculation.from_backup else self.primary_rates

@@ -9,8 +9,10 @@ from saguaro.speculation.planners.planner import even_fan_outs
 
 
 class Outcome(NamedTuple):
-    accepted: int
-    bonus: int
+    """What a verification comes to."""
+
+    accepted: int  # how many of the proposal's tokens
+    bonus: int  # the token that the target chooses after them
 
 
 @dataclass(frozen=True)
@@ -45,4 +47,5 @@ class Planner:
 
 
 def top_rivals(speculation: Speculation, fan_outs: Sequence[int]) -> list[Outcome]:
+    """The outcomes with the `fan_outs[k]` likeliest bonus tokens at each accepted length k."""
     return [Outcome(k, bonus) for k, count in enumerate(fan_outs) for bonus in speculation.rivals(k)[:count]]
