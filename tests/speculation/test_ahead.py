@@ -127,7 +127,7 @@ def test_a_tree_that_was_drafted_ahead_is_the_one_drafted_in_turns(seed):
         [ours], [theirs] = (one.propose([ask(0, verified, 7)], DraftParams()) for one in (ahead, inline))
         assert (len(ours.tokens), ours.tokens, ours.parents) == (7, theirs.tokens, theirs.parents)
         chosen = [rng.randrange(VOCAB) for _ in range(8)]
-        verified, hits = [chosen[place + 1] for place in (-1, *ours.walk(chosen))], hits + bool(ours.hit)
+        verified, hits = [chosen[place + 1] for place in (-1, *ours.accepted_path(chosen))], hits + bool(ours.hit)
     assert hits
 
 

@@ -13,8 +13,8 @@ class Proposal(msgspec.Struct, array_like=True, frozen=True):
     tokens: list[int] = []
     parents: list[int] = []  # for each token, the place of an earlier one, or -1 for the last verified token
     q: list[Sparse | None] = []  # for each token of a chain, None where it was certain; empty if all were
-    hit: bool | None = None  # None where nothing had been drafted ahead
-    from_backup: bool = False
+    hit: bool | None = None  # whether the outcome before it was in the speculation cache; None if nothing was cached
+    from_backup: bool = False  # the fast backup drafted it
 
     def cut(self, nodes: int) -> "Proposal":
         """Its first nodes, which are its likeliest and form a tree too."""
@@ -40,7 +40,7 @@ class Proposal(msgspec.Struct, array_like=True, frozen=True):
                 last = place
         return path
 
-    def walk(self, chosen: Sequence[int]) -> list[int]:
+    def accepted_path(self, chosen: Sequence[int]) -> list[int]:
         """The accepted path, given the target's token after the root and after each node.
 
         From the root, it follows the child that is the target's token until there is none.

@@ -1,4 +1,4 @@
-"""Tells the speculator of new sequences, only so much in a round that the others are not held up."""
+"""Limits how much the speculator is told of new sequences in one round, so that the running ones are not held up."""
 
 from collections.abc import Iterator
 from collections.abc import Sequence as Many
@@ -11,12 +11,17 @@ MOST_ENTRIES = 1 << 16
 
 
 def due_openings(unopened: Many[Sequence]) -> Iterator[tuple[Sequence, Open]]:
-    """The oldest, and whichever others fit. The rest go without proposals until a later round."""
+    """The sequences to open now: the oldest, and whichever others fit. The rest decode plainly until their turn."""
     left = MOST_ENTRIES
     for index, sequence in enumerate(unopened):
         rules = sequence.sampler.rules
         entries = len(sequence.tokens) + len(rules.logit_bias) + len(rules.end_ids) + len(rules.grammar or "")
-        if index == 0 or entries <= left:
-            left -= min(entries, MOST_ENTRIES // 2) if index == 0 else entries
-            output = sequence.tokens[len(sequence.prompt) : sequence.reported]
-            yield sequence, Open(sequence.number, sequence.prompt, output, rules, sequence.shape)
+        if index == 0:
+            # The oldest goes whatever its size, and always leaves half of the allowance to the others.
+            left -= min(entries, MOST_ENTRIES // 2)
+        elif entries <= left:
+            left -= entries
+        else:
+            continue
+        output = sequence.tokens[len(sequence.prompt) : sequence.reported]
+        yield sequence, Open(sequence.number, sequence.prompt, output, rules, sequence.shape)

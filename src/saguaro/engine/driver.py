@@ -19,7 +19,8 @@ class Driver:
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._abandoned: deque[Request] = deque()
-        self._owners: dict[Sequence, tuple[Request, deque[Request]]] = {}  # and where it goes once it is done
+        # For each unfinished sequence: its request, and the queue in which its caller expects finished requests.
+        self._requests: dict[Sequence, tuple[Request, deque[Request]]] = {}
 
     @property
     def is_inherited(self) -> bool:
@@ -38,13 +39,16 @@ class Driver:
 
     def pieces(self, request: Request) -> Generator[str, None, None]:
         """Runs a request of one sample, and yields its text as it settles."""
-        transcript, shown, done = request.sequences[0].transcript, 0, False
+        transcript = request.sequences[0].transcript
+        shown = 0
+        done = False
         with self._running([request]):
             while not done:
                 with self._turn() as engine:
                     if shown == transcript.settled and not request.is_finished:
                         self._step(engine)
-                    piece, done = transcript.text[shown : transcript.settled], request.is_finished
+                    piece = transcript.text[shown : transcript.settled]
+                    done = request.is_finished
                 shown += len(piece)
                 if piece:
                     yield piece
@@ -55,7 +59,7 @@ class Driver:
             self._engine = None
 
     def _step(self, engine: Engine) -> None:
-        ended = [self._owners.pop(sequence) for sequence in engine.step() if sequence.finish_reason]
+        ended = [self._requests.pop(sequence) for sequence in engine.step() if sequence.finish_reason]
         for request, done in dict(ended).items():
             if request.is_finished:
                 done.append(request)
@@ -67,7 +71,7 @@ class Driver:
             with self._turn() as engine:
                 for request in requests:
                     for sequence in request.sequences:
-                        self._owners[sequence] = request, done
+                        self._requests[sequence] = request, done
                         engine.add(sequence)
             yield done
         finally:
@@ -92,7 +96,7 @@ class Driver:
     def _abort_abandoned(self) -> None:
         while self._abandoned and self._engine is not None:
             for sequence in self._abandoned.popleft().sequences:
-                self._owners.pop(sequence, None)
+                self._requests.pop(sequence, None)
                 self._engine.abort(sequence)
 
 

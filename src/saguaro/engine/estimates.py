@@ -14,8 +14,9 @@ _WORST_RATIO = 2.0
 # The passes that say how fast the machine is just now.
 _RECENT = 12
 _MODEL_STEPS = ("plan", "ahead", "draft")
-# Until it is measured, a head is taken to lose nothing by late states, with the weight of this many choices.
-# The measurements fade round by round, so a speculator that has stopped drafting ahead tries it again.
+# A head that drafts ahead has to guess before the target's hidden states come. Until the loss from that is measured,
+# it is taken to be none, with the weight of this many choices. The measurements fade round by round, so a speculator
+# that has stopped drafting ahead tries it again.
 _LATE_PRIOR, _LATE_MEMORY = 5.0, 0.998
 
 
@@ -27,21 +28,27 @@ class Estimates:
         only stretched and scaled to follow them.
         """
         self._probed = probed
+        self.rounds = 0  # those whose time counts: they read no prompt, and had only the target's own cores
+
+        # Times, as samples of (rows, seconds). Overheads are by the number of sequences.
+        probed_steps = probed.draft_s.points if probed else {}
+        probed_picks = probed.pick_s.points if probed and probed.pick_s else {}
+        self._passes: deque[tuple[int, float]] = deque(maxlen=memory)
+        self._steps: deque[tuple[int, float]] = deque(probed_steps.items(), memory)
+        self._picks: deque[tuple[int, float]] = deque(probed_picks.items(), memory)
+        self._overheads: deque[tuple[int, float]] = deque(maxlen=memory)
+        # A verification takes the time on this curve, multiplied by a scale that follows the machine's speed.
+        self._verify_curve = probed.verify_s if probed else None
         self._scale = RunningMean(1.0, weight=0, memory=_RECENT)
         self._jitter = RunningMean(0.02, weight=2, memory=50)
-        self._passes: deque[tuple[int, float]] = deque(maxlen=memory)
-        self._steps: deque[tuple[int, float]] = deque(probed.draft_s.points.items() if probed else (), memory)
-        picks = probed.pick_s.points.items() if probed and probed.pick_s else ()
-        self._picks: deque[tuple[int, float]] = deque(picks, memory)
-        self._right_when_late = self._right_when_redone = 0.0
-        self._overheads: deque[tuple[int, float]] = deque(maxlen=memory)
+
+        # Rates.
         self._acceptance = RunningMean(_USUAL.acceptance, weight=20, memory=3 * memory)
         self._ngram_tokens = RunningMean(1 / (1 - _USUAL.ngram_acceptance), memory=memory)
+        self._right_when_late = self._right_when_redone = 0.0
         self._misses = RunningMean(1 - _USUAL.hit_rate, weight=20, memory=2 * memory)
         self._miss_share = RunningMean(miss_share(_USUAL.lookahead, _USUAL.budget), weight=20, memory=2 * memory)
         self._shares: dict[int, float] = {}  # by sequence: the miss share of the proposal that was last verified
-        self._shape = probed.verify_s if probed else None
-        self.rounds = 0
 
     @property
     def largest_step(self) -> int:
@@ -49,23 +56,29 @@ class Estimates:
         return max((rows for rows, _ in self._steps), default=0)
 
     def verify_s(self, rows: int) -> float | None:
-        """None until a pass has been timed."""
-        return None if self._shape is None else self._scale.value * float(self._shape(rows))
+        """The time of a target pass with that many rows, or None until one has been timed."""
+        if self._verify_curve is None:
+            return None
+        return self._scale.value * float(self._verify_curve(rows))
 
     def refit(self) -> Costs | None:
         """Fits the curves to the latest samples."""
         if self._passes:
-            probed, passes = self._probed, list(self._passes)
-            self._shape = probed.verify_s.stretched_to(passes) if probed else Curve.fitted(passes)
-            if probed:
-                self._scale.value = median(seconds / float(self._shape(rows)) for rows, seconds in passes[-_RECENT:])
+            passes = list(self._passes)
+            if self._probed:
+                curve = self._probed.verify_s.stretched_to(passes)
+                self._scale.value = median(seconds / float(curve(rows)) for rows, seconds in passes[-_RECENT:])
             else:
+                curve = Curve.fitted(passes)
                 self._scale.value = 1.0
-        if self._shape is None:
+            self._verify_curve = curve
+        if self._verify_curve is None:
             return None
-        draft_s, overhead_s = (Curve.fitted(samples or [(1, 1e-6)]) for samples in (self._steps, self._overheads))
+        # What has not been timed yet counts as all but free.
+        draft_s = Curve.fitted(self._steps or [(1, 1e-6)])
+        overhead_s = Curve.fitted(self._overheads or [(1, 1e-6)])
         pick_s = Curve.fitted(self._picks) if self._picks else None
-        return Costs(self._shape.scaled(self._scale.value), draft_s, overhead_s, self._jitter.value, pick_s)
+        return Costs(self._verify_curve.scaled(self._scale.value), draft_s, overhead_s, self._jitter.value, pick_s)
 
     def rates(self) -> Rates:
         """The hit rate is scaled to the usual lookahead and budget."""
@@ -80,7 +93,8 @@ class Estimates:
     def observe(self, round: Round) -> None:
         for step in round.draft_steps:
             if step.kind in _MODEL_STEPS:
-                (self._picks if step.is_pick else self._steps).append((step.rows, step.seconds))
+                samples = self._picks if step.is_pick else self._steps
+                samples.append((step.rows, step.seconds))
         self._right_when_late = _LATE_MEMORY * self._right_when_late + round.right_when_late
         self._right_when_redone = _LATE_MEMORY * self._right_when_redone + round.right_when_redone
         if round.tested:
@@ -91,8 +105,8 @@ class Estimates:
         self.rounds += 1
         self._passes.append((round.rows, round.verify_s))
         self._overheads.append((len(round.sequences), round.overhead_s))
-        if self._shape is not None:
-            scale = round.verify_s / float(self._shape(round.rows))
+        if self._verify_curve is not None:
+            scale = round.verify_s / float(self._verify_curve(round.rows))
             if self.rounds > 2:
                 scale = min(scale, _WORST_RATIO * self._scale.value)
                 self._jitter.add(min(0.5, abs(scale / self._scale.value - 1)))
@@ -102,7 +116,7 @@ class Estimates:
         for one in round.sequences:
             if one.from_backup:
                 self._ngram_tokens.add(one.accepted + 1)
-            # A round's hit or miss is that of the proposal before.
+            # A hit or a miss is the look-up of the outcome of the proposal that was verified a round earlier.
             if one.hit is not None and one.sequence in self._shares:
                 self._misses.add(not one.hit)
                 self._miss_share.add(self._shares[one.sequence])

@@ -156,11 +156,9 @@ class Intake:
             return Chat(prompt, variables)
         if not prompt.strip():
             raise PromptError("the prompt is empty")
-        return (
-            prompt
-            if raw or not self.tokenizer.has_chat_template
-            else Chat([{"role": "user", "content": prompt}], variables)
-        )
+        if raw or not self.tokenizer.has_chat_template:
+            return prompt
+        return Chat([{"role": "user", "content": prompt}], variables)
 
     def _shape(self, lookahead: int | None) -> Shape:
         """A request's own lookahead is the depth of the engine's tree, if that has a set size, or else a chain."""

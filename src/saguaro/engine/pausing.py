@@ -10,7 +10,7 @@ LONGEST_PAUSE_ROUNDS = 500
 
 
 class Pausing:
-    """Its unit of time is a round of plain decoding."""
+    """All its times and gains are counted in rounds of plain decoding."""
 
     def __init__(self) -> None:
         self.is_on_trial = False  # drafting has been paused, and has not yet shown that it pays
@@ -23,18 +23,29 @@ class Pausing:
     def is_paused(self) -> bool:
         return self._left > 0
 
-    def wait(self, rounds: float) -> None:
+    def count_down(self, rounds: float) -> None:
         self._left -= rounds
 
     def judge(self, gain: float, reading: float) -> None:
-        """Reading a prompt is paid once, so it lengthens a pause but does not count against the draft."""
+        """Takes what a round of drafting gained on plain decoding, and pauses if the draft has been losing.
+
+        `reading` is the draft's time on prompts. That is paid only once, so it lengthens a pause but never causes one.
+        """
         self._credit = min(MOST_CREDIT_ROUNDS, self._credit + gain)
         self._reading += reading
         self._tried += 1
         if self._tried < TRIAL_ROUNDS:
             return
         if self._credit > 0:
-            self._reading, self.is_on_trial = 0.0, False
+            self._reading = 0.0
+            self.is_on_trial = False
         elif self._credit < -1 or (self.is_on_trial and self._tried >= 4 * TRIAL_ROUNDS):
-            self._left = min(LONGEST_PAUSE_ROUNDS, max(TRIAL_ROUNDS, (self._reading - self._credit) / TRIAL_SHARE))
-            self._credit, self._reading, self._tried, self.is_on_trial = 0.0, 0.0, 0, True
+            self._pause()
+
+    def _pause(self) -> None:
+        lost = self._reading - self._credit
+        self._left = min(LONGEST_PAUSE_ROUNDS, max(TRIAL_ROUNDS, lost / TRIAL_SHARE))
+        self._credit = 0.0
+        self._reading = 0.0
+        self._tried = 0
+        self.is_on_trial = True

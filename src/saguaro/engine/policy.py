@@ -1,6 +1,8 @@
 """Steers speculation: who is drafted for, how large a proposal may be, the cache's budget and the backup.
 
-All of it follows from one set of estimates, through the forecast that `saguaro plan` prints.
+The policy observes every round, and keeps what it measures in estimates.py. Every few dozen rounds it hands those
+estimates to the forecast that `saguaro plan` prints (theory/forecast.py), and takes the settings that are forecast to
+be fastest. The scheduler gets the proposals' size from it, and the speculator gets the rest as `DraftParams`.
 """
 
 import math
@@ -18,12 +20,12 @@ from saguaro.theory.forecast import Costs, Recipe, tokens_per_second
 from saguaro.theory.search import MOST_BUDGET, MOST_DEPTH, Freedom, best_recipe
 from saguaro.theory.trees import Shape
 
-# A decision holds for this many rounds, or for fewer while the estimates are young.
+# A decision holds for this many rounds, or for fewer while the estimates rest on only a few.
 _REVIEW_ROUNDS = 48
-# The forecast is for the usual round. In one where the draft is unsure, a larger tree may pay.
+# The forecast sizes the usual proposal. One may be this much larger, since that can pay where the draft is unsure.
 _ROOM_FACTOR = 1.5
-# The budget grows no faster than draft steps of its size are timed.
-_GROWTH = 2
+# The budget may ask for draft steps at most this many times as large as the largest that has been timed.
+_BUDGET_GROWTH = 2
 # A fixed depth is drafted whatever the clock says. A step that overruns costs far more than a few more
 # outcomes gain, so the budget leaves room for this much jitter even while the machine is quiet.
 _LEAST_JITTER = 0.1
@@ -32,7 +34,7 @@ _LEAST_JITTER = 0.1
 class Decision(NamedTuple):
     nodes: int  # of the usual proposal
     params: DraftParams
-    made_at: int  # the round
+    made_at: int  # the number of rounds that had been observed by then
 
 
 class Policy:
@@ -41,7 +43,7 @@ class Policy:
         self._pausing = Pausing() if may_pause else None
         self._decisions: dict[tuple[int, Shape], Decision] = {}
         self._decision: Decision | None = None
-        # Of a plain round with the draft's cores, against one without.
+        # The time of a plain round that also has the draft's cores, as a share of one that does not.
         self._time_with_spare_cores = RunningMean(1.0, weight=0, memory=16)
 
     @property
@@ -49,7 +51,7 @@ class Policy:
         return self._pausing is not None and self._pausing.is_paused
 
     def speculating(self, running: Many[Sequence]) -> Many[Sequence]:
-        """Those to draft for. After a pause a few go first, so that a useless draft reads few prompts."""
+        """The sequences to draft for. After a pause only some are tried, so that a useless draft reads few prompts."""
         if self.is_paused:
             return []
         able = [sequence for sequence in running if sequence.shape.depth]
@@ -58,12 +60,22 @@ class Policy:
         return able
 
     def decide(self, running: Many[Sequence], freedom: Freedom) -> None:
-        """Settles the coming round."""
+        """Makes the decision that `most_nodes` and `draft_params` follow in the coming round."""
         drafted = self.speculating(running)
-        if drafted:  # requests seldom differ in shape, so the first stands for all
-            self._decision = self._decision_for(len(running), drafted[0].shape, freedom)
+        if not drafted:
+            return
+        shape = drafted[0].shape  # requests seldom differ in shape, so the first stands for all
+        # Batches of about one size share a decision, since sequences come and go all the time.
+        key = (round(2 * math.log2(len(running))), shape)
+        decision = self._decisions.get(key)
+        if decision is None or self._is_stale(decision):
+            decision = self._new_decision(len(running), shape, freedom)
+            if decision is not None:
+                self._decisions[key] = decision
+        self._decision = decision
 
     def most_nodes(self, sequence: Sequence) -> int:
+        """The largest proposal that the sequence may get. The speculator may send a smaller one."""
         if sequence.shape.fixed_size:
             return sequence.shape.nodes
         usual = self._decision.nodes if self._decision else 0
@@ -75,39 +87,49 @@ class Policy:
 
     def observe(self, round: Round) -> None:
         self.estimates.observe(round)
-        if self._pausing is None:
-            return
+        if self._pausing is not None:
+            self._compare_with_plain_decoding(round, self._pausing)
+
+    def _compare_with_plain_decoding(self, round: Round, pausing: Pausing) -> None:
+        """Tells `pausing` what the round gained, or how much of a pause it used up. Its unit is one plain round."""
         batch = len(round.sequences)
         plain_s, usual_s = self.estimates.verify_s(batch), self.estimates.verify_s(round.rows)
         if plain_s is None or usual_s is None:
             return
-        is_decoding = batch and not round.prefill_rows
-        if self._pausing.is_paused:
+        is_decoding = batch > 0 and not round.prefill_rows
+        if pausing.is_paused:
             if is_decoding and round.had_spare_cores:
                 self._time_with_spare_cores.add(round.verify_s / plain_s)
-            self._pausing.wait(1 if is_decoding else max(1.0, round.verify_s / plain_s))
+            pausing.count_down(1 if is_decoding else max(1.0, round.verify_s / plain_s))
         elif is_decoding:
-            # This very pass shows best how fast the machine is just now.
+            # A plain round would have had the draft's cores. It would also have been as much slower or faster than
+            # usual as this pass was, which shows best how fast the machine is just now.
             plain_s *= self._time_with_spare_cores.value * round.verify_s / usual_s
+            # The wait for the draft counts against it, but not the part in which it was reading prompts.
             reading_s = sum(step.seconds for step in round.draft_steps if step.kind == "prefill")
             spent_s = round.verified_s - min(round.proposed_s, round.asked_s + reading_s)
-            self._pausing.judge(round.tokens / batch - spent_s / plain_s, reading_s / plain_s)
+            pausing.judge(gain=round.tokens / batch - spent_s / plain_s, reading=reading_s / plain_s)
 
-    def _decision_for(self, batch: int, shape: Shape, freedom: Freedom) -> Decision | None:
-        # Batches of about one size share a decision, since sequences come and go all the time.
-        key = (round(2 * math.log2(batch)), shape)
-        estimates, known = self.estimates, self._decisions.get(key)
-        if known is not None and estimates.rounds - known.made_at <= min(_REVIEW_ROUNDS, known.made_at // 2):
-            return known
-        costs, rates = estimates.refit(), estimates.rates()
+    def _is_stale(self, decision: Decision) -> bool:
+        age = self.estimates.rounds - decision.made_at
+        return age > min(_REVIEW_ROUNDS, decision.made_at // 2)
+
+    def _new_decision(self, batch: int, shape: Shape, freedom: Freedom) -> Decision | None:
+        """Refits the estimates and searches the forecast. There is no decision until a pass has been timed."""
+        estimates = self.estimates
+        costs = estimates.refit()
+        rates = estimates.rates()
         if costs is None:
             return None
         if shape.fixed_depth:
             costs = replace(costs, jitter=max(costs.jitter, _LEAST_JITTER))
+        # Each unit of the budget adds a branch for every sequence, and so this many rows to a draft step.
         rows_each = batch * (shape.width if shape.fixed_depth else 1)
-        most_budget = min(MOST_BUDGET, max(DraftParams().budget, _GROWTH * estimates.largest_step // rows_each))
+        timed_budget = _BUDGET_GROWTH * estimates.largest_step // rows_each
+        most_budget = min(MOST_BUDGET, max(DraftParams().budget, timed_budget))
         recipe = best_recipe(freedom, shape, batch, costs, rates, most_budget)
-        # Time is worth what the faster of drafting and plain decoding makes of it.
+        # The speculator prices its work by the tokens that the engine could make in the same time. Where plain
+        # decoding is faster than this recipe, that speed is the one to beat.
         speed = max(float(tokens_per_second(one, costs, rates)) for one in (recipe, Recipe("ar", batch)))
         params = DraftParams(
             verify_s=costs.verify_s.points,
@@ -119,5 +141,4 @@ class Policy:
             budget=recipe.budget,
             backup=recipe.backup or "draft",
         )
-        self._decisions[key] = Decision(recipe.tree_nodes, params, estimates.rounds)
-        return self._decisions[key]
+        return Decision(recipe.tree_nodes, params, estimates.rounds)

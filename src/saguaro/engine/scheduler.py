@@ -1,4 +1,9 @@
-"""Decides who runs in each round, and finds their pages. Seats, pages and rows are shared between owners."""
+"""Decides who runs in each round, and finds their pages.
+
+Three things are scarce. A *seat* is a place among the running sequences (`max_num_seqs`), a *page* holds some tokens'
+KV, and a *row* is one token of the target's pass. Each is shared fairly between *owners*, such as HTTP requests,
+however many sequences an owner has. A sequence that is *pre-empted* gives up its seat and its pages, and waits again.
+"""
 
 import itertools
 from collections import Counter
@@ -17,17 +22,25 @@ MOST_OVERTAKERS = 32
 
 @dataclass
 class Schedule:
+    """What one round runs."""
+
     rooms: dict[Sequence, int] = field(default_factory=dict)  # decoding: how many nodes a proposal may have
     chunks: dict[Sequence, int] = field(default_factory=dict)  # prefilling: how many tokens to read
     preempted: list[Sequence] = field(default_factory=list)
-    is_crowded: bool = False  # proposals are short of rows or pages
+    is_crowded: bool = False  # some proposal has less room than it wanted, for lack of rows or pages
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rooms or self.chunks or self.preempted)
 
 
 class Scheduler:
     def __init__(self, pool: PagePool, max_sequences: int, max_rows: int, least_rows: int | None = None) -> None:
         """Where passes are slow, prompts get fewer rows in each, down to `least_rows`."""
         self.pool = pool
-        self.max_sequences = min(max_sequences, max_rows, pool.seating.seats if pool.seating else max_sequences)
+        self.max_sequences = min(max_sequences, max_rows)
+        if pool.seating:
+            self.max_sequences = min(self.max_sequences, pool.seating.seats)
         self._max_rows = max_rows  # in a pass, speculative rows included
         self.pass_size = PassSize(least_rows or max_rows, max_rows)
         self.waiting = Waiting()
@@ -39,74 +52,86 @@ class Scheduler:
         self.waiting.discard(sequence)
         sequence.table.release()
 
-    def schedule(self, nodes: Mapping[Sequence, int], can_choose: Callable[[Sequence], bool]) -> Schedule:
-        """`nodes` has the largest proposal of each sequence that is being drafted for.
+    def schedule(self, nodes: Mapping[Sequence, int], wait_for_mask: Callable[[Sequence], bool]) -> Schedule:
+        """`nodes` has the size of the largest proposal for each sequence that is being drafted for.
 
-        A sequence that cannot choose a token just now keeps its seat, and gets no row that would choose one.
+        `wait_for_mask` says whether a sequence's grammar is ready for the next token. A sequence whose grammar is not
+        keeps its seat, but gets no row that would choose a token.
         """
-        plan = Schedule()
-        self._secure_pages(plan)
-        if self.waiting and not plan.preempted:
-            self._fill_seats(plan)
-        decoding = [sequence for sequence in self.running if sequence.is_decoding and can_choose(sequence)]
+        schedule = Schedule()
+        self._secure_pages(schedule)
+        if self.waiting and not schedule.preempted:
+            self._fill_seats(schedule)
+        wanted = {
+            sequence: sequence.shape.useful_nodes(nodes.get(sequence, 0), sequence.depth_left())
+            for sequence in self.running
+            if sequence.is_decoding and wait_for_mask(sequence)
+        }
         unread = {}
         for sequence in self.running:
             if not sequence.is_decoding:
-                end = len(sequence.tokens) if can_choose(sequence) else len(sequence.tokens) - 1
+                # The row of a prompt's last token chooses the first token of the output.
+                end = len(sequence.tokens) if wait_for_mask(sequence) else len(sequence.tokens) - 1
                 if end > sequence.table.length:
                     unread[sequence] = end - sequence.table.length
-        self._share_rows(plan, {s: s.shape.useful_nodes(nodes.get(s, 0), s.depth_left()) for s in decoding}, unread)
-        return plan
+        self._share_rows(schedule, wanted, unread)
+        return schedule
 
-    def _share_rows(self, plan: Schedule, wanted: dict[Sequence, int], unread: dict[Sequence, int]) -> None:
-        """Proposals may take half the spare rows before prompts do, and what prompts leave."""
+    def _share_rows(self, schedule: Schedule, wanted: dict[Sequence, int], unread: dict[Sequence, int]) -> None:
+        """Divides the pass between the nodes that decoding sequences want, and the unread tokens of prompts.
+
+        Each decoding sequence has one row for its last token. Proposals have first claim on half of the other rows,
+        and also get whatever the prompts leave.
+        """
         spare = self._max_rows - len(wanted)
         for_prompts = spare - min(sum(wanted.values()), spare // 2)
         for_prompts = min(for_prompts, self.pass_size.rows_for(sum(unread.values())))
-        plan.chunks = prompt_rows(unread, for_prompts, {sequence.owner for sequence in wanted})
-        shares = proposal_rows(wanted, spare - sum(plan.chunks.values()))
+        schedule.chunks = prompt_rows(unread, for_prompts, {sequence.owner for sequence in wanted})
+        shares = proposal_rows(wanted, spare - sum(schedule.chunks.values()))
         for sequence in wanted:
-            # Guesses only ever get pages that are free.
-            plan.rooms[sequence] = min(shares[sequence], sequence.table.reach - len(sequence.tokens))
-            sequence.table.reserve(len(sequence.tokens) + plan.rooms[sequence])
-        plan.is_crowded = plan.rooms != wanted
+            # A proposal only ever gets pages that are free, so nobody is pre-empted for a guess.
+            schedule.rooms[sequence] = min(shares[sequence], sequence.table.reach - len(sequence.tokens))
+            sequence.table.reserve(len(sequence.tokens) + schedule.rooms[sequence])
+        schedule.is_crowded = schedule.rooms != wanted
 
-    def _secure_pages(self, plan: Schedule) -> None:
-        """Makes room for every verified token. The oldest sequence never yields, so one always gets on."""
+    def _secure_pages(self, schedule: Schedule) -> None:
+        """Finds a page for every verified token. The oldest sequence is never pre-empted, so one always advances."""
         for sequence in list(self.running):
-            while sequence not in plan.preempted and not sequence.table.reserve(len(sequence.tokens)):
-                self._preempt(_most_spare(self.running, 1) or self.running[-1], plan)
+            while sequence not in schedule.preempted and not sequence.table.reserve(len(sequence.tokens)):
+                victim = _next_victim(self.running, kept_seats=1) or self.running[-1]
+                self._preempt(victim, schedule)
 
-    def _preempt(self, sequence: Sequence, plan: Schedule) -> None:
-        """It starts over later, from whatever the prefix cache has kept."""
+    def _preempt(self, sequence: Sequence, schedule: Schedule) -> None:
+        """The sequence starts over later, from whatever the prefix cache has kept of it."""
         self.remove(sequence)
         self.waiting.put_back(sequence)
-        plan.preempted.append(sequence)
+        schedule.preempted.append(sequence)
 
-    def _fill_seats(self, plan: Schedule) -> None:
-        """The owner with the fewest seats goes first, and equals take turns."""
-        # Enough to fill every seat, even if some have one already and some have to be passed over.
+    def _fill_seats(self, schedule: Schedule) -> None:
+        """Admits waiting sequences. The owner with the fewest seats goes first, and equals take turns."""
+        # These are enough owners to fill every seat, even if some have one already and some have to be passed over.
         owners = list(itertools.islice(self.waiting.owners(), 2 * self.max_sequences + MOST_OVERTAKERS))
-        passed: list[Sequence] = []  # for want of pages
+        passed: list[Sequence] = []  # those that were passed over for lack of pages, each shorter than the last
         seats = _seats(self.running)
         while owners:
             owner = min(owners, key=seats.__getitem__)
+            # With no seat free, one can be taken only from an owner that has at least two more.
             if len(self.running) >= self.max_sequences and max(seats.values()) < seats[owner] + 2:
                 return
             owners.remove(owner)
             sequence = self.waiting.first_of(owner)
-            if sequence is None or sequence in plan.preempted:
+            if sequence is None or sequence in schedule.preempted:
                 continue
             if passed and len(sequence.tokens) >= len(passed[-1].tokens):
                 continue
             _share_prefix(sequence)
-            if self._is_being_read(sequence):
+            if self._next_page_is_being_read(sequence):
                 sequence.table.release()
             elif (victims := self._victims_for(sequence)) is None:
                 sequence.table.release()
                 passed.append(sequence)
             else:
-                self._admit(sequence, victims, plan)
+                self._admit(sequence, victims, schedule)
                 owners.append(owner)
                 seats = _seats(self.running)
                 for other in passed:
@@ -114,9 +139,9 @@ class Scheduler:
             if any(other.overtakers >= MOST_OVERTAKERS for other in passed):
                 return
 
-    def _admit(self, sequence: Sequence, victims: list[Sequence], plan: Schedule) -> None:
+    def _admit(self, sequence: Sequence, victims: list[Sequence], schedule: Schedule) -> None:
         for victim in victims:
-            self._preempt(victim, plan)
+            self._preempt(victim, schedule)
         if victims and not sequence.table.pages:  # some caches can be resumed only from a seat
             sequence.table.release()
             _share_prefix(sequence)
@@ -127,15 +152,17 @@ class Scheduler:
         self.running.append(sequence)
 
     def _victims_for(self, sequence: Sequence) -> list[Sequence] | None:
-        """Those that must yield for it to have a seat and its pages, or None if that would be unfair.
+        """The sequences to pre-empt so that this one has a seat and its pages, or None if that would be unfair.
 
-        An owner yields only if it still has as many seats afterwards as the one that it yields to.
+        An owner gives up a seat only if it still has as many afterwards as the newcomer's owner.
         """
         lacking = self.pool.pages_for(len(sequence.tokens)) - len(sequence.table.pages) - self.pool.free_pages
-        staying, victims = list(self.running), []
+        staying = list(self.running)
+        victims = []
         seats = _seats(staying)[sequence.owner] + 1
         while lacking > 0 or len(staying) >= self.max_sequences:
-            if (victim := _most_spare(staying, seats, for_pages=lacking > 0)) is None:
+            victim = _next_victim(staying, seats, for_pages=lacking > 0)
+            if victim is None:
                 return None
             staying.remove(victim)
             victims.append(victim)
@@ -143,7 +170,7 @@ class Scheduler:
             lacking -= len(set(victim.table.pages).difference(*shared))
         return victims
 
-    def _is_being_read(self, sequence: Sequence) -> bool:
+    def _next_page_is_being_read(self, sequence: Sequence) -> bool:
         """Whether another sequence is about to compute its next page, so that waiting saves the work."""
         end = sequence.table.matched + self.pool.page_size
         if not self.pool.caches_prefixes or end >= len(sequence.tokens) or sequence.is_scoring:
@@ -155,7 +182,7 @@ class Scheduler:
 
 
 def _share_prefix(sequence: Sequence) -> None:
-    """A prompt that wants logprobs has to run whole."""
+    """Starts the sequence from the prefix cache, unless its prompt wants logprobs and so has to run whole."""
     if not sequence.is_scoring:
         sequence.table.share_prefix(sequence.tokens)
 
@@ -164,7 +191,7 @@ def _seats(running: list[Sequence]) -> Counter[Owner]:
     return Counter(sequence.owner for sequence in running)
 
 
-def _most_spare(running: list[Sequence], kept_seats: int, for_pages: bool = True) -> Sequence | None:
+def _next_victim(running: list[Sequence], kept_seats: int, for_pages: bool = True) -> Sequence | None:
     """The newest sequence of the owner with the most pages, or seats, among those with more than `kept_seats`."""
     seats = _seats(running)
     held: Counter[Owner] = Counter()

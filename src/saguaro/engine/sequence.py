@@ -24,7 +24,7 @@ class Owner:
 
     @cached_property
     def lane(self) -> Lane:
-        """Where its grammars are followed."""
+        """The thread in which its sequences' grammars are followed."""
         return Lane()
 
 
@@ -60,7 +60,7 @@ class Sequence:
         self.stop_reason: str | int | None = None
 
         self.table = table
-        self.cached = 0  # of the prompt, at its first admission
+        self.cached = 0  # the prompt's tokens that came from the prefix cache, at its first admission
         self.reported = 0  # leading tokens that the speculator knows
         self.overtakers = 0  # the sequences that have gone ahead while it waited for pages
         self.stats = Stats()
@@ -73,7 +73,10 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        """Its next pass verifies a proposal, rather than reading tokens that came with it."""
+        """Whether its next pass verifies a proposal, rather than reading its prompt.
+
+        That is so once it has gained a token since it was admitted. Its newest tokens are then always unreported.
+        """
         return self.reported < len(self.tokens)
 
     @property
@@ -82,19 +85,21 @@ class Sequence:
         return 0 < len(self.prompt_logprobs) < len(self.prompt)
 
     def depth_left(self, gained: int = 0) -> int:
-        """How deep a proposal can be of use, once it has gained that many tokens. A round adds a bonus token."""
+        """The deepest proposal that would still fit, with its bonus token, after `gained` more tokens."""
         return min(self.shape.depth, self.max_length - len(self.tokens) - gained - 1)
 
     def admit(self, shared: int) -> None:
         """Starts it, or starts it again, with that many tokens from the prefix cache."""
         self.tokens = list(self.tokens)
-        self.reported, self.overtakers = len(self.tokens), 0
+        self.reported = len(self.tokens)
+        self.overtakers = 0
         if self.guide is not None:
             self.guide.start(self.owner.lane)
         if self.is_scoring:
             del self.prompt_logprobs[1:]
         if not self.queued_s:
-            self.cached, self.queued_s = shared, time.perf_counter() - self._arrived_at
+            self.cached = shared
+            self.queued_s = time.perf_counter() - self._arrived_at
 
     def score_prompt(self, scored: Many[Scored]) -> None:
         self.prompt_logprobs += map(self._described, scored)
@@ -123,7 +128,9 @@ class Sequence:
     def finish(self, reason: str, cause: str | int | None = None) -> None:
         # The end of a chat's answer may have been held back, in case it began a call. A stop string there counts too.
         cut = self.transcript.close(may_stop=reason in ("stop", "length") and self._may_stop)
-        self.finish_reason, self.stop_reason = (reason, cause) if cut is None else ("stop", cut.stop)
+        if cut is not None:
+            reason, cause = "stop", cut.stop
+        self.finish_reason, self.stop_reason = reason, cause
         self.sampler.close()
         if self.guide is not None:
             self.guide.close()

@@ -6,12 +6,12 @@ from saguaro.engine.verifier import Verdict, Work
 from saguaro.runtime.states import KeptStates
 from saguaro.speculation.messages import States
 
-# After one pass. A drafter that lacks more, as after its restart, gets the rest in the next rounds.
+# The most that is sent after one pass. A drafter that lacks more, as after a restart, gets the rest in later rounds.
 MOST_BYTES = 8 << 20
 
 
 def due_states(kept: KeptStates, wanted: Mapping[int, int], works: list[Work], verdicts: list[Verdict]) -> list[States]:
-    """Those of the verified positions from where the drafter wants them. The pass has not been committed yet."""
+    """The states of each sequence's verified positions, from the one in `wanted` on. Call it before the commit."""
     lacking = []
     for work, verdict in zip(works, verdicts, strict=True):
         start = wanted.get(work.sequence.number)
@@ -19,7 +19,8 @@ def due_states(kept: KeptStates, wanted: Mapping[int, int], works: list[Work], v
             # The accepted nodes still lie where they ran, after the verified tokens.
             accepted = [work.end + place for place in verdict.path][max(0, start - work.end) :]
             lacking.append((work.sequence, start, [*range(start, work.end), *accepted]))
-    due, rows_left = [], max(1, MOST_BYTES // kept.row_bytes)
+    due = []
+    rows_left = max(1, MOST_BYTES // kept.row_bytes)
     # A sequence that is decoding lacks only a few, and must not wait behind a prompt.
     for sequence, start, places in sorted(lacking, key=lambda one: len(one[2])):
         if slots := [sequence.table.slot(place) for place in places[:rows_left]]:
