@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import SupportsIndex
 
 from saguaro.arrays import Ints
 from saguaro.drafters.drafter import Adoption, NodeDrafter
@@ -17,7 +17,7 @@ class PluginDrafter(NodeDrafter):
         self._plugin = plugin
         self._vocab = vocab
         self._contexts: dict[DraftSequence, Context] = {}
-        # For each sequence, by the unverified tokens up to where they start.
+        # Each sequence's branches, by their outcome: the tokens after the verified ones, up to the branch's start.
         self._branches: dict[DraftSequence, dict[tuple[int, ...], Branch]] = {}
 
     def open(self, sequence: DraftSequence) -> None:
@@ -42,13 +42,16 @@ class PluginDrafter(NodeDrafter):
         branches = []
         for node in nodes.tolist():
             path = forest.path(node)
-            sequence, level = forest.sequences[forest.nodes.owner[node]], int(forest.nodes.level[node])
-            if proposing and level:
-                branches.append(self._branches[sequence][tuple(path[:-level])])
+            sequence = forest.sequences[forest.nodes.owner[node]]
+            level = int(forest.nodes.level[node])
+            if not proposing:
+                branch = self._new_branch(sequence, path)
+            elif level:
+                branch = self._branches[sequence][tuple(path[:-level])]
             else:
-                branches.append(self._new_branch(sequence, path))
-            if proposing and not level:
-                self._branches[sequence][tuple(path)] = branches[-1]
+                branch = self._new_branch(sequence, path)
+                self._branches[sequence][tuple(path)] = branch
+            branches.append(branch)
         answers = list(self._plugin.guess(branches))
         if len(answers) != len(branches):
             raise SpeculatorError(f"{self._name} gave {len(answers)} guesses for {len(branches)} branches")
@@ -65,7 +68,8 @@ class PluginDrafter(NodeDrafter):
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
         for owner, _ in adoptions:
             sequence = forest.sequences[owner]
-            context, verified = self._contexts[sequence], sequence.tokens[self._contexts[sequence].verified :]
+            context = self._contexts[sequence]
+            verified = sequence.tokens[context.verified :]
             sent = forest.nodes.token[forest.likeliest_chain(owner)[1:]].tolist()
             branch = self._branches[sequence].get(tuple(verified))
             if branch is None or [guess.token for guess in branch.guesses[: len(sent)]] != sent:
@@ -74,7 +78,7 @@ class PluginDrafter(NodeDrafter):
                     branch.append(Guess(token))
             self._branches[sequence].clear()
             context.state = SamplerState.of(sequence.sampler)
-            context.line[branch.fork :] = branch.tail
+            context.tokens[branch.fork :] = branch.tail
             self._plugin.adopt(branch)
 
     @property
@@ -82,26 +86,29 @@ class PluginDrafter(NodeDrafter):
         return type(self._plugin).__name__
 
     def _new_branch(self, sequence: DraftSequence, path: list[int]) -> Branch:
-        context, shared = self._contexts[sequence], 0
-        for on_line, on_path in zip(context.line[context.verified :], path, strict=False):
-            if on_line != on_path:
+        context = self._contexts[sequence]
+        shared = 0
+        for proposed, on_path in zip(context.tokens[context.verified :], path, strict=False):
+            if proposed != on_path:
                 break
             shared += 1
         state = context.state.along(path)[-1]
         return Branch(context, context.verified + shared, path[shared:], state, sequence.fan_outs)
 
     def _write(self, guess: Guess, guesses: Guesses, row: int) -> None:
-        """Whatever kind of numbers the plug-in used, plain ones go on from here."""
-        token, candidates = self._token(guess.token), [self._token(candidate) for candidate in guess.candidates]
+        """Copies a plug-in's guess into a row, as plain numbers whatever kind it used."""
+        token = self._token(guess.token)
+        candidates = [self._token(candidate) for candidate in guess.candidates]
         # Candidates without scores keep their order.
         scores = dict(zip(candidates, [*map(float, guess.scores), *[0.0] * len(candidates)], strict=False))
+        # A choice that is not among its own candidates scores just below them.
         own = scores.pop(token, min(scores.values(), default=1.0) - 1)
         ranked = [(token, own), *scores.items()][: guesses.tokens.shape[1]]
         guesses.tokens[row, : len(ranked)], guesses.scores[row, : len(ranked)] = zip(*ranked, strict=True)
         if guess.q is not None:
             guesses.q[row] = Sparse(list(map(self._token, guess.q.tokens)), list(map(float, guess.q.probabilities)))
 
-    def _token(self, value: Any) -> int:
+    def _token(self, value: SupportsIndex) -> int:
         if not hasattr(value, "__index__") or not 0 <= operator.index(value) < self._vocab:
             raise SpeculatorError(f"{self._name} guessed {value}, which is no token id")
         return operator.index(value)

@@ -30,11 +30,14 @@ class AssistantDrafter(NodeDrafter):
         return states_of(sequence).end >= len(sequence.tokens)
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        inputs, contexts, has_input = [], [], np.zeros(len(nodes), np.bool_)
+        inputs, contexts = [], []
+        has_input = np.zeros(len(nodes), np.bool_)
         for index, node in enumerate(nodes.tolist()):
-            sequence, start = forest.sequences[forest.nodes.owner[node]], forest.nodes.branch[node]
+            sequence = forest.sequences[forest.nodes.owner[node]]
+            states = states_of(sequence)
+            start = forest.nodes.branch[node]
             # The target has run every token before the start of the branch.
-            length, states = len(sequence.tokens) - 1 + int(forest.nodes.depth[start]), states_of(sequence)
+            length = len(sequence.tokens) - 1 + int(forest.nodes.depth[start])
             if states.end == length:
                 parent = int(forest.nodes.parent[node])
                 inputs.append(states.between(length - 1, length)[0] if node == start else self._outputs[parent])

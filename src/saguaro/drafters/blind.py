@@ -15,11 +15,12 @@ class RandomDrafter(NodeDrafter):
         self._vocab = vocab
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        metadata, levels = forest.sampling_metadata(nodes), forest.nodes.level[nodes].tolist()
-        bits = [
-            derive(metadata.key(row, Stream.DRAFT), metadata.position(row) - level) for row, level in enumerate(levels)
-        ]
-        return lone_guesses(forest, [number % self._vocab for number in bits])
+        metadata = forest.sampling_metadata(nodes)
+        tokens = []
+        for row, level in enumerate(forest.nodes.level[nodes].tolist()):
+            proposal_start = metadata.position(row) - level
+            tokens.append(derive(metadata.key(row, Stream.DRAFT), proposal_start) % self._vocab)
+        return lone_guesses(forest, tokens)
 
 
 class SilentDrafter(NodeDrafter):

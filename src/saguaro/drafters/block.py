@@ -1,7 +1,7 @@
 """Drafts with DFlash: one pass gives logits for every position of a branch, and each step only picks from them.
 
 A block starts at the first token that has no state in the context. In turns that is the bonus token. Drafting
-ahead, it is the root of the proposal that is out, and the outcome's tokens take the place of the first masks.
+ahead, it is the root of the proposal that is being verified, and the outcome's tokens replace the first masks.
 """
 
 from collections.abc import Sequence
@@ -69,7 +69,8 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
             for branch in dict.fromkeys(branches)
         }
         self._draft([start for start in starts.values() if self._drafted(start) is None])
-        rows, has_row = [], np.zeros(len(nodes), np.bool_)
+        rows = []
+        has_row = np.zeros(len(nodes), np.bool_)
         for index, (branch, level) in enumerate(zip(branches, forest.nodes.level[nodes].tolist(), strict=True)):
             drafted = self._drafted(starts[branch])
             if drafted is not None and level < len(drafted.tokens):
@@ -81,7 +82,8 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
         for owner, _ in adoptions:
             sequence = forest.sequences[owner]
-            before, now = self._blocks[sequence], Blocks(len(sequence.tokens))
+            before = self._blocks[sequence]
+            now = Blocks(len(sequence.tokens))
             adopted = before.by_outcome.get(tuple(sequence.tokens[before.verified :]))
             if adopted is None or adopted.is_late:
                 forest.discard_late_work(owner)
@@ -151,7 +153,8 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
         size, mask = self._runner.head.block_size, self._runner.head.mask_token
         blocks = []
         for index, (start, known) in enumerate(due):
-            table, masks = table_of(start.sequence), size - len(known)
+            table = table_of(start.sequence)
+            masks = size - len(known)
             slots = [self._scratch.slot(index * size + place) for place in range(size)]
             blocks.append(Block(known + [mask] * masks, table.length, table.pages, slots, masks))
         ranking, vectors = self._runner.draft(blocks)

@@ -24,13 +24,16 @@ class NodeDrafter:
     has_rivals = False  # its guesses list other tokens than its choice, and it can go on from any of them
     drafts_blocks = False  # one pass serves a whole branch, and each later step only picks tokens
     rolls_out = False  # it runs whole branches on a GPU; see drafters/rollout.py
-    # What it needs of the target. Such a drafter gives each sequence `states`, which the engine then fills.
-    # It can guess after a node only once it has guessed after the node's parent.
+    # The layers of the target whose hidden states it needs. A drafter that has any is a *head*. It gives each sequence
+    # `states`, which the engine then fills, and it can guess after a node only once it has guessed after the parent.
     taps = NO_TAPS
-    state_width = 0  # of all those taps
+    state_width = 0  # of all those layers' states together
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        """All in one batch. `nodes` are in order of sequence. Without `proposing`, no child will be made."""
+        """Guesses the token after each node, all in one batch. `nodes` are in order of sequence.
+
+        Without `proposing`, the guesses serve only to plan outcomes, and no child will be made from them.
+        """
         raise NotImplementedError
 
     def open(self, sequence: DraftSequence) -> None:

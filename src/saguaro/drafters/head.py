@@ -63,7 +63,7 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
         return max(0, min(super()._readable(sequence), states_of(sequence).end))
 
     def _prefix_key(self, sequence: DraftSequence) -> list[int]:
-        """The first token has no row, but every state depends on it."""
+        """The first token has no row, but every state depends on it. So it is folded into the first row's number."""
         key = sequence.abridged
         if key:
             key[0] += (1 + sequence.tokens[0]) * self._vocab
@@ -81,14 +81,14 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
         nodes = forest.nodes
         self._cover(self._scratch.capacity)
         states = self._outputs[nodes.slot[nodes.parent[rows]]]
-        is_true = self._is_true[nodes.slot[rows]] = self._have_states(forest, rows)
+        is_true = self._have_states(forest, rows)
+        self._is_true[nodes.slot[rows]] = is_true
         owners = nodes.owner[rows[is_true]]
         shared = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])
         positions = shared[owners] + nodes.depth[rows[is_true]]
         each = zip(owners.tolist(), positions.tolist(), strict=True)
-        states[is_true] = self._own_states(
-            [states_of(forest.sequences[owner]).between(at, at + 1) for owner, at in each]
-        )
+        tapped = [states_of(forest.sequences[owner]).between(at, at + 1) for owner, at in each]
+        states[is_true] = self._own_states(tapped)
         assert batch.states is not None
         whole = super()._with_nodes(batch, forest, rows, outputs)
         return whole._replace(states=np.concatenate([batch.states, states]))
@@ -106,7 +106,7 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
         return forest.nodes.depth[nodes] <= depths[forest.nodes.owner[nodes]]
 
     def _ran_true(self, slots: Ints) -> Flags:
-        # A node that has not run finds the last entry.
+        # A node that has not run has the slot -1, and so finds the entry that is appended.
         return np.append(self._is_true, False)[slots]
 
     def _cover(self, slots: int) -> None:

@@ -1,4 +1,10 @@
-"""Drafts with a small model. A sequence's verified tokens live in its page table, and each node in a private slot."""
+"""Drafts with a small model.
+
+The KV of a sequence's verified tokens lies in its page table. Each node of the forest that has run has a *slot* of its
+own, which is a position in the *scratch* table that all sequences share. A node's row attends to its sequence's table
+and to its ancestors' slots, so all branches run in one pass and no prefix is copied. When nodes are accepted, `adopt`
+moves their KV into the page table. A slot is free as soon as no node names it.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,8 +20,6 @@ from saguaro.sampling.coupling import Guesses
 
 
 class ModelDrafter(PagedDrafter[AnyRunner]):
-    """A node's slot is a position in the scratch table. Those that no node names are free."""
-
     def close(self, forest: Forest, sequence: DraftSequence) -> None:
         super().close(forest, sequence)
         self._shrink_scratch(forest)
@@ -29,6 +33,7 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
             if table.reserve(table.length + len(ran)):
                 paths.append((table, [self._scratch.slot(slot) for slot in ran]))
             else:
+                # Without room for the accepted tokens, the nodes that attended to them have to run again too.
                 forest.nodes.slot[forest.nodes.owner == owner] = -1
         self._runner.commit(paths)
         for owner, _ in adoptions:
@@ -44,7 +49,10 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         return merge_guesses(parts, has_run, forest.candidates)
 
     def _prepare_pass(self, forest: Forest, nodes: Ints) -> tuple[Batch, list[Read], Ints]:
-        """The rows for these nodes, the verified tokens that run with them, and the nodes that found room."""
+        """Finds pages and slots for these nodes.
+
+        Returns the batch, the verified tokens that run in it before the nodes, and the nodes that found room.
+        """
         reads, fits = self._prepare_reads(forest, nodes)
         lengths = np.array([sequence.abridged_length for sequence in forest.sequences])
         fits &= lengths[forest.nodes.owner[nodes]] + forest.nodes.depth[nodes] < self._runner.max_positions
@@ -75,12 +83,18 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         return self._runner.run(batch)[:, : self._vocab]
 
     def _assign_slots(self, forest: Forest, wanted: Ints) -> tuple[Ints, np.ndarray]:
-        """The nodes to run, and which of them were wanted. The others are ancestors that another drafter made."""
-        nodes, rows = forest.nodes, wanted
+        """Gives a slot to each node that has to run. Returns those that have one, and which of them were wanted.
+
+        The others are ancestors that have not run, as when the fast backup drafted them.
+        """
+        nodes = forest.nodes
+        rows = wanted
         is_wanted = np.ones(len(rows), np.bool_)
-        if ((nodes.slot[nodes.parent[wanted]] < 0) & (nodes.depth[wanted] > 0)).any():
+        lacks_parent = (nodes.slot[nodes.parent[wanted]] < 0) & (nodes.depth[wanted] > 0)
+        if lacks_parent.any():
             is_among, is_ancestor = np.zeros((2, len(forest)), np.bool_)
-            is_among[wanted] = is_ancestor[forest.lineage(wanted)] = True
+            is_among[wanted] = True
+            is_ancestor[forest.lineage(wanted)] = True
             rows = (is_among | (is_ancestor & (nodes.slot < 0))).nonzero()[0]
             rows = rows[nodes.owner[rows].argsort(kind="stable")]
             is_wanted = is_among[rows]
@@ -92,12 +106,15 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         return rows[has_slot], is_wanted[has_slot]
 
     def _sweep_slots(self, forest: Forest) -> Ints:
+        """Returns the slots in use, with any number of -1. A subclass that holds more first drops its dead ones."""
         return forest.nodes.slot
 
     def _reserve_slots(self, forest: Forest, count: int) -> Ints:
+        """Returns up to `count` free slots, and grows the scratch table to hold them."""
         is_free = np.ones(self._scratch.capacity + count + 1, np.bool_)
         is_free[self._sweep_slots(forest)] = False  # -1 marks the last entry, which is spare
-        free = is_free[: min(self._scratch.reach, self._runner.pool.scratch_tokens)].nonzero()[0][:count]
+        most_slots = min(self._scratch.reach, self._runner.pool.scratch_tokens)
+        free = is_free[:most_slots].nonzero()[0][:count]
         if len(free):
             self._scratch.reserve(int(free[-1]) + 1)
         return free
@@ -111,9 +128,18 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
 
     def _branch_rows(self, forest: Forest, rows: Ints, slots: Ints, outputs: Ints) -> BranchRows:
         """`slots` has each row's place in the scratch table, then its parent's, and so on."""
-        nodes, size = forest.nodes, self._runner.pool.page_size
-        scratch = (np.array(self._scratch.pages)[:, None] * size + np.arange(size)).ravel()
-        owners, tables = nodes.owner[rows], [table_of(sequence) for sequence in forest.sequences]
-        pages, states = [table.pages for table in tables], np.array([table.state for table in tables])
-        shared = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])[owners]
-        return BranchRows(pages, states, owners, nodes.token[rows], shared, nodes.depth[rows], scratch[slots], outputs)
+        size = self._runner.pool.page_size
+        pool_slots = (np.array(self._scratch.pages)[:, None] * size + np.arange(size)).ravel()  # by scratch position
+        tables = [table_of(sequence) for sequence in forest.sequences]
+        owners = forest.nodes.owner[rows]
+        root_positions = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])
+        return BranchRows(
+            tables=[table.pages for table in tables],
+            states=np.array([table.state for table in tables]),
+            owners=owners,
+            tokens=forest.nodes.token[rows],
+            shared=root_positions[owners],
+            depths=forest.nodes.depth[rows],
+            slots=pool_slots[slots],
+            outputs=outputs,
+        )

@@ -36,7 +36,8 @@ def _as_text(tokens: Sequence[int]) -> str:
 
 def longest_match(text: str) -> tuple[int, int]:
     """What followed the latest of the longest earlier matches, and that match's length, or 0 for none."""
-    token, length, end = -1, 0, len(text) - 1
+    token, length = -1, 0
+    end = len(text) - 1
     for size in range(SHORTEST, min(LONGEST, end) + 1):
         # A longer match ends no later than the shorter one did.
         start = text.rfind(text[-size:], 0, end)

@@ -1,4 +1,9 @@
-"""What the drafters that run a model share: a page table of each sequence's verified text, and the draw."""
+"""The base of the drafters that run a model: a page table of each sequence's verified text, and the draw of a guess.
+
+To *read* verified tokens is to run them through the draft, so that their KV is in the table. Those that are still
+unread are the sequence's *backlog*. `catch_up` reads a long backlog, such as a prompt, in passes of its own. A short
+one runs in the same pass as the next draft step.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -66,11 +71,15 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         return self._text(sequence)
 
     def _reserve_readable(self, sequence: DraftSequence) -> bool:
+        """Grows the sequence's table to hold all that can be read. Says whether the pool and the context had room."""
         length = self._readable(sequence)
         return length + 1 < self._runner.max_positions and table_of(sequence).reserve(length)
 
     def _prepare_reads(self, forest: Forest, nodes: Ints) -> tuple[list[Read], Flags]:
-        """The few verified tokens that run in one pass with these nodes, and which nodes' sequences have room."""
+        """Returns the backlogs to run in one pass with these nodes, and which nodes' sequences have room.
+
+        A backlog that would not fit into that pass is read here and now.
+        """
         owners = forest.nodes.owner[nodes]
         reads: list[Read] = []
         has_room = np.ones(len(nodes), np.bool_)
@@ -101,7 +110,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
             self._publish(sequence)
 
     def _publish(self, sequence: DraftSequence) -> None:
-        """To be called when its table has grown."""
+        """Offers the sequence's full pages to the prefix cache. Call it when the table has grown."""
         table_of(sequence).publish(self._prefix_key(sequence))
 
 
@@ -113,15 +122,15 @@ def table_of(sequence: DraftSequence) -> PageTable:
 def draw_guesses(
     coupling: Coupling, backend: Backend, logits: Logits, forest: Forest, nodes: Ints, proposing: bool
 ) -> Guesses:
-    """From a row of logits over the target's vocabulary for each node."""
-    settled = Proposing(forest.nodes.level[nodes], [sequence.fan_outs for sequence in forest.sequences])
-    return coupling.guess(
-        backend, logits, forest.sampling_metadata(nodes), forest.candidates, settled if proposing else None
-    )
+    """Draws the guess after each node, from its row of logits over the target's vocabulary."""
+    settled = None
+    if proposing:
+        settled = Proposing(forest.nodes.level[nodes], [sequence.fan_outs for sequence in forest.sequences])
+    return coupling.guess(backend, logits, forest.sampling_metadata(nodes), forest.candidates, settled)
 
 
 def merge_guesses(parts: Iterable[Guesses], has_guess: Flags, candidates: int) -> Guesses:
-    """The parts' guesses in the marked rows, in order, and none in the others."""
+    """Puts the parts' guesses, in order, into the rows that `has_guess` marks. The other rows get no guess."""
     parts = list(parts)
     found = parts[0] if len(parts) == 1 else stacked(Guesses.none(0, candidates), *parts)
     if has_guess.all():

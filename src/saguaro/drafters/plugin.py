@@ -37,19 +37,29 @@ class SamplerState:
 
 @dataclass(eq=False, slots=True)
 class Context:
-    """The speculator's copy of a sequence: its verified tokens, then the proposal that is out."""
+    """The speculator's copy of a sequence."""
 
-    line: list[int]
+    tokens: list[int]  # the verified ones, and then the proposal that the target is verifying
     state: SamplerState  # after the verified tokens
 
     @property
     def verified(self) -> int:
+        """How many of the tokens are verified."""
         return self.state.position
+
+    @property
+    def line(self) -> list[int]:
+        """Another name for `tokens`, which plug-ins may use."""
+        return self.tokens
+
+    @line.setter
+    def line(self, tokens: list[int]) -> None:
+        self.tokens = tokens
 
 
 @dataclass(eq=False, slots=True)
 class Branch:
-    """One way on: the line up to `fork`, then `tail`.
+    """One way in which a sequence may go on: the context's tokens up to `fork`, and then `tail`.
 
     The tail starts with tokens that are assumed to be verified, and ends with those drafted.
     """
@@ -65,10 +75,11 @@ class Branch:
 
     @property
     def tokens(self) -> list[int]:
-        return self.context.line[: self.fork] + self.tail
+        return self.context.tokens[: self.fork] + self.tail
 
     @property
     def origin(self) -> int:
+        """The position of its first drafted token."""
         return self.state.position - len(self.guesses)
 
     @property
@@ -95,7 +106,7 @@ class Drafter:
         """A sequence ends, with all its branches."""
 
     def adopt(self, branch: Branch) -> None:
-        """The context's line has just become this branch. Its other branches are over."""
+        """The context's tokens have just become this branch's. Its other branches are over."""
 
     def held_pages(self) -> int:
         """KV pages in use, for the server's metrics."""

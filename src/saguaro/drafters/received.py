@@ -26,7 +26,7 @@ class ReceivedStates:
         return len(self._rows) < MOST_UNREAD
 
     def extend(self, start: int, data: bytes) -> None:
-        """Takes those that continue its own. An engine sends others only to a speculator that it has lost track of."""
+        """Appends states that start where its own end, and ignores any others. The next reply says which it lacks."""
         if start == self.end:
             rows = np.frombuffer(data, np.uint16).reshape(-1, self._rows.shape[1])
             self._rows = np.concatenate([self._rows, rows])

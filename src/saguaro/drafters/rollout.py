@@ -1,8 +1,9 @@
 """Drafts on a GPU. A *rollout* runs every step of some branches on the device, and the host reads it once.
 
 Step by step, the host would wait for each draw before it could name the next step's nodes. Here the device names
-them (ops/cuda/beam.py). The host knows the rest beforehand: each lane's depth, its noise and its slot. The forest is
-then grown as ever, but finds its guesses ready and its nodes already run.
+them, by a beam search (ops/cuda/beam.py). A *lane* is one row of a branch's beam, and the host knows all but its token
+beforehand: its depth, its noise and its slot. The forest is then grown as usual, but finds its guesses ready and its
+nodes already run.
 """
 
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class LaneMetadata(SamplingMetadata):
-    """SamplingMetadata below the nodes that it names, by tokens that only the device knows."""
+    """For rows that lie below the nodes that it names, along paths of tokens that only the device knows."""
 
     whole_paths: Tensor
 
@@ -68,7 +69,8 @@ class RolloutDrafter(ModelDrafter[Runner]):
         batch, reads, starts = self._prepare_pass(forest, starts)
         ranked, done = [], 0
         for part in batch.split(self._most_rows):
-            logits, own = self._runner.run(part), starts[done : done + len(part.outputs)]
+            logits = self._runner.run(part)
+            own = starts[done : done + len(part.outputs)]
             done += len(own)
             if len(own):
                 ranked.append(self._rank(logits, forest.sampling_metadata(own)))
@@ -168,12 +170,10 @@ class RolloutDrafter(ModelDrafter[Runner]):
             batch = self._batch_of([]).with_branches(rows._replace(depths=rows.depths + level))
             logits = self._runner.run(batch._replace(chosen=chosen))
             depths = metadata.depths + level
-            ranked = self._rank(
-                logits,
-                LaneMetadata(
-                    metadata.samplers, metadata.owners, depths, above, metadata.parents, metadata.tokens, paths
-                ),
+            below = LaneMetadata(
+                metadata.samplers, metadata.owners, depths, above, metadata.parents, metadata.tokens, paths
             )
+            ranked = self._rank(logits, below)
             self._rolled.claim(slots[level - 1], forest.nodes.slot[above], len(slots) - level)
             self._unread.append(Step(slots[level - 1], before.slots, edges, ranked))
 

@@ -107,13 +107,10 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         if not table.reserve(table.length + len(ran)):
             ran = []
         before.settled += settled
-        after = self._readings[sequence] = Reading(before.settled, tokens[cut:], len(sequence.tokens))
-        # The rows of the branch that has become the proposal stay, so a hit repeats no work.
-        for path, tail in before.tails.items() if len(ran) == len(settled) else ():
-            if path[: len(gained)] == gained and tail[: len(settled)] == settled:
-                rest = after.tails[path[len(gained) :]] = tail[len(settled) :]
-                kept = [start for start in _starts(rest) if settled + start in before.slots]
-                after.slots |= {start: before.slots[settled + start] for start in kept}
+        after = Reading(before.settled, tokens[cut:], len(sequence.tokens))
+        self._readings[sequence] = after
+        if len(ran) == len(settled):
+            _carry_over(before, after, gained, settled)
         return [self._scratch.slot(slot) for slot in ran]
 
     def _tail(self, reading: Reading, path: Tokens) -> Tokens:
@@ -135,7 +132,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         return True
 
     def _reserve_slots(self) -> Iterator[int]:
-        """Each has been reserved by the time that it comes."""
+        """Yields free slots, and grows the scratch table to hold each one as it is taken."""
         in_use = {slot for reading in self._readings.values() for slot in reading.slots.values()}
         for slot in range(min(self._scratch.reach, self._runner.pool.scratch_tokens)):
             if slot not in in_use:
@@ -174,6 +171,16 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         if parts:
             found = stacked(*(guesses for _, guesses in parts))
             yield taken(found, np.concatenate([own for own, _ in parts]).argsort())
+
+
+def _carry_over(before: Reading, after: Reading, gained: Tokens, settled: Tokens) -> None:
+    """Keeps the rows of the branch that has become the proposal, so that a hit repeats no work."""
+    for path, tail in before.tails.items():
+        if path[: len(gained)] == gained and tail[: len(settled)] == settled:
+            rest = tail[len(settled) :]
+            after.tails[path[len(gained) :]] = rest
+            kept = [start for start in _starts(rest) if settled + start in before.slots]
+            after.slots |= {start: before.slots[settled + start] for start in kept}
 
 
 def _starts(tokens: Tokens) -> list[Tokens]:

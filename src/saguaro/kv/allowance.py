@@ -5,7 +5,7 @@ from collections.abc import Callable
 # Gives the share of its full size that a pool can afford at this moment. From 1 on, that is all of it.
 Affordable = Callable[[], float]
 
-# Asking the system takes a while, so an answer stands for one such part of the whole.
+# Asking the system takes a while, so it is asked only about this many times while a pool grows to its full size.
 _PARTS = 256
 
 
@@ -23,8 +23,9 @@ class Allowance:
         self._uses_left = 0  # of the last answer
 
     def request_one_more(self, opened: int) -> bool:
-        """Whether there is room for one more than these."""
+        """Says whether a memory with that many parts in use may open another. Now and then it asks the system."""
         if not self._uses_left:
-            self._allowed, self._uses_left = self._total * self._affordable(), 1 + self._total // _PARTS
+            self._allowed = self._total * self._affordable()
+            self._uses_left = 1 + self._total // _PARTS
         self._uses_left -= 1
         return opened < self._allowed

@@ -96,19 +96,24 @@ class Batch(NamedTuple):
             if span.pages is not table and span.pages != table:
                 table, pages_at = span.pages, len(pages)
                 pages += table
-            line = len(span.tokens) - len(span.parents) + _leading_chain(span.parents)
+            # The tokens that follow one another lie at their own positions, and need no private slots.
+            in_order = len(span.tokens) - len(span.parents) + _leading_chain(span.parents)
             settled = span.settled
-            for position, token in enumerate(span.tokens[:line], span.start):
+            for position, token in enumerate(span.tokens[:in_order], span.start):
                 slot = span.pages[position // page_size] * page_size + position % page_size
                 save = span.saves.get(position, -1)
                 rows += (token, position, slot, pages_at, position + 1, 0, span.state, settled, save)
-            if line < len(span.tokens):
-                _add_tree(span, line, page_size, pages_at, rows, slots)
+            if in_order < len(span.tokens):
+                _add_tree(span, in_order, page_size, pages_at, rows, slots)
             count += len(span.tokens)
             outputs += range(count - span.outputs, count)
-        flat, a = np.array(rows + pages + slots + outputs, np.int32), len(rows)
-        b, c = a + len(pages), a + len(pages) + len(slots)
-        return Batch(flat[:a].reshape(-1, FIELDS), flat[a:b], flat[b:c], flat[c:], page_size)
+        # Converting one list is faster than converting four.
+        flat = np.array(rows + pages + slots + outputs, np.int32)
+        rows_end = len(rows)
+        pages_end = rows_end + len(pages)
+        slots_end = pages_end + len(slots)
+        table_of_rows = flat[:rows_end].reshape(-1, FIELDS)
+        return Batch(table_of_rows, flat[rows_end:pages_end], flat[pages_end:slots_end], flat[slots_end:], page_size)
 
     @staticmethod
     def of_blocks(blocks: Sequence[Block], page_size: int) -> "Batch":
@@ -181,26 +186,18 @@ def _leading_chain(parents: list[int]) -> int:
     return count
 
 
-def _add_tree(span: Span, line: int, page_size: int, pages_at: int, rows: list[int], slots: list[int]) -> None:
-    """Appends the rows of a span's tokens from `line` on, and their private slots."""
-    first = len(span.tokens) - len(span.parents)
-    # For each node off the line: the positions that it shares with the line, and its slots from there on.
+def _add_tree(span: Span, in_order: int, page_size: int, pages_at: int, rows: list[int], slots: list[int]) -> None:
+    """Appends the rows of a span's tokens after the first `in_order`, and their private slots."""
+    first_node = len(span.tokens) - len(span.parents)
+    # For each of these tokens: how many positions it sees through the page table, and its slots from there on.
     forks: dict[int, tuple[int, list[int]]] = {}
-    for index in range(line, len(span.tokens)):
-        place, parent = span.start + index, first + span.parents[index - first]
+    for index in range(in_order, len(span.tokens)):
+        place = span.start + index
         slot = span.pages[place // page_size] * page_size + place % page_size
-        shared, above = forks[parent] if parent >= line else (span.start + parent + 1, [])
+        parent = first_node + span.parents[index - first_node]
+        shared, above = forks[parent] if parent >= in_order else (span.start + parent + 1, [])
         private = [*above, slot]
         forks[index] = shared, private
-        rows += (
-            span.tokens[index],
-            shared + len(above),
-            slot,
-            pages_at,
-            shared,
-            len(slots),
-            span.state,
-            span.settled,
-            -1,
-        )
+        position = shared + len(above)
+        rows += (span.tokens[index], position, slot, pages_at, shared, len(slots), span.state, span.settled, -1)
         slots += private

@@ -160,7 +160,10 @@ class HybridTable(PageTable):
             pool.free_seats += 1
             pool.restores.pop(self.state, None)
             pool.states.release([self.state, *self._saving.values()])
-        self._is_seated, self._folded, self._resume_points, self._saving = False, 0, set(), {}
+        self._is_seated = False
+        self._folded = 0
+        self._resume_points = set()
+        self._saving = {}
         super().release()
 
     def share_prefix(self, tokens: Sequence[int]) -> int:
@@ -172,9 +175,9 @@ class HybridTable(PageTable):
         if not self._take_seat():
             return 0
         names = self._acquire_prefix(tokens)
-        count = next(
-            count for count in range(len(names), -1, -1) if count == 0 or self._try_resume(count, names[count - 1])
-        )
+        count = len(names)
+        while count and not self._try_resume(count, names[count - 1]):
+            count -= 1
         self.shrink(count * size)
         self._start_after(names[:count])
         self._folded = self.length
@@ -206,9 +209,9 @@ class HybridTable(PageTable):
         if self._seating.window and moves:
             sources, destinations = zip(*moves, strict=True)
             pool.attach(destinations)
-            changes.recent_moves += zip(
-                *(pool.recent_slots_of(own).tolist() for own in (sources, destinations)), strict=True
-            )
+            recent_sources = pool.recent_slots_of(sources).tolist()
+            recent_destinations = pool.recent_slots_of(destinations).tolist()
+            changes.recent_moves += zip(recent_sources, recent_destinations, strict=True)
         self.length = self._folded = start + len(slots)
 
     def publish(self, tokens: Sequence[int]) -> None:
@@ -226,11 +229,12 @@ class HybridTable(PageTable):
     def _take_seat(self) -> bool:
         if not self._is_seated and self._pool.free_seats:
             self._pool.free_seats -= 1
-            self._is_seated, self.state = True, self._pool.states.allocate()
+            self._is_seated = True
+            self.state = self._pool.states.allocate()
         return self._is_seated
 
     def _try_resume(self, pages: int, prefix: int) -> bool:
-        """Starts from the end of that many pages, if a resume point is there."""
+        """Starts from the end of that many pages if a resume point is there, and says whether one was."""
         pool = self._pool
         if not all(map(pool.has_recent, self._window_before(pages * pool.page_size))):
             return False

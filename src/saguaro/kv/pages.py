@@ -145,7 +145,8 @@ class PagePool:
             self._keys[page] = key
         indexed, name = self._index[key]
         if self._is_better(page, indexed):
-            self._index[key], self._keys[page] = (page, name), self._keys.pop(indexed)
+            self._index[key] = (page, name)
+            self._keys[page] = self._keys.pop(indexed)
             if indexed in self._idle:
                 del self._idle[indexed]
                 self._empty(indexed)

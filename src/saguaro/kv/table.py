@@ -79,18 +79,21 @@ class PageTable:
     def _acquire_prefix(self, tokens: Sequence[int]) -> list[int]:
         """Takes the cached pages, and returns the name of the prefix that each ends."""
         assert not self.pages
-        size, names = self._pool.page_size, [EMPTY_PREFIX]
+        size = self._pool.page_size
+        names = [EMPTY_PREFIX]
         for end in range(size, len(tokens), size):
             found = self._pool.acquire(names[-1], tokens[end - size : end])
             if found is None:
                 break
-            self.pages.append(found[0])
-            names.append(found[1])
+            page, name = found
+            self.pages.append(page)
+            names.append(name)
         self.matched = self.capacity
         return names[1:]
 
     def _start_after(self, names: list[int]) -> None:
-        self._indexed, self._prefix = len(names), names[-1] if names else EMPTY_PREFIX
+        self._indexed = len(names)
+        self._prefix = names[-1] if names else EMPTY_PREFIX
         self.length = len(names) * self._pool.page_size
 
     def _moves(self, slots: Sequence[int]) -> list[tuple[int, int]]:

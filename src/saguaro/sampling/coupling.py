@@ -35,6 +35,8 @@ class Guess:
 
 
 class Drafted(NamedTuple):
+    """A proposed token, as rejection sampling tests it."""
+
     token: int
     q: Sparse | None
 
@@ -60,8 +62,12 @@ class Guesses(NamedTuple):
             if choice < 0:
                 tokens[row], scores[row] = -1, -np.inf
                 continue
-            place = ranked.index(choice) if choice in ranked else len(ranked) - 1
-            score = scores[row, place] if choice in ranked else scores[row][tokens[row] >= 0].min(initial=1) - 1
+            if choice in ranked:
+                place = ranked.index(choice)
+                score = scores[row, place]
+            else:
+                place = len(ranked) - 1
+                score = scores[row][tokens[row] >= 0].min(initial=1) - 1
             tokens[row, : place + 1] = [choice, *ranked[:place]]
             scores[row, : place + 1] = [score, *scores[row, :place]]
         return Guesses(tokens, scores, np.full(len(tokens), None))

@@ -5,7 +5,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from saguaro.sampling.guide import Guide
 from saguaro.sampling.lane import Lane
 from saguaro.sampling.matcher import Matcher
 from saguaro.sampling.prefix import Prefix, Walker
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 _END = "<|end of grammar|>"
 # Only the verdict on a grammar is kept, under its digest: at most 2 kB each.
@@ -68,7 +71,7 @@ class Grammars:
         return matcher.failure
 
 
-def _for_llguidance(tokenizer_json: str) -> Any:
+def _for_llguidance(tokenizer_json: str) -> "LLTokenizer":
     import llguidance
     from tokenizers import Tokenizer
 

@@ -30,12 +30,13 @@ class Guide:
         return self.coming.result()[1]
 
     def start(self, lane: Lane) -> None:
-        """A guide that has started stays where it is."""
+        """Begins the first mask. A second call, as after a pre-emption, changes nothing."""
         if self._lane is None:
-            self._lane, self._coming = lane, lane.submit(self._first)
+            self._lane = lane
+            self._coming = lane.submit(self._first)
 
     def wait_for_mask(self) -> bool:
-        """Whether the mask is there, after as long a wait as the lane allows."""
+        """Waits for as long as the lane allows, and says whether the next token's mask is there."""
         assert self._lane is not None
         return self._lane.wait(self.coming)
 

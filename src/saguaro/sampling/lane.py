@@ -50,9 +50,11 @@ class Lane:
         """Waits as long as the credit allows, and says whether the task is done."""
         if future.done():
             return True
-        credit_s, start_s = self._refill(), time.perf_counter()
-        # Others do not wait for a task that is unlikely to be done in time.
-        if credit_s > (0 if self.is_alone else self._last_cost_s):
+        credit_s = self._refill()
+        start_s = time.perf_counter()
+        # Other requests are not held up for a task that is unlikely to be done in time.
+        least_credit_s = 0 if self.is_alone else self._last_cost_s
+        if credit_s > least_credit_s:
             wait([future], credit_s)
             self._credit_s -= min(credit_s, time.perf_counter() - start_s)
         return future.done()
@@ -66,7 +68,9 @@ class Lane:
         return future.result() if self.wait(future) else None
 
     def _refill(self) -> float:
-        now_s, share = time.perf_counter(), _SHARE_ALONE if self.is_alone else _SHARE_IN_COMPANY
+        """Adds the credit that has built up since the last call, and returns all that there is."""
+        now_s = time.perf_counter()
+        share = _SHARE_ALONE if self.is_alone else _SHARE_IN_COMPANY
         self._credit_s = min(PATIENCE_S, self._credit_s + share * (now_s - self._credited_at))
         self._credited_at = now_s
         return self._credit_s

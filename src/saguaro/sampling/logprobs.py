@@ -23,10 +23,9 @@ def score(backend: Backend, logits: Logits, rows: list[int], tokens: list[int], 
     for row, (token, total) in enumerate(zip(tokens, totals, strict=True)):
         best = enumerate(zip(ranking.tokens[row].tolist(), ranking.scores[row].tolist(), strict=True), 1)
         known = {other: (logit, rank) for rank, (other, logit) in best if other >= 0}
-        own = known.get(token) or (
-            float(logits[row, token]),
-            1 + int((logits[row] > logits[row, token]).sum()),
-        )
+        own = known.get(token)
+        if own is None:
+            own = float(logits[row, token]), 1 + int((logits[row] > logits[row, token]).sum())
         listed = {token: own, **known} if top else {token: own}
         scored.append({other: (max(FLOOR, logit - total), rank) for other, (logit, rank) in listed.items()})
     return scored

@@ -6,17 +6,20 @@ would share that lexer, with its memory, its lock and its errors. So each matche
 
 import functools
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from llguidance import LLParserLimits, LLTokenizer
 
 # Taking a token holds Python's lock. After a mask that took this long, it goes a slower way that does not.
 _SLOW_MASK_S = 0.005
 
 
 @functools.cache
-def limits() -> Any:
+def limits() -> "LLParserLimits":
     from llguidance import LLParserLimits
 
     return LLParserLimits(
@@ -49,7 +52,7 @@ class Mask(NamedTuple):
 class Matcher:
     """Compiling and `mask` let other Python threads run meanwhile."""
 
-    def __init__(self, tokenizer: Any, lark: str) -> None:
+    def __init__(self, tokenizer: "LLTokenizer", lark: str) -> None:
         from llguidance import LLMatcher
 
         self._tokenizer = tokenizer
@@ -59,7 +62,7 @@ class Matcher:
 
     @property
     def failure(self) -> str | None:
-        """An error lasts."""
+        """Why the parser cannot go on, if it cannot. It never recovers from that."""
         if not self._inner.is_error():
             return None
         reason = self._inner.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
@@ -89,5 +92,5 @@ class Matcher:
         return token < self._size and bool(self._inner.try_consume_tokens([token]))
 
     def take_back(self, tokens: int) -> bool:
-        """Some grammars cannot."""
+        """Undoes the last few tokens, and says whether it could. Some grammars do not allow it."""
         return self._inner.rollback(tokens)

@@ -1,4 +1,7 @@
-"""The places at which the rows of a pass choose a token, and the adjustments that their logits get there."""
+"""Says where in its sequence each row of logits lies, and applies that sequence's bias, penalties, bans and filters.
+
+The target and the draft both sample through this, so they choose by the same rules.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from saguaro.kv.trees import lineage
 from saguaro.ops.backend import NO_FILTER, Backend, Draws, Filter, Logits, Paths, Penalties
 from saguaro.ops.noise import derive_each
 from saguaro.sampling.bias import add_biases
-from saguaro.sampling.state import Sampler, Stream
+from saguaro.sampling.state import Rules, Sampler, Stream
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,9 @@ class SamplingMetadata:
     samplers: Sequence[Sampler]
     owners: Ints  # [rows]: each row's sampler
     depths: Ints  # [rows]: the tokens between the verified ones and the row
-    nodes: Ints  # [rows]: where its node is in the next two
-    parents: Ints
-    tokens: Ints
+    nodes: Ints  # [rows]: each row's node, as an index into `parents` and `tokens`
+    parents: Ints  # [nodes]; a root is its own parent
+    tokens: Ints  # [nodes]
 
     @cached_property
     def paths(self) -> Paths:
@@ -82,18 +85,24 @@ def _penalties(metadata: SamplingMetadata) -> Penalties:
 
 
 def _draws(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
-    rules, owners = [sampler.rules for sampler in metadata.samplers], metadata.owners
+    rules = [sampler.rules for sampler in metadata.samplers]
+    owners = metadata.owners
     if not any(one.temperature for one in rules):
         return Draws.greedy(len(owners))
     floors = np.full(len(owners), -np.inf)
     if any(one.filters for one in rules):
-        filters = [
-            Filter(one.temperature, one.top_k, one.top_p, one.min_p) if one.filters else NO_FILTER for one in rules
-        ]
+        filters = [_filter_of(one) for one in rules]
         floors = backend.cutoffs(logits, [filters[owner] for owner in owners.tolist()])
+    # These keys are those of Rules.key_at, for all rows at once.
     positions = np.array([sampler.position for sampler in metadata.samplers])[owners] + metadata.depths
-    keys = derive_each(np.array([one.key for one in rules], np.uint64)[owners], len(Stream) * positions + Stream.TARGET)
-    return Draws(np.array([one.temperature for one in rules], np.float64)[owners], floors, keys)
+    sequence_keys = np.array([one.key for one in rules], np.uint64)[owners]
+    keys = derive_each(sequence_keys, len(Stream) * positions + Stream.TARGET)
+    temperatures = np.array([one.temperature for one in rules], np.float64)[owners]
+    return Draws(temperatures, floors, keys)
+
+
+def _filter_of(rules: Rules) -> Filter:
+    return Filter(rules.temperature, rules.top_k, rules.top_p, rules.min_p) if rules.filters else NO_FILTER
 
 
 def rows_of(logits: Logits, rows: list[int]) -> Logits:

@@ -1,8 +1,8 @@
 """Holds a draft to a grammar: which tokens are worth proposing after each prefix.
 
 Branches need many prefixes at once, so a prefix is a node of a tree, and one parser for each sequence
-walks to whichever node is asked about. The target never relies on these answers. Where one would
-take too long, it is that nothing is worth proposing.
+walks to whichever node is asked about. The target never relies on these answers. So where one would
+take too long, the answer is simply that nothing is worth proposing.
 """
 
 import functools
@@ -64,10 +64,16 @@ class Walker:
         return self._answer(lambda: self._walk_to(prefix)) is not None
 
     def mask_after(self, prefix: Prefix) -> Mask:
-        return self._answer(lambda: (matcher := self._walk_to(prefix)) and matcher.mask()) or Mask()
+        def compute() -> Mask | None:
+            matcher = self._walk_to(prefix)
+            return None if matcher is None else matcher.mask()
+
+        return self._answer(compute) or Mask()
 
     def close(self) -> None:
-        self._is_closed, self._matcher, self._path = True, None, []
+        self._is_closed = True
+        self._matcher = None
+        self._path = []
 
     def _answer(self, question: Callable[[], _Answer | None]) -> _Answer | None:
         if self._is_closed:
@@ -75,14 +81,16 @@ class Walker:
         return self._lane.attempt(question) if self._lane else question()
 
     def _walk_to(self, prefix: Prefix) -> Matcher | None:
-        """The matcher, if the prefix is legal."""
+        """Moves the matcher to the end of the prefix. Returns it, or None if the prefix is illegal."""
         matcher, path = self._matcher, self._path
-        fork, ahead = prefix, []
+        # Climb to the fork, where the prefix leaves the matcher's path, and note the steps on the way.
+        fork = prefix
+        ahead = []
         while fork.parent is not None and not (fork.length <= len(path) and path[fork.length - 1] is fork):
             ahead.append(fork)
             fork = fork.parent
         back = len(path) - fork.length
-        # An error may have come from a mere guess.
+        # Start afresh if the matcher cannot go back to the fork, or has failed. A mere guess may have caused that.
         if matcher is None or (back and not matcher.take_back(back)) or matcher.failure is not None:
             matcher = self._matcher = self._new_matcher()
             ahead += reversed(path[: fork.length])

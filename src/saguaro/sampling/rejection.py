@@ -35,12 +35,16 @@ class Rejection:
         count = max(candidates, SUPPORT) if draws.temperatures.any() else candidates
         tokens, scores = backend.draw(logits, Draws.greedy(len(logits)), count)
         floors = draws.floors.tolist()
-        choices, distributions = tokens[:, 0].copy(), np.full(len(logits), None)
+        choices = tokens[:, 0].copy()
+        distributions = np.full(len(logits), None)
         for row in np.flatnonzero((draws.temperatures > 0) & (choices >= 0)).tolist():
-            level, fan_outs = int(proposing.levels[row]), proposing.fan_outs[metadata.owners[row]]
-            kept = scores[row][(scores[row] >= floors[row]) & (tokens[row] >= 0)][:SUPPORT].astype(np.float64)
+            level = int(proposing.levels[row])
+            fan_outs = proposing.fan_outs[metadata.owners[row]]
+            fan_out = fan_outs[level] if level < len(fan_outs) else 0
+            is_allowed = (scores[row] >= floors[row]) & (tokens[row] >= 0)
+            kept = scores[row][is_allowed][:SUPPORT].astype(np.float64)
             weights = np.exp((kept - kept[0]) / draws.temperatures[row])
-            q = saguaro_sampling.reshape(weights, fan_outs[level] if level < len(fan_outs) else 0, self._c)
+            q = saguaro_sampling.reshape(weights, fan_out, self._c)
             # A position may be drafted again in a later round. Keying the draw by where the proposal starts
             # keeps it independent of whatever the first one led to, such as a hit or a miss.
             point = uniform(derive(metadata.key(row, Stream.DRAFT), metadata.position(row) - level))
@@ -56,8 +60,9 @@ class Rejection:
         draws = process_logits(backend, logits, metadata)
         rules = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))
         tested = {row: one for row, one in drafted.items() if draws.temperatures[row]}
-        # One more than q has tokens, so that the best token outside q is among them.
-        count = 1 + max((len(one.q.tokens) if one.q else 1 for one in tested.values()), default=0)
+        # It ranks one token more than any q has, so that the best token outside q is among them.
+        q_sizes = [len(one.q.tokens) if one.q else 1 for one in tested.values()]
+        count = 1 + max(q_sizes, default=0)
         ranking = backend.draw(logits, draws, count)
         chosen: list[int] = ranking.tokens[:, 0].tolist()
         if not tested:
@@ -81,10 +86,17 @@ class Rejection:
 def _residual_draw(
     noised: dict[int, float], p: dict[int, float], q: dict[int, float], temperature: float, best: int
 ) -> int:
-    """The Gumbel argmax under p (1 - q/p), from the best scores under p. `best` serves if p and q round alike."""
-    scores = {
-        token: score + (temperature * math.log1p(-q[token] / p[token]) if token in q else 0.0)
-        for token, score in noised.items()
-        if token >= 0 and (token not in q or q[token] < p[token])
-    }
+    """Draws from the residual max(p - q, 0). `noised` has the best tokens' scores under p, with Gumbel noise.
+
+    The residual is p (1 - q/p), so adding the logarithm of the second factor to each score makes the argmax a draw
+    from it. If p and q are equal after rounding, nothing is left, and `best` is returned.
+    """
+    scores = {}
+    for token, score in noised.items():
+        if token < 0:
+            continue
+        if token not in q:
+            scores[token] = score
+        elif q[token] < p[token]:
+            scores[token] = score + temperature * math.log1p(-q[token] / p[token])
     return max(scores, key=scores.__getitem__, default=best)

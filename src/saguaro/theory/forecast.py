@@ -33,8 +33,8 @@ class Costs:
     pick_s: Curve | None = None  # for a drafter of blocks, whose steps after a branch's first run no model
 
     def steps_s(self, steps: Numbers, first_rows: Numbers, later_rows: Numbers, done: Numbers = 0) -> Numbers:
-        """That many steps for branches which have had `done`."""
-        first = np.minimum(1, steps) * (done == 0)
+        """The time of that many draft steps, for branches that have had `done` already."""
+        first = np.where(done == 0, np.minimum(1, steps), 0)
         return first * self.draft_s(first_rows) + (steps - first) * self.later_step_s(later_rows)
 
     def later_step_s(self, rows: Numbers) -> Numbers:
@@ -95,7 +95,7 @@ def round_kinds(recipe: Recipe, rates: Rates) -> tuple[RoundKind, RoundKind]:
 
 
 def tokens_per_second(recipe: Recipe, costs: Costs, rates: Rates) -> Numbers:
-    """Of the whole batch."""
+    """The speed of the whole batch."""
     batch = recipe.batch
     if recipe.mode != "ssd":
         verify_s = costs.verify_s(batch * (recipe.tree_nodes + 1))
@@ -108,13 +108,16 @@ def tokens_per_second(recipe: Recipe, costs: Costs, rates: Rates) -> Numbers:
     all_hit = hits**batch
     missed = batch * (1 - hits) / np.maximum(1e-9, 1 - all_hit)  # in a round that has any misses
 
-    round_s, steps_done = costs.overhead_s(batch), 0
+    # Average over rounds with and without a miss, and over short and usual verifications.
+    round_s = costs.overhead_s(batch)
+    steps_done = 0
     for chance, count in ((all_hit, 0), (1 - all_hit, missed)):
         nodes = (batch - count) * hit.nodes + count * miss.nodes
         for share, jitters in _VERIFICATIONS:
             verify_s = max(0.1, 1 + jitters * costs.jitter) * costs.verify_s(batch + nodes)
             busy_s, done = _drafting_ahead(recipe, costs, nodes, verify_s)
-            round_s, steps_done = round_s + chance * share * busy_s, steps_done + chance * share * done
+            round_s = round_s + chance * share * busy_s
+            steps_done = steps_done + chance * share * done
     round_s = round_s + all_hit * _finishing_s(recipe, costs, steps_done, 0)
     return tokens / (round_s + (1 - all_hit) * _finishing_s(recipe, costs, steps_done, missed))
 
@@ -125,28 +128,35 @@ def _drafting_s(recipe: Recipe, costs: Costs, steps: Numbers, proposals: Numbers
 
 
 def _drafting_ahead(recipe: Recipe, costs: Costs, nodes: Numbers, verify_s: Numbers) -> tuple[Numbers, Numbers]:
-    """When the speculator hears the outcome, and how many steps its branches have had by then."""
+    """How long it is until the speculator reads the outcome, and how many steps its branches have had by then."""
     # It first scores the leaves: one in a chain, and about half of what a tree has beyond a chain.
     leaves = recipe.batch + np.maximum(0, nodes - recipe.batch * recipe.lookahead) / 2
     scoring_s = costs.draft_s(leaves)
     if recipe.reads_states:  # a head goes through the whole proposal again, on the target's states
         scoring_s = _drafting_s(recipe, costs, recipe.lookahead + 1, recipe.batch)
     branches = recipe.batch * recipe.budget
-    first_s, later_s = costs.draft_s(branches), costs.later_step_s(branches * recipe.ahead_width)
+    first_s = costs.draft_s(branches)
+    later_s = costs.later_step_s(branches * recipe.ahead_width)
     done = recipe.lookahead
     if recipe.interruptible:
         started = 1 + np.maximum(0, np.ceil((verify_s - scoring_s - first_s) / later_s))
-        done = np.minimum(done, started * (verify_s > scoring_s))
+        done = np.minimum(done, np.where(verify_s > scoring_s, started, 0))
     drafting_s = scoring_s + np.minimum(1, done) * first_s + np.maximum(0, done - 1) * later_s
     return np.maximum(verify_s, drafting_s), done
 
 
 def _finishing_s(recipe: Recipe, costs: Costs, done: Numbers, missed: Numbers) -> Numbers:
-    """Hits lack their last steps. If the draft is the backup, misses run beside them and then go on alone."""
-    lacking, hit = recipe.lookahead - done, recipe.batch - missed
-    steps = recipe.backup_steps * (missed > 0) if recipe.backup == "draft" else 0
+    """The time for which the verifier waits once the outcome has come, in a round with that many misses.
+
+    The hits still lack their last steps. If the draft is the backup, the misses run beside them and then go on alone.
+    """
+    lacking = recipe.lookahead - done
+    hit = recipe.batch - missed
+    steps: Numbers = 0
+    if recipe.backup == "draft":
+        steps = np.where(missed > 0, recipe.backup_steps, 0)
     together = np.minimum(lacking, steps)
     hit_rows, all_rows = hit * recipe.width, recipe.batch * recipe.width
-    hits_alone = (hit > 1e-6) * costs.steps_s(lacking - together, hit_rows, hit_rows, done + together)
+    hits_alone = np.where(hit > 1e-6, costs.steps_s(lacking - together, hit_rows, hit_rows, done + together), 0)
     misses_alone = _drafting_s(recipe, costs, steps, missed) - _drafting_s(recipe, costs, together, missed)
     return costs.steps_s(together, all_rows, all_rows) + hits_alone + misses_alone

@@ -23,13 +23,13 @@ _WAITING_PREMIUM = 1.1
 
 
 class Freedom(msgspec.Struct, frozen=True):
-    """What a speculator lets the policy choose."""
+    """Which recipes a speculator can follow, given the user's settings and its drafter. The policy picks among them."""
 
     mode: str = "ar"
     trees: bool = True  # its drafter and its planner are of use for trees
-    budget: int = 0  # the size of its cache, if that is fixed
-    backups: tuple[str, ...] = ("draft", "ngram")
-    interruptible: bool = True
+    budget: int = 0  # the size of its cache if that is fixed, or else 0
+    backups: tuple[str, ...] = ("draft", "ngram")  # "draft" is the slow backup, and "ngram" stands for any fast one
+    interruptible: bool = True  # an outcome stops the drafting ahead
     reads_states: bool = False  # its drafter is a head
     may_wait: bool = False  # it may stop drafting ahead, and wait for the target's states instead
 
@@ -56,7 +56,7 @@ def freedom_of(settings: Settings, mode: str, trees: bool = True, reads_states: 
 def best_recipe(
     freedom: Freedom, shape: Shape, batch: int, costs: Costs, rates: Rates, most_budget: int = MOST_BUDGET
 ) -> Recipe:
-    """The smallest among the fastest."""
+    """The fastest recipe. Among equally fast ones it is the smallest."""
     if freedom.mode == "ar":
         return Recipe("ar", batch)
     found = []
@@ -64,12 +64,13 @@ def best_recipe(
         speeds = tokens_per_second(recipes, costs, rates)
         best = np.unravel_index(speeds.argmax(), speeds.shape)
         premium = _WAITING_PREMIUM if freedom.may_wait and recipes.mode == "sd" else 1
-        found.append((premium * speeds[best], Recipe(*(_at(field, speeds.shape, best) for field in recipes))))
+        recipe = Recipe(*(_at(field, speeds.shape, best) for field in recipes))
+        found.append((premium * speeds[best], recipe))
     return max(found, key=lambda pair: pair[0])[1]
 
 
 def _recipes(freedom: Freedom, shape: Shape, batch: int, most_budget: int) -> list[Recipe]:
-    """Their arrays have an axis each for the backup's steps, the depth, the size and the budget."""
+    """All the candidates. A recipe's arrays have an axis each for the backup's steps, depth, size and budget."""
     is_chain = shape.is_chain or not (freedom.trees or shape.fixed_size)
     depths = [shape.depth] if shape.fixed_depth else [depth for depth in _DEPTHS if depth <= shape.depth]
     depth = np.array(depths)[:, None, None]
@@ -86,8 +87,9 @@ def _recipes(freedom: Freedom, shape: Shape, batch: int, most_budget: int) -> li
     in_turns = Recipe(freedom.mode, batch, depth, nodes, width)
     if freedom.mode == "sd":
         return [in_turns]
+    budgets = [freedom.budget] if freedom.budget else [size for size in _BUDGETS if size <= most_budget]
     ahead = in_turns._replace(
-        budget=np.array([freedom.budget] if freedom.budget else [size for size in _BUDGETS if size <= most_budget]),
+        budget=np.array(budgets),
         # Where the depth is free, a step has as many rows as there are outcomes, and the likeliest nodes get them.
         ahead_width=width if shape.fixed_depth else 1,
         interruptible=freedom.interruptible,

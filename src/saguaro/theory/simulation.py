@@ -21,7 +21,7 @@ class Simulation:
 
     def __init__(self, recipe: Recipe, costs: Costs, hit: RoundKind, miss: RoundKind, seed: int = 0) -> None:
         self._recipe, self._costs = recipe, costs
-        self._kinds = {True: hit, False: miss}
+        self._after_hit, self._after_miss = hit, miss
         self._random = random.Random(seed)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._scheduled = self._rounds = self._tokens = 0
@@ -37,6 +37,10 @@ class Simulation:
             event()
         return self._tokens / self._now_s
 
+    def _kinds(self) -> list[RoundKind]:
+        """Of each sequence's round in progress."""
+        return [self._after_hit if hit else self._after_miss for hit in self._hits]
+
     def _after(self, delay_s: float, event: Callable[[], None]) -> None:
         self._scheduled += 1
         heapq.heappush(self._events, (self._now_s + delay_s, self._scheduled, event))
@@ -45,7 +49,8 @@ class Simulation:
         """The proposals go out, and both sides start."""
         self._verifying = self._drafting = True
         self._depth = -1  # the first step only scores the last position
-        self._after(self._costs.verify_s(sum(self._kinds[hit].length + 1 for hit in self._hits)), self._verified)
+        rows = sum(kind.length + 1 for kind in self._kinds())
+        self._after(self._costs.verify_s(rows), self._verified)
         self._after(self._costs.draft_s(self._recipe.batch), self._stepped)
 
     def _stepped(self) -> None:
@@ -60,7 +65,7 @@ class Simulation:
     def _verified(self) -> None:
         self._verifying = False
         self._rounds += 1
-        for index, kind in enumerate([self._kinds[hit] for hit in self._hits]):
+        for index, kind in enumerate(self._kinds()):
             accepted = 0
             while accepted < kind.length and self._random.random() < kind.acceptance:
                 accepted += 1
@@ -71,7 +76,8 @@ class Simulation:
 
     def _finish(self) -> None:
         """The verifier waits while the draft model completes whatever falls to it."""
-        lookahead, slow = self._recipe.lookahead, self._recipe.backup == "draft"
-        lacking = [lookahead - self._depth if hit else lookahead * slow for hit in self._hits]
+        after_hit = self._recipe.lookahead - self._depth
+        after_miss = self._recipe.lookahead if self._recipe.backup == "draft" else 0
+        lacking = [after_hit if hit else after_miss for hit in self._hits]
         steps = [sum(count > step for count in lacking) for step in range(max(lacking))]
         self._after(sum(map(self._costs.draft_s, steps)) + self._costs.overhead_s(len(lacking)), self._send)

@@ -7,7 +7,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-# A number, or one for each of many recipes that are weighed at once.
+# A number, or an array with one for each of many recipes that are weighed at once. The formulas return whichever
+# they are given, which a union could not tell the type checker.
 Numbers = Any
 
 # Offering the target F tokens in place of one leaves F to the power of -POWER of the rejections. It is
@@ -16,9 +17,9 @@ POWER = 0.5
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """The limits of a sequence's proposals. What is not fixed is chosen each round, by what pays."""
+    """The limits of a sequence's proposals. A limit that is not fixed is a maximum, and each round uses what pays."""
 
-    depth: int = 0
+    depth: int = 0  # the paper's lookahead, K
     nodes: int = 0
     fixed_depth: bool = True
     fixed_size: bool = True
@@ -80,5 +81,6 @@ def expansion_gain(chances: NDArray[np.float64], prices: Numbers, acceptance: fl
     """The tokens that expanding each node is expected to add, if a child is sent only where it beats the price."""
     sure_share = min(1.0, max(0.0, (acceptance - _UNSURE[0]) / (_SURE - _UNSURE[0])))
     unsure = _UNSURE * min(1.0, acceptance / _UNSURE[0])
-    surplus = np.maximum(0, chances * unsure[:, None] - prices) * (np.arange(len(unsure))[:, None] < children)
+    may_be_child = np.arange(len(unsure))[:, None] < children  # [ranks, nodes]
+    surplus = np.where(may_be_child, np.maximum(0, chances * unsure[:, None] - prices), 0)
     return sure_share * np.maximum(0, chances * _SURE - prices) + (1 - sure_share) * surplus.sum(0)
