@@ -7,7 +7,7 @@ import numpy as np
 from saguaro.arrays import Floats, Ints
 from saguaro.drafters.drafter import Adoption, NodeDrafter
 from saguaro.drafters.forest import DraftSequence, Forest, states_of
-from saguaro.drafters.paged import draw_guesses, gathered
+from saguaro.drafters.paged import draw_guesses, merge_guesses
 from saguaro.drafters.received import ReceivedStates
 from saguaro.runtime.heads import AssistantRunner
 from saguaro.sampling.coupling import Coupling, Guesses
@@ -30,11 +30,14 @@ class AssistantDrafter(NodeDrafter):
         return states_of(sequence).end >= len(sequence.tokens)
 
     def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        inputs, contexts, has_input = [], [], np.zeros(len(nodes), np.bool_)
+        inputs, contexts = [], []
+        has_input = np.zeros(len(nodes), np.bool_)
         for index, node in enumerate(nodes.tolist()):
-            sequence, start = forest.sequences[forest.nodes.owner[node]], forest.nodes.branch[node]
+            sequence = forest.sequences[forest.nodes.owner[node]]
+            states = states_of(sequence)
+            start = forest.nodes.branch[node]
             # The target has run every token before the start of the branch.
-            length, states = len(sequence.tokens) - 1 + int(forest.nodes.depth[start]), states_of(sequence)
+            length = len(sequence.tokens) - 1 + int(forest.nodes.depth[start])
             if states.end == length:
                 parent = int(forest.nodes.parent[node])
                 inputs.append(states.between(length - 1, length)[0] if node == start else self._outputs[parent])
@@ -46,7 +49,7 @@ class AssistantDrafter(NodeDrafter):
         logits, outputs = self._runner.step(forest.nodes.token[running].tolist(), np.stack(inputs), contexts)
         self._outputs.update(zip(running.tolist(), outputs, strict=True))
         found = draw_guesses(self._coupling, self._runner.backend, logits, forest, running, proposing)
-        return gathered([found], has_input, forest.candidates)
+        return merge_guesses([found], has_input, forest.candidates)
 
     def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
         self._outputs.clear()

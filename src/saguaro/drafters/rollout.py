@@ -1,8 +1,9 @@
 """Drafts on a GPU. A *rollout* runs every step of some branches on the device, and the host reads it once.
 
 Step by step, the host would wait for each draw before it could name the next step's nodes. Here the device names
-them (ops/cuda/beam.py). The host knows the rest beforehand: each lane's depth, its noise and its slot. The forest is
-then grown as ever, but finds its guesses ready and its nodes already run.
+them, by a beam search (ops/cuda/beam.py). A *lane* is one row of a branch's beam, and the host knows all but its token
+beforehand: its depth, its noise and its slot. The forest is then grown as usual, but finds its guesses ready and its
+nodes already run.
 """
 
 from dataclasses import dataclass
@@ -24,8 +25,8 @@ from saguaro.ops.cuda.beam import Beam
 from saguaro.ops.cuda.draw import as_ranking
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.metadata import SamplingMetadata, process_logits
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.sites import Sites, prepare
 
 
 class Step(NamedTuple):
@@ -38,8 +39,8 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LaneSites(Sites):
-    """Sites below the nodes that it names, by tokens that only the device knows."""
+class LaneMetadata(SamplingMetadata):
+    """For rows that lie below the nodes that it names, along paths of tokens that only the device knows."""
 
     whole_paths: Tensor
 
@@ -65,13 +66,14 @@ class RolloutDrafter(ModelDrafter[Runner]):
     def roll_out(self, forest: Forest, starts: Ints, steps: int, lanes: int) -> list[int]:
         """Launches a step for these starts of branches, and up to `steps` more. Returns the rows of each."""
         starts = starts[forest.nodes.owner[starts].argsort(kind="stable")][: self._most_rows]
-        batch, reads, starts = self._next_pass(forest, starts)
+        batch, reads, starts = self._prepare_pass(forest, starts)
         ranked, done = [], 0
         for part in batch.split(self._most_rows):
-            logits, own = self._runner.run(part), starts[done : done + len(part.outputs)]
+            logits = self._runner.run(part)
+            own = starts[done : done + len(part.outputs)]
             done += len(own)
             if len(own):
-                ranked.append(self._rank(logits, forest.sites(own)))
+                ranked.append(self._rank(logits, forest.sampling_metadata(own)))
         self._commit_reads(reads)
         if not len(starts):
             return []
@@ -128,11 +130,11 @@ class RolloutDrafter(ModelDrafter[Runner]):
             guesses.tokens[~is_rolled], guesses.scores[~is_rolled] = others.tokens, others.scores
         return guesses
 
-    def _held_slots(self, forest: Forest) -> Ints:
+    def _sweep_slots(self, forest: Forest) -> Ints:
         return np.concatenate([forest.nodes.slot, self._rolled.keep_branches(forest.nodes.slot)])
 
-    def _free_slots(self, forest: Forest, count: int) -> Ints:
-        free = super()._free_slots(forest, count)
+    def _reserve_slots(self, forest: Forest, count: int) -> Ints:
+        free = super()._reserve_slots(forest, count)
         self._rolled.cover(self._scratch.capacity)
         return free
 
@@ -143,7 +145,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
         last_position = int((lengths[nodes.owner[starts]] + nodes.depth[starts]).max())
         steps = max(0, min(steps, self._runner.max_positions - 1 - last_position))
         lanes = min(lanes, self._most_rows // len(starts))
-        free = self._free_slots(forest, steps * len(starts) * lanes)
+        free = self._reserve_slots(forest, steps * len(starts) * lanes)
         lanes = max(1, len(free) // max(1, steps * len(starts)))
         rows = len(starts) * lanes
         steps = len(free) // rows
@@ -152,10 +154,10 @@ class RolloutDrafter(ModelDrafter[Runner]):
     def _run_lanes(self, forest: Forest, starts: Ints, slots: Ints) -> None:
         lanes = slots.shape[1] // len(starts)
         above = starts.repeat(lanes)  # the start of each lane's branch
-        sites = forest.sites(above)
+        metadata = forest.sampling_metadata(above)
         with self._backend.working():
             beam = Beam(len(starts), lanes, self._backend.device)
-            paths_above = transfers.upload(sites.paths, self._backend.device)
+            paths_above = transfers.upload(metadata.paths, self._backend.device)
         for level in range(1, len(slots) + 1):
             before = self._unread[-1]
             with self._backend.working():
@@ -167,13 +169,14 @@ class RolloutDrafter(ModelDrafter[Runner]):
             rows = self._branch_rows(forest, above, straight, np.arange(len(above)))
             batch = self._batch_of([]).with_branches(rows._replace(depths=rows.depths + level))
             logits = self._runner.run(batch._replace(chosen=chosen))
-            depths = sites.depths + level
-            ranked = self._rank(
-                logits, LaneSites(sites.samplers, sites.owners, depths, above, sites.parents, sites.tokens, paths)
+            depths = metadata.depths + level
+            below = LaneMetadata(
+                metadata.samplers, metadata.owners, depths, above, metadata.parents, metadata.tokens, paths
             )
+            ranked = self._rank(logits, below)
             self._rolled.claim(slots[level - 1], forest.nodes.slot[above], len(slots) - level)
             self._unread.append(Step(slots[level - 1], before.slots, edges, ranked))
 
-    def _rank(self, logits: Logits, sites: Sites) -> Tensor:
+    def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:
         logits = logits[:, : self._vocab]
-        return self._backend.choose_and_rank(logits, prepare(self._backend, logits, sites), self._candidates)
+        return self._backend.choose_and_rank(logits, process_logits(self._backend, logits, metadata), self._candidates)

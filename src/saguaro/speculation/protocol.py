@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
@@ -13,8 +12,20 @@ from saguaro.models.taps import HALF_BYTES, Taps
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.state import Rules
-from saguaro.speculation.channel import Channel, ChannelClosed
-from saguaro.speculation.messages import Close, Closed, DraftStep, Open, Pace, Propose, Ready, Reply, States
+from saguaro.speculation.channel import Channel, ChannelClosed, WorkerChannel
+from saguaro.speculation.messages import (
+    Close,
+    Closed,
+    DraftParams,
+    DraftStep,
+    FromSpeculator,
+    Open,
+    Propose,
+    Ready,
+    Reply,
+    States,
+    ToSpeculator,
+)
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, Freedom
 
@@ -76,12 +87,12 @@ class EngineEnd:
         self._channel, self._vocab, self._allows_trees, self._layers = channel, vocab, allows_trees, layers
         self._asked: Propose | None = None
 
-    def send(self, message: Any) -> None:
+    def send(self, message: ToSpeculator) -> None:
         if isinstance(message, Propose):
             self._asked = message
         self._channel.send(message)
 
-    def receive(self, timeout_s: float | None) -> Any:
+    def receive(self, timeout_s: float | None) -> FromSpeculator | None:
         message = self._channel.receive(timeout_s)
         try:
             if isinstance(message, Reply | Closed):
@@ -157,19 +168,20 @@ def _move_to_our_clock(steps: list[DraftStep]) -> None:
 class SpeculatorEnd:
     """A channel that raises SpeculatorError for a message that the speculator could not act on."""
 
-    def __init__(self, channel: Channel, vocab: int, state_width: int = 0) -> None:
+    def __init__(self, channel: WorkerChannel, vocab: int, state_width: int = 0) -> None:
         self._channel, self._vocab, self._state_bytes = channel, vocab, state_width * HALF_BYTES
         self._lengths: dict[int, int] = {}  # by sequence
         self._sent: dict[int, Proposal] = {}
         self._asked: list[int] = []
 
-    def send(self, message: Any) -> None:
+    def send(self, message: FromSpeculator) -> None:
         if isinstance(message, Reply):
             self._sent |= zip(self._asked, message.proposals, strict=True)
         self._channel.send(message)
 
-    def receive(self, timeout_s: float | None) -> Any:
-        match message := self._channel.receive(timeout_s):
+    def receive(self, timeout_s: float | None) -> ToSpeculator | None:
+        message = self._channel.receive(timeout_s)
+        match message:
             case Open():
                 self._open(message)
             case Close():
@@ -193,11 +205,11 @@ class SpeculatorEnd:
         self._sent[message.sequence], self._lengths[message.sequence] = Proposal(), len(tokens)
 
     def _propose(self, message: Propose) -> None:
-        self._asked, pace = [ask.sequence for ask in message.asks], message.pace
+        self._asked, params = [ask.sequence for ask in message.asks], message.params
         _require(
             len(self._sent.keys() & self._asked) == len(self._asked), "a sequence that is not open, or asked twice"
         )
-        _check_pace(pace)
+        _check_params(params)
         _require(0 <= message.other_rows <= _MOST_ROWS, "an impossible pass")
         for ask in message.asks:
             *accepted, bonus = ask.verified or [-1]
@@ -217,12 +229,12 @@ class SpeculatorEnd:
         _require(not rest and not states.pages and 0 <= states.start <= end - rows, "impossible states")
 
 
-def _check_pace(pace: Pace) -> None:
-    numbers = [pace.overhead_s, pace.tokens_per_s]
-    for curve in (pace.verify_s, pace.draft_s, pace.pick_s):
+def _check_params(params: DraftParams) -> None:
+    numbers = [params.overhead_s, params.tokens_per_s]
+    for curve in (params.verify_s, params.draft_s, params.pick_s):
         numbers += [*curve, *curve.values()]
     _require(len(numbers) < 1000 and all(0 <= number < 1e9 for number in numbers), "an impossible pace")
-    _require(0 <= pace.acceptance <= 1 and 0 <= pace.budget <= MOST_BUDGET, "an impossible pace")
+    _require(0 <= params.acceptance <= 1 and 0 <= params.budget <= MOST_BUDGET, "an impossible pace")
 
 
 def _check_rules(rules: Rules) -> None:

@@ -1,4 +1,7 @@
-"""The places at which the rows of a pass choose a token, and the adjustments that their logits get there."""
+"""Says where in its sequence each row of logits lies, and applies that sequence's bias, penalties, bans and filters.
+
+The target and the draft both sample through this, so they choose by the same rules.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,19 +14,19 @@ from saguaro.kv.trees import lineage
 from saguaro.ops.backend import NO_FILTER, Backend, Draws, Filter, Logits, Paths, Penalties
 from saguaro.ops.noise import derive_each
 from saguaro.sampling.bias import add_biases
-from saguaro.sampling.state import Sampler, Stream
+from saguaro.sampling.state import Rules, Sampler, Stream
 
 
 @dataclass(frozen=True)
-class Sites:
+class SamplingMetadata:
     """Each row follows a node of a tree, whose root is its sequence's last verified token."""
 
     samplers: Sequence[Sampler]
     owners: Ints  # [rows]: each row's sampler
     depths: Ints  # [rows]: the tokens between the verified ones and the row
-    nodes: Ints  # [rows]: where its node is in the next two
-    parents: Ints
-    tokens: Ints
+    nodes: Ints  # [rows]: each row's node, as an index into `parents` and `tokens`
+    parents: Ints  # [nodes]; a root is its own parent
+    tokens: Ints  # [nodes]
 
     @cached_property
     def paths(self) -> Paths:
@@ -43,57 +46,63 @@ class Sites:
         return self.samplers[int(self.owners[row])].rules.key_at(self.position(row), stream)
 
 
-def prepare(backend: Backend, logits: Logits, sites: Sites) -> Draws:
+def process_logits(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
     """Applies bias, then penalties, then bans, in place. Returns the draws that sample each row as the target does."""
-    add_biases(backend, logits, sites.owners, [sampler.bias for sampler in sites.samplers])
-    if any(sampler.history is not None for sampler in sites.samplers):
-        backend.penalize(logits, _penalties(sites))
-    if any(sampler.parsed is not None for sampler in sites.samplers):
-        _follow_grammars(backend, logits, sites)
+    add_biases(backend, logits, metadata.owners, [sampler.bias for sampler in metadata.samplers])
+    if any(sampler.history is not None for sampler in metadata.samplers):
+        backend.penalize(logits, _penalties(metadata))
+    if any(sampler.parsed is not None for sampler in metadata.samplers):
+        _follow_grammars(backend, logits, metadata)
     # Under min_tokens, this many more tokens must come before an end.
-    lacking = [sampler.rules.first_end - sampler.position for sampler in sites.samplers]
+    lacking = [sampler.rules.first_end - sampler.position for sampler in metadata.samplers]
     if max(lacking) > 0:
-        early = np.where(sites.depths < np.array(lacking)[sites.owners], sites.owners, -1)
-        add_biases(backend, logits, early, [sampler.ban_on_ends for sampler in sites.samplers])
-    return _draws(backend, logits, sites)
+        early = np.where(metadata.depths < np.array(lacking)[metadata.owners], metadata.owners, -1)
+        add_biases(backend, logits, early, [sampler.ban_on_ends for sampler in metadata.samplers])
+    return _draws(backend, logits, metadata)
 
 
-def _follow_grammars(backend: Backend, logits: Logits, sites: Sites) -> None:
+def _follow_grammars(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> None:
     masks = {}
-    for row, owner in enumerate(sites.owners.tolist()):
-        sampler = sites.samplers[owner]
+    for row, owner in enumerate(metadata.owners.tolist()):
+        sampler = metadata.samplers[owner]
         if sampler.parsed is not None:
-            masks[row] = sampler.parsed.along(sites.path(row)).allowed(logits.shape[1], sampler.rules.end_ids)
+            masks[row] = sampler.parsed.along(metadata.path(row)).allowed(logits.shape[1], sampler.rules.end_ids)
     if masks:
         backend.keep(logits, np.array(list(masks)), np.stack(list(masks.values())))
 
 
-def _penalties(sites: Sites) -> Penalties:
-    histories = [sampler.history for sampler in sites.samplers]
+def _penalties(metadata: SamplingMetadata) -> Penalties:
+    histories = [sampler.history for sampler in metadata.samplers]
     shape = (len(histories), max(len(history.tokens) for history in histories if history is not None))
     tokens, counts = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
     for owner, history in enumerate(histories):
         if history is not None:
             tokens[owner, : len(history.tokens)] = history.tokens
             counts[owner, : len(history.counts)] = history.counts
-    rules = [sampler.rules for sampler in sites.samplers]
+    rules = [sampler.rules for sampler in metadata.samplers]
     amounts = [(one.repetition_penalty, one.frequency_penalty, one.presence_penalty) for one in rules]
-    return Penalties(sites.owners, sites.paths, tokens, counts, np.array(amounts, np.float32))
+    return Penalties(metadata.owners, metadata.paths, tokens, counts, np.array(amounts, np.float32))
 
 
-def _draws(backend: Backend, logits: Logits, sites: Sites) -> Draws:
-    rules, owners = [sampler.rules for sampler in sites.samplers], sites.owners
+def _draws(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
+    rules = [sampler.rules for sampler in metadata.samplers]
+    owners = metadata.owners
     if not any(one.temperature for one in rules):
         return Draws.greedy(len(owners))
     floors = np.full(len(owners), -np.inf)
     if any(one.filters for one in rules):
-        filters = [
-            Filter(one.temperature, one.top_k, one.top_p, one.min_p) if one.filters else NO_FILTER for one in rules
-        ]
+        filters = [_filter_of(one) for one in rules]
         floors = backend.cutoffs(logits, [filters[owner] for owner in owners.tolist()])
-    positions = np.array([sampler.position for sampler in sites.samplers])[owners] + sites.depths
-    keys = derive_each(np.array([one.key for one in rules], np.uint64)[owners], len(Stream) * positions + Stream.TARGET)
-    return Draws(np.array([one.temperature for one in rules], np.float64)[owners], floors, keys)
+    # These keys are those of Rules.key_at, for all rows at once.
+    positions = np.array([sampler.position for sampler in metadata.samplers])[owners] + metadata.depths
+    sequence_keys = np.array([one.key for one in rules], np.uint64)[owners]
+    keys = derive_each(sequence_keys, len(Stream) * positions + Stream.TARGET)
+    temperatures = np.array([one.temperature for one in rules], np.float64)[owners]
+    return Draws(temperatures, floors, keys)
+
+
+def _filter_of(rules: Rules) -> Filter:
+    return Filter(rules.temperature, rules.top_k, rules.top_p, rules.min_p) if rules.filters else NO_FILTER
 
 
 def rows_of(logits: Logits, rows: list[int]) -> Logits:
