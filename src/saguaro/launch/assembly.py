@@ -67,11 +67,11 @@ def assemble(settings: Settings, shelf: Shelf | None = None, on_loss: OnLoss = _
         follow(settings, info)  # never returns
 
     with ExitStack() as stack:
-        # 1. Resolve. What cannot fit the memory is refused before it is downloaded.
+        # 1. Resolve.
         resolved = stack.enter_context(resolve(settings, {} if shelf is None else shelf))
         settings = resolved.settings
         machine = Machine.detect(settings, info.local_size)
-        fits_of(resolved, machine)
+        fits_of(resolved, machine)  # only to refuse what cannot fit the memory, before it is downloaded
         traces = [stack.enter_context(closing(Trace(settings.trace)))] if settings.trace else []
         resolved.download()
 

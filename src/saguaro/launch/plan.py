@@ -1,4 +1,7 @@
-"""The second step of a start: every decision, as plain data. It loads no model, and building does not test the mode."""
+"""The second step of a start: every decision, as plain data, so that building need not test the mode.
+
+Nothing here loads a model, but the `measure` that it is given may (loader.py).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""The first step of a start: from the names in the settings to checkpoints. It reads configs, and no weights."""
+"""The first step of a start: from the names in the settings to checkpoints. It reads configs, and loads no weights.
+
+They are fetched later, by `Resolved.download`. The exception is the draft that draft="auto" picks (siblings.py), since
+n-grams take its place if it cannot be had.
+"""
 
 import logging
 from collections.abc import Iterator
