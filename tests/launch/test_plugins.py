@@ -59,6 +59,7 @@ def test_a_planner_and_a_backup(target):
     [
         ({"fan_out": "my_ideas:Echo"}, "must be a subclass of saguaro.extend.Planner"),
         ({"backup": "my_ideas:Absent"}, "cannot load my_ideas:Absent"),
+        ({"backup": "my_ideas.py:Absent"}, "not its file, as in my_ideas:Absent"),
         ({"draft": "__main__:Mine"}, "move the class to a module of its own"),
         ({"draft": "my_ideas:Wild"}, "Wild guessed 1000000"),
         ({"draft": "my_ideas:Fraction"}, "Fraction guessed 1.5"),

@@ -18,6 +18,9 @@ def load(name: str, base: type, *others: type) -> type[Any]:
     try:
         found = getattr(importlib.import_module(module), attribute)
     except Exception as error:  # importing runs the user's code
+        if isinstance(error, ModuleNotFoundError) and error.name == module and module.endswith(".py"):
+            meant = f"{module.removesuffix('.py')}:{attribute}"
+            raise OptionError(f"cannot load {name}: name the module and not its file, as in {meant}") from None
         raise OptionError(f"cannot load {name}: {type(error).__name__}: {error}") from None
     if not (isinstance(found, type) and issubclass(found, (base, *others))):
         raise OptionError(f"{name} must be a subclass of saguaro.extend.{base.__name__}")

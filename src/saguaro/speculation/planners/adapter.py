@@ -50,7 +50,10 @@ class ChainPlanner:
         are_whole = all(hasattr(number, "__index__") for number in outcome)
         if not (are_whole and 0 <= accepted < positions and 0 <= bonus < self._vocab):
             name = type(self._planner).__name__
-            raise SpeculatorError(f"{name} planned the impossible outcome ({accepted}, {bonus})")
+            raise SpeculatorError(
+                f"{name} planned the impossible outcome ({accepted}, {bonus}): the proposal has {positions - 1} "
+                f"tokens to accept and the vocabulary has {self._vocab}, and both numbers must be whole"
+            )
         return Outcome(operator.index(accepted), operator.index(bonus))
 
 
