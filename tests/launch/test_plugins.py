@@ -32,6 +32,24 @@ class Wild(Drafter):
 class Nothing(Planner):
     def plan(self, speculation, budget):
         return []
+
+class Forgetful(Planner, Drafter):
+    def plan(self, speculation, budget):
+        pass
+
+    def guess(self, branches):
+        pass
+
+class Bare(Planner, Drafter):
+    def plan(self, speculation, budget):
+        return [5]
+
+    def guess(self, branches):
+        return [5 for branch in branches]
+
+class Overreaching(Planner):
+    def plan(self, speculation, budget):
+        return [(99, 5)]
 """
 CONSTANT = SamplingParams(logit_bias={5: 100}, max_tokens=41)
 
@@ -63,6 +81,11 @@ def test_a_planner_and_a_backup(target):
         ({"draft": "__main__:Mine"}, "move the class to a module of its own"),
         ({"draft": "my_ideas:Wild"}, "Wild guessed 1000000"),
         ({"draft": "my_ideas:Fraction"}, "Fraction guessed 1.5"),
+        ({"draft": "my_ideas:Forgetful"}, "Forgetful.guess returned None"),
+        ({"draft": "my_ideas:Bare"}, "Bare guessed 5; it must give Guess"),
+        ({"mode": "ssd", "fan_out": "my_ideas:Forgetful"}, "Forgetful.plan returned None"),
+        ({"mode": "ssd", "fan_out": "my_ideas:Bare"}, "Bare planned 5, which is no Outcome"),
+        ({"mode": "ssd", "fan_out": "my_ideas:Overreaching"}, "Overreaching planned the impossible outcome"),
         ({"tree_nodes": 7, "coupling": "rejection"}, "tree_nodes needs the coupling 'gumbel'"),
         ({"saguaro_c": 0.5}, "only under the coupling 'rejection'"),
     ],

@@ -1,7 +1,7 @@
 """Runs a user's `Drafter` on the forest. It sees each branch as a chain, in an object that grows a guess at a time."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import SupportsIndex
 
 from saguaro.arrays import Ints
@@ -52,9 +52,7 @@ class PluginDrafter(NodeDrafter):
                 branch = self._new_branch(sequence, path)
                 self._branches[sequence][tuple(path)] = branch
             branches.append(branch)
-        answers = list(self._plugin.guess(branches))
-        if len(answers) != len(branches):
-            raise SpeculatorError(f"{self._name} gave {len(answers)} guesses for {len(branches)} branches")
+        answers = self._ask(branches)
         guesses = Guesses.none(len(nodes), forest.candidates)
         for row, (branch, guess) in enumerate(zip(branches, answers, strict=True)):
             if guess is None:
@@ -84,6 +82,18 @@ class PluginDrafter(NodeDrafter):
     @property
     def _name(self) -> str:
         return type(self._plugin).__name__
+
+    def _ask(self, branches: list[Branch]) -> list[Guess | None]:
+        returned = self._plugin.guess(branches)
+        if not isinstance(returned, Iterable):
+            raise SpeculatorError(f"{self._name}.guess returned {returned!r}; it must return a list of Guess")
+        answers = list(returned)
+        if len(answers) != len(branches):
+            raise SpeculatorError(f"{self._name} gave {len(answers)} guesses for {len(branches)} branches")
+        for answer in answers:
+            if answer is not None and not hasattr(answer, "token"):
+                raise SpeculatorError(f"{self._name} guessed {answer!r}; it must give Guess(token), or None")
+        return answers
 
     def _new_branch(self, sequence: DraftSequence, path: list[int]) -> Branch:
         context = self._contexts[sequence]

@@ -1,7 +1,7 @@
 """Runs a planner for chains, the paper's or a user's, on the forest. Of a tree it sees the likeliest chain."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,8 +27,10 @@ class ChainPlanner:
         for owner in np.unique(forest.nodes.owner[proposed]).tolist():
             sequence, chain = forest.sequences[owner], forest.likeliest_chain(owner)
             speculation = self._shown[sequence] = _speculation(forest, sequence, chain)
-            wanted = list(self._planner.plan(speculation, budget))[:budget]
-            outcomes = [self._checked(outcome, len(chain)) for outcome in wanted]
+            wanted = self._planner.plan(speculation, budget)
+            if not isinstance(wanted, Iterable):
+                raise SpeculatorError(f"{self._name}.plan returned {wanted!r}; it must return a list of Outcome")
+            outcomes = [self._checked(outcome, len(chain)) for outcome in list(wanted)[:budget]]
             planned += [(chain[accepted], bonus) for accepted, bonus in dict.fromkeys(outcomes)]
         nodes, tokens = np.array(planned, np.int64).reshape(-1, 2).T
         return Plan(nodes, tokens, np.ones(len(planned)))
@@ -44,14 +46,20 @@ class ChainPlanner:
     def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
         return self._planner.fan_outs(lookahead, budget)
 
+    @property
+    def _name(self) -> str:
+        return type(self._planner).__name__
+
     def _checked(self, outcome: Outcome, positions: int) -> Outcome:
         """A user's planner may return any pair, with any kind of numbers."""
-        accepted, bonus = outcome
-        are_whole = all(hasattr(number, "__index__") for number in outcome)
+        try:
+            accepted, bonus = outcome
+        except (TypeError, ValueError):
+            raise SpeculatorError(f"{self._name} planned {outcome!r}, which is no Outcome(accepted, bonus)") from None
+        are_whole = hasattr(accepted, "__index__") and hasattr(bonus, "__index__")
         if not (are_whole and 0 <= accepted < positions and 0 <= bonus < self._vocab):
-            name = type(self._planner).__name__
             raise SpeculatorError(
-                f"{name} planned the impossible outcome ({accepted}, {bonus}): the proposal has {positions - 1} "
+                f"{self._name} planned the impossible outcome ({accepted}, {bonus}): the proposal has {positions - 1} "
                 f"tokens to accept and the vocabulary has {self._vocab}, and both numbers must be whole"
             )
         return Outcome(operator.index(accepted), operator.index(bonus))
