@@ -105,6 +105,7 @@ def _modes(inputs: Inputs) -> Figures:
             f"benchmarks.useless_draft {DRAFT} {useless}",
             bench(TARGET, useless, "--quantization int8 --num-prompts 4 --modes ar,auto"),
         ],
+        "page": ["benchmarks.screenshot docs/plots/page.png"],
         "remote": ["benchmarks.remote_delay"],
         "self-draft": [
             bench(TARGET, TARGET, "--draft-quantization int4 --num-prompts 4 --max-tokens 48 --modes ar,auto")

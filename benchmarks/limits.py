@@ -13,13 +13,10 @@ import json
 import re
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +24,7 @@ import httpx
 import psutil
 
 from benchmarks.limit_cases import CASES, CONTEXT, Case, write_model
+from benchmarks.serving import running_server
 
 MEMORY_CAP_BYTES = 3 << 30
 MOST_GROWTH = 15
@@ -70,22 +68,6 @@ class Bystander(threading.Thread):
     def take_longest_gap(self) -> float:
         longest_s, self._longest_s = max(self._longest_s, time.perf_counter() - self._heard_at), 0.0
         return longest_s
-
-
-@contextmanager
-def running_server(folder: str) -> Iterator[tuple[str, psutil.Process]]:
-    with tempfile.NamedTemporaryFile("w+") as log:
-        flags = ["--port", "0", "--no-log-requests", "--threads", "1", "--max-model-len", str(CONTEXT)]
-        flags += ["--kv-cache-tokens", str(16 * CONTEXT)]
-        with subprocess.Popen([sys.executable, "-m", "saguaro", "serve", folder, *flags], stderr=log) as server:
-            try:
-                while not (found := re.search(r"Serving .* on (\S+)", Path(log.name).read_text())):
-                    assert server.poll() is None, Path(log.name).read_text()
-                    time.sleep(0.2)
-                resource.prlimit(server.pid, resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
-                yield found[1], psutil.Process(server.pid)
-            finally:
-                server.kill()
 
 
 def kilobytes(server: psutil.Process, field: str) -> int:
@@ -136,7 +118,9 @@ def measure(url: str, server: psutil.Process, case: Case, size: int, repeats: in
 
 def measure_both(folder: str, case: Case, repeats: int) -> tuple[Cost, Cost]:
     """In a new server, since memory that an earlier case had freed would hide what this one takes."""
-    with running_server(folder) as (url, server):
+    flags = ["--threads", "1", "--max-model-len", str(CONTEXT), "--kv-cache-tokens", str(16 * CONTEXT)]
+    with running_server([folder, *flags]) as (url, server):
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
         send(url, "/v1/chat/completions", _WARM_UP)
         idle_kb = kilobytes(server, "VmRSS")
         tenth = measure(url, server, case, case.limit // 10, repeats, idle_kb)
