@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from saguaro.sampling.schemas import MOST_OPTIONAL_PROPERTIES, MOST_PROPERTIES
 from saguaro.server import limits
 
 CONTEXT = 8192
@@ -56,9 +57,20 @@ def user(content: Any) -> list[Body]:
     return [{"role": "user", "content": content}]
 
 
+def record(names: list[str], are_required: bool = True) -> Body:
+    properties = {name: {"type": "integer"} for name in names}
+    return {"type": "object", "properties": properties, "required": names if are_required else []}
+
+
+def names(count: int, word: str) -> list[str]:
+    return [f"{word}_{index:05}" for index in range(count)]
+
+
 def schema(size: int, word: str) -> Body:
-    properties = {f"{word}_{index:05}": {"type": "integer"} for index in range(size // 48)}
-    return {"type": "object", "properties": properties, "required": list(properties)}
+    """Of about this many characters, in objects that are as wide as is allowed."""
+    every = names(size // 48, word)
+    records = [record(every[start : start + MOST_PROPERTIES]) for start in range(0, len(every), MOST_PROPERTIES)]
+    return {"type": "object", "properties": {f"r{index}": one for index, one in enumerate(records)}}
 
 
 def stops(size: int) -> list[str]:
@@ -122,6 +134,9 @@ CASES = [
     Case(COMPLETIONS, "stop_token_ids", limits.STOPS, lambda n, w: {"stop_token_ids": list(range(n))}),
     Case(COMPLETIONS, "structured_outputs", SCHEMA, lambda n, w: {"structured_outputs": {"json": schema(n, w)}}),
     Case(COMPLETIONS, "guided_json", SCHEMA, lambda n, w: {"guided_json": schema(n, w)}),
+    Case(COMPLETIONS, "guided_json: required", MOST_PROPERTIES, lambda n, w: {"guided_json": record(names(n, w))}),
+    Case(COMPLETIONS, "guided_json: optional", MOST_OPTIONAL_PROPERTIES,
+         lambda n, w: {"guided_json": record(names(n, w), are_required=False)}),
     Case(COMPLETIONS, "json_schema", SCHEMA, lambda n, w: {"json_schema": schema(n, w)}),
     Case(COMPLETIONS, "guided_regex", SCHEMA, lambda n, w: {"guided_regex": w + "[ab]" * (n // 4)}),
     Case(COMPLETIONS, "guided_choice", SCHEMA, lambda n, w: {"guided_choice": [f"{w}{i:06}" for i in range(n // 12)]}),
@@ -141,7 +156,7 @@ CASES = [
     Case(CHAT, "response_format", SCHEMA, lambda n, w: {"response_format": {
         "type": "json_schema", "json_schema": {"schema": schema(n, w), "strict": False}}}),
     Case(CHAT, "documents", limits.MESSAGES, lambda n, w: {"documents": [{"text": "a"}] * n}),
-    Case(CHAT, "chat_template_kwargs", limits.KEYS - 16,
+    Case(CHAT, "chat_template_kwargs", limits.TEMPLATE_VARIABLES,
          lambda n, w: {"chat_template_kwargs": dict.fromkeys(map(str, range(n)), "a")}),
     Case(RESPONSES, "instructions", TEXT, lambda n, w: {"instructions": text(n)}),
     Case(RESPONSES, "input: text", TEXT, lambda n, w: {"input": text(n)}),

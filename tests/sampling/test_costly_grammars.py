@@ -57,6 +57,20 @@ def test_500_optional_properties(plain):
     assert output.text.startswith('{"') and output.finish_reason == "length"
 
 
+@pytest.mark.parametrize(("optional", "required"), [(1001, 0), (1, 4096)])
+def test_an_object_that_is_too_wide_is_refused_before_it_is_compiled(plain, matchers, optional, required):
+    names = [f"p{index}" for index in range(optional + required)]
+    wide = {"type": "object", "properties": {name: {} for name in names}, "required": names[:required]}
+    schema = {"type": "object", "properties": {"inner": {"anyOf": [wide]}}}
+    with pytest.raises(SaguaroError, match="at most 4096 properties, and at most 1000 of them may be optional"):
+        plain.generate("a", SamplingParams(structured_outputs={"json": schema}))
+    assert matchers == []
+    assert enforceable(schema) == {"type": "object"}
+
+    del wide["properties"][names[-1]]
+    assert as_lark({"json": schema}).startswith("start: %json")
+
+
 def test_min_tokens_past_the_end_of_a_grammar_does_not_blame_the_logits(plain):
     [output] = plain.generate("a", SamplingParams(min_tokens=5, structured_outputs={"choice": ["x"]}))[0].outputs
     assert output.finish_reason == "error" and "NaN" not in output.stop_reason

@@ -33,13 +33,14 @@ def calls_with_arrays():
 @pytest.mark.parametrize(
     ("path", "make", "cause"),
     [
-        (COMPLETE, lambda: {"logit_bias": dict.fromkeys(range(700_000), "")}, "more than 524288 keys"),
+        (COMPLETE, lambda: {"logit_bias": dict.fromkeys(range(700_000), "")}, "more than 300000 keys"),
         (COMPLETE, lambda: {"logit_bias": dict.fromkeys(range(limits.BIASES + 1), 1)}, "at most 262144"),
         (COMPLETE, lambda: {"logit_bias": dict.fromkeys(range(limits.BIASES), "")}, "logit_bias must be"),
         (COMPLETE, lambda: {"other": [[]] * limits.CONTAINERS}, "objects and arrays"),
         (COMPLETE, lambda: {"prompt": [1] * (limits.VALUES + 2)}, "values"),
         (COMPLETE, lambda: {"prompt": ["a"] * 16, "logit_bias": dict.fromkeys(range(99_999), 1)}, "too many prompts"),
         (CHAT, lambda: {"messages": HELLO * (limits.MESSAGES + 1)}, "at most 16384"),
+        (CHAT, lambda: {"chat_template_kwargs": dict.fromkeys(range(limits.TEMPLATE_VARIABLES + 1))}, "at most 1024"),
         (CHAT, lambda: {"tools": [TOOL] * (limits.TOOLS + 1)}, "at most 1024"),
         (CHAT, lambda: {"tools": [LARGE_TOOL], "tool_choice": "required"}, "tools: the schema is longer"),
         (CHAT, lambda: {"messages": calls_with_arrays()}, "arguments have more than 131072 objects and arrays"),

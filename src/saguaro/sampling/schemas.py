@@ -15,12 +15,35 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 _VALUES = ("const", "enum", "default", "examples")
+# Of one object. The time that llguidance takes to compile it grows with the square of each.
+MOST_PROPERTIES = 4096
+MOST_OPTIONAL_PROPERTIES = 1000
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right side of a Lark rule."""
     options = _SPACING | (_LENIENT if schema.get("x-guidance") == _LENIENT else {})
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    rule = f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    if _is_too_wide(schema):
+        raise OptionError(
+            f"an object in a schema may have at most {MOST_PROPERTIES} properties, "
+            f"and at most {MOST_OPTIONAL_PROPERTIES} of them may be optional"
+        )
+    return rule
+
+
+def _is_too_wide(schema: Any) -> bool:
+    if isinstance(schema, list):
+        return any(map(_is_too_wide, schema))
+    if not isinstance(schema, Mapping):
+        return False
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, Mapping):
+        names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
+        optional = properties.keys() - names
+        if len(optional) > MOST_OPTIONAL_PROPERTIES or len(optional) + len(names) > MOST_PROPERTIES:
+            return True
+    return any(map(_is_too_wide, schema.values()))
 
 
 def as_lark(wanted: Mapping[str, Any]) -> str:
@@ -68,6 +91,8 @@ def _without_hard_patterns(schema: Any) -> Any:
 def _compiles(schema: Mapping[str, Any]) -> bool:
     from llguidance import LLMatcher
 
+    if _is_too_wide(schema):
+        return False
     grammar = LLMatcher.grammar_from_lark(as_lark({"json": schema}))
     is_error, _ = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits())
     return not is_error

@@ -13,12 +13,13 @@ from starlette.types import Scope
 from saguaro.errors import SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.server import tokens
+from saguaro.server.encoding import JsonResponse
 from saguaro.server.gate import Gate
 from saguaro.server.metrics import Metrics
 from saguaro.server.origins import OriginCheck
 from saguaro.server.protocols import chat_completions, completions, messages, ollama, responses
 from saguaro.server.pump import Pump
-from saguaro.server.refusal import Json, Refusal, refuse
+from saguaro.server.refusal import Refusal, refuse
 from saguaro.server.request_log import RequestLog
 from saguaro.server.service import ServerSettings, Service
 from saguaro.server.workshop import Workshop
@@ -38,7 +39,7 @@ class _PageFiles(StaticFiles):
 
 def make_app(parts: Assembly, settings: ServerSettings, pump: Pump, metrics: Metrics) -> FastAPI:
     # The usual pages of documentation would load scripts from other hosts.
-    app = FastAPI(title="Saguaro", docs_url=None, redoc_url=None, default_response_class=Json)
+    app = FastAPI(title="Saguaro", docs_url=None, redoc_url=None, default_response_class=JsonResponse)
     # A request meets these from the last to the first. A browser's preflight has no key, so CORS comes before the gate.
     app.add_middleware(Gate, api_key=settings.api_key)
     if settings.allowed_origins:
@@ -72,13 +73,13 @@ def _models(service: Service) -> APIRouter:
     }
 
     @router.get("/v1/models")
-    async def models() -> Json:
-        return Json({"object": "list", "data": [card]})
+    async def models() -> JsonResponse:
+        return JsonResponse({"object": "list", "data": [card]})
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
+    async def model(name: str) -> JsonResponse:
         service.check_model(name)
-        return Json(card)
+        return JsonResponse(card)
 
     return router
 
@@ -87,11 +88,11 @@ def _operation(parts: Assembly, pump: Pump, metrics: Metrics) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
-    async def health() -> Json:
+    async def health() -> JsonResponse:
         speculator = pump.speculator.state
         status = "failed" if pump.is_dead else "degraded" if speculator == "restarting" else "ok"
         state = {"status": status, "speculator": speculator, "mode": parts.layout.mode}
-        return Json(state, 503 if pump.is_dead else 200)
+        return JsonResponse(state, 503 if pump.is_dead else 200)
 
     @router.get("/metrics")
     def scrape() -> Response:

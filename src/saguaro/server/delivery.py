@@ -8,8 +8,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from saguaro.server import limits
+from saguaro.server.encoding import JsonResponse
 from saguaro.server.pump import Job, Pump, Update
-from saguaro.server.refusal import Json, Refusal
+from saguaro.server.refusal import Refusal
 from saguaro.server.replies import Reply
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -43,7 +44,7 @@ class Delivery(Response):
     async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             updates = [await job.next_update() for _ in job.sequences]
-            response = await asyncio.to_thread(lambda: Json(self._reply.whole(updates)))
+            response = await asyncio.to_thread(lambda: JsonResponse(self._reply.whole(updates)))
         except Refusal as refusal:
             response = refusal.response(scope["path"])
         await asyncio.wait_for(response(scope, receive, send), limits.STALL_S)

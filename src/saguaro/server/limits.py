@@ -4,12 +4,13 @@
 BODY_BYTES = 8 << 20
 NESTING = 64
 CONTAINERS = 1 << 17  # JSON objects and arrays
-KEYS = 1 << 19
+KEYS = 300_000  # room for the largest logit_bias
 VALUES = 1 << 21
 
 # Of one field.
 MESSAGES = 1 << 14
 TOOLS = 1024
+TEMPLATE_VARIABLES = 1024
 SAMPLES = 128  # n
 STOPS = 64
 STOP_CHARACTERS = 1024

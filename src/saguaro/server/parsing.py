@@ -16,13 +16,18 @@ _Model = TypeVar("_Model", bound=BaseModel)
 def parse_body(model: type[_Model], raw: bytes) -> _Model:
     _check_shape(raw)
     try:
-        content = json.loads(raw.decode("utf-8-sig"))
+        content = json.loads(raw.decode("utf-8-sig"), parse_float=_read_float)
     except ValueError as error:
         raise Refusal(400, f"the body is not valid JSON in UTF-8: {error!s:.200}") from None
     try:
         return model.model_validate(content)
     except ValidationError as error:
         raise _invalid(error) from None
+
+
+def _read_float(digits: str) -> float:
+    """Floats are the slowest part of JSON to read. Other threads can run at each call of a Python function."""
+    return float(digits)
 
 
 def _check_shape(raw: bytes) -> None:

@@ -1,6 +1,5 @@
 """Errors, in the shape that each protocol's clients know."""
 
-import json
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -8,19 +7,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from saguaro.errors import PromptTooLong
+from saguaro.server.encoding import JsonResponse
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-
-class Json(Response):
-    """ASCII only, so that it can quote a lone surrogate from a request."""
-
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
 
 
 class Refusal(Exception):
@@ -42,7 +33,7 @@ class Refusal(Exception):
     def for_ollama(self) -> dict[str, Any]:
         return {"error": self.message}
 
-    def response(self, path: str) -> Json:
+    def response(self, path: str) -> JsonResponse:
         """The path of a request tells its protocol."""
         if path.startswith("/v1/messages"):
             body = self.for_anthropic()
@@ -50,7 +41,7 @@ class Refusal(Exception):
             body = self.for_ollama()
         else:
             body = self.for_openai()
-        return Json(body, self.status, _HEADERS.get(self.status))
+        return JsonResponse(body, self.status, _HEADERS.get(self.status))
 
 
 class Overflow(Refusal):

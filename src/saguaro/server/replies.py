@@ -1,6 +1,5 @@
 """What a protocol's reply must be able to do. Whole and streamed replies are made from the same updates."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from saguaro.chat.blocks import Block, Event
 from saguaro.chat.parser import Reading, ReplyParser
 from saguaro.engine.intake import Request
+from saguaro.server.encoding import compact
 from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 
@@ -95,10 +95,6 @@ class BlockReply(Reply):
 
     @abstractmethod
     def tell(self, event: Event) -> Iterable[str]: ...
-
-
-def compact(content: Any) -> str:
-    return json.dumps(content, separators=(",", ":"))
 
 
 def typed_event(content: Object) -> str:

@@ -5,8 +5,9 @@ from pydantic import Field
 
 from saguaro.server import limits
 from saguaro.server.bodies import Body, Many, Messages, Object
+from saguaro.server.encoding import JsonResponse
 from saguaro.server.protocols.chat_completions import Conversation
-from saguaro.server.refusal import Json, Refusal
+from saguaro.server.refusal import Refusal
 from saguaro.server.service import Service
 from saguaro.server.workshop import WorkshopRoute
 
@@ -26,7 +27,7 @@ def routes(service: Service) -> APIRouter:
     intake = service.intake
 
     @router.post("/tokenize")
-    def tokenize(body: Tokenize) -> Json:
+    def tokenize(body: Tokenize) -> JsonResponse:
         if (body.prompt is None) == (body.messages is None):
             raise Refusal(400, "give either prompt or messages", "prompt")
         if body.messages is None:
@@ -34,17 +35,17 @@ def routes(service: Service) -> APIRouter:
         else:
             added = intake.tokenizer.encode("") if body.add_special_tokens else []
             tokens = added + service.tokenize(body.chat(body.messages))
-        return Json({"tokens": tokens, "count": len(tokens), "max_model_len": intake.max_length})
+        return JsonResponse({"tokens": tokens, "count": len(tokens), "max_model_len": intake.max_length})
 
     @router.post("/detokenize")
-    def detokenize(body: Detokenize) -> Json:
+    def detokenize(body: Detokenize) -> JsonResponse:
         if not all(0 <= token < intake.vocab for token in body.tokens):
             raise Refusal(400, f"token ids run from 0 to {intake.vocab - 1}", "tokens")
-        return Json({"prompt": intake.tokenizer.decode_long(body.tokens)})
+        return JsonResponse({"prompt": intake.tokenizer.decode_long(body.tokens)})
 
     @router.get("/tokenizer_info")
-    def tokenizer_info() -> Json:
+    def tokenizer_info() -> JsonResponse:
         names = ("eos_token", "bos_token", "pad_token", "chat_template")
-        return Json({name: getattr(intake.tokenizer.wrapped, name) for name in names})
+        return JsonResponse({name: getattr(intake.tokenizer.wrapped, name) for name in names})
 
     return router

@@ -13,7 +13,7 @@ from saguaro.chat.parser import ReplyParser
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Request
 from saguaro.engine.sequence import Sequence
-from saguaro.server.bodies import Body, Effort, Messages, Name, Object, Tools, check_choice
+from saguaro.server.bodies import Body, Effort, Messages, Name, Object, Tools, Variables, check_choice
 from saguaro.server.protocols.choices import ChoicesReply, Generation
 from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
@@ -57,7 +57,7 @@ class Conversation(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: Messages[Object] | None = None
-    chat_template_kwargs: Object | None = None
+    chat_template_kwargs: Variables | None = None
 
     def chat(self, messages: list[Object], **choice: Any) -> Chat:
         given = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message", "documents")}

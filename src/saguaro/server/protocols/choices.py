@@ -14,9 +14,10 @@ from saguaro.results import Stats, ratio
 from saguaro.sampling.schemas import enforceable
 from saguaro.server import limits
 from saguaro.server.bodies import OTHER_SAMPLERS, Body, Many, Object, Stop, Stops, check_schemas
+from saguaro.server.encoding import compact
 from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
-from saguaro.server.replies import Reply, compact
+from saguaro.server.replies import Reply
 from saguaro.server.service import Service
 from saguaro.server.timeline import timeline
 

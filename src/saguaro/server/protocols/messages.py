@@ -24,12 +24,14 @@ from saguaro.server.bodies import (
     Object,
     Stops,
     Tools,
+    Variables,
     check_choice,
     function_call,
     function_tool,
 )
+from saguaro.server.encoding import JsonResponse
 from saguaro.server.protocols.choices import ResponseFormat
-from saguaro.server.refusal import Json, Refusal
+from saguaro.server.refusal import Refusal
 from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
 from saguaro.server.workshop import WorkshopRoute
@@ -94,7 +96,7 @@ class CountBody(Body):
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
-    chat_template_kwargs: Object | None = None
+    chat_template_kwargs: Variables | None = None
 
 
 class MessagesBody(CountBody):
@@ -116,10 +118,10 @@ def routes(service: Service) -> APIRouter:
         return service.respond(body.model, partial(_prepare, body, service))
 
     @router.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountBody) -> Json:
+    def count_tokens(body: CountBody) -> JsonResponse:
         service.check_model(body.model)
         tokens = service.tokenize(_as_chat(body))
-        return Json({"input_tokens": len(tokens)})
+        return JsonResponse({"input_tokens": len(tokens)})
 
     return router
 

@@ -29,8 +29,9 @@ from saguaro.server.bodies import (
     function_call,
     function_tool,
 )
-from saguaro.server.refusal import Json, Refusal
-from saguaro.server.replies import BlockReply, compact
+from saguaro.server.encoding import JsonResponse, compact
+from saguaro.server.refusal import Refusal
+from saguaro.server.replies import BlockReply
 from saguaro.server.service import Service
 from saguaro.server.workshop import WorkshopRoute
 
@@ -139,10 +140,10 @@ def routes(service: Service) -> APIRouter:
     about = {"modified_at": datetime.fromtimestamp(service.started_at, UTC).isoformat(), "details": details}
     listed = {"name": name, "model": name, "size": 0, "digest": hashlib.sha256(name.encode()).hexdigest(), **about}
 
-    def loaded(body: Generation, **empty: Any) -> Json:
+    def loaded(body: Generation, **empty: Any) -> JsonResponse:
         """A request with nothing to answer asks for the model to be loaded, which it is."""
         service.check_model(body.model)
-        return Json({**_head(name), **empty, "done": True, "done_reason": "load"})
+        return JsonResponse({**_head(name), **empty, "done": True, "done_reason": "load"})
 
     @router.post("/chat")
     def chat(body: ChatBody) -> Response:
@@ -158,11 +159,11 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/tags")
     @router.get("/ps")
-    async def models() -> Json:
-        return Json({"models": [listed]})
+    async def models() -> JsonResponse:
+        return JsonResponse({"models": [listed]})
 
     @router.post("/show")
-    def show(body: ShowBody) -> Json:
+    def show(body: ShowBody) -> JsonResponse:
         service.check_model(body.model or body.name)
         template = service.intake.template
         info = {
@@ -172,11 +173,13 @@ def routes(service: Service) -> APIRouter:
         }
         chats = service.intake.tokenizer.has_chat_template
         capabilities = ["completion", *["tools"] * chats, *["thinking"] * (chats and template.thinks)]
-        return Json({**about, "model_info": info, "capabilities": capabilities, "template": "", "modelfile": ""})
+        return JsonResponse(
+            {**about, "model_info": info, "capabilities": capabilities, "template": "", "modelfile": ""}
+        )
 
     @router.get("/version")
-    async def version() -> Json:
-        return Json({"version": _VERSION})
+    async def version() -> JsonResponse:
+        return JsonResponse({"version": _VERSION})
 
     return router
 

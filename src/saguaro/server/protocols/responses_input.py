@@ -9,7 +9,18 @@ from saguaro.chat.conversation import normalize
 from saguaro.chat.fitting import with_one_system_message
 from saguaro.chat.template import Chat
 from saguaro.server import limits
-from saguaro.server.bodies import Body, Effort, Many, Messages, Name, Object, check_choice, function_call, function_tool
+from saguaro.server.bodies import (
+    Body,
+    Effort,
+    Many,
+    Messages,
+    Name,
+    Object,
+    Variables,
+    check_choice,
+    function_call,
+    function_tool,
+)
 from saguaro.server.protocols.choices import ResponseFormat
 from saguaro.server.refusal import Refusal
 
@@ -101,7 +112,7 @@ class ResponsesBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
-    chat_template_kwargs: Object | None = None
+    chat_template_kwargs: Variables | None = None
 
     @property
     def items(self) -> list[Item]:

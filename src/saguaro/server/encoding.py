@@ -1,0 +1,22 @@
+"""Writes the JSON of replies."""
+
+import io
+import json
+from typing import Any
+
+from starlette.responses import Response
+
+
+def compact(content: Any) -> str:
+    """ASCII only, so that it can quote a lone surrogate from a request."""
+    # Unlike dumps, dump lets other threads run meanwhile. A large reply would otherwise hold up every stream.
+    text = io.StringIO()
+    json.dump(content, text, allow_nan=False, separators=(",", ":"))
+    return text.getvalue()
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return compact(content).encode()
