@@ -69,8 +69,17 @@ std::vector<float> run(const Kernels& kernels, const Weights& weights, Number kv
   program.columns(x, 0, scores);
   program.experts(x, scores, {{bank, bank}, Bank(kExperts, down.matrix), {2, false, true, 1}, silu}, weighed);
   program.norm(weighed, ones.data(), kOutputs, 1e-12f, chosen);
+  const Attending attending{.heads = 1,
+                            .scale = 0.2f,
+                            .window = 20,
+                            .stores = true,
+                            .query_norm = ones.data(),
+                            .key_norm = ones.data(),
+                            .eps = 1e-6f,
+                            .sinks = ones.data(),
+                            .block = -1};
   program.attention(normed, cos_sin, {reinterpret_cast<uint8_t*>(kv.data()), kv_number, kSlots, 1, kHeadDim, kHeadDim},
-                    {1, 0.2f, 20, true, ones.data(), ones.data(), nullptr, 1e-6f, ones.data()}, mixed);
+                    attending, mixed);
   program.gate(mixed, silu, gated);
   program.join(recalled, gated, both);
   program.join(both, chosen, result);
