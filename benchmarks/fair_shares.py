@@ -11,6 +11,7 @@ from statistics import median
 
 from saguaro import SamplingParams
 from saguaro.config import Settings
+from saguaro.engine.intake import Prompt
 from saguaro.engine.sequence import Sequence
 from saguaro.launch.assembly import Assembly, assemble
 
@@ -18,7 +19,7 @@ MOST_FIRST_TOKEN_S, MOST_RATIO = 2.0, 1.1
 QUESTION = "Explain how a cactus survives in the desert."
 
 
-def submit(parts: Assembly, prompt: list[int], tokens: int) -> Sequence:
+def submit(parts: Assembly, prompt: Prompt, tokens: int) -> Sequence:
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     [sequence] = parts.intake.request(prompt, params).sequences
     parts.engine.add(sequence)
@@ -34,7 +35,7 @@ def run(parts: Assembly, prompt: list[int], answer_tokens: int, send_at: int | N
             parts.engine.step()
         sent_s = time.perf_counter()
         parts.engine.step()
-        short = submit(parts, parts.intake.tokenize(parts.intake.as_user_turn(QUESTION)), answer_tokens)
+        short = submit(parts, parts.intake.as_user_turn(QUESTION), answer_tokens)
         while not short.output:
             parts.engine.step()
         first_token_s = time.perf_counter() - sent_s

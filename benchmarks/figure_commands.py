@@ -40,15 +40,15 @@ def figures(inputs: Inputs) -> Figures:
 
 
 def _against_peers(inputs: Inputs) -> Figures:
-    """Each peer has the settings that were its best for the workload; see docs/performance.md."""
+    """Each peer runs at every setting that has been its best for the workload on some machine."""
     llama = inputs.program("llama-server")
     ik = shlex.quote(inputs.ik_server)
-    draft = inputs.gguf("Q8_0", DRAFT)
-    ik_drafting = f"{ik} -rtr -fa off -md {draft} --spec-type draft:n_max=3,p_min=0.0"
-    decoding = [ik_drafting, f"{ik} -rtr -fa off", f"{llama} -fa off"]
-    reading = [f"{ik} -fa on", f"{llama} -fa off"]
-    batching = [f"{ik} -rtr -fa on", f"{llama} -fa off"]
-    starting = shlex.quote(f"{llama} -t 2 -c 4096 -np 1 -fa off -m {inputs.gguf('Q4_K_M')}")
+    draft = f"-md {inputs.gguf('Q8_0', DRAFT)} --spec-type draft:n_max=3,p_min=0.0"
+    repacked = [f"{ik} -rtr -fa off", f"{ik} -rtr -fa on"]
+    drafting = [f"{command} {draft}" for command in repacked]
+    reading = [f"{ik} -fa on", f"{ik} -fa off", f"{ik} -rtr -fa on"]
+    mainline = f"{llama} -fa off"
+    starting = shlex.quote(f"{mainline} -t 2 -c 4096 -np 1 -m {inputs.gguf('Q4_K_M')}")
 
     def race(quantization: str, peers: list[str], flags: str) -> str:
         model = inputs.gguf(quantization)
@@ -57,17 +57,17 @@ def _against_peers(inputs: Inputs) -> Figures:
 
     return {
         "peers": [
-            race("Q4_K_M", decoding, "--workloads greedy"),
-            race("Q4_K_M", decoding[1:], "--workloads greedy --mode ar --tokens 48"),
-            race("Q4_K_M", reading, "--workloads prefill --num-prompts 5"),
-            race("Q4_K_M", decoding, "--workloads long --num-prompts 4 --tokens 48"),
-            race("Q4_K_M", batching, "--workloads concurrent"),
+            race("Q4_K_M", [*drafting, *repacked], "--workloads greedy --tokens 48"),
+            race("Q4_K_M", [*repacked, mainline], "--workloads greedy --mode ar --num-prompts 6 --tokens 32"),
+            race("Q4_K_M", [*reading, mainline], "--workloads prefill --num-prompts 4"),
+            race("Q4_K_M", [drafting[0], *repacked, mainline], "--workloads long --num-prompts 4 --tokens 32"),
+            race("Q4_K_M", repacked, "--workloads concurrent --tokens 48"),
         ],
         "chart": [f"benchmarks.chart {inputs.output('peers.txt')} docs/plots/against-llama-cpp.png"],
         "peers-other-files": [
-            race(quantization, peers, f"--workloads {workload} --num-prompts 4 --tokens 32")
-            for quantization in ("Q4_0", "Q8_0", "F16")
-            for peers, workload in ((decoding, "greedy"), (reading, "prefill"))
+            race(quantization, peers, f"--workloads {workload} --num-prompts 3 --tokens 32")
+            for quantization in ("Q8_0", "F16")
+            for peers, workload in ((drafting, "greedy"), (reading, "prefill"))
         ],
         "startup": [
             f"benchmarks.startup --llama-cpp {starting} -- {inputs.gguf('Q4_K_M')} {flags}"
@@ -75,7 +75,7 @@ def _against_peers(inputs: Inputs) -> Figures:
         ],
         "release": [
             f"benchmarks.against_release --python {shlex.quote(inputs.release_python)} {inputs.prompt_flag}"
-            f" --quantization {quantization} --turns 8 --tokens 48"
+            f" --quantization {quantization} --turns 8 --tokens 32"
             for quantization in ("none", "int4")
         ],
     }

@@ -19,7 +19,7 @@ QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 def small_model():
     """A mirror of the hub may lack it, which says nothing about the engine."""
     try:
-        open_model(DRAFT).fetch()
+        open_model(DRAFT).fetch(before_download=lambda: None)
     except SaguaroError as error:
         if not re.search("Client error '40[34] ", str(error)):
             raise

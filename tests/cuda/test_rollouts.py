@@ -80,7 +80,7 @@ def asks_after(forest, hits):
     return asks
 
 
-@pytest.mark.parametrize("case", [None, "lfm2", "gemma3"])
+@pytest.mark.parametrize("case", [None, *(pytest.param(case, marks=pytest.mark.slow) for case in ("lfm2", "gemma3"))])
 def test_a_rollout_guesses_what_single_steps_would(backend, small, case, tmp_path):
     """The short convolution reads a second set of slots, and a window's pass is no graph."""
     folder = tiny.save(model_of(case), tmp_path) if case else small

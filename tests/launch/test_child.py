@@ -159,6 +159,19 @@ def test_an_interrupted_command_leaves_no_process_and_no_half_written_file(targe
         assert WeightFile(path).is_intact()
 
 
+def test_an_interrupt_does_not_wait_for_ever_on_a_tokenizer_that_is_stuck(target):
+    script = f"""
+import threading
+from saguaro.config import Settings
+from saguaro.launch import background, resolve
+background.PATIENCE_S = 0.01
+resolve.load_tokenizer = lambda target: threading.Event().wait()
+with resolve.resolve(Settings({str(target)!r}), {{}}):
+    raise SystemExit(130)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 130
+
+
 @pytest.mark.fallback
 def test_a_restart_that_fails_does_not_take_the_engine_with_it(target, draft, plain, monkeypatch):
     monkeypatch.setattr(Layout, "shares_gpu", True)

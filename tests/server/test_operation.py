@@ -68,7 +68,7 @@ REFUSED = [
     (CHAT, {"messages": HELLO, "continue_final_message": True, "add_generation_prompt": True}, 400, "cannot both"),
     (CHAT, schema({"type": "cactus"}), 400, "cannot be used"),
     (CHAT, schema({"description": "x" * limits.SCHEMA_CHARACTERS}), 400, "schema is longer"),
-    (CHAT, schema({"const": 1}) | {"min_tokens": 9}, 422, "every token is banned"),
+    (CHAT, schema({"const": 1}) | {"min_tokens": 9}, 422, "all that the grammar allows here is banned"),
     ("/v1/embeddings", {}, 404, "Not Found"),
     ("/detokenize", {"tokens": [-1]}, 400, "token ids run from"),
 ]

@@ -6,13 +6,15 @@ n-grams take its place if it cannot be had.
 
 import logging
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.launch import drafting, speculators
+from saguaro.launch.background import in_background
 from saguaro.launch.models import (
     Model,
     Shelf,
@@ -73,9 +75,7 @@ def resolve(settings: Settings, shelf: Shelf) -> Iterator[Resolved]:
     drafting.check_plugins(settings)
     target = open_target(settings)
     with ExitStack() as stack:
-        thread = stack.enter_context(ThreadPoolExecutor(1))
-        tokenizer = thread.submit(_tokenizer, target, settings.chat_template)
-        thread.shutdown(wait=False)
+        tokenizer = stack.enter_context(in_background(partial(_tokenizer, target, settings.chat_template)))
         resolved = Resolved(settings, shelf, target, tokenizer)
         if settings.mode == "ar":
             yield resolved
