@@ -6,7 +6,7 @@ from saguaro.models.architecture import Architecture
 # A pass that reads prompts should take about this long.
 PASS_S = 0.5
 # On a CPU, multiplying this many rows by a weight takes long enough to hide the time of reading it from memory.
-_ROWS_FOR_A_WEIGHT = 64
+_ROWS_FOR_A_WEIGHT = 48
 # Sizes are multiples of this, which fill the kernels' tiles.
 _STEP_ROWS = 16
 
