@@ -57,12 +57,12 @@ def test_500_optional_properties(plain):
     assert output.text.startswith('{"') and output.finish_reason == "length"
 
 
-@pytest.mark.parametrize(("optional", "required"), [(1001, 0), (1, 4096)])
+@pytest.mark.parametrize(("optional", "required"), [(1001, 0), (1, 2048)])
 def test_an_object_that_is_too_wide_is_refused_before_it_is_compiled(plain, matchers, optional, required):
     names = [f"p{index}" for index in range(optional + required)]
     wide = {"type": "object", "properties": {name: {} for name in names}, "required": names[:required]}
     schema = {"type": "object", "properties": {"inner": {"anyOf": [wide]}}}
-    with pytest.raises(SaguaroError, match="at most 4096 properties, and at most 1000 of them may be optional"):
+    with pytest.raises(SaguaroError, match="at most 2048 properties, and at most 1000 of them may be optional"):
         plain.generate("a", SamplingParams(structured_outputs={"json": schema}))
     assert matchers == []
     assert enforceable(schema) == {"type": "object"}

@@ -16,7 +16,7 @@ _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 _VALUES = ("const", "enum", "default", "examples")
 # Of one object. The time that llguidance takes to compile it grows with the square of each.
-MOST_PROPERTIES = 4096
+MOST_PROPERTIES = 2048
 MOST_OPTIONAL_PROPERTIES = 1000
 
 
