@@ -36,6 +36,12 @@ LEAST_MEGABYTES = 8.0
 _WARM_UP = b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a", "max_tokens": 1}'
 
 
+class Sent(NamedTuple):
+    status: int
+    cpu_s: float
+    peak_kb: int
+
+
 class Cost(NamedTuple):
     status: int
     cpu_s: float
@@ -93,38 +99,54 @@ def passes_s(url: str) -> float:
     return float(re.findall(r"^saguaro:pass_seconds_total\S* (\S+)", text, re.MULTILINE)[0])
 
 
-def measure(url: str, server: psutil.Process, case: Case, size: int, repeats: int, idle_kb: int) -> Cost:
-    """CPU time and memory are taken with the server otherwise idle, and the gap in one more run."""
-    times_s, rises = [], []
-    for repeat in range(repeats):
-        content = json.dumps(case.body(size, repeat), separators=(",", ":")).encode()
-        Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # starts the peak anew
-        before_s = cpu_s(server) - passes_s(url)
-        status = send(url, case.path, content)
-        times_s.append(max(0.0, cpu_s(server) - passes_s(url) - before_s))
-        rises.append((kilobytes(server, "VmHWM") - idle_kb) / 1e3)
+def encoded(case: Case, size: int, repeat: int) -> bytes:
+    return json.dumps(case.body(size, repeat), separators=(",", ":")).encode()
 
-    content = json.dumps(case.body(size, repeats), separators=(",", ":")).encode()
+
+def alone(url: str, server: psutil.Process, path: str, content: bytes) -> Sent:
+    """With the server otherwise idle."""
+    Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # starts the peak anew
+    before_s = cpu_s(server) - passes_s(url)
+    status = send(url, path, content)
+    return Sent(status, max(0.0, cpu_s(server) - passes_s(url) - before_s), kilobytes(server, "VmHWM"))
+
+
+def longest_gap_s(url: str, path: str, content: bytes) -> float:
     bystander = Bystander(url)
     bystander.start()
     time.sleep(0.1)
     bystander.take_longest_gap()
-    send(url, case.path, content)
+    send(url, path, content)
     gap_s = bystander.take_longest_gap()
     bystander.is_wanted = False
     bystander.join()
-    return Cost(status, statistics.median(times_s), max(rises), gap_s)
+    return gap_s
 
 
-def measure_both(folder: str, case: Case, repeats: int) -> tuple[Cost, Cost]:
-    """In a new server, since memory that an earlier case had freed would hide what this one takes."""
+def measure(folder: str, case: Case, repeats: int) -> list[Cost]:
+    """The costs of a tenth and of the limit. The two take turns, since the machine's speed drifts.
+
+    Memory that has been freed hides what a later request takes, so the server is new and the first turn counts.
+    """
     flags = ["--threads", "1", "--max-model-len", str(CONTEXT), "--kv-cache-tokens", str(16 * CONTEXT)]
+    sizes = (case.limit // 10, case.limit)
     with running_server([folder, *flags]) as (url, server):
         resource.prlimit(server.pid, resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
         send(url, "/v1/chat/completions", _WARM_UP)
         idle_kb = kilobytes(server, "VmRSS")
-        tenth = measure(url, server, case, case.limit // 10, repeats, idle_kb)
-        return tenth, measure(url, server, case, case.limit, repeats, idle_kb)
+        runs: dict[int, list[Sent]] = {size: [] for size in sizes}
+        for repeat in range(repeats):
+            for size in sizes:
+                runs[size].append(alone(url, server, case.path, encoded(case, size, repeat)))
+        return [
+            Cost(
+                status=sent[0].status,
+                cpu_s=statistics.median(one.cpu_s for one in sent),
+                megabytes=(sent[0].peak_kb - idle_kb) / 1e3,
+                gap_s=longest_gap_s(url, case.path, encoded(case, size, repeats)),
+            )
+            for size, sent in runs.items()
+        ]
 
 
 def report(case: Case, tenth: Cost, full: Cost) -> bool:
@@ -156,7 +178,7 @@ def main() -> None:
             write_model(Path(folder), vocab)
             for case in cases:
                 if case.vocab == vocab:
-                    failures += report(case, *measure_both(folder, case, options.repeats))
+                    failures += report(case, *measure(folder, case, options.repeats))
     sys.exit(f"{failures} cases are over a bar" if failures else 0)
 
 
