@@ -223,16 +223,17 @@ def test_a_schema_where_llama_cpp_takes_it(client):
         ({"guided_json": {"const": [7]}}, r"\[7\]"),
         ({"guided_json": '{"const": [7]}'}, r"\[7\]"),
         ({"json_schema": {"const": [7]}}, r"\[7\]"),
-        ({"guided_regex": r"\d{2}/[a-c]"}, r"\d{2}/[a-c]"),
+        ({"guided_regex": r"[0-9]{2}/[a-c]"}, r"[0-9]{2}/[a-c]"),
         ({"guided_choice": ["yes", 'n"o 🌵']}, 'yes|n"o 🌵'),
         ({"guided_grammar": 'start: "a" ("b" | "c")'}, "a[bc]"),
         ({"grammar": 'root ::= "a" some-more\nsome-more ::= [b-d]'}, "a[b-d]"),
     ],
 )
 def test_other_servers_names_for_structured_output(client, fields, pattern):
-    reply = client.chat.completions.create(model="tiny", messages=HELLO, n=4, extra_body=fields)
+    reply = client.chat.completions.create(model="tiny", messages=HELLO, n=4, seed=1, extra_body=fields)
     assert all(re.fullmatch(pattern, choice.message.content) for choice in reply.choices)
-    assert re.fullmatch(pattern, client.completions.create(model="tiny", prompt="a", extra_body=fields).choices[0].text)
+    completion = client.completions.create(model="tiny", prompt="a", seed=1, extra_body=fields)
+    assert re.fullmatch(pattern, completion.choices[0].text)
 
 
 def test_fields_at_their_neutral_values_pass_and_llama_cpps_names_work(client):
