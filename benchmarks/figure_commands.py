@@ -66,7 +66,7 @@ def _against_peers(inputs: Inputs) -> Figures:
         "chart": [f"benchmarks.chart {inputs.output('peers.txt')} docs/plots/against-llama-cpp.png"],
         "peers-other-files": [
             race(quantization, peers, f"--workloads {workload} --num-prompts 3 --tokens 32")
-            for quantization in ("Q8_0", "F16")
+            for quantization in ("Q4_0", "Q8_0", "F16")
             for peers, workload in ((drafting, "greedy"), (reading, "prefill"))
         ],
         "startup": [
