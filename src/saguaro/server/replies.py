@@ -2,16 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from saguaro.chat.blocks import Block, Event
 from saguaro.chat.parser import Reading, ReplyParser
 from saguaro.engine.intake import Request
+from saguaro.server.bodies import Object
 from saguaro.server.encoding import compact
 from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
-
-Object = dict[str, Any]
 
 
 class Usage(NamedTuple):
