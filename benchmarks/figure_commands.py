@@ -8,6 +8,7 @@ TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 OTHER_TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 Figures = dict[str, list[str]]
 
@@ -26,6 +27,14 @@ class Inputs(NamedTuple):
 
     def gguf(self, quantization: str, model: str = TARGET) -> str:
         return shlex.quote(f"{self.gguf_folder}/{model.partition('/')[2]}-{quantization}.gguf")
+
+    @property
+    def random_qwen(self) -> str:
+        return self.output("qwen-Q4_0.gguf")
+
+    @property
+    def write_random_qwen(self) -> str:
+        return f"tests.families.write_small_qwen {self.output('qwen')}"
 
     def program(self, name: str) -> str:
         """One of llama.cpp's environment."""
@@ -48,30 +57,40 @@ def _against_peers(inputs: Inputs) -> Figures:
     drafting = [f"{command} {draft}" for command in repacked]
     reading = [f"{ik} -fa on", f"{ik} -fa off", f"{ik} -rtr -fa on"]
     mainline = f"{llama} -fa off"
-    starting = shlex.quote(f"{mainline} -t 2 -c 4096 -np 1 -m {inputs.gguf('Q4_K_M')}")
+    q4_k_m = inputs.gguf("Q4_K_M")
+    starting = shlex.quote(f"{mainline} -t 2 -c 4096 -np 1 -m {q4_k_m}")
 
-    def race(quantization: str, peers: list[str], flags: str) -> str:
-        model = inputs.gguf(quantization)
+    other_files = [inputs.gguf(quantization) for quantization in ("Q4_0", "Q8_0", "F16")]
+    other_families = [inputs.gguf("Q4_K_M", OTHER_TOKENIZER), inputs.gguf("Q4_0", EXPERTS), inputs.random_qwen]
+
+    def race(model: str, peers: list[str], flags: str) -> str:
         commands = shlex.join(f"{peer} -t 2 -m {model}" for peer in peers)
         return f"benchmarks.against_llama_cpp --model {model} --peers {commands} {inputs.prompt_flag} {flags}"
 
     return {
         "peers": [
-            race("Q4_K_M", [*drafting, *repacked], "--workloads greedy --tokens 48"),
-            race("Q4_K_M", [*repacked, mainline], "--workloads greedy --mode ar --num-prompts 6 --tokens 32"),
-            race("Q4_K_M", [*reading, mainline], "--workloads prefill --num-prompts 4"),
-            race("Q4_K_M", [drafting[0], *repacked, mainline], "--workloads long --num-prompts 4 --tokens 32"),
-            race("Q4_K_M", repacked, "--workloads concurrent --tokens 48"),
+            race(q4_k_m, [*drafting, *repacked], "--workloads greedy --tokens 48"),
+            race(q4_k_m, [*repacked, mainline], "--workloads greedy --mode ar --num-prompts 6 --tokens 32"),
+            race(q4_k_m, [*reading, mainline], "--workloads prefill --num-prompts 4"),
+            race(q4_k_m, [drafting[0], *repacked, mainline], "--workloads long --num-prompts 4 --tokens 32"),
+            race(q4_k_m, repacked, "--workloads concurrent --tokens 48"),
         ],
         "chart": [f"benchmarks.chart {inputs.output('peers.txt')} docs/plots/against-llama-cpp.png"],
         "peers-other-files": [
-            race(quantization, peers, f"--workloads {workload} --num-prompts 3 --tokens 32")
-            for quantization in ("Q4_0", "Q8_0", "F16")
+            race(model, peers, f"--workloads {workload} --num-prompts 4 --tokens 32")
+            for model in other_files
             for peers, workload in ((drafting, "greedy"), (reading, "prefill"))
         ],
+        "peers-other-families": [
+            inputs.write_random_qwen,
+            *(
+                race(model, peers, f"--workloads {workload} --mode ar --num-prompts 4 --tokens 32")
+                for model in other_families
+                for peers, workload in (([*repacked, mainline], "greedy"), (reading, "prefill"))
+            ),
+        ],
         "startup": [
-            f"benchmarks.startup --llama-cpp {starting} -- {inputs.gguf('Q4_K_M')} {flags}"
-            for flags in ("", f"--draft {DRAFT}")
+            f"benchmarks.startup --llama-cpp {starting} -- {q4_k_m} {flags}" for flags in ("", f"--draft {DRAFT}")
         ],
         "release": [
             f"benchmarks.against_release --python {shlex.quote(inputs.release_python)} {inputs.prompt_flag}"
@@ -105,6 +124,7 @@ def _modes(inputs: Inputs) -> Figures:
             f"benchmarks.useless_draft {DRAFT} {useless}",
             bench(TARGET, useless, "--quantization int8 --num-prompts 4 --modes ar,auto"),
         ],
+        "experts": [bench(inputs.gguf("Q8_0", EXPERTS), "ngram", "--num-prompts 12 --modes ar,auto")],
         "page": ["benchmarks.screenshot docs/plots/page.png"],
         "remote": ["benchmarks.remote_delay"],
         "self-draft": [
@@ -141,11 +161,11 @@ def _costs(inputs: Inputs) -> Figures:
         "divergence": [
             f"benchmarks.divergence {python} --tokens 1024 --gguf {inputs.gguf('Q8_0')} {inputs.gguf('Q4_0')}"
         ],
-        "gguf-fidelity": [f"benchmarks.gguf_fidelity {inputs.gguf('Q4_K_M')} {python}"],
+        "gguf-fidelity": [f"benchmarks.gguf_fidelity {inputs.gguf('Q4_K_M')} {inputs.gguf('Q8_0', EXPERTS)} {python}"],
         "roofline": [f"benchmarks.roofline {inputs.gguf('Q4_K_M')} {inputs.gguf('Q4_0')} --rows 1 8 16"],
         "row-cost": [
-            f"tests.families.write_small_qwen {inputs.output('qwen')}",
-            f"benchmarks.row_cost {inputs.gguf('Q4_0')} {inputs.output('qwen-Q4_0.gguf')}",
+            inputs.write_random_qwen,
+            f"benchmarks.row_cost {inputs.gguf('Q4_0')} {inputs.random_qwen} {inputs.gguf('Q4_0', EXPERTS)}",
         ],
         "draft-cost": [f"benchmarks.draft_cost {inputs.prompt_flag}"],
         "overhead": ["benchmarks.overhead --quantization int8"],
@@ -158,4 +178,21 @@ def _costs(inputs: Inputs) -> Figures:
 
 def _studies(inputs: Inputs) -> Figures:
     study = f"benchmarks.studies {inputs.prompt_flag} --work {inputs.output('studies')}"
-    return {name: [f"{study} --only {name}"] for name in ("hit-rates", "trees", "speeds", "heads")}
+    plan = "saguaro plan --verify-ms 1:18,101:21"
+    model = f"{plan} --draft-ms 1:2.7,101:3"
+    head = f"{plan} --batch 1 --acceptance 0.78 --hit-rate 0.91"
+    return {
+        "hit-rates": [f"{study} --only hit-rates"],
+        "trees": [f"{study} --only trees"],
+        "speeds": [f"{study} --only speeds"],
+        "heads": [f"{study} --only heads --turns 3"],
+        "forecasts": [
+            f"{model} --acceptance 0.78 --hit-rate 0.91",
+            f"{model} --acceptance 0.77 --hit-rate 0.86",
+            *(
+                f"{head} {drafter} --late-share {share}"
+                for drafter in ("--drafter head --draft-ms 1:1,101:1.3", "--drafter block --draft-ms 4")
+                for share in (1.0, 0.8, 0.6)
+            ),
+        ],
+    }
