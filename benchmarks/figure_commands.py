@@ -61,11 +61,17 @@ def _against_peers(inputs: Inputs) -> Figures:
     starting = shlex.quote(f"{mainline} -t 2 -c 4096 -np 1 -m {q4_k_m}")
 
     other_files = [inputs.gguf(quantization) for quantization in ("Q4_0", "Q8_0", "F16")]
-    other_families = [inputs.gguf("Q4_K_M", OTHER_TOKENIZER), inputs.gguf("Q4_0", EXPERTS), inputs.random_qwen]
 
     def race(model: str, peers: list[str], flags: str) -> str:
         commands = shlex.join(f"{peer} -t 2 -m {model}" for peer in peers)
         return f"benchmarks.against_llama_cpp --model {model} --peers {commands} {inputs.prompt_flag} {flags}"
+
+    def without_drafts(model: str, peer_flags: str = "") -> list[str]:
+        flags = "--mode ar --num-prompts 4 --tokens 32"
+        return [
+            race(model, [peer + peer_flags for peer in peers], f"--workloads {workload} {flags}")
+            for peers, workload in (([*repacked, mainline], "greedy"), (reading, "prefill"))
+        ]
 
     return {
         "peers": [
@@ -81,14 +87,9 @@ def _against_peers(inputs: Inputs) -> Figures:
             for model in other_files
             for peers, workload in ((drafting, "greedy"), (reading, "prefill"))
         ],
-        "peers-other-families": [
-            inputs.write_random_qwen,
-            *(
-                race(model, peers, f"--workloads {workload} --mode ar --num-prompts 4 --tokens 32")
-                for model in other_families
-                for peers, workload in (([*repacked, mainline], "greedy"), (reading, "prefill"))
-            ),
-        ],
+        "peers-smollm3": without_drafts(inputs.gguf("Q4_K_M", OTHER_TOKENIZER)),
+        "peers-experts": without_drafts(inputs.gguf("Q4_0", EXPERTS)),
+        "peers-delta-net": [inputs.write_random_qwen, *without_drafts(inputs.random_qwen, " --jinja")],
         "startup": [
             f"benchmarks.startup --llama-cpp {starting} -- {q4_k_m} {flags}" for flags in ("", f"--draft {DRAFT}")
         ],
@@ -140,7 +141,7 @@ def _modes(inputs: Inputs) -> Figures:
             )
         ],
         "trained-head": [
-            f"benchmarks.train_eagle3 {head}",
+            f"benchmarks.train_eagle3 {head} --conversations 1600",
             bench(
                 DRAFT,
                 head,
@@ -191,7 +192,7 @@ def _studies(inputs: Inputs) -> Figures:
             f"{model} --acceptance 0.77 --hit-rate 0.86",
             *(
                 f"{head} {drafter} --late-share {share}"
-                for drafter in ("--drafter head --draft-ms 1:1,101:1.3", "--drafter block --draft-ms 4")
+                for drafter in ("--drafter head --draft-ms 1:1,101:1.3", "--drafter block --draft-ms 1:4.16,101:20.16")
                 for share in (1.0, 0.8, 0.6)
             ),
         ],
