@@ -1,4 +1,4 @@
-"""Regenerates every figure and plot in the docs, which takes about three hours on two cores.
+"""Regenerates every figure and plot in the docs, which takes about four hours on two cores.
 
     python -m benchmarks.figures --prompts FILES --gguf FOLDER --llama-cpp ENV --ik SERVER --release PYTHON
 
