@@ -107,7 +107,8 @@ def _modes(inputs: Inputs) -> Figures:
         others = " ".join(f"--variant {variant}" for variant in variants)
         return f"saguaro bench {target} --draft {draft} {flags} {others} {files}"
 
-    log, useless, head = map(inputs.output, ("rounds.jsonl", "useless", "head"))
+    log, useless = map(inputs.output, ("rounds.jsonl", "useless"))
+    head, head_log = map(inputs.output, ("head", "head-rounds.jsonl"))
     return {
         "ssd": [
             bench(TARGET, DRAFT, f"--lookahead 3 --num-prompts 6 --max-tokens 48 --round-log {log}"),
@@ -141,17 +142,18 @@ def _modes(inputs: Inputs) -> Figures:
             )
         ],
         "trained-head": [
-            f"benchmarks.train_eagle3 {head} --conversations 1600",
+            f"benchmarks.train_eagle3 {head}",
             bench(
                 DRAFT,
                 head,
-                "--num-prompts 24 --max-tokens 96 --modes ar,auto",
+                f"--num-prompts 24 --max-tokens 96 --modes ar,auto --round-log {head_log}",
                 *(f"draft=ngram,mode=sd,lookahead={lookahead}" for lookahead in (4, 12)),
                 "mode=sd,lookahead=4",
                 "mode=sd,lookahead=4,tree_nodes=15",
                 "mode=ssd,lookahead=4,cache_budget=8",
                 prompts=inputs.prompts[-2:],
             ),
+            f"saguaro plan --run {head_log}",
         ],
     }
 
