@@ -3,14 +3,12 @@
 import pytest
 
 from saguaro import SamplingParams
+from tests.cuda.marks import slow_if_interpreted
 from tests.heads.oracles import HEADS
 from tests.heads.test_logits import TOLERANCE, errors, spied
 
-# The interpreter takes half a minute over the deeper targets of these two.
-DEEP = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("eagle3", "dflash 2")]
 
-
-@pytest.mark.parametrize("kind", ["mtp", "assistant, clustered", *DEEP])
+@pytest.mark.parametrize("kind", ["mtp", *map(slow_if_interpreted, ["assistant, clustered", "eagle3", "dflash 2"])])
 def test_a_heads_logits(backend, device, kind, tmp_path):
     make, options = HEADS[kind]
     oracle, params = make(tmp_path, **options), SamplingParams(temperature=0, max_tokens=7)

@@ -15,10 +15,12 @@ from saguaro.sampling.state import Rules
 from saguaro.speculation.messages import Ask, DraftParams, Open
 from saguaro.theory.trees import Shape
 from tests import tiny
+from tests.cuda.marks import slow_if_interpreted
 from tests.families.cases import model_of
 
 SAMPLING = {"top_k": 9, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "logit_bias": {3: 1.0}}
 RULES = [Rules(key=1, temperature=1.0, frequency_penalty=2.0, **SAMPLING), Rules(key=2)]
+FREE_TREE = Shape.tree(3, 2, fixed_depth=False, fixed_size=False)
 
 
 class Waits(TorchFunctionMode):
@@ -80,7 +82,7 @@ def asks_after(forest, hits):
     return asks
 
 
-@pytest.mark.parametrize("case", [None, *(pytest.param(case, marks=pytest.mark.slow) for case in ("lfm2", "gemma3"))])
+@pytest.mark.parametrize("case", [None, slow_if_interpreted("lfm2"), slow_if_interpreted("gemma3")])
 def test_a_rollout_guesses_what_single_steps_would(backend, small, case, tmp_path):
     """The short convolution reads a second set of slots, and a window's pass is no graph."""
     folder = tiny.save(model_of(case), tmp_path) if case else small
@@ -98,7 +100,7 @@ def test_a_rollout_guesses_what_single_steps_would(backend, small, case, tmp_pat
     assert speculator.poll().held_pages == 0
 
 
-@pytest.mark.parametrize("tree_nodes", [None, 4])
+@pytest.mark.parametrize("tree_nodes", [None, slow_if_interpreted(4)])
 def test_in_turns_the_host_waits_once_on_each_side(backend, small, device, tree_nodes):
     params = SamplingParams(seed=1, max_tokens=6, min_tokens=5, **SAMPLING)
     options = {"backend": "triton", "device": device, "draft_device": device, "kv_cache_tokens": 256}
@@ -119,7 +121,7 @@ def test_in_turns_the_host_waits_once_on_each_side(backend, small, device, tree_
         assert result.stats.accepted_tokens == result.stats.drafted_tokens
 
 
-@pytest.mark.parametrize("shape", [Shape.chain(2), Shape.tree(3, 2, fixed_depth=False, fixed_size=False)])
+@pytest.mark.parametrize("shape", [Shape.chain(2), slow_if_interpreted(FREE_TREE)])
 def test_ahead_the_host_waits_once_however_slow_the_device(backend, small, monkeypatch, shape):
     monkeypatch.setattr(Marker, "is_passed", lambda marker: False)
     speculator = ahead(small, backend, shape, budget=1)

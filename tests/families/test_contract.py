@@ -138,7 +138,7 @@ def test_two_ranks_give_the_logits_of_one(case, folder_of, tmp_path):
         torch.testing.assert_close(sharded_logits(path, 2, TEXT[:40]), expected, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", ["qwen3.5 moe", "gemma4 small"])
+@pytest.mark.parametrize("case", ["qwen3.5 moe", pytest.param("gemma4 small", marks=pytest.mark.slow)])
 def test_with_a_speculator_process_and_two_ranks(case, folder_of):
     with LLM(folder_of(case)) as llm:
         expected = tiny.ids(llm.generate(PROMPTS, PARAMS))

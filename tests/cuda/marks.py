@@ -1,0 +1,9 @@
+import os
+
+import pytest
+
+
+def slow_if_interpreted(case):
+    """A case that takes long under Triton's interpreter only, so that the checks on a real GPU keep it."""
+    is_interpreted = os.environ["SAGUARO_TEST_DEVICE"] == "cpu"
+    return pytest.param(case, marks=[pytest.mark.slow] if is_interpreted else [])
