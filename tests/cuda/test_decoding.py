@@ -6,6 +6,7 @@ import torch
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.ops.reference import TorchBackend
 from tests import tiny
+from tests.cuda.marks import slow_if_interpreted
 from tests.families.cases import USUAL, model_of
 
 PROMPTS = [[1, 2, 3], [9, 8]]
@@ -15,7 +16,7 @@ PARAMS = [
 ]
 
 
-@pytest.mark.parametrize("mode", ["ar", "sd", "ssd"])
+@pytest.mark.parametrize("mode", ["ar", slow_if_interpreted("sd"), "ssd"])
 def test_every_mode_gives_the_cpus_tokens(backend, small, device, mode):
     with LLM(small, device="cpu") as llm:
         expected = llm.generate(PROMPTS, PARAMS)

@@ -121,7 +121,7 @@ def test_in_turns_the_host_waits_once_on_each_side(backend, small, device, tree_
         assert result.stats.accepted_tokens == result.stats.drafted_tokens
 
 
-@pytest.mark.parametrize("shape", [Shape.chain(2), slow_if_interpreted(FREE_TREE)])
+@pytest.mark.parametrize("shape", [slow_if_interpreted(Shape.chain(2)), slow_if_interpreted(FREE_TREE)])
 def test_ahead_the_host_waits_once_however_slow_the_device(backend, small, monkeypatch, shape):
     monkeypatch.setattr(Marker, "is_passed", lambda marker: False)
     speculator = ahead(small, backend, shape, budget=1)

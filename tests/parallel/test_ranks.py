@@ -49,7 +49,8 @@ def torchrun(stack, hosts, folder, ranks, *arguments):
     return started
 
 
-@pytest.mark.parametrize(("mode", "ranks"), [("ssd", 2), pytest.param("sd", 4, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "ranks"), [("ssd", 2), ("sd", 4)])
 def test_across_two_hosts_under_torchrun(target, draft, tmp_path, mode, ranks):
     with two_hosts() as hosts, ExitStack() as stack:
         started = torchrun(stack, hosts, tmp_path, ranks, "tests.parallel.job", target, draft, mode, ranks)

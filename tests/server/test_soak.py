@@ -159,7 +159,7 @@ async def ask(http, rng, case):
     return None
 
 
-@pytest.fixture(params=["dense", "delta-net"])
+@pytest.fixture(params=[pytest.param("dense", marks=pytest.mark.slow), "delta-net"])
 def pair(request, oracle, tmp_path):
     """A target and its draft."""
     model = oracle if request.param == "dense" else model_of("qwen3.5, odd")
