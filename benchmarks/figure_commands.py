@@ -142,7 +142,7 @@ def _modes(inputs: Inputs) -> Figures:
             )
         ],
         "trained-head": [
-            f"benchmarks.train_eagle3 {head}",
+            f"benchmarks.train_eagle3 {head} --conversations 800",
             bench(
                 DRAFT,
                 head,
