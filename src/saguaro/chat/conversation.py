@@ -36,7 +36,10 @@ def _message(message: Json, index: int) -> Message:
     # Some templates take the mere presence of a key for a tool call.
     plain = {key: value for key, value in message.items() if value not in (None, [])}
     plain["role"] = _RENAMED.get(role, role)
-    plain["content"] = _text(message.get("content"), index)
+    content = message.get("content")
+    if plain["role"] == "tool" and isinstance(content, list):
+        content = [_readable(part) for part in content]
+    plain["content"] = _text(content, index)
     if reasoning := next((plain[key] for key in REASONING_KEYS if plain.get(key)), None):
         plain = with_reasoning(plain, _text(reasoning, index))
     if "tool_calls" in plain:
@@ -54,6 +57,17 @@ def _text(content: Json, index: int) -> str:
     if not all(isinstance(text, str) for text in texts):
         raise PromptError(f"message {index}: content must be text, or a list of text parts")
     return "\n".join(map(str, texts))
+
+
+def _readable(part: Json) -> Json:
+    """A part of a tool's result, or a note in its place. Clients resend a result, so a refusal would end the session."""
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if not isinstance(kind, str) or kind == "text" or isinstance(part.get("text"), str):
+        return part
+    if isinstance(part.get("tool_name"), str):
+        return {"text": f"[A reference to the tool {part['tool_name']}]"}
+    what = kind.removeprefix("input_").removesuffix("_url")
+    return {"text": f"[The {what:.40} here is left out: this model reads only text]"}
 
 
 def _tool_call(call: Json, index: int) -> JsonObject:
