@@ -36,6 +36,7 @@ class DraftSequence:
     tokens: list[int]  # the verified ones
     sampler: Sampler
     shape: Shape
+    salt: bytes  # of the prefix cache
     table: PageTable | None = None  # a draft model's KV
     text: str = ""  # the n-gram drafter's form of the first tokens, a character for each
     proposal: Proposal = field(default_factory=Proposal)  # the one that the target is verifying

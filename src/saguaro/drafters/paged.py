@@ -37,7 +37,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         self._scratch = PageTable(runner.pool)
 
     def open(self, sequence: DraftSequence) -> None:
-        sequence.table = self._runner.pool.table()
+        sequence.table = self._runner.pool.table(sequence.salt)
         sequence.table.share_prefix(self._prefix_key(sequence))
 
     def close(self, forest: Forest, sequence: DraftSequence) -> None:

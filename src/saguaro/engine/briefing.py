@@ -15,7 +15,8 @@ def due_openings(unopened: Many[Sequence]) -> Iterator[tuple[Sequence, Open]]:
     left = MOST_ENTRIES
     for index, sequence in enumerate(unopened):
         rules = sequence.sampler.rules
-        entries = len(sequence.tokens) + len(rules.logit_bias) + len(rules.end_ids) + len(rules.grammar or "")
+        parts = (sequence.tokens, rules.logit_bias, rules.end_ids, rules.suppressed_ids, rules.grammar or "")
+        entries = sum(map(len, parts))
         if index == 0:
             # The oldest goes whatever its size, and always leaves half of the allowance to the others.
             left -= min(entries, MOST_ENTRIES // 2)
@@ -24,4 +25,4 @@ def due_openings(unopened: Many[Sequence]) -> Iterator[tuple[Sequence, Open]]:
         else:
             continue
         output = sequence.tokens[len(sequence.prompt) : sequence.reported]
-        yield sequence, Open(sequence.number, sequence.prompt, output, rules, sequence.shape)
+        yield sequence, Open(sequence.number, sequence.prompt, output, rules, sequence.shape, sequence.table.salt)

@@ -17,6 +17,7 @@ from saguaro.chat.template import Chat, ChatTemplate
 from saguaro.engine.sequence import Owner, Sequence
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.kv.pages import PagePool
+from saguaro.kv.table import NO_SALT, SALT_BYTES, salted
 from saguaro.ops.noise import derive
 from saguaro.options import is_whole
 from saguaro.request import SamplingParams
@@ -95,6 +96,8 @@ class Intake:
     defaults: SamplingParams = field(default_factory=SamplingParams)
     grammars: Grammars | None = None
     allow_control_tokens: bool = False
+    suppressed_ids: frozenset[int] = frozenset()  # the checkpoint says that these are never generated
+    suppressed_first_ids: frozenset[int] = frozenset()  # and these never as the first token
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def requests(self, prompts: Many[Prompt], params: Many[SamplingParams]) -> list[Request]:
@@ -124,6 +127,7 @@ class Intake:
         seed = secrets.randbits(63) if params.seed is None else params.seed
         decode = self._decoder(task, params)
         sampler, owner = Sampler(self._rules(task, params), tokens), Owner()
+        salt = _salt(params)
         if self.grammars and task.grammar is not None:
             self.grammars.check(task.grammar)
         sequences = [
@@ -134,7 +138,7 @@ class Intake:
                 sampler.with_key(derive(derive(seed, 0), sample)),
                 max_length,
                 self._shape(params.lookahead),
-                self.pool.table(),
+                self.pool.table(salt),
                 self.tokenizer,
                 _transcript(task, params, decode),
                 owner,
@@ -232,8 +236,18 @@ class Intake:
             logit_bias=dict.fromkeys(task.banned_ids, _BANNED) | dict(params.logit_bias or {}),
             end_ids=tuple(sorted(end_ids)),
             first_end=len(task.tokens) + params.min_tokens,
+            suppressed_ids=tuple(sorted(self.suppressed_ids)),
+            suppressed_first_ids=tuple(sorted(self.suppressed_first_ids)),
             grammar=task.grammar,
         )
+
+
+def _salt(params: SamplingParams) -> bytes:
+    if not params.cache_prompt:
+        return secrets.token_bytes(SALT_BYTES)  # which no other request has
+    if params.cache_salt is None:
+        return NO_SALT
+    return salted(NO_SALT, params.cache_salt.encode(errors="surrogatepass"))
 
 
 def _transcript(task: _Task, params: SamplingParams, decode: Decode) -> Transcript:

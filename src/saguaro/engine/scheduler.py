@@ -178,7 +178,7 @@ class Scheduler:
         # Another's last token does not count, since it may have to wait for a grammar.
         readers = (other for other in self.running if not other.is_decoding and other.table.length + 1 < end)
         prefix = sequence.tokens[:end]
-        return any(other.tokens[:end] == prefix for other in readers)
+        return any(other.table.salt == sequence.table.salt and other.tokens[:end] == prefix for other in readers)
 
 
 def _share_prefix(sequence: Sequence) -> None:

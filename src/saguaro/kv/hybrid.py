@@ -20,7 +20,7 @@ from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import POSITION, SETTLED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes, Fold
 from saguaro.kv.pages import PagePool, Seating
-from saguaro.kv.table import PageTable
+from saguaro.kv.table import NO_SALT, PageTable
 
 # A later prompt may lack the end of this one, so resume points are made these many tokens before it, the most useful
 # first. The next turn drops the template's last tokens, such as an opening <think>. A new conversation drops the
@@ -56,8 +56,8 @@ class HybridPool(PagePool):
         self._kept: set[int] = set()  # pages that lie in a resume point's window
         self._unread: OrderedDict[int, None] = OrderedDict()  # the kept pages with no reader, oldest first
 
-    def table(self) -> "HybridTable":
-        return HybridTable(self)
+    def table(self, salt: bytes = NO_SALT) -> "HybridTable":
+        return HybridTable(self, salt)
 
     def locate(self, batch: Batch) -> Batch:
         written = batch.rows if self.seating.window else batch.rows[batch.rows[:, POSITION] >= batch.rows[:, SETTLED]]
@@ -133,8 +133,8 @@ class HybridPool(PagePool):
 class HybridTable(PageTable):
     _pool: HybridPool
 
-    def __init__(self, pool: HybridPool) -> None:
-        super().__init__(pool)
+    def __init__(self, pool: HybridPool, salt: bytes) -> None:
+        super().__init__(pool, salt)
         self._seating = pool.seating
         self._is_seated = False
         self._folded = 0  # positions that the state holds

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import Batch
 from saguaro.kv.changes import Changes
-from saguaro.kv.table import EMPTY_PREFIX, PageTable
+from saguaro.kv.table import NO_SALT, PageTable, PrefixName
 
 PAGE_SIZE = 16
 
 # A full page's contents: the name of the prefix before it, and its own tokens. Names are never
 # reused and keys are compared whole, so a match is exact.
-_Key = tuple[int, tuple[int, ...]]
+_Key = tuple[PrefixName, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class PagePool:
         self._references: dict[int, int] = {}
         self._index: dict[_Key, tuple[int, int]] = {}  # to the page, and the prefix's name with it
         self._keys: dict[int, _Key] = {}
-        self._names = itertools.count(EMPTY_PREFIX + 1)
+        self._names = itertools.count()
 
     @property
     def free_pages(self) -> int:
@@ -85,9 +85,9 @@ class PagePool:
     def caches_prefixes(self) -> bool:
         return self._idle_limit is not None
 
-    def table(self) -> PageTable:
+    def table(self, salt: bytes = NO_SALT) -> PageTable:
         """For a new sequence."""
-        return PageTable(self)
+        return PageTable(self, salt)
 
     def locate(self, batch: Batch) -> Batch:
         """The batch, with wherever else its rows lie in this pool."""
@@ -128,7 +128,7 @@ class PagePool:
                 else:
                     self._empty(page)
 
-    def acquire(self, prefix: int, tokens: Sequence[int]) -> tuple[int, int] | None:
+    def acquire(self, prefix: PrefixName, tokens: Sequence[int]) -> tuple[int, int] | None:
         """Takes a reference to the page that holds `tokens` after `prefix`; gives it and the new name."""
         found = self._index.get((prefix, tuple(tokens)))
         if found is not None:
@@ -137,7 +137,7 @@ class PagePool:
             self._references[page] = self._references.get(page, 0) + 1
         return found
 
-    def publish(self, prefix: int, tokens: Sequence[int], page: int) -> int:
+    def publish(self, prefix: PrefixName, tokens: Sequence[int], page: int) -> int:
         """Indexes a page that will not change again, and returns the name of the prefix it ends."""
         key = (prefix, tuple(tokens))
         if key not in self._index:

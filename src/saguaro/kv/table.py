@@ -1,5 +1,6 @@
 """One sequence's cache. A round takes a `span` from it, runs that, and then has it `advance` and `publish`."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,19 +10,31 @@ from saguaro.kv.changes import Changes
 if TYPE_CHECKING:
     from saguaro.kv.pages import PagePool
 
-# The name of the prefix with no tokens.
-EMPTY_PREFIX = 0
+# The name of a prefix in the pool's index. The empty prefix is named by a salt, and each longer one by a number.
+# So two sequences share pages only if their salts are equal.
+PrefixName = bytes | int
+NO_SALT = b""
+SALT_BYTES = 32
+
+
+def salted(salt: bytes, part: bytes) -> bytes:
+    """Adds to a salt something beside the tokens that sequences must have in common to share pages.
+
+    That is a request's `cache_salt`, and anything that changes the keys and values, such as an adapter.
+    """
+    return hashlib.blake2b(part, key=salt, digest_size=SALT_BYTES).digest()
 
 
 class PageTable:
-    def __init__(self, pool: "PagePool") -> None:
+    def __init__(self, pool: "PagePool", salt: bytes = NO_SALT) -> None:
         self._pool = pool
+        self.salt = salt
         self.pages: list[int] = []
         self.length = 0  # leading positions that hold the KV of verified tokens
         self.matched = 0  # leading tokens that had pages in the prefix cache when it started
         self.state = 0  # in recurrent layers
         self._indexed = 0  # leading pages that are known to the prefix index
-        self._prefix = EMPTY_PREFIX
+        self._prefix: PrefixName = salt
 
     @property
     def capacity(self) -> int:
@@ -80,20 +93,20 @@ class PageTable:
         """Takes the cached pages, and returns the name of the prefix that each ends."""
         assert not self.pages
         size = self._pool.page_size
-        names = [EMPTY_PREFIX]
+        names: list[int] = []
         for end in range(size, len(tokens), size):
-            found = self._pool.acquire(names[-1], tokens[end - size : end])
+            found = self._pool.acquire(names[-1] if names else self.salt, tokens[end - size : end])
             if found is None:
                 break
             page, name = found
             self.pages.append(page)
             names.append(name)
         self.matched = self.capacity
-        return names[1:]
+        return names
 
     def _start_after(self, names: list[int]) -> None:
         self._indexed = len(names)
-        self._prefix = names[-1] if names else EMPTY_PREFIX
+        self._prefix = names[-1] if names else self.salt
         self.length = len(names) * self._pool.page_size
 
     def _moves(self, slots: Sequence[int]) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Amounts that are added to some tokens' logits."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +19,14 @@ class Bias:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+
+class Ban(Bias):
+    """Rules out some tokens at every position before `until`."""
+
+    def __init__(self, tokens: Sequence[int], until: int) -> None:
+        super().__init__(dict.fromkeys(tokens, -math.inf))
+        self.until = until if tokens else 0
 
 
 def add_biases(backend: Backend, logits: Logits, owners: Ints, by_owner: Sequence[Bias]) -> None:

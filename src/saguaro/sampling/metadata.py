@@ -13,7 +13,7 @@ from saguaro.arrays import Ints
 from saguaro.kv.trees import lineage
 from saguaro.ops.backend import NO_FILTER, Backend, Draws, Filter, Logits, Paths, Penalties
 from saguaro.ops.noise import derive_each
-from saguaro.sampling.bias import add_biases
+from saguaro.sampling.bias import Ban, add_biases
 from saguaro.sampling.state import Rules, Sampler, Stream
 
 
@@ -53,12 +53,17 @@ def process_logits(backend: Backend, logits: Logits, metadata: SamplingMetadata)
         backend.penalize(logits, _penalties(metadata))
     if any(sampler.parsed is not None for sampler in metadata.samplers):
         _follow_grammars(backend, logits, metadata)
-    # Under min_tokens, this many more tokens must come before an end.
-    lacking = [sampler.rules.first_end - sampler.position for sampler in metadata.samplers]
-    if max(lacking) > 0:
-        early = np.where(metadata.depths < np.array(lacking)[metadata.owners], metadata.owners, -1)
-        add_biases(backend, logits, early, [sampler.ban_on_ends for sampler in metadata.samplers])
+    _apply_bans(backend, logits, metadata, [sampler.ban_on_ends for sampler in metadata.samplers])
+    _apply_bans(backend, logits, metadata, [sampler.ban_at_start for sampler in metadata.samplers])
     return _draws(backend, logits, metadata)
+
+
+def _apply_bans(backend: Backend, logits: Logits, metadata: SamplingMetadata, bans: Sequence[Ban]) -> None:
+    """`bans` has one for each sampler."""
+    tokens_left = [ban.until - sampler.position for ban, sampler in zip(bans, metadata.samplers, strict=True)]
+    if max(tokens_left) > 0:
+        is_banned = metadata.depths < np.array(tokens_left)[metadata.owners]
+        add_biases(backend, logits, np.where(is_banned, metadata.owners, -1), bans)
 
 
 def _follow_grammars(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> None:

@@ -10,7 +10,7 @@ from functools import cached_property
 import msgspec
 
 from saguaro.ops.noise import derive
-from saguaro.sampling.bias import Bias
+from saguaro.sampling.bias import Ban, Bias
 from saguaro.sampling.prefix import Prefix
 
 
@@ -36,6 +36,8 @@ class Rules(msgspec.Struct, frozen=True):
     logit_bias: dict[int, float] = {}
     end_ids: tuple[int, ...] = ()
     first_end: int = 0  # end_ids are banned before this position
+    suppressed_ids: tuple[int, ...] = ()  # these are never generated
+    suppressed_first_ids: tuple[int, ...] = ()  # and these never as the first token
     grammar: str | None = None  # in Lark's syntax
 
     @property
@@ -74,9 +76,10 @@ class Sampler:
         self.rules = rules
         self.position = len(prompt)  # of the next token
         self.parsed = parsed
-        self.bias = Bias(rules.logit_bias)
+        self.bias = Bias(rules.logit_bias | dict.fromkeys(rules.suppressed_ids, -math.inf))
         self.end_ids = frozenset(rules.end_ids)
-        self.ban_on_ends = Bias(dict.fromkeys(rules.end_ids, -math.inf))
+        self.ban_on_ends = Ban(rules.end_ids, until=rules.first_end)
+        self.ban_at_start = Ban(rules.suppressed_first_ids, until=len(prompt) + 1)
         self._prompt = prompt
 
     @cached_property

@@ -9,6 +9,7 @@ These classes are also the protocol between hosts, which has their tags and thei
 import msgspec
 
 from saguaro.drafters.proposal import Proposal
+from saguaro.kv.table import NO_SALT
 from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.sampling.state import Rules
 from saguaro.theory.forecast import Rates
@@ -24,6 +25,7 @@ class Open(msgspec.Struct, tag=True):
     output: list[int]
     rules: Rules
     shape: Shape
+    salt: bytes = NO_SALT  # of the prefix cache
 
 
 class Close(msgspec.Struct, tag=True):

@@ -87,7 +87,7 @@ class Proposer:
         shape = message.shape
         if not (self.grows_trees or shape.fixed_size):
             shape = Shape.chain(shape.depth, fixed=False)
-        sequence = DraftSequence(message.prompt + message.output, sampler, shape)
+        sequence = DraftSequence(message.prompt + message.output, sampler, shape, message.salt)
         self._owners[message.sequence] = len(self._owners)
         self.forest.open(sequence)
         self._review_lanes()

@@ -8,6 +8,7 @@ import msgspec
 
 from saguaro.drafters.proposal import Proposal
 from saguaro.errors import OptionError, SpeculatorError
+from saguaro.kv.table import SALT_BYTES
 from saguaro.models.taps import HALF_BYTES, Taps
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
@@ -30,7 +31,7 @@ from saguaro.text.vocabulary import Vocabulary
 from saguaro.theory.search import MOST_BUDGET, Freedom
 
 # Raise it with any change to Hello or to speculation/messages.py.
-VERSION = 3
+VERSION = 4
 _MOST_TOKENS = 1 << 20  # in a vocabulary, and in a sequence
 _MOST_SEQUENCES, _MOST_ROWS = 4096, 1 << 16
 _LONGEST_STEP_S = 60.0
@@ -201,6 +202,7 @@ class SpeculatorEnd:
         _require(bool(message.prompt) and _are_tokens(tokens, self._vocab), "an impossible prompt")
         shape = message.shape
         _require(0 <= shape.depth <= MAX_LOOKAHEAD and 0 <= shape.nodes <= MAX_TREE_NODES, "an impossible shape")
+        _require(len(message.salt) <= SALT_BYTES, "an impossible salt")
         _check_rules(message.rules)
         self._sent[message.sequence], self._lengths[message.sequence] = Proposal(), len(tokens)
 
@@ -243,6 +245,7 @@ def _check_rules(rules: Rules) -> None:
         SamplingParams(**shared, seed=rules.key, stop_token_ids=rules.end_ids)
     except OptionError as error:
         raise SpeculatorError(f"protocol error: {error}") from None
-    _require(_are_tokens([*rules.logit_bias, *rules.end_ids], _MOST_TOKENS), "an impossible token in the rules")
+    named = [*rules.logit_bias, *rules.end_ids, *rules.suppressed_ids, *rules.suppressed_first_ids]
+    _require(_are_tokens(named, _MOST_TOKENS), "an impossible token in the rules")
     _require(rules.key >= 0 and 0 <= rules.first_end <= 2 * _MOST_TOKENS, "an impossible key or length")
     _require(not 0 < rules.temperature < 1e-6, "an impossible temperature")
