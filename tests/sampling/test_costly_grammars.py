@@ -15,7 +15,7 @@ from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.guide import Guide
 from saguaro.sampling.lane import Lane
 from saguaro.sampling.matcher import Matcher
-from saguaro.sampling.schemas import as_lark, enforceable
+from saguaro.sampling.schemas import as_lark
 from tests import tiny
 from tests.rig import TOKENIZER
 
@@ -57,20 +57,6 @@ def test_500_optional_properties(plain):
     assert output.text.startswith('{"') and output.finish_reason == "length"
 
 
-@pytest.mark.parametrize(("optional", "required"), [(1001, 0), (1, 2048)])
-def test_an_object_that_is_too_wide_is_refused_before_it_is_compiled(plain, matchers, optional, required):
-    names = [f"p{index}" for index in range(optional + required)]
-    wide = {"type": "object", "properties": {name: {} for name in names}, "required": names[:required]}
-    schema = {"type": "object", "properties": {"inner": {"anyOf": [wide]}}}
-    with pytest.raises(SaguaroError, match="at most 2048 properties, and at most 1000 of them may be optional"):
-        plain.generate("a", SamplingParams(structured_outputs={"json": schema}))
-    assert matchers == []
-    assert enforceable(schema) == {"type": "object"}
-
-    del wide["properties"][names[-1]]
-    assert as_lark({"json": schema}).startswith("start: %json")
-
-
 def test_min_tokens_past_the_end_of_a_grammar_does_not_blame_the_logits(plain):
     [output] = plain.generate("a", SamplingParams(min_tokens=5, structured_outputs={"choice": ["x"]}))[0].outputs
     assert output.finish_reason == "error" and "NaN" not in output.stop_reason
@@ -88,17 +74,8 @@ def test_only_so_many_verdicts_are_kept(matchers, monkeypatch):
     monkeypatch.setattr(grammar, "MOST_VERDICTS", 2)
     grammars = Grammars(TOKENIZER.as_json)
     for letter in "abbca":
-        grammars.check(f'start: "{letter}"')
+        grammars.guides(f'start: "{letter}"')
     assert len(matchers) == 4
-
-
-def test_a_tools_schema_is_held_to_the_same_limits(monkeypatch):
-    from llguidance import LLParserLimits
-
-    schema = {"type": "object", "properties": {f"p{index}": {"type": "integer"} for index in range(50)}}
-    assert "properties" in enforceable(schema)
-    monkeypatch.setattr("saguaro.sampling.schemas.limits", lambda: LLParserLimits(max_grammar_size=20))
-    assert enforceable(schema) == {"type": "object"}
 
 
 def test_only_samples_with_a_seat_have_a_parser(target, matchers):
@@ -157,7 +134,7 @@ def test_late_masks_do_not_change_the_text(self_drafted, plain, monkeypatch):
 
 def test_taking_a_token_without_the_lock_gives_the_same_masks(monkeypatch):
     def masks():
-        guide, seen = Grammars(TOKENIZER.as_json).guide(as_lark({"regex": "ab[c-e]+f"})), []
+        [guide], seen = Grammars(TOKENIZER.as_json).guides(as_lark({"regex": "ab[c-e]+f"})), []
         guide.start(Lane())
         for token in TOKENIZER.encode("abcdf", special_tokens=False):
             guide.advance(token)

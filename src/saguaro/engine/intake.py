@@ -128,8 +128,7 @@ class Intake:
         decode = self._decoder(task, params)
         sampler, owner = Sampler(self._rules(task, params), tokens), Owner()
         salt = _salt(params)
-        if self.grammars and task.grammar is not None:
-            self.grammars.check(task.grammar)
+        guides = self.grammars.guides(task.grammar, params.n) if self.grammars and task.grammar is not None else None
         sequences = [
             Sequence(
                 next(self._numbers),
@@ -142,7 +141,7 @@ class Intake:
                 self.tokenizer,
                 _transcript(task, params, decode),
                 owner,
-                self.grammars.guide(task.grammar) if self.grammars and task.grammar is not None else None,
+                guides[sample] if guides else None,
             )
             for sample in range(params.n)
         ]

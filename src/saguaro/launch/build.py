@@ -16,11 +16,13 @@ from saguaro.launch.resolve import Resolved
 from saguaro.launch.speculators import local_speculator
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.grammar import Grammars
+from saguaro.sampling.sandbox import sandbox
 from saguaro.speculation.remote import RemoteSpeculator
 
 
 def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> tuple[Engine, Intake]:
     """Whatever must be closed with the engine is put on `stack`."""
+    stack.callback(sandbox.close)
     layout, capacity = plan.layout, plan.capacity
     target = replace(resolved.target_on(layout.target.device), taps=plan.taps)
     pool = target.pool(capacity)

@@ -1,11 +1,12 @@
 """Structured output through llguidance: checks grammars, and makes their parsers."""
 
+import contextlib
 import functools
 import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from saguaro.sampling.guide import Guide
 from saguaro.sampling.lane import Lane
 from saguaro.sampling.matcher import Matcher
 from saguaro.sampling.prefix import Prefix, Walker
+from saguaro.sampling.sandbox import LARGE_BYTES, sandbox
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -22,7 +24,14 @@ _END = "<|end of grammar|>"
 # Only the verdict on a grammar is kept, under its digest: at most 2 kB each.
 MOST_VERDICTS = 1024
 # A check follows the grammar for up to this many tokens, as long as it leaves no choice.
-_REHEARSED_TOKENS = 4
+_CHECKED_TOKENS = 4
+# Each sample has a parser of its own. This is for those of one request together.
+MAX_REQUEST_BYTES = 1 << 30
+
+
+class _Verdict(NamedTuple):
+    problem: str | None
+    peak_bytes: int  # of compiling it
 
 
 class Grammars:
@@ -31,44 +40,58 @@ class Grammars:
     def __init__(self, tokenizer_json: Callable[[], str]) -> None:
         self._read_tokenizer = functools.cache(lambda: _for_llguidance(tokenizer_json()))
         self._reading = threading.Lock()
-        self._problems: OrderedDict[bytes, str | None] = OrderedDict()
+        self._compiling_large = threading.Lock()
+        self._verdicts: OrderedDict[bytes, _Verdict] = OrderedDict()
 
-    def check(self, lark: str) -> None:
-        """Refuses a grammar with which every sample would fail."""
+    def guides(self, lark: str, samples: int = 1) -> list[Guide]:
+        """For the target, one for each sample. It refuses a grammar with which every sample would fail."""
         digest = hashlib.sha256(lark.encode(errors="surrogatepass")).digest()
-        try:
-            problem = self._problems[digest]
-        except KeyError:
-            problem = self._problems[digest] = self._rehearse(lark)
-            if len(self._problems) > MOST_VERDICTS:
-                self._problems.popitem(last=False)
-        if problem is not None:
-            raise OptionError(f"the schema or grammar cannot be used: {problem}")
-
-    def guide(self, lark: str) -> Guide:
-        """For the target."""
-        return Guide(self._compiler(lark))
+        verdict = self._verdicts.get(digest)
+        if verdict is None:
+            verdict = self._verdicts[digest] = self._check(lark)
+            if len(self._verdicts) > MOST_VERDICTS:
+                self._verdicts.popitem(last=False)
+        if verdict.problem is not None:
+            raise OptionError(f"the schema or grammar cannot be used: {verdict.problem}")
+        if samples * verdict.peak_bytes > MAX_REQUEST_BYTES:
+            raise OptionError(
+                f"the schema or grammar takes {verdict.peak_bytes >> 20} MiB for each sample, "
+                f"so n can be at most {MAX_REQUEST_BYTES // verdict.peak_bytes}"
+            )
+        return [Guide(functools.partial(self._compile, lark, verdict.peak_bytes)) for _ in range(samples)]
 
     def start(self, lark: str, lane: Lane | None = None) -> Prefix:
-        """For a draft."""
-        return Prefix(Walker(self._compiler(lark), lane))
+        """For a draft. The grammar must have passed a sandbox. Its size is unknown here, so it counts as large."""
+        self._tokenizer()
+        return Prefix(Walker(functools.partial(self._compile, lark, LARGE_BYTES), lane))
 
-    def _compiler(self, lark: str) -> Callable[[], Matcher]:
+    def _tokenizer(self) -> "LLTokenizer":
         with self._reading:
-            return functools.partial(Matcher, self._read_tokenizer(), lark)
+            return self._read_tokenizer()
 
-    def _rehearse(self, lark: str) -> str | None:
-        try:
-            matcher = self._compiler(lark)()
-        except UnicodeError as error:
-            return str(error)
-        for _ in range(_REHEARSED_TOKENS):
-            mask = matcher.mask()
-            tokens = np.flatnonzero(mask.allowed(mask.size, ()))
-            if mask.may_end or len(tokens) != 1:
-                break
-            matcher.take(int(tokens[0]))
-        return matcher.failure
+    def _compile(self, lark: str, peak_bytes: int) -> Matcher:
+        """Large grammars take turns, so that the memory of compiling them does not add up."""
+        with self._compiling_large if peak_bytes >= LARGE_BYTES else contextlib.nullcontext():
+            return Matcher(self._tokenizer(), lark)
+
+    def _check(self, lark: str) -> _Verdict:
+        # The sandbox's child starts while the first grammar has the vocabulary indexed.
+        sandbox.warm_up()
+        self._tokenizer()
+        peak_bytes = sandbox.run("compile", lark).peak_bytes
+        problem = Lane().submit(lambda: _first_failure(self._compile(lark, peak_bytes))).result()
+        return _Verdict(problem, peak_bytes)
+
+
+def _first_failure(matcher: Matcher) -> str | None:
+    """Follows a grammar until it offers a choice, since some limits are reached only with the real vocabulary."""
+    for _ in range(_CHECKED_TOKENS):
+        mask = matcher.mask()
+        tokens = np.flatnonzero(mask.allowed(mask.size, ()))
+        if mask.may_end or len(tokens) != 1:
+            break
+        matcher.take(int(tokens[0]))
+    return matcher.failure
 
 
 def _for_llguidance(tokenizer_json: str) -> "LLTokenizer":

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from saguaro.sampling.sandbox import STACK_BYTES
+
 # The longest single wait.
 PATIENCE_S = 0.05
 # The part of the time that waiting for one lane may take: beside other requests, and without any.
@@ -19,6 +21,10 @@ _SLOW_S = 0.02
 _SLOW_NICENESS = 10
 # A thread that has had nothing to do for this long ends. The next task starts another.
 _IDLE_S = 0.1
+
+# Whatever has compiled in the sandbox's stack has room to spare in a lane's.
+_STACK_BYTES = 2 * STACK_BYTES
+_setting_stack_size = threading.Lock()
 
 _Result = TypeVar("_Result")
 
@@ -41,8 +47,7 @@ class Lane:
         with self._lock:
             self._tasks.put((task, future))
             if not self._has_thread:
-                # Python must wait for it at exit: a daemon thread that returns from llguidance then would crash.
-                threading.Thread(target=self._run, name="grammar", daemon=False).start()
+                _start_thread(self._run)
                 self._has_thread = True
         return future
 
@@ -98,6 +103,16 @@ class Lane:
         if self._last_cost_s > _SLOW_S and not self.is_alone:
             _give_way()
         future.set_result(result)
+
+
+def _start_thread(run: Callable[[], None]) -> None:
+    with _setting_stack_size:
+        usual_bytes = threading.stack_size(_STACK_BYTES)
+        try:
+            # Python must wait for it at exit: a daemon thread that returns from llguidance then would crash.
+            threading.Thread(target=run, name="grammar", daemon=False).start()
+        finally:
+            threading.stack_size(usual_bytes)
 
 
 def _give_way() -> None:

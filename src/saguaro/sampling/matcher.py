@@ -4,31 +4,19 @@ Its lexer is built as the text goes on, and counts its work against the limits. 
 would share that lexer, with its memory, its lock and its errors. So each matcher is compiled afresh.
 """
 
-import functools
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from saguaro.sampling.parser_limits import limits, reason_of
+
 if TYPE_CHECKING:
-    from llguidance import LLParserLimits, LLTokenizer
+    from llguidance import LLTokenizer
 
 # Taking a token holds Python's lock. After a mask that took this long, it goes a slower way that does not.
 _SLOW_MASK_S = 0.005
-
-
-@functools.cache
-def limits() -> "LLParserLimits":
-    from llguidance import LLParserLimits
-
-    return LLParserLimits(
-        max_items_in_row=20_000,  # an optional property takes four, and a choice one
-        initial_lexer_fuel=250_000,  # about 50 MB of lexer before the first token
-        step_lexer_fuel=200_000,
-        max_lexer_states=250_000,  # a string with a maxLength takes five for each character
-        verbose_errors=False,
-    )
 
 
 class Mask(NamedTuple):
@@ -50,7 +38,10 @@ class Mask(NamedTuple):
 
 
 class Matcher:
-    """Compiling and `mask` let other Python threads run meanwhile."""
+    """Compiling and `mask` let other Python threads run meanwhile.
+
+    Its grammar must have passed the sandbox, and it needs the large stack of a lane.
+    """
 
     def __init__(self, tokenizer: "LLTokenizer", lark: str) -> None:
         from llguidance import LLMatcher
@@ -63,10 +54,7 @@ class Matcher:
     @property
     def failure(self) -> str | None:
         """Why the parser cannot go on, if it cannot. It never recovers from that."""
-        if not self._inner.is_error():
-            return None
-        reason = self._inner.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
-        return f"{reason:.500}"
+        return reason_of(self._inner.get_error()) if self._inner.is_error() else None
 
     def mask(self) -> Mask:
         start_s = time.thread_time()

@@ -12,6 +12,7 @@ from saguaro.kv.table import SALT_BYTES
 from saguaro.models.taps import HALF_BYTES, Taps
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
+from saguaro.sampling.sandbox import sandbox
 from saguaro.sampling.state import Rules
 from saguaro.speculation.channel import Channel, ChannelClosed, WorkerChannel
 from saguaro.speculation.messages import (
@@ -243,6 +244,8 @@ def _check_rules(rules: Rules) -> None:
     shared = {name: getattr(rules, name) for name in rules.__struct_fields__ if hasattr(SamplingParams, name)}
     try:
         SamplingParams(**shared, seed=rules.key, stop_token_ids=rules.end_ids)
+        if rules.grammar is not None:
+            sandbox.run("compile", rules.grammar)
     except OptionError as error:
         raise SpeculatorError(f"protocol error: {error}") from None
     named = [*rules.logit_bias, *rules.end_ids, *rules.suppressed_ids, *rules.suppressed_first_ids]
