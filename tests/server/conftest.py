@@ -12,7 +12,9 @@ from saguaro.launch.assembly import assemble
 from saguaro.server import run
 from saguaro.server.service import ServerSettings
 from tests import tiny
+from tests.chat import templates
 from tests.processes import wait_for
+from tests.server.protocols import PROTOCOLS
 
 
 class Served:
@@ -77,3 +79,34 @@ def client(served):
 def says(served, monkeypatch):
     """Makes the model's next answers this text."""
     return lambda text: tiny.recite(served.parts, text, monkeypatch)
+
+
+@pytest.fixture(params=PROTOCOLS)
+def protocol(request, served):
+    return request.param(served.url)
+
+
+@pytest.fixture
+def prompts(served, monkeypatch):
+    """The texts that the model is given, under a template with tools and reasoning."""
+    tokenizer, seen = served.parts.intake.tokenizer, []
+    monkeypatch.setattr(tokenizer.wrapped, "chat_template", templates.HERMES)
+    add = served.parts.engine.add
+    monkeypatch.setattr(served.parts.engine, "add", lambda one: (seen.append(tokenizer.decode(one.prompt)), add(one)))
+    return seen
+
+
+@pytest.fixture
+def rendered(served, monkeypatch):
+    """Gives the prompt that a request to a route that counts tokens comes to, however long it is."""
+    tokenizer, template, seen = served.parts.intake.tokenizer, served.parts.intake.template, []
+    monkeypatch.setattr(tokenizer.wrapped, "chat_template", templates.HERMES)
+    render = template.render
+    monkeypatch.setattr(template, "render", lambda *given: (seen.append(render(*given)), seen[-1])[1])
+
+    def prompt(path, **body):
+        response = served.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return seen[-1].text
+
+    return prompt

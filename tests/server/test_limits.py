@@ -30,6 +30,11 @@ def calls_with_arrays():
     return [{"role": "assistant", "tool_calls": [{"id": "1", "function": function}] * 2}]
 
 
+def one_turn(role, **fields):
+    """A single message, with more of something than there may be messages."""
+    return [{"role": role} | {name: [item] * (limits.MESSAGES + 1) for name, item in fields.items()}]
+
+
 @pytest.mark.parametrize(
     ("path", "make", "cause"),
     [
@@ -45,6 +50,12 @@ def calls_with_arrays():
         (CHAT, lambda: {"tools": [LARGE_TOOL], "tool_choice": "required"}, "tools: the schema is longer"),
         (CHAT, lambda: {"messages": calls_with_arrays()}, "arguments have more than 131072 objects and arrays"),
         ("/v1/messages", lambda: {"messages": HELLO * (limits.MESSAGES + 1)}, "at most 16384"),
+        ("/v1/messages", lambda: {"messages": one_turn("user", content={"type": "tool_result"})}, "16384 messages"),
+        ("/v1/messages", lambda: {"messages": one_turn("assistant", content={"type": "tool_use"})}, "16384 calls"),
+        (CHAT, lambda: {"messages": one_turn("assistant", tool_calls=TOOL)}, "16384 calls"),
+        ("/api/chat", lambda: {"messages": one_turn("assistant", tool_calls=TOOL)}, "16384 calls"),
+        (CHAT, lambda: {"chat_template_kwargs": {"tools": [TOOL] * (limits.TOOLS + 1)}}, "more than 1024 tools"),
+        ("/v1/responses", lambda: {"input": [{"type": "mcp_call"}] * 9000, "prompt": None}, "16384 messages"),
         ("/v1/responses", lambda: {"input": HELLO * (limits.MESSAGES + 1), "prompt": None}, "at most 16384"),
         ("/api/chat", lambda: {"options": {"stop": ["x"] * 65}}, "at most 64"),
         ("/detokenize", lambda: {"tokens": [1] * (limits.TOKENIZED + 1)}, "at most 1048576"),

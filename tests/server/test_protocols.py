@@ -10,8 +10,7 @@ import pytest
 
 from saguaro import SamplingParams
 from saguaro.server import limits
-from tests.chat import templates
-from tests.server.protocols import PROTOCOLS, Messages, Ollama
+from tests.server.protocols import Messages, Ollama
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PLACE = {"type": "object", "required": ["port"], "properties": {"port": {"type": "string"}}}
@@ -20,21 +19,6 @@ CALLS = (
     '<think>\nHm.\n</think>\n\nOne moment.\n<tool_call>\n{"name": "tide", "arguments": {"port": " A\\n"}}\n</tool_call>'
 )
 CALLS += '\n<tool_call>\n{"name": "tide", "arguments": {"port": "</tool_call>"}}\n</tool_call>'
-
-
-@pytest.fixture(params=PROTOCOLS)
-def protocol(request, served):
-    return request.param(served.url)
-
-
-@pytest.fixture
-def prompts(served, monkeypatch):
-    """The texts that the model is given, under a template with tools and reasoning."""
-    tokenizer, seen = served.parts.intake.tokenizer, []
-    monkeypatch.setattr(tokenizer.wrapped, "chat_template", templates.HERMES)
-    add = served.parts.engine.add
-    monkeypatch.setattr(served.parts.engine, "add", lambda one: (seen.append(tokenizer.decode(one.prompt)), add(one)))
-    return seen
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -138,8 +122,6 @@ def test_custom_and_namespaced_tools_as_codex_sends_them(client, says, prompts):
 def test_what_needs_a_server_with_a_memory_is_refused_by_name(client):
     with pytest.raises(openai.BadRequestError, match="previous_response_id is not supported"):
         client.responses.create(model="tiny", input="Hello", previous_response_id="resp_1")
-    with pytest.raises(openai.BadRequestError, match="item_reference"):
-        client.responses.create(model="tiny", input=[{"type": "item_reference", "id": "msg_1"}])
 
 
 def test_claude_codes_habits_keep_the_prefix(served, says, prompts):

@@ -1,11 +1,10 @@
 """What the bodies of all protocols share. Null counts as absent, and unknown fields are let through."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from saguaro.server import limits
+from saguaro.server import fields, limits
 from saguaro.server.refusal import Refusal
 
 _Item = TypeVar("_Item")
@@ -20,29 +19,17 @@ Stops = Annotated[list[Stop], Field(max_length=limits.STOPS, fail_fast=True)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-# Samplers of llama.cpp and Ollama, each with the value that turns it off.
-OTHER_SAMPLERS = {
-    "mirostat": 0,
-    "typical_p": 1,
-    "tfs_z": 1,
-    "dynatemp_range": 0,
-    "dry_multiplier": 0,
-    "xtc_probability": 0,
-    "top_n_sigma": -1,
-}
-
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True)
-    # Well-known fields that would change the output, each with the value at which it would not.
-    UNSUPPORTED: ClassVar[Mapping[str, Any]] = {}
+    # Those of these fields that the body does not declare are refused, unless they have a neutral value.
+    UNSUPPORTED: ClassVar[fields.NeutralValues] = {}
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, given: Any) -> Any:
-        for name, harmless in cls.UNSUPPORTED.items() if isinstance(given, dict) else ():
-            if given.get(name) not in (None, harmless, "", [], {}):
-                raise Refusal(400, f"{name} is not supported", name)
+        if isinstance(given, dict) and (name := fields.first_unsupported(given, cls.UNSUPPORTED, cls.model_fields)):
+            raise Refusal(400, f"{name} is not supported", name)
         return given
 
 
@@ -52,8 +39,8 @@ def function_tool(name: str, description: str | None, parameters: Object | None,
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
-def function_call(call_id: str, name: str, arguments: Any) -> Object:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def object_schema(properties: Object, *required: str) -> Object:
+    return {"type": "object", "properties": properties, "required": list(required)}
 
 
 def check_schemas(schemas: Any, field: str) -> None:

@@ -15,6 +15,11 @@ def compact(content: Any) -> str:
     return text.getvalue()
 
 
+def with_members(encoded: str, members: str) -> str:
+    """Adds members, such as `"a":1`, to an object in JSON. What is long and sent often is then encoded only once."""
+    return f"{encoded[:-1]},{members}}}"
+
+
 class JsonResponse(Response):
     media_type = "application/json"
 

@@ -8,12 +8,13 @@ KEYS = 300_000  # room for the largest logit_bias
 VALUES = 1 << 21
 
 # Of one field.
-MESSAGES = 1 << 14
+MESSAGES = 1 << 14  # with each result of a tool as one; also the calls, and the documents
 TOOLS = 1024
 TEMPLATE_VARIABLES = 1024
 SAMPLES = 128  # n
 STOPS = 64
 STOP_CHARACTERS = 1024
+SALT_CHARACTERS = 1024
 BIASES = 1 << 18
 SCHEMA_CHARACTERS = 256 << 10
 TOKENIZED = 1 << 20  # by the routes that only count or convert tokens
@@ -28,6 +29,7 @@ SHARED_CHARACTERS = 1 << 23  # prompts times the size of their stops, biases and
 HELD_BYTES = 256 << 20  # of the bodies of requests that have not ended
 WORKING_BYTES = BODY_BYTES + (2 << 20)  # of those that are being parsed and tokenized
 WORKERS = 32
+STORED_BYTES = 64 << 20  # of the output items that Responses keeps for references
 
 # A client may take this long to send its headers.
 HEADERS_S = 10.0

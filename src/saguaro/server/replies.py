@@ -66,8 +66,10 @@ class Reply(ABC):
 class BlockReply(Reply):
     """The reply to a request of one sample, told in the events of its blocks."""
 
-    def __init__(self, request: Request, streams: bool | None) -> None:
+    def __init__(self, request: Request, streams: bool | None, is_silent: bool = False) -> None:
+        """The engine always makes a token. A silent reply, to a request that only warms the cache, leaves it out."""
         super().__init__([request], streams)
+        self.is_silent = is_silent
         [self.sequence] = request.sequences
         self._parser = ReplyParser(request.reading or Reading(is_raw=True))
 
@@ -79,14 +81,21 @@ class BlockReply(Reply):
     def is_cut_short(self) -> bool:
         return self.sequence.finish_reason == "length"
 
+    def usage(self) -> Usage:
+        usage = super().usage()
+        return usage._replace(output=0) if self.is_silent else usage
+
     def whole(self, updates: list[Update]) -> Object:
         [update] = updates
-        self._parser.feed(update.text, last=True)
+        self._read(update)
         return self.result()
 
     def frames(self, update: Update) -> Iterator[str]:
-        for event in self._parser.feed(update.text, update.finished):
+        for event in self._read(update):
             yield from self.tell(event)
+
+    def _read(self, update: Update) -> list[Event]:
+        return [] if self.is_silent else self._parser.feed(update.text, update.finished)
 
     @abstractmethod
     def result(self) -> Object:

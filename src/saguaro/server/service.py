@@ -14,6 +14,7 @@ from saguaro.request import SamplingParams
 from saguaro.server import limits
 from saguaro.server.bodies import check_schemas
 from saguaro.server.delivery import Delivery
+from saguaro.server.history import check_calls
 from saguaro.server.parsing import check_call_arguments
 from saguaro.server.pump import Pump
 from saguaro.server.refusal import Overflow, Refusal
@@ -51,19 +52,30 @@ class Service:
         self.pump.check_room(1)
         return Delivery(prepare(), self.pump)
 
-    def params(self, **given: Any) -> SamplingParams:
+    def params(self, repeat_last_n: int | None = None, **given: Any) -> SamplingParams:
         """What is not given comes from the checkpoint."""
         check_schemas(given.get("structured_outputs"), "response_format")
         given["stop"] = given.get("stop") or None
         if given.get("top_p") == 0:  # the APIs allow it, for the likeliest token alone
             given["top_p"] = 1e-9
-        return replace(self.intake.defaults, **{name: value for name, value in given.items() if value is not None})
+        params = replace(self.intake.defaults, **{name: value for name, value in given.items() if value is not None})
+        return params if repeat_last_n is None else self._with_penalty_window(params, repeat_last_n)
+
+    def _with_penalty_window(self, params: SamplingParams, window: int) -> SamplingParams:
+        """llama.cpp and Ollama penalise only the last tokens. Here the penalties reach all of them, or none."""
+        unpenalised = replace(params, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
+        if window == 0:
+            return unpenalised
+        if 0 < window < self.intake.max_length and params != unpenalised:
+            message = "repeat_last_n is not supported beside a penalty; leave it out, or give -1 for the whole context"
+            raise Refusal(400, message, "repeat_last_n")
+        return params
 
     def tokenize(self, prompt: str | Chat, special_tokens: bool = True) -> list[int]:
         """The tokens that a request would have, whether or not they fit the context."""
         try:
             if isinstance(prompt, Chat):
-                check_call_arguments(prompt.messages)
+                _check_size(prompt)
                 tokens = self.intake.template.render(prompt, limits.TOKENIZED).tokens
             else:
                 tokens = self.intake.tokenizer.encode(prompt, special_tokens, limits.TOKENIZED)
@@ -101,7 +113,20 @@ class Service:
             raise Refusal(400, "too many prompts for stops, a logit_bias or a schema of this size", "prompt")
         for chat in prompts:
             if isinstance(chat, Chat):
-                check_call_arguments(chat.messages)
+                _check_size(chat)
                 tools = chat.offered_tools()
                 if chat.must_call or params.structured_outputs or any(tool.strict for tool in tools):
                     check_schemas([tool.parameters for tool in tools], "tools")
+
+
+def _check_size(chat: Chat) -> None:
+    """These can also come by ways that the limits on a body's own fields do not see."""
+    check_calls(chat.messages, "messages")
+    check_call_arguments(chat.messages)
+    variables = chat.variables or {}
+    for name, given, most in (
+        ("tools", chat.tools or variables.get("tools"), limits.TOOLS),
+        ("documents", variables.get("documents"), limits.MESSAGES),
+    ):
+        if isinstance(given, list) and len(given) > most:
+            raise Refusal(400, f"there are more than {most} {name}", name)

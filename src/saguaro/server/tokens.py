@@ -1,9 +1,11 @@
 """The tokenizer's routes, as vLLM has them."""
 
+from typing import ClassVar
+
 from fastapi import APIRouter
 from pydantic import Field
 
-from saguaro.server import limits
+from saguaro.server import fields, limits
 from saguaro.server.bodies import Body, Many, Messages, Object
 from saguaro.server.encoding import JsonResponse
 from saguaro.server.protocols.chat_completions import Conversation
@@ -13,6 +15,8 @@ from saguaro.server.workshop import WorkshopRoute
 
 
 class Tokenize(Conversation):
+    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.TOKENIZE
+
     prompt: str | None = None
     messages: Messages[Object] | None = None
     add_special_tokens: bool | None = None

@@ -1,6 +1,5 @@
 """OpenAI's chat completions: POST /v1/chat/completions."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,7 +11,7 @@ from saguaro.chat.blocks import Block, Event, as_tool_call, joined
 from saguaro.chat.parser import ReplyParser
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Request
-from saguaro.engine.sequence import Sequence
+from saguaro.server import fields
 from saguaro.server.bodies import Body, Effort, Messages, Name, Object, Tools, Variables, check_choice
 from saguaro.server.protocols.choices import ChoicesReply, Generation
 from saguaro.server.pump import Update
@@ -49,11 +48,16 @@ class SomeTools(Body):
     allowed_tools: AllowedTools
 
 
+class Reasoning(Body):
+    effort: Effort | None = None
+
+
 class Conversation(Body):
     """The fields that make the prompt."""
 
     tools: Tools[Annotated[Tool, WrapValidator(_as_sent)]] | None = None
     reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = Field(None, description="Where Ollama's clients may put the effort.")
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: Messages[Object] | None = None
@@ -61,33 +65,21 @@ class Conversation(Body):
 
     def chat(self, messages: list[Object], **choice: Any) -> Chat:
         given = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message", "documents")}
-        variables = {name: value for name, value in given.items() if value is not None}
+        variables = {name: value for name, value in given.items() if value not in (None, [])}
         variables |= self.chat_template_kwargs or {}
-        return Chat(messages, variables, self.tools, reasoning_effort=self.reasoning_effort, **choice)
+        effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
+        return Chat(messages, variables, self.tools, reasoning_effort=effort, **choice)
 
 
 class ChatCompletion(Generation, Conversation):
-    UNSUPPORTED: ClassVar[Mapping[str, Any]] = {
-        **Generation.UNSUPPORTED,
-        "add_special_tokens": False,
-        "audio": None,
-        "chat_template": None,
-        "echo": False,
-        "function_call": "none",
-        "functions": None,
-        "include_reasoning": True,
-        "modalities": ["text"],
-        "thinking_token_budget": None,
-        "verbosity": "medium",
-        "web_search_options": None,
-    }
+    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.CHAT_COMPLETIONS
 
     messages: Messages[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]])
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     tool_choice: Literal["none", "auto", "required"] | Tool | SomeTools | None = None
     parallel_tool_calls: bool | None = None
+    return_prompt_text: bool | None = None
 
 
 def routes(service: Service) -> APIRouter:
@@ -104,10 +96,9 @@ def _prepare(body: ChatCompletion, service: Service) -> "ChatReply":
     if body.top_logprobs and not body.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     chat = body.chat(body.messages, one_call=body.parallel_tool_calls is False, **_choice_of_tools(body))
-    tokens = body.most_tokens() if body.max_completion_tokens is None else body.max_completion_tokens
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    params = body.params(service, max_tokens=tokens, logprobs=logprobs)
-    [request] = service.requests([chat], params, room_for=tokens)
+    params = body.params(service, n=body.n, logprobs=logprobs)
+    [request] = service.requests([chat], params, room_for=body.most_tokens())
     return ChatReply(request, body, service)
 
 
@@ -139,6 +130,14 @@ class ChatReply(ChoicesReply):
         assert request.reading is not None
         self._parsers = [ReplyParser(request.reading) for _ in self.sequences]
         self._opened_calls = [0] * len(self.sequences)
+        self._returns_prompt = body.return_prompt_text
+
+    def is_costly(self, update: Update) -> bool:
+        return not self._has_begun and bool(self._returns_ids)
+
+    def _about_prompt(self) -> Object:
+        ids = {"prompt_token_ids": self.sequences[0].prompt} if self._returns_ids else {}
+        return {**ids, **({"prompt_text": self.requests[0].text} if self._returns_prompt else {})}
 
     def _choice(self, update: Update) -> Object:
         parser = self._parsers[update.index]
@@ -181,30 +180,16 @@ class ChatReply(ChoicesReply):
     def _about(self, update: Update) -> Object:
         """All of a choice but its text."""
         sequence = self.sequences[update.index]
-        choice = {**self._ending(update), "logprobs": None}
+        choice = {**self._ending(update), **self._token_ids(update.index, update.tokens), "logprobs": None}
         blocks = self._parsers[update.index].blocks
         if choice["finish_reason"] == "stop" and any(block.is_whole_call for block in blocks):
             choice["finish_reason"] = "tool_calls"
         if sequence.params.logprobs is not None:
-            scored = [self._scored(sequence, place) for place in update.tokens]
-            choice["logprobs"] = {"content": scored, "refusal": None}
+            choice["logprobs"] = {"content": self._logprobs.entries(sequence, update.tokens), "refusal": None}
         return choice
-
-    def _scored(self, sequence: Sequence, place: int) -> Object:
-        known = sequence.logprobs[place]
-
-        def entry(token: int) -> Object:
-            return {
-                "token": self._name(token),
-                "logprob": known[token].logprob,
-                "bytes": list(self._tokenizer.token_bytes(token)),
-            }
-
-        top = sorted(known, key=lambda token: known[token].rank)[: sequence.params.logprobs]
-        return {**entry(sequence.tokens[len(sequence.prompt) + place]), "top_logprobs": [entry(token) for token in top]}
 
 
 def _fields(text: str, reasoning: str, calls: list[Object]) -> Object:
     # Clients differ in which name they read the reasoning under.
-    fields = {"content": text, "reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
-    return {key: value for key, value in fields.items() if value}
+    named = {"content": text, "reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
+    return {key: value for key, value in named.items() if value}

@@ -1,6 +1,5 @@
 """OpenAI's completions: POST /v1/completions."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,6 +9,7 @@ from starlette.responses import Response
 from saguaro.cancellation import checkpoint
 from saguaro.engine.intake import Request
 from saguaro.results import Logprob
+from saguaro.server import fields, limits
 from saguaro.server.bodies import Many, Object
 from saguaro.server.protocols.choices import ChoicesReply, Generation
 from saguaro.server.pump import Update
@@ -24,7 +24,7 @@ _DEFAULT_TOKENS = 16  # as OpenAI has it
 
 
 class Completion(Generation):
-    UNSUPPORTED: ClassVar[Mapping[str, Any]] = {**Generation.UNSUPPORTED, "suffix": None, "add_special_tokens": True}
+    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.COMPLETIONS
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     echo: bool | None = None
@@ -51,8 +51,12 @@ def _prepare(body: Completion, service: Service) -> "CompletionReply":
     # The engine always makes a token. Where none is wanted, the reply leaves it out.
     tokens = max(_DEFAULT_TOKENS, body.min_tokens or 0) if asked is None else asked or 1
     scoring = body.logprobs if body.echo else None
-    params = body.params(service, max_tokens=tokens, logprobs=body.logprobs, prompt_logprobs=scoring)
-    return CompletionReply(service.requests(prompts, params, room_for=asked), body, service)
+    params = body.params(service, n=body.n, max_tokens=tokens, logprobs=body.logprobs, prompt_logprobs=scoring)
+    requests = service.requests(prompts, params, room_for=asked)
+    returned = sum(len(sequence.prompt) for request in requests for sequence in request.sequences)
+    if body.return_token_ids and returned > limits.SCORES:
+        raise Refusal(400, f"return_token_ids would give more than {limits.SCORES} ids", "return_token_ids")
+    return CompletionReply(requests, body, service)
 
 
 class CompletionReply(ChoicesReply):
@@ -70,7 +74,8 @@ class CompletionReply(ChoicesReply):
         return usage._replace(output=0) if self._silent else usage
 
     def is_costly(self, update: Update) -> bool:
-        return update.tokens.start == 0 and self.sequences[update.index].params.prompt_logprobs is not None
+        scores_prompt = self.sequences[update.index].params.prompt_logprobs is not None
+        return update.tokens.start == 0 and (scores_prompt or bool(self._returns_ids))
 
     def _echo(self, request: Request) -> tuple[str, list[int]]:
         """The prompt's text, and where in it each token starts."""
@@ -88,6 +93,9 @@ class CompletionReply(ChoicesReply):
         sequence, (echo, echo_starts) = self.sequences[update.index], self._echoes[update.index]
         is_first, places = update.tokens.start == 0, range(0) if self._silent else update.tokens
         choice = {**self._ending(update), "text": echo * is_first + update.text * (not self._silent), "logprobs": None}
+        choice |= self._token_ids(update.index, places)
+        if self._returns_ids and is_first:
+            choice["prompt_token_ids"] = sequence.prompt
         if self._silent:
             choice |= {"finish_reason": "length", "stop_reason": None}
         if sequence.params.logprobs is None:
@@ -96,7 +104,7 @@ class CompletionReply(ChoicesReply):
         for place, start in zip(places, token_starts(sequence, update), strict=False):
             rows.append((sequence.tokens[len(sequence.prompt) + place], sequence.logprobs[place], len(echo) + start))
         choice["logprobs"] = {
-            "tokens": [self._name(token) for token, _, _ in rows],
+            "tokens": [self._logprobs.name(token) for token, _, _ in rows],
             "token_logprobs": [top and top[token].logprob for token, top, _ in rows],
             "top_logprobs": [top and self._by_name(top) for _, top, _ in rows],
             "text_offset": [start for _, _, start in rows],
@@ -104,4 +112,4 @@ class CompletionReply(ChoicesReply):
         return choice
 
     def _by_name(self, top: dict[int, Logprob]) -> dict[str, float]:
-        return {self._name(token): entry.logprob for token, entry in top.items()}
+        return {self._logprobs.name(token): entry.logprob for token, entry in top.items()}

@@ -2,34 +2,21 @@
 
 import hashlib
 import json
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 from fastapi import APIRouter
-from pydantic import Field
 from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event, joined
-from saguaro.chat.template import Chat
-from saguaro.engine.intake import Prompt, Request
-from saguaro.request import SamplingParams
-from saguaro.server.bodies import (
-    OTHER_SAMPLERS,
-    Body,
-    Effort,
-    Many,
-    Messages,
-    Name,
-    Object,
-    Stops,
-    Tools,
-    function_call,
-    function_tool,
-)
+from saguaro.engine.intake import Request
+from saguaro.server.bodies import Object
 from saguaro.server.encoding import JsonResponse, compact
+from saguaro.server.protocols.logprobs import LogprobWriter
+from saguaro.server.protocols.ollama_input import ChatBody, GenerateBody, Generation, ShowBody
+from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.replies import BlockReply
 from saguaro.server.service import Service
@@ -38,98 +25,8 @@ from saguaro.server.workshop import WorkshopRoute
 # The release of Ollama whose API this is. Clients compare it with the least that they need.
 _VERSION = "0.12.11"
 _FAMILY = "saguaro"
-
-
-class Options(Body):
-    """Those about loading a model, such as num_ctx, are the server's own flags here."""
-
-    UNSUPPORTED: ClassVar[Mapping[str, Any]] = OTHER_SAMPLERS
-
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repeat_penalty: float | None = None
-    seed: int | None = None
-    stop: Stops | None = None
-    num_predict: int | None = None
-
-
-class Generation(Body):
-    UNSUPPORTED: ClassVar[Mapping[str, Any]] = {
-        "context": None,
-        "images": None,
-        "logprobs": False,
-        "suffix": None,
-        "template": None,
-        "top_logprobs": 0,
-    }
-
-    model: str | None = None
-    stream: bool | None = None
-    format: Literal["", "json"] | Object | None = None
-    think: bool | Effort | None = None
-    options: Options | None = None
-
-    def params(self, service: Service) -> SamplingParams:
-        options = self.options or Options()
-        schema = {"type": "object"} if self.format == "json" else self.format
-        return service.params(
-            **options.model_dump(exclude={"repeat_penalty", "num_predict"}),
-            repetition_penalty=options.repeat_penalty,
-            max_tokens=options.num_predict if (options.num_predict or 0) > 0 else None,
-            structured_outputs={"json": schema} if schema else None,
-        )
-
-    def chat(self, messages: list[Object], tools: list[Object] | None = None) -> Chat:
-        variables: Object = {"enable_thinking": True} if self.think is True else {}
-        if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
-            variables["continue_final_message"] = True
-        effort = self.think if isinstance(self.think, str) else "none" if self.think is False else None
-        return Chat(messages, variables, tools, reasoning_effort=effort)
-
-
-class Function(Body):
-    name: Name
-    description: str | None = None
-    parameters: Object | None = None
-    arguments: Object | str | None = None
-
-
-class Tool(Body):
-    """A tool that is offered, or a call of one."""
-
-    id: str | None = None
-    function: Function
-
-
-class Message(Body):
-    UNSUPPORTED: ClassVar[Mapping[str, Any]] = {"images": None}
-
-    role: str
-    content: str | None = None
-    thinking: str | None = None
-    tool_calls: Many[Tool] | None = None
-    tool_call_id: str | None = None
-    tool_name: str | None = None
-
-
-class ChatBody(Generation):
-    messages: Messages[Message] | None = Field(None, examples=[[{"role": "user", "content": "Hello"}]])
-    tools: Tools[Tool] | None = None
-
-
-class GenerateBody(Generation):
-    prompt: str | None = None
-    system: str | None = None
-    raw: bool | None = None
-
-
-class ShowBody(Body):
-    model: str | None = None
-    name: str | None = None
+# The model is never unloaded. Ollama's clients show a time this far away as "Forever".
+_NEVER = "2200-01-01T00:00:00Z"
 
 
 def routes(service: Service) -> APIRouter:
@@ -149,18 +46,23 @@ def routes(service: Service) -> APIRouter:
     def chat(body: ChatBody) -> Response:
         if not body.messages:
             return loaded(body, message={"role": "assistant", "content": ""})
-        return service.respond(body.model, partial(_prepare_chat, body, service))
+        return service.respond(body.model, partial(_prepare, body, service))
 
     @router.post("/generate")
     def generate(body: GenerateBody) -> Response:
         if not body.prompt:
             return loaded(body, response="")
-        return service.respond(body.model, partial(_prepare_generate, body, service))
+        return service.respond(body.model, partial(_prepare, body, service))
 
     @router.get("/tags")
-    @router.get("/ps")
+    @router.head("/tags", include_in_schema=False)
     async def models() -> JsonResponse:
         return JsonResponse({"models": [listed]})
+
+    @router.get("/ps")
+    async def running() -> JsonResponse:
+        state = {"expires_at": _NEVER, "size_vram": 0, "context_length": service.intake.max_length}
+        return JsonResponse({"models": [listed | state]})
 
     @router.post("/show")
     def show(body: ShowBody) -> JsonResponse:
@@ -178,44 +80,16 @@ def routes(service: Service) -> APIRouter:
         )
 
     @router.get("/version")
+    @router.head("/version", include_in_schema=False)
     async def version() -> JsonResponse:
         return JsonResponse({"version": _VERSION})
 
     return router
 
 
-def _prepare_chat(body: ChatBody, service: Service) -> "OllamaReply":
-    functions = [tool.function for tool in body.tools or []]
-    tools = [function_tool(one.name, one.description, one.parameters) for one in functions]
-    [request] = service.requests([body.chat(list(_messages(body.messages or [])), tools)], body.params(service))
-    return OllamaReply(request, body, service.settings.model)
-
-
-def _prepare_generate(body: GenerateBody, service: Service) -> "OllamaReply":
-    prompt: Prompt = body.prompt or ""
-    if not body.raw and service.intake.tokenizer.has_chat_template:
-        system = [{"role": "system", "content": body.system}] if body.system else []
-        prompt = body.chat([*system, {"role": "user", "content": body.prompt}])
-    [request] = service.requests([prompt], body.params(service))
-    return OllamaReply(request, body, service.settings.model)
-
-
-def _messages(messages: list[Message]) -> Iterator[Object]:
-    """Calls may come without ids. A result then belongs to the first call that has none yet."""
-    unanswered: deque[str] = deque()
-    for index, message in enumerate(messages):
-        calls = [
-            function_call(call.id or f"call_{index}_{number}", call.function.name, call.function.arguments)
-            for number, call in enumerate(message.tool_calls or [])
-        ]
-        plain: Object = {"role": message.role, "content": message.content or "", "reasoning": message.thinking or None}
-        if calls:
-            unanswered = deque(call["id"] for call in calls)
-            plain["tool_calls"] = calls
-        elif message.role == "tool":
-            next_id = unanswered.popleft() if unanswered else f"call_{index}"
-            plain |= {"tool_call_id": message.tool_call_id or next_id, "name": message.tool_name}
-        yield plain
+def _prepare(body: ChatBody | GenerateBody, service: Service) -> "OllamaReply":
+    [request] = service.requests([body.as_prompt(service)], body.params(service))
+    return OllamaReply(request, body, service)
 
 
 def _head(model: str) -> Object:
@@ -227,10 +101,26 @@ class OllamaReply(BlockReply):
 
     STREAM_TYPE = "application/x-ndjson"
 
-    def __init__(self, request: Request, body: Generation, model: str) -> None:
+    def __init__(self, request: Request, body: Generation, service: Service) -> None:
         super().__init__(request, streams=body.stream is not False)
-        self._model = model
+        self._model = service.settings.model
         self._is_chat = isinstance(body, ChatBody)
+        self._gives_context = isinstance(body, GenerateBody) and not body.raw
+        self._logprobs = LogprobWriter(service.intake.tokenizer) if body.logprobs else None
+
+    def whole(self, updates: list[Update]) -> Object:
+        return super().whole(updates) | self._scores(updates[0])
+
+    def frames(self, update: Update) -> Iterator[str]:
+        """The logprobs come with their text, or with none where that is held back."""
+        lines = list(super().frames(update))
+        if scores := self._scores(update):
+            last = json.loads(lines.pop()) if lines else self._piece()
+            lines.append(_line(last | scores))
+        yield from lines
+
+    def _scores(self, update: Update) -> Object:
+        return {"logprobs": self._logprobs.entries(self.sequence, update.tokens)} if self._logprobs else {}
 
     def result(self) -> Object:
         calls = [block for block in self.blocks if block.is_whole_call]
@@ -270,6 +160,7 @@ class OllamaReply(BlockReply):
         return {
             "done": True,
             "done_reason": "length" if self.is_cut_short else "stop",
+            **({"context": self.sequence.tokens} if self._gives_context else {}),
             "total_duration": _nanoseconds(stats.ttft_s + stats.decode_s),
             "load_duration": 0,
             "prompt_eval_count": usage.prompt,

@@ -1,7 +1,6 @@
-"""OpenAI's Responses API, without its stored state: POST /v1/responses."""
+"""OpenAI's Responses API: POST /v1/responses and /v1/responses/input_tokens."""
 
 import itertools
-import json
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,10 @@ from saguaro.chat.blocks import Block, Event
 from saguaro.engine.intake import Request
 from saguaro.errors import PromptTooLong
 from saguaro.server.bodies import Object
-from saguaro.server.protocols.responses_input import CUSTOM_ARGUMENT, Offered, ResponsesBody, as_chat, offered_tools
+from saguaro.server.encoding import JsonResponse, compact, with_members
+from saguaro.server.protocols.responses_input import ResponsesBody, as_chat
+from saguaro.server.protocols.responses_store import ItemStore
+from saguaro.server.protocols.responses_tools import Offered, Tool
 from saguaro.server.refusal import Refusal, as_refusal
 from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
@@ -23,15 +25,19 @@ from saguaro.server.workshop import WorkshopRoute
 
 # The type of the one part that an item of each kind has.
 _PARTS = {"text": "output_text", "reasoning": "reasoning_text"}
+# The fields of a request that its response repeats.
+_REPEATED = {"instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p"}
+_REPEATED |= {"parallel_tool_calls", "tool_choice", "tools"}
 
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter(route_class=WorkshopRoute)
+    store = ItemStore()
 
     @router.post("/v1/responses")
     def responses(body: ResponsesBody) -> Response:
         try:
-            return service.respond(body.model, partial(_prepare, body, service))
+            return service.respond(body.model, partial(_prepare, body, service, store))
         except PromptTooLong as error:
             if not body.stream:
                 raise
@@ -41,20 +47,23 @@ def routes(service: Service) -> APIRouter:
                 "".join([*events.opening(), events.failure(as_refusal(error))]), media_type="text/event-stream"
             )
 
+    @router.post("/v1/responses/input_tokens")
+    def input_tokens(body: ResponsesBody) -> JsonResponse:
+        service.check_model(body.model)
+        tokens = service.tokenize(as_chat(body, store.resolved(body.items), body.offered()))
+        return JsonResponse({"object": "response.input_tokens", "input_tokens": len(tokens)})
+
     return router
 
 
-def _prepare(body: ResponsesBody, service: Service) -> "ResponsesReply":
+def _prepare(body: ResponsesBody, service: Service, store: ItemStore) -> "ResponsesReply":
     if "message.output_text.logprobs" in (body.include or []):
         raise Refusal(400, "include: logprobs are given by chat completions only", "include")
-    offered = offered_tools(body)
-    params = service.params(
-        **body.model_dump(include={"temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed"}),
-        max_tokens=body.max_output_tokens,
-        structured_outputs=body.text.format.wanted() if body.text and body.text.format else None,
-    )
-    [request] = service.requests([as_chat(body, offered)], params)
-    return ResponsesReply(request, body, offered, service.settings.model)
+    offered = body.offered()
+    params = body.params(service, body.answer_format())
+    [request] = service.requests([as_chat(body, store.resolved(body.items), offered)], params)
+    body.check_compaction(len(request.sequences[0].prompt))
+    return ResponsesReply(request, body, offered, service.settings.model, None if body.store is False else store)
 
 
 class _Events:
@@ -71,41 +80,63 @@ class _Events:
             "error": None,
             "incomplete_details": None,
             "store": False,
-            "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "tool_choice": body.tool_choice if isinstance(body.tool_choice, str) else "auto",
-            "tools": [],
         }
+        self.repeated = dict.fromkeys(sorted(_REPEATED)) | {"metadata": {}, "tools": []}
+        self.repeated |= {"parallel_tool_calls": True, "tool_choice": "auto"}
+        given = body.model_dump(include=_REPEATED, by_alias=True, exclude_unset=True)
+        self.repeated |= {name: value for name, value in given.items() if value is not None}
+        try:
+            self._repeated_members = compact(self.repeated)[1:-1]
+        except ValueError:
+            raise Refusal(400, "the body holds NaN or an infinite number, which JSON does not allow") from None
 
     def response(self, status: str, **fields: Any) -> Object:
+        """Without what it repeats of the request."""
         return self._response | {"status": status} | fields
 
     def event(self, name: str, /, **fields: Any) -> str:
         return typed_event({"type": f"response.{name}", "sequence_number": next(self._numbers), **fields})
 
+    def about_response(self, name: str, response: Object) -> str:
+        head = compact({"type": f"response.{name}", "sequence_number": next(self._numbers)})
+        data = with_members(head, '"response":' + with_members(compact(response), self._repeated_members))
+        return f"event: response.{name}\ndata: {data}\n\n"
+
     def opening(self) -> list[str]:
-        return [self.event("created", response=self.response("in_progress")), self.progress()]
+        return [self.about_response("created", self.response("in_progress")), self.progress()]
 
     def progress(self) -> str:
-        return self.event("in_progress", response=self.response("in_progress"))
+        return self.about_response("in_progress", self.response("in_progress"))
 
     def failure(self, refusal: Refusal) -> str:
         error = {"code": refusal.code or "server_error", "message": refusal.message}
-        return self.event("failed", response=self.response("failed", error=error))
+        return self.about_response("failed", self.response("failed", error=error))
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, request: Request, body: ResponsesBody, offered: Mapping[str, Offered], model: str) -> None:
-        super().__init__(request, body.stream)
+    def __init__(
+        self, request: Request, body: ResponsesBody, offered: Mapping[str, Offered], model: str, store: ItemStore | None
+    ) -> None:
+        super().__init__(request, body.stream, body.only_warms)
+        self._store = store
         self._offered = offered
         self._events = _Events(body, model)
         self._encrypts = "reasoning.encrypted_content" in (body.include or [])
 
     def result(self) -> Object:
+        return self._ended() | self._events.repeated
+
+    def _ended(self) -> Object:
         usage = self.usage()
+        is_incomplete = self.is_cut_short and not self.is_silent
+        output = [self._item(block, is_done=True) for block in self.blocks]
+        if self._store is not None:
+            for item in output:
+                self._store.keep(item)
         return self._events.response(
-            "incomplete" if self.is_cut_short else "completed",
-            incomplete_details={"reason": "max_output_tokens"} if self.is_cut_short else None,
-            output=[self._item(block, is_done=True) for block in self.blocks],
+            "incomplete" if is_incomplete else "completed",
+            incomplete_details={"reason": "max_output_tokens"} if is_incomplete else None,
+            output=output,
             usage={
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -131,7 +162,7 @@ class ResponsesReply(BlockReply):
                 yield about("function_call_arguments.delta", delta=event.text)
             elif event.step == "close":
                 yield about("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
-        elif event.step == "close":
+        elif item["type"] == "custom_tool_call" and event.step == "close":
             yield about("custom_tool_call_input.delta", delta=item["input"])
             yield about("custom_tool_call_input.done", input=item["input"])
         if event.step == "close":
@@ -141,8 +172,8 @@ class ResponsesReply(BlockReply):
         return self._events.progress()
 
     def closing(self) -> list[str]:
-        response = self.result()
-        return [self._events.event(response["status"], response=response)]
+        response = self._ended()
+        return [self._events.about_response(response["status"], response)]
 
     def failure(self, refusal: Refusal) -> list[str]:
         return [self._events.failure(refusal)]
@@ -167,13 +198,10 @@ class ResponsesReply(BlockReply):
         return {"type": "reasoning", "id": f"rs_{block.key}", "summary": [], "content": content, **kept}
 
     def _call(self, block: Block, arguments: str) -> Object:
-        tool, namespace = self._offered[block.name]
-        call = {"call_id": block.call_id, "name": tool.name} | ({"namespace": namespace} if namespace else {})
-        if tool.type == "function":
-            return {"type": "function_call", "id": f"fc_{block.key}", **call, "arguments": arguments}
-        # Half of a patch must not be applied.
-        text = _custom_input(arguments) if arguments and not block.is_broken else ""
-        return {"type": "custom_tool_call", "id": f"ctc_{block.key}", **call, "input": text}
+        # A call of a tool that was not offered is for the client to refuse.
+        offered = self._offered.get(block.name) or Offered(Tool.model_construct(name=block.name))
+        is_whole = bool(arguments) and not block.is_broken
+        return offered.call_item(block.key, arguments, is_whole) | {"call_id": block.call_id}
 
     def _reasoning_tokens(self) -> int:
         """Those that start before the first reasoning ends."""
@@ -200,10 +228,3 @@ def _text_events(event: Event, about: partial[str]) -> Iterator[str]:
 def _part(block: Block, text: str) -> Object:
     annotations: Object = {"annotations": []} if block.kind == "text" else {}
     return {"type": _PARTS[block.kind], "text": text, **annotations}
-
-
-def _custom_input(arguments: str) -> str:
-    """A model may give the one argument another name."""
-    values = json.loads(arguments)
-    text = values.get(CUSTOM_ARGUMENT, next(iter(values.values())) if len(values) == 1 else None)
-    return text if isinstance(text, str) else arguments

@@ -1,0 +1,182 @@
+"""The bodies of requests to Ollama's API, and the prompts that they stand for."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from saguaro.chat.template import Chat
+from saguaro.engine.intake import Prompt
+from saguaro.request import SamplingParams
+from saguaro.server import fields, history, limits
+from saguaro.server.bodies import Body, Effort, Many, Messages, Name, Object, Stops, Tools, function_tool
+from saguaro.server.protocols.sampling import Caching
+from saguaro.server.refusal import Refusal
+from saguaro.server.service import Service
+
+
+def _without_fraction(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and math.isfinite(value) else value
+
+
+# Ollama reads every option as a float, so its clients may write 40.0.
+Whole = Annotated[int, BeforeValidator(_without_fraction)]
+
+
+class OllamaBody(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _in_lower_case(cls, given: Any) -> Any:
+        """Ollama is written in Go, whose reader of JSON takes a key in any case."""
+        return {key.lower(): value for key, value in given.items()} if isinstance(given, dict) else given
+
+
+class Options(Caching):
+    """Those about loading a model, such as num_ctx, are the server's own flags here."""
+
+    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.OTHER_SAMPLERS
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Whole | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: Whole | None = None
+    seed: Whole | None = None
+    stop: Stops | None = None
+    num_predict: Whole | None = None
+
+
+class Generation(OllamaBody, Caching):
+    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.OLLAMA
+
+    model: str | None = None
+    stream: bool | None = None
+    format: Literal["", "json"] | Object | None = None
+    think: bool | Effort | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    options: Options | None = None
+
+    def params(self, service: Service) -> SamplingParams:
+        options = self.options or Options()
+        given = options.model_dump(exclude={"repeat_penalty", "num_predict"})
+        given |= self.model_dump(include=set(Caching.model_fields), exclude_none=True)
+        schema = {"type": "object"} if self.format == "json" else self.format
+        return service.params(
+            **given,
+            repetition_penalty=options.repeat_penalty,
+            max_tokens=options.num_predict if (options.num_predict or 0) > 0 else None,
+            structured_outputs={"json": schema} if schema else None,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+        )
+
+    def chat(self, messages: list[Object], tools: list[Object] | None = None) -> Chat:
+        variables: Object = {"enable_thinking": True} if self.think is True else {}
+        if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
+            variables["continue_final_message"] = True
+        effort = self.think if isinstance(self.think, str) else "none" if self.think is False else None
+        return Chat(messages, variables, tools, reasoning_effort=effort)
+
+
+class Function(OllamaBody):
+    name: Name
+    description: str | None = None
+    parameters: Object | None = None
+    arguments: Object | str | None = None
+
+
+class Tool(OllamaBody):
+    """A tool that is offered, or a call of one."""
+
+    id: str | None = None
+    function: Function
+
+
+class Message(OllamaBody):
+    role: Annotated[str, AfterValidator(str.lower)]
+    content: str | None = None
+    images: Many[str] | None = None
+    thinking: str | None = None
+    tool_calls: Many[Tool] | None = None
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+
+    def said(self) -> str | list[Object]:
+        if not self.images:
+            return self.content or ""
+        return [{"type": "image"}, history.text_part(self.content or "")]
+
+
+class ChatBody(Generation):
+    messages: Messages[Message] | None = Field(None, examples=[[{"role": "user", "content": "Hello"}]])
+    tools: Tools[Tool] | None = None
+
+    def as_prompt(self, service: Service) -> Prompt:
+        functions = [tool.function for tool in self.tools or []]
+        tools = [function_tool(one.name, one.description, one.parameters) for one in functions]
+        return self.chat(history.collected(_messages(self.messages or []), "messages"), tools)
+
+
+class GenerateBody(Generation):
+    prompt: str | None = None
+    system: str | None = None
+    raw: bool | None = None
+    context: Many[int] | None = Field(None, max_length=limits.TOKENIZED, description="From the reply before.")
+
+    def as_prompt(self, service: Service) -> Prompt:
+        if self.raw and (self.system or self.context):
+            raise Refusal(400, "a raw prompt cannot have system or context", "raw")
+        if not self.raw and service.intake.tokenizer.has_chat_template:
+            system = [{"role": "system", "content": self.system}] if self.system else []
+            chat = self.chat([*system, {"role": "user", "content": self.prompt}])
+            return replace(chat, context=self.context) if self.context else chat
+        text = "\n\n".join(filter(None, [self.system, self.prompt]))
+        return self.context + service.tokenize(text, special_tokens=False) if self.context else text
+
+
+class ShowBody(OllamaBody):
+    model: str | None = None
+    name: str | None = None
+
+
+def _messages(messages: list[Message]) -> Iterator[Object]:
+    unanswered = _Unanswered([])
+    for index, message in enumerate(messages):
+        calls = [
+            history.function_call(call.id or f"call_{index}_{number}", call.function.name, call.function.arguments)
+            for number, call in enumerate(message.tool_calls or [])
+        ]
+        plain: Object = {"role": message.role, "content": message.said(), "reasoning": message.thinking or None}
+        if calls:
+            unanswered = _Unanswered(calls)
+            plain["tool_calls"] = calls
+        elif message.role == "tool":
+            plain |= {"tool_call_id": unanswered.take(message) or f"call_{index}", "name": message.tool_name}
+        yield plain
+
+
+class _Unanswered:
+    """A result may come without an id. It then belongs to the first open call of its tool, or else of any tool."""
+
+    def __init__(self, calls: list[Object]) -> None:
+        self._answered: set[str] = set()
+        self._of_any_tool = deque(call["id"] for call in calls)
+        self._by_tool: defaultdict[str | None, deque[str]] = defaultdict(deque)
+        for call in calls:
+            self._by_tool[call["function"]["name"]].append(call["id"])
+
+    def take(self, result: Message) -> str | None:
+        call_id = result.tool_call_id or self._first(self._by_tool[result.tool_name]) or self._first(self._of_any_tool)
+        self._answered.add(call_id or "")
+        return call_id
+
+    def _first(self, ids: deque[str]) -> str | None:
+        while ids and ids[0] in self._answered:
+            ids.popleft()
+        return ids[0] if ids else None
