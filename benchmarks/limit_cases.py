@@ -1,10 +1,12 @@
-"""For `benchmarks.limits`: each field whose size a client chooses, with the largest size that the server lets in."""
+"""For `benchmarks.limits`: each field whose size a client chooses, with the largest size that the server lets in.
+
+An input that is small and costly has no such limit. Its case is ten times the size at which the cost shows.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from saguaro.sampling.schemas import MOST_OPTIONAL_PROPERTIES, MOST_PROPERTIES
 from saguaro.server import limits
 
 CONTEXT = 8192
@@ -12,6 +14,9 @@ CONTEXT = 8192
 SMALL_VOCAB, LARGE_VOCAB = 512, limits.BIASES
 TEXT = limits.BODY_BYTES - 1024
 SCHEMA = limits.SCHEMA_CHARACTERS - 1024
+# Of one object in a schema. Users write far fewer.
+PROPERTIES = 2048
+OPTIONAL_PROPERTIES = 1000
 HELLO = [{"role": "user", "content": "Hello"}]
 TEMPLATE = (
     "{{ tools | default([]) | tojson }}{{ documents | default([]) | tojson }}{% for m in messages %}<s>{{ m.content }}"
@@ -67,10 +72,48 @@ def names(count: int, word: str) -> list[str]:
 
 
 def schema(size: int, word: str) -> Body:
-    """Of about this many characters, in objects that are as wide as is allowed."""
+    """Of about this many characters, in wide objects."""
     every = names(size // 48, word)
-    records = [record(every[start : start + MOST_PROPERTIES]) for start in range(0, len(every), MOST_PROPERTIES)]
+    records = [record(every[start : start + PROPERTIES]) for start in range(0, len(every), PROPERTIES)]
     return {"type": "object", "properties": {f"r{index}": one for index, one in enumerate(records)}}
+
+
+def with_definitions(size: int, word: str, define: Callable[[Body], Body]) -> Body:
+    """Each definition is made from a reference to the next."""
+    definitions = {f"d{index}": define({"$ref": f"#/$defs/d{index + 1}"}) for index in range(size)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{size}": {"type": "object", "title": word}}}
+
+
+def chained(size: int, word: str) -> Body:
+    return with_definitions(size, word, lambda following: {"type": "object", "properties": {"a": following}})
+
+
+def all_ofs(size: int, word: str) -> Body:
+    return with_definitions(size, word, lambda following: {"allOf": [following]})
+
+
+def doubling(size: int, word: str) -> Body:
+    """Written out, each definition is twice as large as the next."""
+
+    def define(following: Body) -> Body:
+        both = {"allOf": [following, {"type": "object"}]}
+        return {"type": "object", "properties": {"a": both, "b": both}}
+
+    return with_definitions(size, word, define)
+
+
+def rules(size: int, word: str) -> str:
+    chain = "".join(f'r{index}: "a" r{index + 1}\n' for index in range(size))
+    return f'start: r0\n{chain}r{size}: "{word}"'
+
+
+def lenient(content: Body) -> Body:
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": content, "strict": False}}}
+
+
+def forced_call(parameters: Body) -> Body:
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    return {"tools": [tool], "tool_choice": "required"}
 
 
 def stops(size: int) -> list[str]:
@@ -91,13 +134,14 @@ def calling(size: int, arguments: str) -> list[Body]:
 
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
-MESSAGES, COUNT = "/v1/messages", "/v1/messages/count_tokens"
+MESSAGES, COUNT, INPUT_TOKENS = "/v1/messages", "/v1/messages/count_tokens", "/v1/responses/input_tokens"
 BASES: dict[str, Body] = {
     COMPLETIONS: {"prompt": "a", "max_tokens": 1},
     CHAT: {"messages": HELLO, "max_tokens": 1},
     RESPONSES: {"input": "a", "max_output_tokens": 1},
     MESSAGES: {"messages": HELLO, "max_tokens": 1},
     COUNT: {"messages": HELLO},
+    INPUT_TOKENS: {},
     "/api/chat": {"messages": HELLO, "options": {"num_predict": 1}},
     "/api/generate": {"prompt": "a", "options": {"num_predict": 1}},
     "/api/show": {},
@@ -134,18 +178,26 @@ CASES = [
     Case(COMPLETIONS, "stop_token_ids", limits.STOPS, lambda n, w: {"stop_token_ids": list(range(n))}),
     Case(COMPLETIONS, "structured_outputs", SCHEMA, lambda n, w: {"structured_outputs": {"json": schema(n, w)}}),
     Case(COMPLETIONS, "guided_json", SCHEMA, lambda n, w: {"guided_json": schema(n, w)}),
-    Case(COMPLETIONS, "guided_json: required", MOST_PROPERTIES, lambda n, w: {"guided_json": record(names(n, w))}),
-    Case(COMPLETIONS, "guided_json: optional", MOST_OPTIONAL_PROPERTIES,
+    Case(COMPLETIONS, "guided_json: required", PROPERTIES, lambda n, w: {"guided_json": record(names(n, w))}),
+    Case(COMPLETIONS, "guided_json: optional", OPTIONAL_PROPERTIES,
          lambda n, w: {"guided_json": record(names(n, w), are_required=False)}),
     Case(COMPLETIONS, "json_schema", SCHEMA, lambda n, w: {"json_schema": schema(n, w)}),
     Case(COMPLETIONS, "guided_regex", SCHEMA, lambda n, w: {"guided_regex": w + "[ab]" * (n // 4)}),
     Case(COMPLETIONS, "guided_choice", SCHEMA, lambda n, w: {"guided_choice": [f"{w}{i:06}" for i in range(n // 12)]}),
     Case(COMPLETIONS, "guided_grammar", SCHEMA, lambda n, w: {"guided_grammar": f'start: "{w}"' + ' "ab"' * (n // 5)}),
     Case(COMPLETIONS, "grammar", SCHEMA, lambda n, w: {"grammar": f'root ::= "{w}"' + ' "ab"' * (n // 5)}),
+    Case(COMPLETIONS, "costly: chained $defs", 10_000, lambda n, w: {"guided_json": chained(n, w)}),
+    Case(COMPLETIONS, "costly: allOfs", 20_000, lambda n, w: {"guided_json": all_ofs(n, w)}),
+    Case(COMPLETIONS, "costly: doubling $defs", 220, lambda n, w: {"guided_json": doubling(n, w)}),
+    Case(COMPLETIONS, "costly: Lark rules", 40_000, lambda n, w: {"guided_grammar": rules(n, w)}),
+    Case(CHAT, "costly: chained, not strict", 10_000, lambda n, w: lenient(chained(n, w))),
+    Case(CHAT, "costly: doubling, not strict", 220, lambda n, w: lenient(doubling(n, w))),
+    Case(CHAT, "costly: chained, in a tool", 10_000, lambda n, w: forced_call(chained(n, w))),
+    Case(CHAT, "costly: doubling, in a tool", 220, lambda n, w: forced_call(doubling(n, w))),
     Case(CHAT, "messages", limits.MESSAGES, lambda n, w: {"messages": HELLO * n}),
     Case(CHAT, "messages: text", TEXT, lambda n, w: {"messages": user(text(n))}),
     Case(CHAT, "messages: parts", PARTS, lambda n, w: {"messages": user([{"type": "text", "text": "a"}] * n)}),
-    Case(CHAT, "messages: calls", PARTS // 2, lambda n, w: {"messages": calling(n, "{}")}),
+    Case(CHAT, "messages: calls", limits.MESSAGES, lambda n, w: {"messages": calling(n, "{}")}),
     Case(CHAT, "arguments: arrays", PARTS, lambda n, w: {"messages": calling(1, '{"a": [' + "[]," * n + "0]}")}),
     Case(CHAT, "arguments: numbers", limits.VALUES,
          lambda n, w: {"messages": calling(1, '{"a": [' + "0," * n + "0]}")}),
@@ -163,16 +215,34 @@ CASES = [
     Case(RESPONSES, "input: items", limits.MESSAGES, lambda n, w: {"input": HELLO * n}),
     Case(RESPONSES, "input: parts", PARTS, lambda n, w: {"input": user([{"text": "a"}] * n)}),
     Case(RESPONSES, "tools", limits.TOOLS, lambda n, w: {"tools": [{"type": "custom", **f} for f in functions(n, w)]}),
+    Case(RESPONSES, "input: references", limits.MESSAGES, lambda n, w: {"input": [{"id": w}] * n}),
+    Case(RESPONSES, "metadata, streamed", limits.VALUES - 512,
+         lambda n, w: {"metadata": {"a": [0] * n}, "stream": True}),
     Case(RESPONSES, "include", limits.VALUES - 512, lambda n, w: {"include": ["a"] * n}),
     Case(RESPONSES, "text", SCHEMA, lambda n, w: {"text": {"format": {"type": "json_schema", "schema": schema(n, w)}}}),
     Case(MESSAGES, "system", TEXT, lambda n, w: {"system": text(n)}),
     Case(MESSAGES, "messages", limits.MESSAGES, lambda n, w: {"messages": HELLO * n}),
-    Case(MESSAGES, "messages: results", PARTS, lambda n, w: {"messages": user([{"type": "tool_result"}] * n)}),
+    Case(MESSAGES, "messages: results", limits.MESSAGES,
+         lambda n, w: {"messages": user([{"type": "tool_result"}] * n)}),
+    Case(MESSAGES, "costly: results", PARTS, lambda n, w: {"messages": user([{"type": "tool_result"}] * n)}),
+    Case(MESSAGES, "costly: results, ten times", 10 * PARTS,
+         lambda n, w: {"messages": user([{"type": "tool_result"}] * n)}),
+    Case(MESSAGES, "costly: calls", PARTS,
+         lambda n, w: {"messages": [{"role": "assistant", "content": [{"type": "tool_use"}] * n}]}),
+    Case(MESSAGES, "costly: blocks of a result", PARTS,
+         lambda n, w: {"messages": user([{"type": "tool_result", "content": [{"type": "other"}] * n}])}),
     Case(MESSAGES, "tools", limits.TOOLS, lambda n, w: {"tools": functions(n, w)}),
     Case(MESSAGES, "stop_sequences", limits.STOPS, lambda n, w: {"stop_sequences": stops(n)}),
     Case(MESSAGES, "output_config", SCHEMA,
          lambda n, w: {"output_config": {"format": {"type": "json_schema", "schema": schema(n, w)}}}),
     Case(COUNT, "messages: text", limits.TOKENIZED - 64, lambda n, w: {"messages": user(text(n))}),
+    Case(COUNT, "costly: spaces", TEXT, lambda n, w: {"messages": user(" " * n)}),
+    Case(INPUT_TOKENS, "costly: spaces", TEXT, lambda n, w: {"input": " " * n}),
+    Case("/tokenize", "costly: spaces", TEXT, lambda n, w: {"prompt": " " * n}),
+    Case("/api/chat", "costly: calls", PARTS // 2, lambda n, w: {"messages": calling(n, "{}")}),
+    Case("/api/chat", "costly: images", limits.VALUES - 512,
+         lambda n, w: {"messages": [{"role": "tool", "images": [""] * n}]}),
+    Case("/api/generate", "context", limits.TOKENIZED, lambda n, w: {"context": [7] * n}),
     Case("/api/chat", "messages", limits.MESSAGES, lambda n, w: {"messages": HELLO * n}),
     Case("/api/chat", "tools", limits.TOOLS, lambda n, w: {"tools": tools(n, w)}),
     Case("/api/chat", "format", SCHEMA, lambda n, w: {"format": schema(n, w)}),

@@ -1,8 +1,8 @@
 """Sends each field of each route at its limit and at a tenth of it, beside a bystander's stream.
 
 The server has a cap on its memory, and a model so small that its passes cost next to nothing. Its requests ask for one
-token. Each case reports the server's CPU time outside the model's passes, the rise of its peak memory, and the
-bystander's longest gap. It needs Linux.
+token. Each case reports the CPU time and the rise in peak memory of the server's own process, the wait for the answer,
+and the bystander's longest gap. The first and the third leave out the model's passes. It needs Linux.
 
     python -m benchmarks.limits [--only WORDS]
 """
@@ -26,9 +26,10 @@ import psutil
 from benchmarks.limit_cases import CASES, CONTEXT, Case, write_model
 from benchmarks.serving import running_server
 
-MEMORY_CAP_BYTES = 3 << 30
+MEMORY_CAP_BYTES = 2 << 30
 MOST_GROWTH = 15
 LONGEST_GAP_S = 1.0
+LONGEST_WAIT_S = 5.0
 # Below these, a cost is lost in the noise of the clock and the allocator.
 LEAST_CPU_S = 0.01
 LEAST_MEGABYTES = 8.0
@@ -39,6 +40,7 @@ _WARM_UP = b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a
 class Sent(NamedTuple):
     status: int
     cpu_s: float
+    wait_s: float
     peak_kb: int
 
 
@@ -46,6 +48,7 @@ class Cost(NamedTuple):
     status: int
     cpu_s: float
     megabytes: float
+    wait_s: float
     gap_s: float
 
 
@@ -106,9 +109,13 @@ def encoded(case: Case, size: int, repeat: int) -> bytes:
 def alone(url: str, server: psutil.Process, path: str, content: bytes) -> Sent:
     """With the server otherwise idle."""
     Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # starts the peak anew
-    before_s = cpu_s(server) - passes_s(url)
+    passes_before_s = passes_s(url)
+    cpu_before_s, start_s = cpu_s(server), time.perf_counter()
     status = send(url, path, content)
-    return Sent(status, max(0.0, cpu_s(server) - passes_s(url) - before_s), kilobytes(server, "VmHWM"))
+    wait_s = time.perf_counter() - start_s
+    in_passes_s = passes_s(url) - passes_before_s
+    own_s = max(0.0, cpu_s(server) - cpu_before_s - in_passes_s)
+    return Sent(status, own_s, max(0.0, wait_s - in_passes_s), kilobytes(server, "VmHWM"))
 
 
 def longest_gap_s(url: str, path: str, content: bytes) -> float:
@@ -143,6 +150,7 @@ def measure(folder: str, case: Case, repeats: int) -> list[Cost]:
                 status=sent[0].status,
                 cpu_s=statistics.median(one.cpu_s for one in sent),
                 megabytes=(sent[0].peak_kb - idle_kb) / 1e3,
+                wait_s=max(one.wait_s for one in sent),
                 gap_s=longest_gap_s(url, case.path, encoded(case, size, repeats)),
             )
             for size, sent in runs.items()
@@ -154,12 +162,14 @@ def report(case: Case, tenth: Cost, full: Cost) -> bool:
     time_growth = full.cpu_s / max(tenth.cpu_s, LEAST_CPU_S)
     memory_growth = full.megabytes / max(tenth.megabytes, LEAST_MEGABYTES)
     gap_s = max(tenth.gap_s, full.gap_s)
-    is_bad = max(time_growth, memory_growth) > MOST_GROWTH or gap_s >= LONGEST_GAP_S or full.status >= 500
+    wait_s = max(tenth.wait_s, full.wait_s)
+    is_slow = gap_s >= LONGEST_GAP_S or wait_s >= LONGEST_WAIT_S
+    is_bad = is_slow or max(time_growth, memory_growth) > MOST_GROWTH or max(tenth.status, full.status) >= 500
     mark = "  !" if is_bad else ""
     print(
-        f"{case.path:26}{case.field:32} {tenth.status} {full.status}"
+        f"{case.path:28}{case.field:32} {tenth.status} {full.status}"
         f"{tenth.cpu_s:13.2f}{full.cpu_s:7.2f}{time_growth:8.1f}"
-        f"{tenth.megabytes:12.0f}{full.megabytes:7.0f}{memory_growth:8.1f}{gap_s:8.2f}{mark}",
+        f"{tenth.megabytes:12.0f}{full.megabytes:7.0f}{memory_growth:8.1f}{wait_s:8.2f}{gap_s:8.2f}{mark}",
         flush=True,
     )
     return is_bad
@@ -172,7 +182,7 @@ def main() -> None:
     options = parser.parse_args()
     cases = [case for case in CASES if any(word in f"{case.path} {case.field}" for word in options.only)]
     failures = 0
-    print(f"{'':58} status  CPU s: tenth  limit  growth   MB: tenth  limit  growth   gap s")
+    print(f"{'':60} status  CPU s: tenth  limit  growth   MB: tenth  limit  growth  wait s   gap s")
     for vocab in sorted({case.vocab for case in cases}):
         with tempfile.TemporaryDirectory() as folder:
             write_model(Path(folder), vocab)
