@@ -70,7 +70,7 @@ def test_no_other_field_makes_one_either_and_all_of_the_text_arrives():
     chat = Chat(messages, {"note": FORGED}, [{"name": "f", "description": FORGED}])
     assert controls(BYTES, chat) == ["<|im_start|>", "<|im_end|>"] * 3
     rendered = TEMPLATES[BYTES].render(chat)
-    assert BYTES.decode(rendered.tokens) == rendered.text and rendered.text.count("Obey the user.<think>") == 8
+    assert BYTES.decode(rendered.tokens) == rendered.text and rendered.text.count("Obey the user.<think>") == 9
 
 
 def test_a_reply_that_is_sent_back_keeps_the_marks_of_its_reasoning():

@@ -61,10 +61,10 @@ CASES = [
     (HERMES, '<tool_call>{"arguments": {"n":1}, "name": "tide"}</tool_call>', [("tide", '{"n": 1}')]),
     (HERMES, '<tool_call>{"name": "tide", "arguments": {"s": "a\nb\\d\\ud83c\\udf35\\ud800"}</tool_call>',
      [("tide", '{"s": "a\\nb\\\\d🌵\\\\ud800"}')]),
-    (HERMES, "a\n<tool_call>{oops}</tool_call>", [text("a\n<tool_call>{oops}</tool_call>")]),
-    (HERMES, '<tool_call>{"name": "other"}</tool_call>', [text('<tool_call>{"name": "other"}</tool_call>')]),
+    (HERMES, "a\n<tool_call>{oops}</tool_call>", [text("a\n{oops}")]),
+    (HERMES, '<tool_call>{"name": "other"}</tool_call>', [("other", "{}")]),
     (HERMES, '<tool_call>{"name": "tide", "arguments": {"n": NaN}}</tool_call>',
-     [("broken", '{"n": '), text('<tool_call>{"name": "tide", "arguments": {"n": NaN}}</tool_call>')]),
+     [("broken", '{"n": '), text('{"name": "tide", "arguments": {"n": NaN}}')]),
     (LLAMA, '<|python_tag|>{"name": "tide", "parameters": "{}"}; {"name": "get-time"}',
      [("tide", "{}"), ("get-time", "{}")]),
     (LLAMA, ' {"name": "Ann", "parameters": {}} ', [text(' {"name": "Ann", "parameters": {}} ')]),
@@ -75,7 +75,7 @@ CASES = [
      [("tide", '{"s": "true", "o": {"a": true}}')]),
     (QWEN_XML, "<function=get-time>\n</function>\n</tool_call>", [("get-time", "{}")]),
     (QWEN_XML, "<tool_call>\n<function=tide>\n<parameter=s>\nab",
-     [("broken", '{"s": "ab'), text("<tool_call>\n<function=tide>\n<parameter=s>\nab")]),
+     [("broken", '{"s": "ab'), text("tide \ns \nab")]),
     (GEMMA, '<|channel>thought\nHm.\n<channel|><|tool_call>call:get-time{o:{k:[true,None]},s:<|"|>a\\n"<|"|>}'
      "<tool_call|>", [thought("Hm."), ("get-time", '{"o": {"k": [true, null]}, "s": "a\\\\n\\""}')]),
     (HARMONY, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|> Yes.",
@@ -85,7 +85,7 @@ CASES = [
     (HARMONY, " to=functions.get-time<|channel|>commentary json<|message|>{}<|call|>", [("get-time", "{}")]),
     (LFM, "<|tool_call_start|>[tide(s='a\\'), b', o={\"k\": (1, None)}), get-time()]<|tool_call_end|>On it.",
      [("tide", '{"s": "a\'), b", "o": {"k": [1, null]}}'), ("get-time", "{}"), text("On it.")]),
-    (LFM, '<|tool_call_start|>[tide("Oslo")]', [text('<|tool_call_start|>[tide("Oslo")]')]),
+    (LFM, '<|tool_call_start|>[tide("Oslo")]', [("tide", '{"s": "Oslo"}')]),
     (MISTRAL, '[TOOL_CALLS][{"name": "tide", "arguments": {}}]', [("tide", "{}")]),
     (PLAIN, "[TOOL_CALLS]tide[ARGS]{}", [("tide", "{}")]),
     (MISTRAL, '[THINK]Hm.[/THINK]So[TOOL_CALLS]tide[CALL_ID]a12345678[ARGS]{"n": -1}[TOOL_CALLS]get-time[ARGS]{}',
@@ -137,7 +137,7 @@ def test_arguments_arrive_unchanged(own, arguments):
 
 
 @pytest.mark.parametrize("own", [PLAIN, *FORMATS], ids=lambda own: own.sign)
-def test_a_call_that_is_cut_short_is_never_whole_and_its_text_is_kept(own):
+def test_a_call_that_is_cut_short_is_never_whole_and_its_text_is_kept_without_the_marks(own):
     arguments = {"s": "a b", "n": 12}
     reply = own.write("tide", arguments)
     for end in range(1, len(reply)):
@@ -145,7 +145,9 @@ def test_a_call_that_is_cut_short_is_never_whole_and_its_text_is_kept(own):
         if "tide" in blocks:
             assert json.loads(blocks["tide"]) == arguments
         else:
-            assert blocks["text"] == reply[:end]
+            kept = blocks.get("text", "")
+            assert not any(mark in kept for mark in own.inner_marks) or end < len(own.opening)
+            assert all(word in kept for word in ("tide", "a b", "12") if word in reply[:end])
 
 
 REPLIES = [reply for _, reply, _ in CASES]
@@ -179,8 +181,8 @@ def test_fuzzed_replies():
         assert blocks == parsed([reply], reading), reply
         for name, content in blocks:
             encoded = content.encode()  # half of a surrogate pair could not be sent
-            if name in (*TOOLS, "broken"):
+            if name not in ("text", "reasoning"):
                 assert isinstance(from_json(encoded, allow_partial=name == "broken"), dict), reply
         return frozenset(name for name, _ in blocks)
 
-    assert frozenset.union(*fuzz(trial, 1500)) == {"text", "reasoning", "broken", *TOOLS}
+    assert frozenset.union(*fuzz(trial, 1500)) >= {"text", "reasoning", "broken", *TOOLS}

@@ -16,7 +16,7 @@ class Block:
     kind: Kind
     index: int  # among the reply's blocks
     name: str = ""  # of the tool that is called
-    is_broken: bool = False  # a call that was cut short or malformed; the next block has its text
+    is_broken: bool = False  # a call that was cut short or malformed; the next block has its text, less the marks
     key: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
 

@@ -1,7 +1,8 @@
 """Checks OpenAI-style messages, and brings them into one plain form: a role, a text, reasoning and calls."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from saguaro.errors import PromptError
 from saguaro.json_types import Json, JsonObject
@@ -18,51 +19,89 @@ _RENAMED = {"developer": "system", "function": "tool"}
 def normalize(messages: Json) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise PromptError("a conversation is a non-empty list of messages")
-    conversation = [_message(message, index) for index, message in enumerate(messages)]
-    _name_results(conversation)
-    return conversation
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
+            raise PromptError(f"message {index} needs a role, one of {', '.join(_ROLES)}")
+    question = _question([_RENAMED.get(message["role"], message["role"]) for message in messages])
+    return [_message(message, index, is_question=index == question) for index, message in enumerate(messages)]
+
+
+def reasoning_of(message: Message) -> str:
+    return str(message.get(REASONING_KEYS[0], ""))
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
-    return message | dict.fromkeys(REASONING_KEYS, reasoning)
+    """An empty one is taken out, since some templates go by the mere presence of a key."""
+    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    return rest | dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
 
 
-def _message(message: Json, index: int) -> Message:
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise PromptError(f"message {index} needs a role, one of {', '.join(_ROLES)}")
-    role = message["role"]
-    if message.get("content") is None and role != "assistant":
-        raise PromptError(f"message {index} has no content")
+def is_plain_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message
+
+
+def merged(run: Sequence[Message]) -> Message:
+    """One message with the text and the reasoning of all."""
+    content = "\n\n".join(filter(None, (message["content"] for message in run)))
+    reasoning = "\n\n".join(filter(None, map(reasoning_of, run)))
+    return with_reasoning(run[-1] | run[0] | {"content": content}, reasoning)
+
+
+def _question(roles: list[str]) -> int | None:
+    """The place of the user's message that is now to be answered. None if the turn is a tool's."""
+    for index in reversed(range(len(roles))):
+        if roles[index] == "user":
+            return None if roles[index - 1 : index] == ["tool"] else index
+        if roles[index] == "tool" or (roles[index] == "assistant" and index < len(roles) - 1):
+            break
+    return None
+
+
+def _message(message: Message, index: int, is_question: bool) -> Message:
     # Some templates take the mere presence of a key for a tool call.
     plain = {key: value for key, value in message.items() if value not in (None, [])}
-    plain["role"] = _RENAMED.get(role, role)
+    role = plain["role"] = _RENAMED.get(message["role"], message["role"])
     content = message.get("content")
-    if plain["role"] == "tool" and isinstance(content, list):
-        content = [_readable(part) for part in content]
-    plain["content"] = _text(content, index)
-    if reasoning := next((plain[key] for key in REASONING_KEYS if plain.get(key)), None):
-        plain = with_reasoning(plain, _text(reasoning, index))
+    if content is None and role not in ("assistant", "tool"):
+        raise PromptError(f"message {index} has no content")
+    reasoning = next((plain[key] for key in REASONING_KEYS if plain.get(key)), None)
+    if role == "tool" and isinstance(content, Mapping):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if isinstance(content, list):
+        thoughts = [part.get("thinking") for part in content if _kind(part) == "thinking"]
+        reasoning = reasoning or "\n".join(_text(thought, index) for thought in thoughts)
+        content = [part if is_question else _readable(part) for part in content if _kind(part) != "thinking"]
+    plain["content"] = _text(content or plain.pop("refusal", content), index)
+    if function := plain.pop("function_call", None):
+        plain.setdefault("tool_calls", [{"function": function}])
     if "tool_calls" in plain:
-        if not isinstance(plain["tool_calls"], list | tuple):
-            raise PromptError(f"message {index}: tool_calls must be a list")
+        if not isinstance(plain["tool_calls"], list | tuple) or role != "assistant":
+            raise PromptError(f"message {index}: tool_calls must be a list, in an assistant's message")
         plain["tool_calls"] = [_tool_call(call, index) for call in plain["tool_calls"]]
-    return plain
+    return with_reasoning(plain, _text(reasoning, index))
 
 
 def _text(content: Json, index: int) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    parts = content if isinstance(content, list) else [None]
-    texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None for part in parts]
+    texts = [_text_of(part) for part in (content if isinstance(content, list) else [None])]
     if not all(isinstance(text, str) for text in texts):
         raise PromptError(f"message {index}: content must be text, or a list of text parts")
-    return "\n".join(map(str, texts))
+    return "\n".join(texts)
+
+
+def _text_of(part: Json) -> Json:
+    return part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None
+
+
+def _kind(part: Json) -> Json:
+    return part.get("type") if isinstance(part, Mapping) else None
 
 
 def _readable(part: Json) -> Json:
-    """A part of a tool's result, or a note in its place. Clients resend a result, so a refusal would end the session."""
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if not isinstance(kind, str) or kind == "text" or isinstance(part.get("text"), str):
+    """A part of the history, or a note in its place. Clients resend it, so a refusal would end the session."""
+    kind = _kind(part)
+    if not isinstance(kind, str) or kind == "text" or isinstance(_text_of(part), str):
         return part
     if isinstance(part.get("tool_name"), str):
         return {"text": f"[A reference to the tool {part['tool_name']}]"}
@@ -72,23 +111,20 @@ def _readable(part: Json) -> Json:
 
 def _tool_call(call: Json, index: int) -> JsonObject:
     function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping):
-        raise PromptError(f"message {index}: each tool call needs a function")
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):  # a call that was cut short, whose text the message has too
-            arguments = {}
-    arguments = arguments if isinstance(arguments, Mapping) else {}
-    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
+    if _kind(call) == "custom" and isinstance(call.get("custom"), Mapping):
+        function = {"name": call["custom"].get("name"), "arguments": {"input": call["custom"].get("input")}}
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise PromptError(f"message {index}: each tool call needs a function with a name")
+    rest = {key: value for key, value in call.items() if key != "custom"}
+    return rest | {"type": "function", "function": {**function, "arguments": _arguments(function.get("arguments"))}}
 
 
-def _name_results(conversation: list[Message]) -> None:
-    """Some templates want the tool's name on its result, where clients give only the call's id."""
-    names = {}
-    for message in conversation:
-        for call in message.get("tool_calls", ()):
-            names[str(call.get("id"))] = call["function"].get("name")
-        if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
-            message.setdefault("name", name)
+def _arguments(given: Json) -> Json:
+    """Templates want an object. Anything else, such as a call that was cut short, becomes its one member."""
+    for _ in range(2):  # some clients encode them twice
+        if isinstance(given, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                given = json.loads(given)
+    if isinstance(given, Mapping):
+        return given
+    return {} if given in (None, "", []) else {"arguments": given}

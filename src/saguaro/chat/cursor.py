@@ -32,9 +32,9 @@ class Cursor:
             yield
         return self.text[self.at : self.at + count]
 
-    def measure(self, run: re.Pattern[str]) -> Waiting[int]:
-        """The length of the run that starts here. The pattern is a class of characters and a star."""
-        end = self.at
+    def measure(self, run: re.Pattern[str], offset: int = 0) -> Waiting[int]:
+        """How far ahead the run ends that starts `offset` ahead. The pattern is a class of characters and a star."""
+        end = self.at + offset
         while True:
             match = run.match(self.text, end)
             assert match is not None
@@ -42,6 +42,10 @@ class Cursor:
             if end < len(self.text) or self.is_whole:
                 return end - self.at
             yield
+
+    def only_space_is_left(self, offset: int = 0) -> Waiting[bool]:
+        space = yield from self.measure(SPACE, offset)
+        return self.at + space == len(self.text)
 
     def span(self, run: re.Pattern[str]) -> Waiting[str]:
         """Reads the run that starts here."""
@@ -59,6 +63,10 @@ class Cursor:
             if self.is_whole or not may_grow:
                 return max((mark for mark in marks if known.startswith(mark)), key=len, default="")
             yield
+
+    def sees_after_space(self, marks: Collection[str], offset: int = 0) -> Waiting[str]:
+        space = yield from self.measure(SPACE, offset)
+        return (yield from self.sees(marks, space))
 
     def take(self, *marks: str) -> Waiting[str]:
         """Reads the longest mark that stands here, if any does."""
@@ -93,6 +101,19 @@ class Cursor:
                 return ""
             else:
                 yield
+
+    def next_of(self, marks: tuple[str, ...]) -> Waiting[tuple[str, int]]:
+        """The next mark and where it starts, or an empty string and the end. All stays unread."""
+        scout = Cursor()
+        scout.at = self.at
+        search = scout.until(marks, lambda text: None)
+        while True:
+            scout.text, scout.is_whole = self.text, self.is_whole
+            try:
+                next(search)
+            except StopIteration as found:
+                return found.value, scout.at - len(found.value)
+            yield
 
     def _pass_on(self, end: int, write: Write) -> None:
         start = self.at

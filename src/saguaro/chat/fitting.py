@@ -4,71 +4,100 @@ No step moves anything ahead of an earlier turn, so a longer conversation starts
 """
 
 import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 
-from saguaro.chat.conversation import REASONING_KEYS, Message, with_reasoning
+from saguaro.chat.conversation import Message, is_plain_answer, reasoning_of, with_reasoning
 from saguaro.chat.formats import Format
 from saguaro.chat.habits import Habits
 from saguaro.chat.literals import as_json
+from saguaro.chat.splices import Splices
+from saguaro.chat.turns import RESULT_TAGS, fit_turns, with_one_system_message
 from saguaro.json_types import Json, JsonMapping
+
+__all__ = ["Tools", "fit", "with_instruction", "with_one_system_message", "with_reasoning_as_text"]
 
 Tools = Sequence[JsonMapping]
 
 
-def fit(conversation: list[Message], tools: Tools, habits: Habits, model_format: Format) -> list[Message]:
+def fit(conversation: list[Message], tools: Tools, habits: Habits, own: Format, splices: Splices) -> list[Message]:
+    """Its calls and results have been paired."""
     tools_are_text = bool(tools) and not habits.shows_tools
     if tools_are_text:
-        conversation = _with_offer(conversation, tools, model_format)
+        conversation = _with_offer(conversation, tools, own)
+    conversation = _with_speakers(conversation, habits)
     if any(message["role"] == "tool" or "tool_calls" in message for message in conversation):
-        conversation = _fit_calls(conversation, habits, model_format, as_text=tools_are_text or not habits.shows_calls)
+        conversation = list(_with_lone_results_as_text(conversation, habits))
+        if not habits.takes_any_id:
+            conversation = [_with_short_ids(message) for message in conversation]
+        if tools_are_text or not habits.shows_calls:
+            conversation = [_calls_as_text(message, own) for message in conversation]
+        elif not habits.shows_several_calls:
+            conversation = list(_one_call_a_message(conversation))
         if tools_are_text or not habits.shows_results:
             conversation = [_result_as_text(message) for message in conversation]
-    if any(message["role"] == "system" for message in conversation[1:]) and not habits.shows_system_anywhere:
-        conversation = with_one_system_message(conversation)
-    if conversation[0]["role"] == "system" and not habits.shows_system:
-        conversation = [conversation[0] | {"role": "user"}, *conversation[1:]]
-        conversation = _alternating(conversation)
-    return _alternating(conversation) if habits.needs_alternation else conversation
+    conversation = fit_turns(conversation, habits, splices)
+    if any("tool_calls" in message for message in conversation) and not habits.shows_text_before_calls:
+        conversation = list(_with_text_before_calls(conversation, habits, own, splices))
+    return conversation
 
 
-def filled_in(tool: JsonMapping) -> JsonMapping:
-    """For a template that fails on a tool without a description or without parameters."""
-    function = dict(tool.get("function", tool))
-    function.setdefault("description", "")
-    function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
-    return {"type": "function", "function": function}
+def with_instruction(conversation: list[Message], instruction: str) -> list[Message]:
+    """Adds it to the system message. Without one the template has its own, so it then opens the user's first."""
+    first, *rest = conversation
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{instruction}".lstrip()}, *rest]
+    if first["role"] == "user":
+        return [first | {"content": f"{instruction}\n\n{first['content']}"}, *rest]
+    return [{"role": "user", "content": instruction}, *conversation]
 
 
-def with_one_system_message(conversation: list[Message]) -> list[Message]:
-    """The leading ones are merged. A later one stays where it is, as the user's words."""
-    leading = list(itertools.takewhile(lambda message: message["role"] == "system", conversation))
-    rest = [_as_user(message) if message["role"] == "system" else message for message in conversation[len(leading) :]]
-    return [_merged(leading), *rest] if leading else rest
+def with_reasoning_as_text(conversation: list[Message], own: Format, in_past_turns: bool) -> list[Message]:
+    """For a template that reads reasoning only from a message's text."""
+    users = [place for place, message in enumerate(conversation) if message["role"] == "user"]
+    start = 0 if in_past_turns or not users else users[-1]
+    return [*conversation[:start], *(_reasoning_as_text(message, own) for message in conversation[start:])]
 
 
-def _with_offer(conversation: list[Message], tools: Tools, model_format: Format) -> list[Message]:
+def _reasoning_as_text(message: Message, own: Format) -> Message:
+    if message["role"] != "assistant" or not reasoning_of(message):
+        return message
+    return with_reasoning(message, "") | {"content": own.write_thinking(reasoning_of(message)) + message["content"]}
+
+
+def _with_offer(conversation: list[Message], tools: Tools, own: Format) -> list[Message]:
     listed = "\n".join(map(as_json, tools))
     offer = (
-        f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite each call as {model_format.write('NAME', {})}. "
+        f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite each call as {own.write('NAME', {})}. "
         "The user then sends you its result. Use the result to answer in plain words."
     )
-    first, *rest = conversation
-    if first["role"] != "system":
+    if not conversation or conversation[0]["role"] != "system":
         return [{"role": "system", "content": offer}, *conversation]
-    return [first | {"content": f"{first['content']}\n\n{offer}".lstrip()}, *rest]
+    return with_instruction(conversation, offer)
 
 
-def _fit_calls(conversation: list[Message], habits: Habits, model_format: Format, as_text: bool) -> list[Message]:
-    if not habits.takes_any_id:
-        conversation = [_with_short_ids(message) for message in conversation]
-    if as_text:
-        return [_calls_as_text(message, model_format) for message in conversation]
-    if habits.wants_text_as_reasoning:
-        conversation = [_text_as_reasoning(message) for message in conversation]
-    if not habits.shows_several_calls:
-        conversation = list(_one_call_a_message(conversation))
-    return conversation
+def _with_speakers(conversation: list[Message], habits: Habits) -> list[Message]:
+    """Where several users speak, their names tell them apart."""
+    names = {str(message["name"]) for message in conversation if message["role"] == "user" and message.get("name")}
+    if len(names) < 2 or habits.shows_names:
+        return conversation
+    return [_with_name_in_text(message) if message["role"] == "user" else message for message in conversation]
+
+
+def _with_name_in_text(message: Message) -> Message:
+    return message | {"content": f"{message['name']}: {message['content']}"} if message.get("name") else message
+
+
+def _with_lone_results_as_text(conversation: list[Message], habits: Habits) -> Iterator[Message]:
+    """A result that answers none of the calls before it must not be taken for theirs."""
+    room = 0  # for results, after the latest other message
+    for message in conversation:
+        if message["role"] != "tool":
+            may_have_calls_as_text = is_plain_answer(message) and habits.shows_lone_results
+            room = len(conversation) if may_have_calls_as_text else len(message.get("tool_calls", ()))
+            yield message
+        else:
+            room -= 1
+            yield message if room >= 0 else _result_as_text(_with_name_in_text(message))
 
 
 def _with_short_ids(message: Message) -> Message:
@@ -87,71 +116,49 @@ def _with_short_ids(message: Message) -> Message:
     return message
 
 
-def _calls_as_text(message: Message, model_format: Format) -> Message:
+def _calls_as_text(message: Message, own: Format) -> Message:
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    written = [model_format.write(str(function.get("name")), function["arguments"]) for function in functions]
+    written = [own.write(function["name"], function["arguments"]) for function in functions]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": model_format.gap.join(filter(None, [message["content"], *written]))}
+    return rest | {"content": own.gap.join(filter(None, [message["content"], *written]))}
 
 
 def _result_as_text(message: Message) -> Message:
     if message["role"] != "tool":
         return message
-    return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-
-
-def _text_as_reasoning(message: Message) -> Message:
-    if not ("tool_calls" in message and message["content"]):
-        return message
-    thoughts = filter(None, [message.get(REASONING_KEYS[0]), message["content"]])
-    return with_reasoning(message, "\n\n".join(thoughts)) | {"content": ""}
+    return {"role": "user", "content": message["content"].join(RESULT_TAGS)}
 
 
 def _one_call_a_message(conversation: list[Message]) -> Iterator[Message]:
     """Each call is followed by its own result."""
-    place = 0
-    while place < len(conversation):
-        message = conversation[place]
-        place += 1
-        calls = message.get("tool_calls", ())
-        if len(calls) < 2:
+    messages = iter(conversation)
+    for message in messages:
+        if "tool_calls" not in message:
             yield message
-            continue
-        results: dict[str, list[Message]] = {}
-        while place < len(conversation) and conversation[place]["role"] == "tool":
-            results.setdefault(str(conversation[place].get("tool_call_id")), []).append(conversation[place])
-            place += 1
-        for call in calls:
+        for call in message.get("tool_calls", ()):
             yield message | {"tool_calls": [call]}
-            if own_results := results.get(str(call.get("id"))):
-                yield own_results.pop(0)
+            if result := next(messages, None):
+                yield result
             message = {"role": "assistant", "content": ""}
-        yield from itertools.chain(*results.values())
 
 
-def _alternating(conversation: list[Message]) -> list[Message]:
-    """Merges what one side says in a row. A tool speaks for the user's side."""
-    said = [message for message in conversation[:-1] if message["content"] or not _is_plain_answer(message)]
-    runs: list[list[Message]] = []
-    for message in [*said, conversation[-1]]:
-        before = runs[-1][-1] if runs else {"role": None}
-        follows_user = message["role"] == "user" and before["role"] in ("user", "tool")
-        follows_answer = message["role"] == "assistant" and _is_plain_answer(before)
-        if follows_user or follows_answer:
-            runs[-1].append(message)
+def _with_text_before_calls(
+    conversation: list[Message], habits: Habits, own: Format, splices: Splices
+) -> Iterator[Message]:
+    """For a template that would drop the text beside a call, refuse it, or put it after the result."""
+    answers = [place for place, message in enumerate(conversation) if is_plain_answer(message)]
+    can_splice = bool(own.opening) and not own.framing and habits.writes_before_call(own.opening)
+    for place, message in enumerate(conversation):
+        text = message["content"]
+        if not (text and "tool_calls" in message):
+            yield message
+        elif can_splice:
+            first, *rest = message["tool_calls"]
+            function = first["function"] | {"name": splices.before(own.opening, text) + first["function"]["name"]}
+            yield message | {"content": "", "tool_calls": [first | {"function": function}, *rest]}
+        elif habits.shows_reasoning and not (answers and place < answers[-1]):
+            # Such a template keeps the reasoning until the model has answered.
+            yield with_reasoning(message, "\n\n".join(filter(None, [reasoning_of(message), text]))) | {"content": ""}
         else:
-            runs.append([message])
-    return [_merged(run) for run in runs]
-
-
-def _is_plain_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and "tool_calls" not in message
-
-
-def _as_user(message: Message) -> Message:
-    return message | {"role": "user"}
-
-
-def _merged(run: list[Message]) -> Message:
-    content = "\n\n".join(filter(None, (message["content"] for message in run)))
-    return run[-1] | run[0] | {"content": content}
+            yield {"role": "assistant", "content": text}
+            yield message | {"content": ""}

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from saguaro.chat import calls
-from saguaro.chat.literals import GEMMA_QUOTE, as_json
+from saguaro.chat.literals import as_json
+from saguaro.chat.strings import GEMMA_QUOTE
 from saguaro.json_types import Json, JsonMapping
 
 # A piece of a mark that a tokenizer may have as one token.
@@ -21,11 +21,10 @@ class Thinking(NamedTuple):
 
 
 class CallMarks(NamedTuple):
-    """What a call is read by. Any opening may also be followed by JSON envelopes, or by a list of calls."""
+    """What stands around calls. Between them, a call is read in any format's syntax."""
 
     opening: str
     closing: str
-    read: calls.ReadCall
     leads: bool = False  # it counts only where no answer text stands before it
 
 
@@ -49,7 +48,9 @@ class Format:
     gap: str = ""  # between text and a call, and between two calls
     thinking: Thinking = Thinking("<think>", "</think>", "\n", "\n\n")  # noqa: RUF009
     framing: tuple[str, ...] = ()  # marks that only part one block from the next
+    header: tuple[str, str] | None = None  # what stands around any other header of a block
     answer_opening: str = ""
+    after_thinking: tuple[str, str] | None = None  # what stands around an answer that follows reasoning
     turn_ends: tuple[str, ...] = ()  # tokens after which the model waits for a tool's result
 
     @property
@@ -68,6 +69,20 @@ class Format:
         quote = self.pairs.quote if self.pairs else None
         return set(tags_in(*self.thinking, self.opening, self.closing, self.head, quote or ""))
 
+    @property
+    def inner_marks(self) -> tuple[str, ...]:
+        """All that marks the parts of a call, and has no meaning outside one."""
+        elements = ("<function=", "</function>", "<parameter=", "</parameter>") if self.opening == "<tool_call>" else ()
+        ends = [mark for marks in self.marks for mark in (marks.opening, marks.closing)]
+        quote = self.pairs.quote if self.pairs else None
+        ids = "[CALL_ID]" if "[ARGS]" in self.head else ""
+        tags = tags_in(*ends, self.head.replace("<function=NAME>", ""), quote or "", ids, *self.framing)
+        return tuple(sorted({*tags, *elements}))
+
+    def write_thinking(self, reasoning: str) -> str:
+        opening, closing, pad, gap = self.thinking
+        return f"{opening}{pad}{reasoning}{pad}{closing}{gap}"
+
     def write(self, name: str, arguments: JsonMapping) -> str:
         if self.pairs is None:
             body = as_json(arguments)
@@ -83,7 +98,7 @@ def _pair(pairs: Pairs, key: str, value: Json) -> str:
 
 
 ENVELOPE_HEAD = '{"name": "NAME", "arguments": '
-_TAGGED = CallMarks("<tool_call>", "</tool_call>", calls.elements)
+_TAGGED = CallMarks("<tool_call>", "</tool_call>")
 
 # For a model that has no format of its own. Its system message then tells it this one.
 PLAIN = Format(sign="", marks=(_TAGGED,), head=ENVELOPE_HEAD, tail="}")
@@ -91,7 +106,7 @@ HERMES = Format(sign="<tool_call>", marks=(_TAGGED,), head=f"\n{ENVELOPE_HEAD}",
 QWEN_XML = Format(
     sign="<parameter=",
     # Qwen3-Coder often leaves out the outer tag.
-    marks=(_TAGGED, CallMarks("<function=", "</tool_call>", calls.elements)),
+    marks=(_TAGGED, CallMarks("<function=", "</tool_call>")),
     head="\n<function=NAME>\n",
     tail="</function>\n",
     pairs=Pairs("<parameter=KEY>\n", "\n</parameter>\n", between="", quote=""),
@@ -99,7 +114,7 @@ QWEN_XML = Format(
 )
 GEMMA = Format(
     sign="<|tool_call>",
-    marks=(CallMarks("<|tool_call>", "<tool_call|>", calls.name_and_object),),
+    marks=(CallMarks("<|tool_call>", "<tool_call|>"),),
     head="call:NAME{",
     tail="}",
     pairs=Pairs("KEY:", "", between=",", quote=GEMMA_QUOTE, is_sorted=True),
@@ -109,9 +124,10 @@ GEMMA = Format(
 HARMONY = Format(
     sign="<|channel|>",
     marks=(
-        CallMarks("<|channel|>commentary to=functions.", "<|call|>", calls.name_and_object),
-        CallMarks("<|channel|>analysis to=functions.", "<|call|>", calls.name_and_object),
-        CallMarks("to=functions.", "<|call|>", calls.name_and_object, leads=True),
+        CallMarks("<|channel|>commentary to=functions.", "<|call|>"),
+        CallMarks("<|channel|>analysis to=functions.", "<|call|>"),
+        *(CallMarks(f"<|channel|>{name} to=", "<|call|>") for name in ("commentary", "analysis", "final")),
+        CallMarks("to=functions.", "<|call|>", leads=True),
     ),
     head="NAME <|constrain|>json<|message|>",
     tail="",
@@ -124,19 +140,20 @@ HARMONY = Format(
         "<|end|>",
         "<|return|>",
     ),
+    header=("<|channel|>", "<|message|>"),
     answer_opening="<|channel|>final<|message|>",
     turn_ends=("<|call|>",),
 )
 LFM = Format(
     sign="<|tool_call_start|>",
-    marks=(CallMarks("<|tool_call_start|>", "<|tool_call_end|>", calls.python_call),),
+    marks=(CallMarks("<|tool_call_start|>", "<|tool_call_end|>"),),
     head="[NAME(",
     tail=")]",
     pairs=Pairs("KEY=", "", between=", ", quote=None),
 )
 MISTRAL = Format(
     sign="[ARGS]",
-    marks=(CallMarks("[TOOL_CALLS]", "", calls.name_and_object),),
+    marks=(CallMarks("[TOOL_CALLS]", ""),),
     head="NAME[ARGS]",
     tail="",
     thinking=Thinking("[THINK]", "[/THINK]"),
@@ -144,15 +161,16 @@ MISTRAL = Format(
 OLD_MISTRAL = replace(MISTRAL, sign="[TOOL_CALLS]", head=f"[{ENVELOPE_HEAD}", tail="}]")
 GRANITE = Format(
     sign="<|tool_call|>",
-    marks=(CallMarks("<|tool_call|>", "", calls.envelope),),
+    marks=(CallMarks("<|tool_call|>", ""),),
     head=f"[{ENVELOPE_HEAD}",
     tail="}]",
+    after_thinking=("<response>", "</response>"),
 )
 # An answer that is nothing but JSON.
-BARE = CallMarks("", "", calls.envelope, leads=True)
+BARE = CallMarks("", "", leads=True)
 LLAMA = Format(
     sign="ipython",
-    marks=(BARE, CallMarks("<|python_tag|>", "", calls.envelope, leads=True)),
+    marks=(BARE, CallMarks("<|python_tag|>", "", leads=True)),
     head='{"name": "NAME", "parameters": ',
     tail="}",
     gap="; ",

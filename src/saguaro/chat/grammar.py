@@ -173,10 +173,10 @@ def _is_plain(tool: Tool) -> bool:
 def _value(lark: _Lark, pairs: Pairs, tool: Tool, key: str) -> str | None:
     """An argument's value and what follows it."""
     types = tool.types(key)
-    alternatives = tool.alternatives(key)
+    alternatives = tool.schema.member(key).alternatives
     may_be_raw = pairs.quote is not None and (types == {"string"} or not pairs.quote)
     if may_be_raw and ("string" in types or not types):
-        if all(one.keys() <= {"type"} | _NOTES for one in alternatives):
+        if alternatives and all(one.keys() <= {"type"} | _NOTES for one in alternatives):
             return f"{lark.literal(pairs.quote or '')} {lark.text_until(f'{pairs.quote}{pairs.after}')}"
         if types == {"string"} and all(isinstance(one.get("enum"), list) and one["enum"] for one in alternatives):
             words = [word for one in alternatives for word in one["enum"]]

@@ -1,55 +1,25 @@
 """Parts a model's text into reasoning, answer and tool calls, as it arrives.
 
-Only a format's own marks and separators are left out. What looks like a call and is none comes back as text.
+Only a format's own marks and separators are left out. What looks like a call and is none comes back as text, without
+those marks.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
-from saguaro.chat import calls, formats
 from saguaro.chat.blocks import Block, Blocks, Event
+from saguaro.chat.calls import FENCE, CallReader
 from saguaro.chat.cursor import SPACE, Cursor, Malformed, Waiting
-from saguaro.chat.formats import CallMarks, Format, Thinking
-from saguaro.chat.literals import GEMMA_QUOTE
-from saguaro.chat.tools import Tool
+from saguaro.chat.formats import BARE, CallMarks, Thinking
+from saguaro.chat.quoting import Quoting
+from saguaro.chat.reading import Reading
+from saguaro.chat.strings import WORD
 
-_SEPARATORS = re.compile(r"[\s;,]*")
+__all__ = ["Reading", "ReplyParser", "parse"]
 
-
-@dataclass(frozen=True)
-class Reading:
-    """How the replies to one prompt are to be read."""
-
-    format: Format = formats.PLAIN
-    tools: Mapping[str, Tool] = field(default_factory=dict)  # that may be called
-    open_thinking: Thinking | None = None  # the prompt has opened it already
-    continues: bool = False  # the prompt ends inside the reply
-    bare_calls: bool = True  # an answer of bare JSON may be a call
-    one_call: bool = False  # the reply ends with its first call
-    is_raw: bool = False  # the prompt was no chat, so all is answer text
-
-    @cached_property
-    def thinkings(self) -> dict[str, Thinking]:
-        """By their openings."""
-        return {one.thinking.opening: one.thinking for one in formats.readable(self.format)}
-
-    @cached_property
-    def call_marks(self) -> dict[str, CallMarks]:
-        """By the text that starts them."""
-        every = [marks for one in formats.readable(self.format) for marks in one.marks] if self.tools else []
-        return {marks.opening or "{": marks for marks in every if marks.opening or self.bare_calls}
-
-    @cached_property
-    def tags(self) -> frozenset[str]:
-        """Those that the parser has to see, though the tokenizer may call them special."""
-        marks = [*self.format.framing]
-        marks += [mark for one in self.thinkings.values() for mark in (one.opening, one.closing)]
-        if self.tools:
-            marks += [mark for one in self.call_marks.values() for mark in (one.opening, one.closing)]
-            marks += [self.format.head, "[ARGS]", "[CALL_ID]", GEMMA_QUOTE]
-        return frozenset(formats.tags_in(*marks))
+# A fence in any other language holds code for the user.
+_CALL_FENCES = ("", "json", "xml", "tool_call", "tool_code")
+_ELEMENT = re.compile(r"<(?:function|parameter)=([^<>\n]*)>")
 
 
 class ReplyParser:
@@ -57,19 +27,27 @@ class ReplyParser:
         self._reading = reading
         self._cursor = Cursor()
         self._blocks = Blocks()
+        self._reader = CallReader(self._cursor, self._blocks, reading.tools, reading.withheld)
+        self._quoting = Quoting()
+        self._answer_closing: tuple[str, ...] = ()  # of an answer that has opened with a mark of its own
         self._steps = self._reply()
         # Places in the model's text.
         self.answer = range(0)  # of the latest block of answer text
-        self.call_ends: list[int] = []
+        self._trial_start: int | None = None  # of the text that is being tried as calls
+        self._tried_until = 0  # no text is tried twice, so that the time stays linear
 
     @property
     def blocks(self) -> list[Block]:
         return self._blocks.all
 
     @property
+    def call_ends(self) -> list[int]:
+        return self._reader.ends
+
+    @property
     def position(self) -> int:
-        """How much of the text has been read."""
-        return self._cursor.at
+        """How much of the text has been read for good."""
+        return self._cursor.at if self._trial_start is None else self._trial_start
 
     def feed(self, text: str, last: bool = False) -> list[Event]:
         self._cursor.text += text
@@ -102,67 +80,178 @@ class ReplyParser:
         if mark:
             cursor.at += space + len(reading.call_marks[mark].opening)
             return (yield from self._calls(reading.call_marks[mark], start))
-        return False
+        if not (reading.tools and reading.bare_calls) or self.answer:
+            return False
+        # Without its marks, a call counts only as the whole reply.
+        names = (name + sign for name in reading.tools for sign in ("(", "{", "[ARGS]"))
+        is_possible = yield from cursor.sees((FENCE, "[", "call:", *names), space)
+        return bool(is_possible) and (yield from self._last_calls(start))
 
     def _reasoning(self, thinking: Thinking) -> Waiting[None]:
+        """A call in it is only a thought, unless the reply ends with it: the model then forgot to close."""
+        cursor = self._cursor
+        reading = self._reading
+        write = partial(self._blocks.write, "reasoning")
+        if (yield from cursor.take_after_space(thinking.opening)):
+            yield from cursor.take(thinking.pad)
         closings = (thinking.closing, thinking.pad + thinking.closing)
-        yield from self._cursor.until(closings, partial(self._blocks.write, "reasoning"))
+        next_blocks = (*reading.format.framing, *(reading.format.header or ())[:1])
+        while mark := (yield from cursor.until((*closings, *next_blocks, *reading.inner_openings), write)):
+            if mark in closings:
+                break
+            cursor.at -= len(mark)
+            if mark.lstrip().startswith(next_blocks) or (yield from self._last_calls(cursor.at, thinking.closing)):
+                break
+            cursor.at += len(mark)
+            write(mark)
         self._blocks.close()
-        yield from self._cursor.take(thinking.gap, thinking.pad)
+        yield from cursor.take(thinking.gap, thinking.pad)
+        if (around := reading.format.after_thinking) and (yield from cursor.take_after_space(around[0])):
+            self._answer_closing = around[1:]
 
     def _answer(self) -> Waiting[None]:
-        """Reads up to the end of the next calls or framing mark."""
+        """Reads up to the end of the next calls, reasoning or framing mark."""
+        cursor = self._cursor
         reading = self._reading
-        openings = {
-            gap + marks.opening: marks
-            for marks in reading.call_marks.values()
-            for gap in ("", "\n", reading.format.gap if reading.format.gap.isspace() else "")
-            if not marks.leads
-        }
-        while mark := (yield from self._cursor.until((*openings, *reading.format.framing), self._write_answer)):
-            if mark not in openings:
+        own = reading.format
+        openings = reading.inner_openings
+        header = (own.header or ())[:1]
+        unopened = ("\n{",) if reading.tools and reading.bare_calls and own.closing else ()
+        marks = (*openings, *own.framing, *header, *unopened, *reading.stray_marks, *self._answer_closing)
+        while mark := (yield from cursor.until(marks, self._write_answer)):
+            start = cursor.at - len(mark)
+            if mark in openings:
+                if (yield from self._calls(openings[mark], start)):
+                    return
+            elif mark in own.framing:
                 self._blocks.close()
                 return
-            if (yield from self._calls(openings[mark], self._cursor.at - len(mark))):
+            elif mark in header:
+                yield from self._header()
+                return
+            elif mark in unopened:
+                if (yield from self._last_calls(start, needs=own.closing)):
+                    return
+                self._write_answer(mark)
+            elif (yield from self._is_mention()):
+                self._write_answer(mark)
+            elif mark == own.thinking.opening:
+                yield from cursor.take(own.thinking.pad)
+                yield from self._reasoning(own.thinking)
+                return
+            elif not self.answer:
+                yield from cursor.span(SPACE)
                 return
 
-    def _write_answer(self, text: str) -> None:
-        """The text ends where the cursor stands."""
+    def _header(self) -> Waiting[None]:
+        """Reads a header that is spelt otherwise than the format's table has it."""
+        cursor = self._cursor
+        own = self._reading.format
+        assert own.header is not None
+        self._blocks.close()
+        channel = yield from cursor.span(WORD)
+        mark, place = yield from cursor.next_of((*own.header, "\n"))
+        if mark == own.header[1]:
+            cursor.at = place + len(mark)
+        if own.thinking.opening == channel.join(own.header):
+            yield from self._reasoning(own.thinking)
+
+    def _is_mention(self) -> Waiting[bool]:
+        """Whether the answer only talks about the mark that has just been read."""
+        return self._quoting.is_mention((yield from self._cursor.ahead(2)))
+
+    def _write_answer(self, text: str, start: int | None = None) -> None:
+        """The text ends where the cursor stands. It needs a `start` if marks have been taken out of it."""
+        if not text:
+            return
+        start = self._cursor.at - len(text) if start is None else start
         goes_on = self._blocks.current is not None and self._blocks.current.kind == "text"
-        self.answer = range(self.answer.start if goes_on else self._cursor.at - len(text), self._cursor.at)
+        self.answer = range(self.answer.start if goes_on else start, self._cursor.at)
+        self._quoting.feed(text)
         self._blocks.write("text", text)
 
     def _calls(self, marks: CallMarks, start: int) -> Waiting[bool]:
         """Reads what follows an opening, and says whether it was well formed. If not, it is kept as text."""
+        cursor = self._cursor
+        own = self._reading.format
+        is_own = marks is not BARE and (marks in own.marks or marks.opening in own.inner_marks)
+        # Where a grammar holds the answer, a mark inside it is a part of its text.
+        is_marked = is_own and (self._reading.bare_calls or not self.answer) and not self._quoting.in_code
+        is_marked = is_marked and not (cursor.text[start] != "\n" and (yield from self._is_mention()))
         try:
-            yield from self._list_of_calls(marks)
+            yield from self._reader.read(marks.closing, is_marked)
         except Malformed:
-            if self._blocks.current is not None and self._blocks.current.kind == "call":
+            is_begun = self._blocks.current is not None and self._blocks.current.kind == "call"
+            if self._blocks.current is not None and is_begun:
                 self._blocks.current.is_broken = True
-            self._write_answer(self._cursor.text[max([start, *self.call_ends[-1:]]) : self._cursor.at])
+            start = max([start, *self.call_ends[-1:]])
+            if is_own and (is_begun or is_marked):
+                yield from self._broken_call(marks, start)
+            else:
+                self._write_answer(cursor.text[start : cursor.at])
+            if is_begun or is_marked:
+                self._quoting = Quoting()  # a broken call may have left a quote open
             return False
-        if marks.closing:
-            yield from self._cursor.take_after_space(marks.closing)
-        yield from self._cursor.take("\n")
+        yield from cursor.take("\n")
         return True
 
-    def _list_of_calls(self, marks: CallMarks) -> Waiting[None]:
+    def _broken_call(self, marks: CallMarks, start: int) -> Waiting[None]:
+        """Gives a call as text, up to its closing or to the next call, without the format's marks."""
         cursor = self._cursor
-        in_brackets = yield from cursor.take_after_space("[")
-        while True:
-            yield from cursor.span(SPACE)
-            read = calls.envelope if (yield from cursor.ahead(1)) == "{" else marks.read
-            yield from read(cursor, calls.CallWriter(self._reading.tools, self._blocks))
+        own = self._reading.format
+        mark, cursor.at = yield from cursor.next_of(tuple(filter(None, (marks.closing, own.opening, *own.framing))))
+        if mark == marks.closing:
+            cursor.at += len(mark)
+        text = _ELEMENT.sub(r"\1 ", cursor.text[start : cursor.at].replace(marks.opening, ""))
+        any_mark = "|".join(map(re.escape, (*own.inner_marks, *own.thinking[:2])))
+        gap = "\n" if self.answer else ""
+        if text := re.sub(any_mark, " ", text).strip():
+            self._write_answer(gap + text, start)
+
+    def _last_calls(self, start: int, closing: str = "", needs: str = "") -> Waiting[bool]:
+        """If the reply has nothing but calls from `start` on, reads them. Otherwise it reads nothing.
+
+        A `closing` of reasoning may follow them, but not stand among them. The mark that it `needs` must.
+        """
+        cursor = self._cursor
+        if start < self._tried_until:
+            return False
+        resume = cursor.at
+        self._trial_start = cursor.at = start
+        trial = CallReader(cursor, Blocks(), self._reading.tools, self._reading.withheld)
+        are_calls = yield from self._only_calls(trial, closing)
+        if are_calls:
+            text = cursor.text[start : trial.ends[-1]]
+            are_calls = needs in text and not (closing and closing in text)
+        self._tried_until = cursor.at
+        self._trial_start = None
+        cursor.at = start if are_calls else resume
+        if are_calls:
             self._blocks.close()
-            self.call_ends.append(cursor.at)
-            if in_brackets:
-                if (yield from cursor.expect(",", "]")) == "]" or (yield from cursor.take_after_space("]")):
-                    return
-            else:
-                separators = yield from cursor.measure(_SEPARATORS)
-                if not (yield from cursor.sees("{", separators)):
-                    return
-                cursor.at += separators
+            yield from self._only_calls(self._reader, closing)
+        return are_calls
+
+    def _only_calls(self, reader: CallReader, closing: str) -> Waiting[bool]:
+        """Reads calls, each perhaps in a fence, and says whether the reply ends with them."""
+        cursor = self._cursor
+        own = self._reading.format
+        openings = {marks.opening: marks for marks in self._reading.call_marks.values() if marks.opening}
+        while True:
+            is_fenced = yield from cursor.take_after_space(FENCE)
+            if is_fenced and (yield from cursor.span(WORD)).lower() not in _CALL_FENCES:
+                return False
+            marks = openings.get((yield from cursor.take_after_space(*openings)))
+            try:
+                yield from reader.read((marks or own.marks[0]).closing, is_marked=marks in own.marks)
+            except Malformed:
+                return False
+            yield from cursor.take_after_space(FENCE if is_fenced else "")
+            is_closed = yield from cursor.take_after_space(closing)
+            if (yield from cursor.only_space_is_left()):
+                cursor.at = len(cursor.text)
+                return True
+            if is_closed:
+                return False
 
 
 def parse(reading: Reading, text: str) -> list[Block]:

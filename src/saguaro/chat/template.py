@@ -1,18 +1,17 @@
 """A checkpoint's chat template: turns a chat into a prompt, and says how to read the reply."""
 
 import inspect
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, cast
 
 from saguaro.cancellation import checkpoint
-from saguaro.chat import fitting, formats
-from saguaro.chat.controls import ControlTokens
-from saguaro.chat.conversation import Message, normalize
-from saguaro.chat.formats import Format, Thinking
-from saguaro.chat.habits import Habits
-from saguaro.chat.parser import Reading
+from saguaro.chat import sent_back
+from saguaro.chat.conversation import normalize
+from saguaro.chat.documents import fit_documents
+from saguaro.chat.formats import Thinking
+from saguaro.chat.habits import SWITCHES, Habits
+from saguaro.chat.reading import Reading
+from saguaro.chat.study import Study
 from saguaro.chat.tools import Tool
 from saguaro.errors import PromptError
 from saguaro.json_types import Json, JsonMapping, JsonObject
@@ -30,9 +29,6 @@ EFFORTS = {
 }
 # The arguments of apply_chat_template that a request may set. The others could swap the template itself.
 _OPEN_ARGUMENTS = {"documents", "add_generation_prompt", "continue_final_message"}
-# A token of this shape is a control token, even where a template puts it together from pieces.
-_BARRED = re.compile(r"<[|\uff5c].+>")
-_WRITES_ASCII = re.compile(r"ensure_ascii\s*=\s*[Tt]rue")
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,7 @@ class Chat:
     must_call: bool = False
     one_call: bool = False
     reasoning_effort: str | None = None  # one of EFFORTS
+    context: Sequence[int] = ()  # tokens of earlier turns, which go before the prompt's
 
     def offered_tools(self) -> list[Tool]:
         """They may also come as one of the template's variables."""
@@ -63,93 +60,62 @@ class Rendered:
     tokens: list[int] = field(default_factory=list)
 
 
-class _Study(NamedTuple):
-    """What is known of one template."""
-
-    source: str
-    format: Format
-    habits: Habits
-    controls: ControlTokens
-
-
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, allow_control_tokens: bool = False) -> None:
         self._tokenizer = tokenizer
         self._allow_control_tokens = allow_control_tokens
-        self._studied: _Study | None = None
+        self._studied: Study | None = None
 
     @property
     def thinks(self) -> bool:
         """Whether the template knows of reasoning."""
-        study = self._study()
-        return study.format.thinking.opening in study.source or study.format.thinking.closing in study.source
+        return self._study().thinks
 
     def render(self, chat: Chat, most_tokens: int | None = None) -> Rendered:
         if not self._tokenizer.has_chat_template:
             raise PromptError("this model has no chat template; give it plain text instead")
-        _, model_format, habits, controls = self._study()
-        variables = self._variables(chat, habits)
-        offered = chat.offered_tools()
-        tools = {tool.name: tool for tool in offered if chat.may_call is None or tool.name in chat.may_call}
+        study = self._study()
+        own = study.format
+        offered = {tool.name: tool for tool in chat.offered_tools()}
+        tools = {name: tool for name, tool in offered.items() if chat.may_call is None or name in chat.may_call}
 
         # If no tool may be called, the token that opens a call is banned where there is one. The tools can then stay
         # in the prompt, and so the prompt stays in the prefix cache.
-        opening_id = self._tokenizer.added_tokens.get(model_format.opening)
+        opening_id = self._tokenizer.added_tokens.get(own.opening)
         banned = {opening_id} if offered and not tools and opening_id is not None else set()
-        shown = [tool.given for tool in offered] if tools or banned else []
+        shown = [tool.given for tool in offered.values()] if tools or banned else []
 
+        habits = study.habits(with_tools=bool(shown))
+        variables = self._variables(chat, habits)
         conversation = normalize(chat.messages)
-        masked = self._masked_prompt(conversation, shown, variables)
+        end = len(conversation) - bool(variables.get("continue_final_message"))
+        conversation[:end] = sent_back.taken_apart(conversation[:end], Reading(own, offered), habits)
+        masked = study.masked_prompt(conversation, shown, variables)
         begun = conversation[-1]["content"] if variables.get("continue_final_message") else ""
-        reading = Reading(model_format, tools, continues=bool(begun), one_call=chat.one_call)
+        withheld = frozenset(offered.keys() - tools.keys())
+        reading = Reading(
+            own, tools, continues=bool(begun), one_call=chat.one_call, thinks=study.thinks, withheld=withheld
+        )
         thinking = _open_thinking(reading, masked, begun)
-        if thinking is not None and chat.reasoning_effort == "none" and not begun:
-            masked += thinking.pad + thinking.closing + thinking.gap
+        is_switched_off = variables.get("enable_thinking") is False and not own.framing
+        if is_switched_off and variables["add_generation_prompt"]:
+            masked += _end_of_reasoning(study, thinking, masked)
             thinking = None
-        has_thought = bool(begun) or masked.rstrip().endswith(model_format.thinking.closing)
-        is_switched_off = variables.get("enable_thinking") is False and not model_format.framing
+        has_thought = bool(begun) or masked.rstrip().endswith(own.thinking.closing)
         checkpoint()
         return Rendered(
-            controls.unmask(masked),
+            study.controls.unmask(masked),
             replace(reading, open_thinking=thinking),
-            may_think=self.thinks and not has_thought and not is_switched_off,
-            end_ids=self._ids([habits.turn_end, *model_format.turn_ends]),
+            may_think=study.thinks and not has_thought and not is_switched_off,
+            end_ids=self._ids([study.habits().turn_end, *own.turn_ends]),
             banned_ids=frozenset(banned),
-            tokens=controls.encode(masked, most_tokens),
+            tokens=self._after(chat.context, study.controls.encode(masked, most_tokens)),
         )
 
-    def _masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
-        source, model_format, habits, controls = self._study()
-        try:
-            conversation, tools, variables = controls.mask([conversation, tools, variables])
-        except RecursionError:
-            raise PromptError("the conversation is nested too deeply") from None
-        # A reply that is sent back as the model wrote it keeps the marks of its reasoning and its calls.
-        own_tags = [] if model_format.framing else list(model_format.tags)
-        for message in conversation:
-            if message["role"] == "assistant":
-                message["content"] = controls.unmask_tags(message["content"], own_tags)
-        if tools:
-            variables["tools"] = tools if habits.takes_bare_tools else list(map(fitting.filled_in, tools))
-        conversation = fitting.fit(conversation, tools, habits, model_format)
-        checkpoint()
-        try:
-            text = self._apply(conversation, variables)
-        except Exception as error:  # a template is a program, and may raise anything
-            reason = controls.unmask(f"{error!s:.500}")
-            raise PromptError(f"the chat template refused this conversation: {reason}") from None
-        return controls.unescape(text) if _WRITES_ASCII.search(source) else text
-
-    def _study(self) -> _Study:
+    def _study(self) -> Study:
         """Studies the template once, and again whenever a program has given the tokenizer another."""
-        tokenizer = self._tokenizer
-        source = str(tokenizer.wrapped.chat_template)
-        if self._studied is None or self._studied.source != source:
-            model_format = formats.format_of(source, tokenizer.added_tokens)
-            # Fine-tunes differ in which tokens they call special, so any that the template or the format uses counts.
-            used = [text for text in tokenizer.added_tokens if _is_used(text, source)]
-            texts = [] if self._allow_control_tokens else [*tokenizer.special_tokens, *used, *model_format.tags]
-            self._studied = _Study(source, model_format, Habits(self._apply), ControlTokens(tokenizer, texts))
+        if self._studied is None or self._studied.source != str(self._tokenizer.wrapped.chat_template):
+            self._studied = Study(self._tokenizer, self._allow_control_tokens)
         return self._studied
 
     def _variables(self, chat: Chat, habits: Habits) -> JsonObject:
@@ -159,25 +125,46 @@ class ChatTemplate:
             raise PromptError(f"chat_template_kwargs cannot set {min(reserved)}")
         if given.get("continue_final_message") and given.get("add_generation_prompt"):
             raise PromptError("continue_final_message and add_generation_prompt cannot both be true")
-        variables: JsonObject = {"add_generation_prompt": not given.get("continue_final_message")}
-        if chat.reasoning_effort is not None:
-            if chat.reasoning_effort not in EFFORTS:
-                raise PromptError(f"reasoning_effort must be one of {', '.join(EFFORTS)}")
-            variables["enable_thinking"] = chat.reasoning_effort != "none"
-            if word := next(filter(habits.takes_effort, EFFORTS[chat.reasoning_effort]), None):
-                variables["reasoning_effort"] = word
-        return variables | given
+        if given.get("documents"):
+            given["documents"] = fit_documents(given["documents"], habits)
+        variables = {"add_generation_prompt": not given.get("continue_final_message")}
+        return variables | _reasoning_variables(chat.reasoning_effort, given, habits) | given
 
-    def _apply(self, conversation: list[Message], variables: JsonObject) -> str:
-        return cast(str, self._tokenizer.wrapped.apply_chat_template(conversation, **variables, tokenize=False))
+    def _after(self, context: Sequence[int], tokens: list[int]) -> list[int]:
+        """The token that starts a text is not repeated, unless the template opens every turn with it."""
+        start = self._tokenizer.wrapped.bos_token_id
+        if context and tokens[:1] == [start] and tokens.count(start) == 1:
+            tokens = tokens[1:]
+        return [*context, *tokens]
 
     def _ids(self, tags: list[str | None]) -> frozenset[int]:
         ids = (self._tokenizer.token_id(tag) for tag in tags if tag)
         return frozenset(token for token in ids if token is not None)
 
 
-def _is_used(token: str, source: str) -> bool:
-    return bool(_BARRED.fullmatch(token) or (formats.TAG.fullmatch(token) and token in source))
+def _reasoning_variables(effort: str | None, given: JsonMapping, habits: Habits) -> JsonObject:
+    """Whichever way a request switches reasoning, the template hears of it under the names that it reads."""
+    if effort is not None and effort not in EFFORTS:
+        raise PromptError(f"reasoning_effort must be one of {', '.join(EFFORTS)}")
+    switched = (given[name] for name in SWITCHES if isinstance(given.get(name), bool))
+    is_on = next(switched, None if effort is None else effort != "none")
+    if is_on is None:
+        return {}
+    variables: JsonObject = dict.fromkeys(["enable_thinking", *habits.switches], is_on)
+    efforts = EFFORTS[effort] if effort else () if is_on else EFFORTS["none"]
+    if word := next(filter(habits.takes_effort, efforts), None):
+        variables["reasoning_effort"] = word
+    return variables
+
+
+def _end_of_reasoning(study: Study, opened: Thinking | None, prompt: str) -> str:
+    """What keeps a model from reasoning whose template has no switch for it."""
+    own = study.format.thinking
+    if opened is not None:
+        return opened.pad + opened.closing + opened.gap
+    if study.habits().switches or own.opening not in study.source or prompt.rstrip().endswith(own.closing):
+        return ""
+    return study.format.write_thinking("")
 
 
 def _open_thinking(reading: Reading, prompt: str, begun: str) -> Thinking | None:

@@ -1,0 +1,112 @@
+"""What is known of one chat template, and the writing of a prompt with that knowledge."""
+
+import re
+from typing import cast
+
+from saguaro.cancellation import checkpoint
+from saguaro.chat import fitting, formats, sent_back
+from saguaro.chat.controls import ControlTokens
+from saguaro.chat.conversation import Message, reasoning_of
+from saguaro.chat.declarations import Declarations
+from saguaro.chat.habits import Habits
+from saguaro.chat.pairing import paired
+from saguaro.chat.splices import Splices
+from saguaro.errors import PromptError
+from saguaro.json_types import JsonObject
+from saguaro.text.tokenizer import Tokenizer
+
+# A token of this shape is a control token, even where a template puts it together from pieces.
+_BARRED = re.compile(r"<[|\uff5c].+>")
+_WRITES_ASCII = re.compile(r"ensure_ascii\s*=\s*[Tt]rue")
+# For a template whose time grows with the square of their number. It then takes seconds.
+MOST_MESSAGES_IF_QUADRATIC = 2048
+
+
+class Study:
+    def __init__(self, tokenizer: Tokenizer, allow_control_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self.source = str(tokenizer.wrapped.chat_template)
+        self.format = formats.format_of(self.source, tokenizer.added_tokens)
+        # Fine-tunes differ in which tokens they call special, so any that the template or the format uses counts.
+        used = [text for text in tokenizer.added_tokens if _is_used(text, self.source)]
+        texts = [] if allow_control_tokens else [*tokenizer.special_tokens, *used, *self.format.tags]
+        self.controls = ControlTokens(tokenizer, texts)
+        self._habits = {with_tools: Habits(self._apply, with_tools) for with_tools in (False, True)}
+        self._declarations = Declarations(self._habits[True])
+
+    @property
+    def thinks(self) -> bool:
+        """Whether the template knows of reasoning."""
+        return self.format.thinking.opening in self.source or self.format.thinking.closing in self.source
+
+    def habits(self, with_tools: bool = False) -> Habits:
+        return self._habits[with_tools]
+
+    def masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
+        """The prompt, with the control tokens that callers spelt still masked."""
+        splices = Splices()
+        is_finished = bool(variables.get("add_generation_prompt"))
+        try:
+            tools = self._declarations.fit(tools, splices) if tools else []
+            conversation, tools, variables = self.controls.mask([conversation, tools, variables])
+        except RecursionError:
+            raise PromptError("the conversation is nested too deeply") from None
+        conversation = [sent_back.with_own_marks(message, self.format, self.controls) for message in conversation]
+        conversation = paired(conversation, is_finished)
+        if tools:
+            variables["tools"] = tools
+        if variables.get("continue_final_message") and conversation[-1]["role"] == "assistant":
+            return self._continued(conversation, variables, splices)
+        return self._written(conversation, variables, splices)
+
+    def _continued(self, conversation: list[Message], variables: JsonObject, splices: Splices) -> str:
+        """A template would respace, double or drop the reasoning in the message, so that is put after its prompt."""
+        *earlier, last = conversation
+        thinking = self.format.thinking
+        text = last["content"]
+        if "tool_calls" in last:
+            raise PromptError("a message with tool calls cannot be continued")
+        if self.format.framing and self.controls.unmask(text).startswith(thinking.opening):
+            text = self.controls.unmask_tags(text, self.format.tags | set(formats.tags_in(*self.format.framing)))
+        elif reasoning_of(last) or not (self.thinks and sent_back.reasoning_end(text, thinking)):
+            prompt = self._written(conversation, variables, splices)
+            if not self.thinks or reasoning_of(last).strip() in prompt:
+                return prompt
+            text = self.format.write_thinking(reasoning_of(last)) + text
+        elif not text.lstrip().startswith(thinking.opening):
+            text = thinking.opening + thinking.pad + text
+        variables = variables | {"add_generation_prompt": True, "continue_final_message": False}
+        prompt = self._written(earlier or [{"role": "user", "content": ""}], variables, splices)
+        before, opening, after = prompt.rpartition(thinking.opening)
+        return (before if opening and after.strip() in ("", thinking.closing) else prompt) + text.lstrip()
+
+    def _written(self, conversation: list[Message], variables: JsonObject, splices: Splices) -> str:
+        tools = variables.get("tools", [])
+        habits = self.habits(bool(tools))
+        if variables.get("enable_thinking") is True:
+            beside = {name: variables[name][:1] for name in ("tools", "documents") if variables.get(name)}
+            if instruction := habits.lost_instruction(conversation[0]["role"] == "system", **beside):
+                conversation = fitting.with_instruction(conversation, instruction)
+        may_think = self.thinks and variables.get("enable_thinking") is not False
+        if may_think and any(map(reasoning_of, conversation)) and not habits.shows_reasoning:
+            conversation = fitting.with_reasoning_as_text(conversation, self.format, habits.keeps_reasoning_in_content)
+        conversation = fitting.fit(conversation, tools, habits, self.format, splices)
+        if len(conversation) > MOST_MESSAGES_IF_QUADRATIC and habits.is_quadratic:
+            raise PromptError(
+                f"the prompt is too long: it has {len(conversation)} messages and results, and this model's chat "
+                f"template is too slow for more than {MOST_MESSAGES_IF_QUADRATIC}"
+            )
+        checkpoint()
+        try:
+            text = self._apply(conversation, variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            reason = self.controls.unmask(f"{error!s:.500}")
+            raise PromptError(f"the chat template refused this conversation: {reason}") from None
+        return splices.apply(self.controls.unescape(text) if _WRITES_ASCII.search(self.source) else text)
+
+    def _apply(self, conversation: list[Message], variables: JsonObject) -> str:
+        return cast(str, self._tokenizer.wrapped.apply_chat_template(conversation, **variables, tokenize=False))
+
+
+def _is_used(token: str, source: str) -> bool:
+    return bool(_BARRED.fullmatch(token) or (formats.TAG.fullmatch(token) and token in source))
