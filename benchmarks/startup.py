@@ -31,7 +31,7 @@ def ours(arguments: list[str], tokens: int) -> tuple[float, int]:
     command = [sys.executable, "-m", "saguaro", "generate", *arguments, PROMPT, "--max-tokens", str(tokens)]
     began, peaks = time.perf_counter(), {}
     with (
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run,
         ThreadPoolExecutor() as pool,
     ):
         first = pool.submit(lambda: run.stdout.read(1) and time.perf_counter() - began)

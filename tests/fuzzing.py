@@ -30,10 +30,10 @@ def fuzzer(test):
     return pytest.mark.timeout(LONG_S + 300)(pytest.mark.filterwarnings("error")(test))
 
 
-def fuzz(trial, count):
+def fuzz(trial, count, most_bytes=MOST_BYTES):
     """Calls `trial` with one random generator after another. Returns how often it gave each result."""
     results, until = Counter(), time.monotonic() + LONG_S
-    with bounded_memory():
+    with bounded_memory(most_bytes):
         for seed in itertools.count(FIRST_SEED):
             if results.total() >= count and time.monotonic() >= until:
                 break
@@ -59,11 +59,11 @@ def bounded_time():
 
 
 @contextmanager
-def bounded_memory():
+def bounded_memory(most_bytes=MOST_BYTES):
     """Past the bound, an allocation raises MemoryError. Only Linux enforces it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + MOST_BYTES, hard))
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + most_bytes, hard))
     try:
         yield
     finally:

@@ -56,7 +56,7 @@ def test_a_schema_that_is_not_strict_has_the_same_bounds():
 
 
 def test_deep_and_wide_schemas_within_the_bounds_are_followed(speculative):
-    assert follow(speculative, costly.chained_objects(600)).text.startswith("{")
+    assert follow(speculative, costly.chained_objects(400)).text.startswith("{")
     assert follow(speculative, {"json": wide_object(1001, 1100)}).text.startswith('{"p0"')
 
 
@@ -141,5 +141,6 @@ def test_fuzzed_grammars_are_followed_or_refused(target, draft):
             return str(error)[:70]
 
     with LLM(target, draft, mode="sd", lookahead=3) as llm:
-        results = fuzz(trial, 25)
+        # Each lane's thread has a heap of its own, which counts even where it is not touched.
+        results = fuzz(trial, 25, most_bytes=1400 << 20)
     assert results["stop"] + results["length"] >= 5

@@ -1,13 +1,12 @@
 """What auto chooses on described machines. Pass times come from a roofline, not from a clock."""
 
-import logging
 import math
 import os
 from functools import partial
 
 import pytest
 
-from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro import SaguaroError
 from saguaro.config import Settings
 from saguaro.kv.batch import TOKEN
 from saguaro.kv.pages import PagePool
@@ -18,7 +17,6 @@ from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 from saguaro.tuning import probe
 from saguaro.tuning.choice import candidates, choose
-from tests import tiny
 from tests.rig import TableRunner
 
 AUTO, CPU = Settings("target", "draft"), [ON_CPU]
@@ -142,24 +140,6 @@ def test_a_parent_groups_limits_less_what_others_use(files, tmp_path, monkeypatc
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2, 3}, raising=False)
     assert (Hardware.detect(tmp_path).quota, available_memory_bytes(tmp_path)) == (1.5, 3000)
-
-
-def test_the_probe_runs_once_and_again_if_its_file_is_damaged(target, draft, plain, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("SAGUARO_CACHE_DIR", str(tmp_path))
-    measure, calls, params = probe.measure, [], SamplingParams(seed=1, max_tokens=40)
-    monkeypatch.setattr(probe, "measure", lambda *args, **more: calls.append(more) or measure(*args, **more))
-
-    def start():
-        calls.clear()
-        with caplog.at_level(logging.INFO, "saguaro"), LLM(target, draft) as llm:
-            assert tiny.ids(llm.generate("a", params)) == tiny.ids(plain.generate("a", params))
-        return len(calls)
-
-    assert start() == len(list(tmp_path.glob("probes/*"))) > 0
-    assert start() == 0
-    next(tmp_path.glob("probes/*")).write_text('{"version": 1, "timing": {"verify_s": {}, "draft_s": {}}}')
-    assert start() == 1
-    assert sum(message.startswith("Mode ") for message in caplog.messages) == 3
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,9 @@ def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> t
     scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows, plan.least_pass_rows)
     verifier = Verifier(runner, make_coupling(resolved.settings))
     policy = Policy(plan.costs, may_pause=plan.may_pause)
-    return Engine(scheduler, verifier, speculator, policy), intake
+    engine = Engine(scheduler, verifier, speculator, policy)
+    engine.observers += loader.timing_checks(layout)
+    return engine, intake
 
 
 def _intake(plan: Plan, resolved: Resolved, runner: Runner) -> Intake:

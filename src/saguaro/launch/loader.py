@@ -13,7 +13,7 @@ from saguaro.machine.placement import Layout, Place, device_name
 from saguaro.models.heads.dflash import DFlash
 from saguaro.runtime.runner import Runner
 from saguaro.theory.forecast import USUAL_PICK_S, Costs
-from saguaro.tuning import probe
+from saguaro.tuning import probe, stored
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class Loader:
         self._resolved = resolved
         self.start_target = start_target
         self._probed_drafts: dict[str, Model | None] = {}  # by device
+        self._timed: dict[Layout, tuple[object, Costs]] = {}  # with the key under which the timing is stored
 
     def measure(self, layout: Layout) -> Costs:
         """The times of the layout's passes. They are kept on disk, so only a first start loads models for this."""
@@ -33,10 +34,20 @@ class Loader:
         draft = self._probed_drafts.setdefault(layout.draft.device, self._resolved.draft_on(layout.draft.device))
         devices = [device_name(device) for device in layout.devices]
         key = (devices, layout, target.workload, draft and draft.workload)
-        costs = probe.remembered(key, partial(self._time, layout, target, draft)).costs()
+        costs = stored.remembered(key, partial(self._time, layout, target, draft)).costs()
+        self._timed[layout] = (key, costs)
         if draft and isinstance(draft.checkpoint.architecture, DFlash):
             return replace(costs, pick_s=USUAL_PICK_S)
         return costs
+
+    def timing_checks(self, chosen: Layout) -> list[stored.TimingCheck]:
+        """Observers for the engine. The layouts were timed together, so one that is contradicted discredits all."""
+        keys = [key for key, _ in self._timed.values()]
+        return [
+            stored.TimingCheck(costs.verify_s, keys)
+            for layout, (_, costs) in self._timed.items()
+            if layout.target == chosen.target and layout.is_side_by_side == chosen.is_side_by_side
+        ]
 
     def take_draft(self, device: str) -> Model | None:
         """The draft for that device, with its weights if the probe loaded them. Those on other devices are let go."""

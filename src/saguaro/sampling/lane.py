@@ -23,7 +23,7 @@ _SLOW_NICENESS = 10
 _IDLE_S = 0.1
 
 # Whatever has compiled in the sandbox's stack has room to spare in a lane's.
-_STACK_BYTES = 2 * STACK_BYTES
+_STACK_BYTES = STACK_BYTES + (2 << 20)
 _setting_stack_size = threading.Lock()
 
 _Result = TypeVar("_Result")

@@ -26,7 +26,7 @@ from saguaro.errors import OptionError
 # The bounds of one task. A schema of 2,000 properties takes a tenth of the time and of the memory.
 MAX_CPU_S = 1.0
 MAX_BYTES = 256 << 20
-STACK_BYTES = 8 << 20
+STACK_BYTES = 6 << 20
 # A child that has grown by this much is replaced, so that the memory comes back.
 LARGE_BYTES = 16 << 20
 MAX_CHILDREN = 4

@@ -1,21 +1,18 @@
-"""Times passes against their rows on this machine, and keeps the result for the next start."""
+"""Times passes against their rows on this machine."""
 
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from saguaro.ops.backend import Draws
 from saguaro.runtime.runner import Runner
-from saguaro.storage import cache_path, keep
 from saguaro.theory.estimates import Curve
 from saguaro.theory.forecast import Costs
 
-# Raise it when the kernels' speed changes enough to change a choice.
-VERSION = 3
 # Closest together around where a CPU turns from waiting for memory to multiplying. Larger batches
 # follow the slope of the last half, so the sizes go on doubling until they are past that turn.
 TARGET_ROWS = (1, 2, 4, 6, 8, 10, 12, 16, 32)
@@ -37,11 +34,6 @@ class Timing(msgspec.Struct):
         return Costs(Curve(self.verify_s), Curve(self.draft_s))
 
 
-class _Stored(msgspec.Struct):
-    version: int
-    timing: Timing
-
-
 def measure(target: Runner, draft: Runner | None, together: bool) -> Timing:
     """`together` keeps the other model running meanwhile, since the two share a memory bus."""
     if draft is None:
@@ -50,18 +42,6 @@ def measure(target: Runner, draft: Runner | None, together: bool) -> Timing:
         verify_s = _time(target, TARGET_ROWS)
     with _busy(target) if together else contextlib.nullcontext():
         return Timing(verify_s, _time(draft, DRAFT_ROWS))
-
-
-def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
-    path = cache_path("probes", key)
-    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-        stored = msgspec.json.decode(path.read_bytes(), type=_Stored)
-        curves = (stored.timing.verify_s, stored.timing.draft_s)
-        if stored.version == VERSION and all(curve and min(curve.values()) > 0 for curve in curves):
-            return stored.timing
-    timing = measure()
-    keep(path, msgspec.json.encode(_Stored(VERSION, timing)))
-    return timing
 
 
 def _pass(runner: Runner, rows: int) -> float:
