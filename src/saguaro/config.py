@@ -99,7 +99,7 @@ class Settings(Options):
     )
     chat_template: str | None = option(None, _source, "A Jinja file, or the template itself, in place of the model's.")
     allow_control_tokens: bool = option(False, flag, "Let the text of a chat message spell control tokens.")
-    trace: str | None = option(None, _source, "Write a timeline to this file, for Perfetto.")
+    trace: str | None = option(None, _source, "Write a timeline for Perfetto to this file, new or an earlier trace.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

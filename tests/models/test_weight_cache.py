@@ -132,8 +132,8 @@ def test_listing_and_clearing(load, entries, target, tmp_path):
 
     load()
     tiny.runner_for(target)
-    (tmp_path / "cache/weights/of-version-1").mkdir()
-    (tmp_path / "cache/weights/of-version-1/matrix").write_text("old")
+    current = entries()[0]
+    current.with_name("0" * 24).write_bytes(current.read_bytes()[:-8] + (99).to_bytes(8, "little"))
     assert cache() == cache("list")
     assert all(text in cache() for text in (f"{tmp_path / 'model'}  int4", f"{target}  as stored", "another release"))
     with pytest.raises(SaguaroError, match="'typo' is not in the cache"):

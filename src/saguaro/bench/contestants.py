@@ -11,11 +11,13 @@ import httpx
 
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Prompt
+from saguaro.engine.record import Round
 from saguaro.errors import SaguaroError
 from saguaro.json_types import JsonObject
 from saguaro.launch.assembly import Assembly
 from saguaro.request import SamplingParams
 from saguaro.results import Stats, ratio
+from saguaro.speculation.remote import RemoteSpeculator
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Run:
     texts: list[str]
     stats: list[Stats]
     wall_s: float
+    error: str | None = None  # why these are not the contestant's true figures
 
     @property
     def decode_speed(self) -> float:
@@ -48,6 +51,14 @@ class Local:
         self.name = name
         self.hardware = str(parts.layout)
         self.parts = parts
+        self._error: str | None = None
+        parts.engine.observers.append(self)
+
+    def observe(self, round: Round) -> None:
+        """An engine goes on without its speculator, and gives the same text. Only the figures would be wrong."""
+        speculator = self.parts.engine.speculator
+        if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
+            self._error = "its speculator failed, so some rounds had no draft"
 
     def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run:
         start = time.perf_counter()
@@ -55,7 +66,11 @@ class Local:
         list(self.parts.driver.finished(requests))
         wall_s = time.perf_counter() - start
         results = [request.result() for request in requests]
-        return Run([result.outputs[0].text for result in results], [result.stats for result in results], wall_s)
+        outputs = [result.outputs[0] for result in results]
+        for output in outputs:
+            if output.finish_reason == "error":
+                self._error = str(output.stop_reason)
+        return Run([output.text for output in outputs], [result.stats for result in results], wall_s, self._error)
 
 
 class Peer:

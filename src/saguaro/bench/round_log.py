@@ -1,5 +1,6 @@
 """A benchmark's rounds as JSON Lines, and the latencies and rates that they show."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from saguaro.writing import Journal
 
 # Version 2 added fields. Their defaults are what version 1 meant, or all that can be said of it.
 VERSION = 2
+_OPENING = re.compile(rb'\{"version":\d+,"engine":\{"name":')
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -44,6 +46,10 @@ class _Line(msgspec.Struct):
 
 class _Versioned(msgspec.Struct):
     version: int
+
+
+def open_round_log(path: Path) -> Journal:
+    return Journal(path, "round log", _OPENING)
 
 
 @dataclass(frozen=True)

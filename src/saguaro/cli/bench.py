@@ -3,7 +3,9 @@
 import itertools
 import json
 import re
+import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +13,13 @@ import typer
 
 from saguaro.cli import output
 from saguaro.cli.flags import SETTINGS, Model, with_flags
+from saguaro.cli.terminal import fit_for
 from saguaro.config import Settings
 from saguaro.errors import OptionError
-from saguaro.json_types import Json
+from saguaro.json_types import Json, JsonObject
 from saguaro.request import SamplingParams
 from saguaro.text.prompt_file import Prompt, read_prompts
-from saguaro.writing import Journal
+from saguaro.writing import check_distinct
 
 _OWN_PROMPTS = Path(__file__).parents[1] / "bench" / "prompts.jsonl"
 _FORMAT_VERSION = 1
@@ -48,10 +51,12 @@ def bench(
     variant: Annotated[list[str] | None, typer.Option(help="Also time these settings: mode=sd,lookahead=5.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help="Also time an OpenAI-compatible server: [NAME=]URL.")] = None,
     preset: Annotated[str | None, typer.Option(help="paper: the paper's recipe, without our additions.")] = None,
-    round_log: Annotated[Path | None, typer.Option(help="Write every round to this file, as JSON Lines.")] = None,
+    round_log: Annotated[
+        Path | None, typer.Option(help="Write every round to this file, new or an earlier log.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Time the modes, interleaved on the same prompts. Greedy unless a temperature is given."""
+    """Time the modes, interleaved on the same prompts. Greedy by default. The exit status is 1 if any failed."""
     if preset not in (None, "paper"):
         raise OptionError(f"the only preset is paper, not {preset!r}")
     if preset:
@@ -67,21 +72,34 @@ def bench(
     for changes in (*({"mode": mode} for mode in chosen), *variants.values()):
         Settings(model, **settings | changes)
     texts = _texts(prompts or [_OWN_PROMPTS])[:num_prompts]
-
-    from rich.console import Console
+    check_distinct({"standard output": "/dev/stdout", "--round-log": round_log})
 
     from saguaro.bench import race, report
-    from saguaro.machine.hardware import cpu_name
+    from saguaro.bench.round_log import open_round_log
 
     with ExitStack() as stack:
+        journal = stack.enter_context(closing(open_round_log(round_log))) if round_log else None
         lineup = race.line_up(checked, chosen, variants, dict(map(_named, peer or [])), stack)
         turns = [lineup.first.parts.intake.as_user_turn(text) for text in texts]
         lineup.first.parts.intake.requests(turns, [params] * len(turns))  # a bad prompt fails before the timing
         groups = [turns[start : start + concurrency] for start in range(0, len(turns), concurrency)]
-        journal = stack.enter_context(closing(Journal(round_log))) if round_log else None
         runs = race.race(lineup.contestants, groups, params, journal)
     tables = {title: report.summarize(table, runs) for title, table in lineup.tables.items()}
     method = f"{len(texts)} prompts, {concurrency} at a time, {max_tokens} tokens each, T = {params.temperature:g}"
+    _show(model, method, tables, as_json)
+    errors = {row["name"]: row["error"] for rows in tables.values() for row in rows if row["error"]}
+    for name, error in errors.items():
+        output.complain(f"the figures of {name} do not hold: {error}")
+    if errors:
+        raise typer.Exit(1)
+
+
+def _show(model: str, method: str, tables: dict[str, list[JsonObject]], as_json: bool) -> None:
+    from rich.console import Console
+
+    from saguaro.bench import report
+    from saguaro.machine.hardware import cpu_name
+
     if as_json:
         document = {
             "version": _FORMAT_VERSION,
@@ -93,9 +111,9 @@ def bench(
         output.show(json.dumps(document) + "\n")
         return
     output.show(f"{model} on {cpu_name()}\n{method}; decoding only, medians\n\n")
-    console = Console(markup=False, width=None if Console().is_terminal else 160)
+    console = Console(markup=False, emoji=False, width=None if Console().is_terminal else 160)
     for title, rows in tables.items():
-        console.print(title, report.as_table(rows), highlight=False)
+        console.print(title, report.as_table(rows, partial(fit_for, sys.stdout)), highlight=False)
 
 
 def _default_modes(settings: Settings) -> str:
@@ -119,7 +137,7 @@ def _changes(text: str) -> dict[str, Any]:
 def _value(text: str) -> Json:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

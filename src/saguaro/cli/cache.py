@@ -1,14 +1,16 @@
 """saguaro cache"""
 
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from saguaro.cli import output
 from saguaro.errors import OptionError
+from saguaro.storage import all_entries, cache_folder
 
-cache = typer.Typer(help="List or clear the converted weights that are kept on disk.", rich_markup_mode=None)
+cache = typer.Typer(help="List or clear what is kept on disk to make later starts faster.", rich_markup_mode=None)
 
 
 @cache.callback(invoke_without_command=True)
@@ -21,7 +23,6 @@ def _list_by_default(context: typer.Context) -> None:
 def list_entries() -> None:
     """Show each model in the cache, the most recently used first."""
     from saguaro.models import weight_cache
-    from saguaro.storage import cache_folder
 
     entries = weight_cache.contents()
     limit_gb = weight_cache.limit_bytes() / 1e9
@@ -35,15 +36,26 @@ def list_entries() -> None:
 
 @cache.command()
 def clear(model: Annotated[str | None, typer.Argument(help="As the list shows it. By default, all.")] = None) -> None:
-    """Remove models from the cache. They are converted again when they are next used."""
+    """Remove one model's converted weights, or all weights, timings and digests. They are made again when needed."""
     from saguaro.models import weight_cache
 
-    entries = [entry for entry in weight_cache.contents() if model in (None, entry.model)]
-    if model is not None and not entries:
-        raise OptionError(f"{model!r} is not in the cache; saguaro cache list shows what is")
-    for entry in entries:
-        try:
-            entry.remove()
-        except OSError as error:
-            raise OptionError(f"cannot remove {entry.path}: {error.strerror}") from None
-    output.show(f"Freed {sum(entry.size_bytes for entry in entries) / 1e9:.2f} GB.\n")
+    if model is None:
+        paths = all_entries()
+    else:
+        paths = [entry.path for entry in weight_cache.contents() if entry.model == model]
+        if not paths:
+            raise OptionError(f"{model!r} is not in the cache; saguaro cache list shows what is")
+    freed_bytes = sum(map(_remove, paths))
+    output.show(f"Freed {freed_bytes / 1e9:.2f} GB.\n")
+
+
+def _remove(path: Path) -> int:
+    """Returns the bytes that this frees."""
+    try:
+        size_bytes = path.stat().st_size
+        path.unlink()
+    except FileNotFoundError:  # another process was quicker
+        return 0
+    except OSError as error:
+        raise OptionError(f"cannot remove {path}: {error.strerror}") from None
+    return size_bytes

@@ -1,8 +1,9 @@
 """The entry point. Commands import what is heavy only when they run, so that --help is instant."""
 
+import io
 import logging
 import sys
-from typing import Annotated
+from typing import Annotated, Protocol, TextIO, runtime_checkable
 
 import typer
 
@@ -17,6 +18,7 @@ from saguaro.cli.speculator import speculator
 from saguaro.cli.streams import guarded_streams
 from saguaro.cli.terminal import LogFormatter
 from saguaro.errors import SaguaroError
+from saguaro.storage import make_private
 
 app = typer.Typer(
     help="Language-model inference by speculative speculative decoding: the same text, sooner.",
@@ -45,7 +47,16 @@ def _common_flags(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    make_private()
+
+
+@runtime_checkable
+class _UsageError(Protocol):
+    """Click's error. Its class is in one package or another, by Typer's version."""
+
+    exit_code: int
+
+    def show(self, file: TextIO) -> None: ...
 
 
 def main() -> None:
@@ -56,7 +67,15 @@ def main() -> None:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            app(prog_name="saguaro")
+            sys.exit(app(prog_name="saguaro", standalone_mode=False) or 0)
         except SaguaroError as error:
             output.complain(error)
             sys.exit(1)
+        except Exception as error:
+            if not isinstance(error, _UsageError):
+                raise
+            # It may quote an argument, which Click would print with its control codes.
+            usage = io.StringIO()
+            error.show(usage)
+            output.note(usage.getvalue().removesuffix("\n"))
+            sys.exit(error.exit_code)

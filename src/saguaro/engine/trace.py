@@ -1,12 +1,14 @@
 """A timeline in the Trace Event format, which Perfetto opens: the verifier and the speculator as two lanes."""
 
 import json
+import re
 from typing import Any
 
 from saguaro.engine.record import Round
 from saguaro.writing import Journal
 
 _VERIFIER, _SPECULATOR = 1, 2
+_OPENING = re.compile(rb'\[\n\{"pid": 1, "ph": "M", "name": "thread_name", "tid": 1, "args": \{"name": "verifier"')
 
 _Event = dict[str, Any]
 
@@ -15,7 +17,7 @@ class Trace:
     """Written a round at a time. The format allows the closing bracket to be missing, so a crash loses nothing."""
 
     def __init__(self, path: str) -> None:
-        self._journal = Journal(path)
+        self._journal = Journal(path, "trace", _OPENING)
         self._write("[\n", [_lane(_VERIFIER, "verifier"), _lane(_SPECULATOR, "speculator")])
 
     def observe(self, round: Round) -> None:

@@ -16,7 +16,7 @@ from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.precision import Precision
 from saguaro.models.shard import Shard
 from saguaro.models.weight_file import Index, WeightFile, Writer
-from saguaro.storage import cache_folder, cache_path, written_atomically
+from saguaro.storage import cache_path, entries, make_private, written_atomically
 
 LIMIT_VARIABLE = "SAGUARO_CACHE_LIMIT_GB"
 DEFAULT_LIMIT_GB = 100
@@ -33,10 +33,7 @@ class Cached(NamedTuple):
 
     def remove(self) -> None:
         """Engines that have it mapped go on undisturbed."""
-        if self.path.is_dir():
-            shutil.rmtree(self.path, ignore_errors=True)
-        else:
-            self.path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
 
 
 def limit_bytes() -> float:
@@ -50,11 +47,10 @@ def limit_bytes() -> float:
 def contents() -> list[Cached]:
     """The least recently used comes first."""
     found = []
-    for path in cache_folder("weights").glob("*"):
+    for path in entries("weights"):
         with contextlib.suppress(OSError):  # another process has just removed it
-            # Version 1 kept a folder for each model.
-            size_bytes = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
-            found.append(Cached(path, *_names(path), size_bytes, path.stat().st_mtime))
+            status = path.stat()
+            found.append(Cached(path, *_names(path), status.st_size, status.st_mtime))
     return sorted(found, key=lambda cached: cached.last_used)
 
 
@@ -76,13 +72,14 @@ class CacheEntry:
 
     def open(self) -> WeightFile | None:
         """None if the entry is missing, stale or damaged."""
+        make_private()
         try:
             file = WeightFile(self._path)
         except (OSError, ValueError):
             return None
         if file.index.source != self._source() or not file.is_intact():
             return None
-        with contextlib.suppress(OSError):  # a cache may be shared and read-only
+        with contextlib.suppress(OSError):  # the disk may be read-only
             # This marks it as used. The time is given because the file system's own clock ticks only every few ms.
             now = time.time()
             os.utime(self._path, (now, now))
