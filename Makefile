@@ -9,7 +9,7 @@ BIN := .venv/bin
 .PHONY: demo test test-slow kernels sanitized arm bundle lint install
 
 demo: install
-	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96
+	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96 </dev/null
 	$(BIN)/saguaro bench $(TARGET) --draft $(DRAFT) --num-prompts 3 --max-tokens 32
 
 test: install

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
@@ -14,24 +13,6 @@ from tests import tiny
 SEEDED = ["--seed", 3, "--max-tokens", 6]
 HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.jsonl"
-
-
-@pytest.fixture
-def generate(saguaro, target, tmp_path, out):
-    """Runs these lines, each a text or a JSON value. Gives the exit status, the file's results and the errors."""
-
-    def run(lines, *flags, model=target):
-        prompts = tmp_path / "in.jsonl"
-        prompts.write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines))
-        code, _, errors = saguaro("generate", model, "--prompts", prompts, "--output", out, *SEEDED, *flags)
-        return code, [json.loads(line) for line in out.read_bytes().splitlines()], errors
-
-    return run
 
 
 def request(custom_id, url="/v1/chat/completions", **body):

@@ -158,7 +158,7 @@ def test_ctrl_c_loses_no_result_and_a_second_run_goes_on(saguaro, target, tmp_pa
         assert "has 30 of 30 results, 0 of them new" in saguaro(*command, "--output", whole)[2]
     before = (prompts.read_bytes(), out.read_bytes())
     assert "another prompt, model or sampling" in saguaro(*command, "--top-k", 2, "--output", out)[2]
-    assert "no result of saguaro generate" in saguaro(*command, "--output", prompts)[2]
+    assert "are the same file" in saguaro(*command, "--output", prompts)[2]
     with open(out) as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "another run is writing" in saguaro(*command, "--output", out)[2]

@@ -61,7 +61,7 @@ def indices(path):
 
 def test_results_and_then_a_second_run_with_room(saguaro, batch):
     out = batch[-1]
-    with room_for(2000):
+    with room_for(2400):
         code, _, errors = saguaro(*batch)
     assert (code, errors.count(FULL), len(indices(out))) == (1, 1, 2)
     kept = out.read_bytes()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import sys
 
 import pytest
@@ -65,3 +66,18 @@ def test_a_pipe_gets_every_character_whatever_the_locale(monkeypatch):
     with guarded_streams():
         print("你好")
     assert pipe.getvalue().decode() == "你好\n"
+
+
+@pytest.mark.parametrize("name", ["m[/old]", "m\x1b]0;title\x07\u202e", ":smile:"])
+def test_a_models_path_and_a_stray_argument_stay_text(saguaro, target, terminal, tmp_path, name):
+    model = shutil.copytree(target, tmp_path / name)
+    code, _, errors = saguaro("generate", model, "hi", "--max-tokens", 1)
+    assert code == 0
+    code, _, usage = saguaro("generate", model, "hi", name)
+    assert code == 2
+    variant = f"chat_template={name}{{{{ messages[0].content }}}}"
+    code, table, _ = saguaro("bench", target, "--num-prompts", 1, "--max-tokens", 2, "--variant", variant)
+    assert code == 0
+    assert not any(
+        mark in errors + usage + table for mark in "\x07\u202e\N{SMILING FACE WITH OPEN MOUTH AND SMILING EYES}"
+    )

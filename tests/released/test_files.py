@@ -1,15 +1,19 @@
 """Files that the first release stored, with the tiny models. Each must open whole."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from saguaro import SaguaroError
+from saguaro.cli.batch.weights import weights_name
+from saguaro.config import Settings
 from saguaro.speculation import protocol
 from saguaro.storage import cache_path
 from saguaro.tuning import probe
+from saguaro.tuning.stored import remembered
 
 FILES = Path(__file__).with_name("files")
 SAMPLING = "--seed 1 --max-tokens 12 --repetition-penalty 1.3 --frequency-penalty 0.4 --presence-penalty 0.2"
@@ -47,6 +51,41 @@ def test_a_whole_result_file_is_left_as_it_is_but_a_failure_in_it_is_done_again(
     assert "3 of 3 results, 0 of them new" in saguaro(*command)[2]
 
 
+@pytest.fixture
+def resume(saguaro, target, tmp_path):
+    """Runs these lines of prompts-2.jsonl over its stored results. Gives the answers by id, and the errors."""
+    prompts, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    # The tiny model's files name the libraries that saved them, so their digest is not the same everywhere.
+    weights = weights_name(Settings(target))
+    out.write_text(re.sub(r'"weights": "\w+"', f'"weights": "{weights}"', (FILES / "results-2.jsonl").read_text()))
+    lines = (FILES / "prompts-2.jsonl").read_text().splitlines()
+
+    def run(rows, *flags):
+        prompts.write_text("\n".join(lines[row] for row in rows))
+        errors = saguaro("generate", target, "--prompts", prompts, "--output", out, "--seed", 1, *flags)[2]
+        return {result["id"]: result["outputs"] for result in map(json.loads, out.read_bytes().splitlines())}, errors
+
+    return run
+
+
+def test_results_of_version_2_resume_but_one_cut_under_a_grammar_fails(resume):
+    answers, errors = resume(range(4), "--max-tokens", 5, "--cache-salt", "t", "--no-cache-prompt")
+    assert ("3 of 4 results, 0 of them new" in errors, answers["c"]) == (True, [])
+    assert "2 of 2 results, 0 of them new" in resume([3, 1], "--max-tokens", 5)[1]
+    assert "longer than --max-model-len" in resume([3, 1], "--max-tokens", 5, "--max-model-len", 20)[1]
+    assert "another prompt, model or sampling" in resume([3, 1], "--max-tokens", 5, "--top-k", 2)[1]
+
+
+@pytest.mark.parametrize("is_resumed_first", [False, True])
+def test_results_of_version_2_take_a_higher_limit(resume, is_resumed_first):
+    if is_resumed_first:
+        resume(range(4), "--max-tokens", 5)
+    flags = ["--max-tokens", 20, "--data-field", "documents"]
+    answers, errors = resume(range(4), *flags)
+    assert ("4 of 4 results, 3 of them new" in errors, answers["c"][0]["text"]) == (True, "yes, and more")
+    assert "4 of 4 results, 0 of them new" in resume(range(4), *flags)[1]
+
+
 def test_a_round_log(saguaro):
     report = json.loads(saguaro("plan", "--run", FILES / "rounds.jsonl", "--json")[1])
     assert (report["rates"]["lookahead"], report["rates"]["budget"]) == (5, 18)
@@ -64,12 +103,11 @@ def test_plan_still_prints_every_key(saguaro):
     assert all(old.keys() <= new.keys() for old, new in zip(stored["best"], report["best"], strict=True))
 
 
-def test_a_probe_is_read_or_taken_again():
+def test_a_probe_is_taken_again():
     path, fresh = cache_path("probes", "released"), probe.Timing({1: 1.0}, {1: 0.5})
     path.parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(FILES / "probe.json", path)
-    timing = probe.remembered("released", lambda: fresh)
-    assert timing == fresh or timing.verify_s[32] == pytest.approx(0.000143743)
+    assert remembered("released", lambda: fresh) == fresh
 
 
 def test_a_peer_with_the_first_protocol_is_understood_or_told_why_not():

@@ -113,3 +113,24 @@ def test_the_prompt_may_have_another_name(name, text):
 def test_a_table_without_a_prompt_column_says_what_it_has():
     with pytest.raises(SaguaroError, match=r"starts with 'id,question'.*--prompt-field"):
         parse_rows("id,question\n1,a", "p.csv")
+
+
+def test_the_work_on_a_bad_line_does_not_grow_with_the_file(monkeypatch):
+    """An error of Python's decoder counts the lines of all the text that it was given."""
+    seen, make_error = [], json.JSONDecodeError.__init__
+
+    def noted(error, message, text, position):
+        seen.append(position)
+        make_error(error, message, text, position)
+
+    monkeypatch.setattr(json.JSONDecodeError, "__init__", noted)
+    rows = parse_rows(f"{ {'prompt': 'a'} }\n" * 8000, "p.jsonl")
+    assert len(rows) == 8000
+    assert sum(seen) <= 20 * 8000
+
+
+def test_a_value_of_any_length_is_read_whole():
+    for length in range(4050, 4100):
+        lines = [{"prompt": "x" * length, "a": False, "b": "\U0001f335", "c": -1.5e-10}, 10**length]
+        rows = parse_rows("\n".join(map(json.dumps, lines * 2)), "p.jsonl")
+        assert [row.fields for row in rows] == [lines[0], {"prompt": lines[1]}] * 2

@@ -1,6 +1,5 @@
 """saguaro chat"""
 
-import contextlib
 import io
 import sys
 from dataclasses import replace
@@ -9,11 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from saguaro.cli import output
+from saguaro.cli.chat_input import read_message
 from saguaro.cli.flags import SAMPLING, Model, TemplateVariables, with_flags
 from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError, PromptError
 from saguaro.request import SamplingParams
-from saguaro.text.prompt_file import decode_text
 
 
 @with_flags(sampling=[name for name in SAMPLING if name not in ("n", "logprobs", "prompt_logprobs")])
@@ -38,23 +37,6 @@ def chat(
         session = ChatSession(parts, replace(parts.intake.defaults, **sampling), system, chat_template_kwargs)
         while not session.is_over:
             try:
-                session.take(_read_line())
+                session.take(read_message())
             except (PromptError, OptionError, ModelError) as error:
                 output.complain(error)
-
-
-def _read_line() -> str:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives input() line editing)
-    try:
-        line = input("> " if interactive else "")
-    except EOFError:
-        return "/exit"
-    except KeyboardInterrupt:
-        if not interactive:
-            raise
-        output.note("\nCtrl-D leaves.")
-        return ""
-    return decode_text(line.encode(errors="surrogateescape"), "the message").strip()

@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 
 from saguaro.chat.conversation import Message, normalize
+from saguaro.cli import strict_json
 from saguaro.errors import OptionError, PromptError
 from saguaro.json_types import Json, JsonObject
+from saguaro.text.json_rows import TOO_DEEP, is_too_deep
 from saguaro.text.prompt_file import read_text
 from saguaro.writing import replace_whole
 
@@ -24,12 +26,12 @@ class ChatFiles:
         if os.path.lexists(path) and not self._is_own(path):
             raise OptionError(f"{path} exists, and does not hold this chat; give another name, or delete it first")
         document = {"version": VERSION, "messages": messages}
-        text = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
+        text = strict_json.dumps(document, indent=2) + "\n"
         try:
-            replace_whole(path, text.encode(errors="backslashreplace"))
+            replace_whole(path, text.encode())
         except OSError as error:
             raise OptionError(f"cannot write {path}: {error.strerror}") from None
-        self._contents[path] = document
+        self._contents[path] = json.loads(text)
         return path
 
     def load(self, name: str) -> list[Message]:
@@ -63,9 +65,12 @@ def _path(name: str) -> Path:
 def _read_json(path: Path) -> Json:
     text = read_text(path)
     try:
-        return json.loads(text)
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise PromptError(f"{path} is no saved chat: not valid JSON: {error}") from None
+    if is_too_deep(document):
+        raise PromptError(f"{path} is no saved chat: {TOO_DEEP}")
+    return document
 
 
 def _check(messages: list[Json], path: Path) -> None:

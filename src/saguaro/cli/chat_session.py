@@ -11,6 +11,7 @@ from saguaro.chat.template import Chat
 from saguaro.cli import output
 from saguaro.cli.chat_file import ChatFiles
 from saguaro.cli.chat_history import History
+from saguaro.cli.chat_input import COMMAND
 from saguaro.engine.intake import Request
 from saguaro.errors import OptionError, PromptTooLong
 from saguaro.json_types import JsonObject
@@ -28,8 +29,6 @@ HELP = """\
 /exit         leave, as Ctrl-D does
 Ctrl-C cuts an answer short. To send a message that looks like a command, put \\ before it."""
 
-# A path such as /usr/bin has a second slash, and so is no command.
-_COMMAND = re.compile(r"(/[\w?!.-]*)(?:\s+(.*))?", re.DOTALL)
 # Old turns make way until an answer has this share of the context, or max_tokens if that is less.
 _ANSWER_SHARE = 0.25
 
@@ -49,7 +48,7 @@ class ChatSession:
 
     def take(self, line: str) -> None:
         """A line that ends in an error leaves the conversation as it was."""
-        if command := _COMMAND.fullmatch(line):
+        if command := COMMAND.fullmatch(line):
             self._obey(command[1], command[2] or "")
         elif line:
             self._ask(line[1:] if line.startswith("\\/") else line)
@@ -141,8 +140,9 @@ class ChatSession:
         output.show("\n")
         output.check(request.result())
         [sequence] = request.sequences
-        if sequence.finish_reason == "length" and len(sequence.tokens) >= self._parts.intake.max_length:
-            output.note("The answer was cut short by the end of the context.")
+        if sequence.finish_reason == "length":
+            is_full = len(sequence.tokens) >= self._parts.intake.max_length
+            output.note(f"The answer was cut short by {'the end of the context' if is_full else 'max_tokens'}.")
         output.report(request.stats)
         return as_message(parser.blocks)
 

@@ -14,6 +14,7 @@ import typer
 from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.request import SamplingParams
+from saguaro.text.json_rows import is_too_deep
 
 Command = Callable[..., None]
 Model = Annotated[
@@ -22,10 +23,10 @@ Model = Annotated[
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict) and not is_too_deep(value):
             return value
-    raise OptionError(f"--chat-template-kwargs takes a JSON object, not {text!r}")
+    raise OptionError(f"--chat-template-kwargs takes a JSON object, not {text!r:.80}")
 
 
 TemplateVariables = Annotated[
@@ -101,7 +102,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
 def _parsed(name: str, value: Any) -> Any:
     """Turns a flag's text into the option's own type, for the two options whose flags take JSON."""
     if name == "structured_outputs":
-        with contextlib.suppress(ValueError):  # the option's own check then says what it takes
+        with contextlib.suppress(ValueError, RecursionError):  # the option's own check then says what it takes
             return json.loads(value)
     if name != "logit_bias":
         return value
@@ -110,6 +111,6 @@ def _parsed(name: str, value: Any) -> Any:
         try:
             token, _, bias = entry.partition("=")
             biases |= json.loads(entry) if entry.lstrip().startswith("{") else {int(token): float(bias)}
-        except ValueError:
-            raise OptionError(f"--logit-bias takes ID=BIAS or a JSON object, not {entry!r}") from None
+        except (ValueError, RecursionError):
+            raise OptionError(f"--logit-bias takes ID=BIAS or a JSON object, not {entry!r:.80}") from None
     return biases

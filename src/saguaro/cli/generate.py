@@ -1,8 +1,5 @@
 """saguaro generate"""
 
-import json
-import os
-import sys
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -10,19 +7,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from saguaro.cli import output
+from saguaro.cli import output, strict_json
+from saguaro.cli.batch.field_roles import check_roles
 from saguaro.cli.batch.job import Flags, Job, jobs_of
 from saguaro.cli.batch.outcome import Outcome
 from saguaro.cli.batch.result_file import ResultFile
 from saguaro.cli.batch.running import InOrder, run_jobs
 from saguaro.cli.batch.weights import weights_name
 from saguaro.cli.flags import SAMPLING, Model, TemplateVariables, with_flags
+from saguaro.cli.prompt_input import file_rows, single_row
 from saguaro.config import Settings
 from saguaro.errors import OptionError, PromptError
+from saguaro.launch.rank_info import RankInfo
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
-from saguaro.text.prompt_file import decode_text, parse_rows, read_bytes
-from saguaro.text.rows import Row
+from saguaro.text.table_rows import folded
+from saguaro.writing import check_distinct
 
 if TYPE_CHECKING:
     from saguaro.launch.assembly import Assembly
@@ -33,7 +33,9 @@ def generate(
     model: Model,
     settings: dict[str, Any],
     sampling: dict[str, Any],
-    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Absent or - reads standard input.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Piped text is put before it; - reads standard input.")
+    ] = None,
     prompts: Annotated[
         Path | None, typer.Option(help="A file of prompts: JSON Lines, CSV, OpenAI's batch format, or one a line.")
     ] = None,
@@ -42,7 +44,13 @@ def generate(
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system message, for each prompt that has none.")] = None,
     prompt_field: Annotated[str, typer.Option(help="The column or key of --prompts that holds the prompt.")] = "prompt",
-    encoding: Annotated[str, typer.Option(help="Of --prompts, such as cp1252.")] = "utf-8",
+    data_field: Annotated[
+        list[str] | None, typer.Option(help="A column or key to carry to the results, though named like a setting.")
+    ] = None,
+    setting_field: Annotated[
+        list[str] | None, typer.Option(help="A column that is a setting, and wins over the flag of its name.")
+    ] = None,
+    encoding: Annotated[str, typer.Option(help="Of --prompts or piped text, such as cp1252.")] = "utf-8",
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     chat_template_kwargs: TemplateVariables = None,
@@ -50,12 +58,22 @@ def generate(
     """Answer a prompt, or a file of them. The exit status is 1 if any failed."""
     checked = Settings(model, **settings)
     SamplingParams(**sampling)  # a bad value fails here, before anything loads
-    if system and raw:
-        raise OptionError("--system needs the chat template, which --raw leaves out")
+    if raw and (system or chat_template_kwargs):
+        flag = "--system" if system else "--chat-template-kwargs"
+        raise OptionError(f"{flag} needs the chat template, which --raw leaves out")
     if prompts is not None and prompt is not None:
         raise OptionError("give either a PROMPT or --prompts, not both")
-    rows = [_single_row(prompt)] if prompts is None else _file_rows(prompts, encoding, prompt_field)
-    jobs = jobs_of(rows, Flags(checked, sampling, raw, system or None, chat_template_kwargs))
+    flags = Flags(checked, sampling, raw, system or None, chat_template_kwargs, _names(data_field))
+    if RankInfo.of(checked).rank > 0:  # it only follows the first rank, whose input and output it must leave alone
+        _start_engine(flags)
+    destination = {"--output": to} if to else {"standard output": Path("/dev/stdout")}
+    check_distinct({"--prompts": prompts, **destination, "--trace": checked.trace})
+    if prompts is None:
+        rows = [single_row(prompt, encoding)]
+    else:
+        rows = file_rows(prompts, encoding, prompt_field, flags.data_fields)
+    jobs = jobs_of(rows, flags)
+    check_roles(jobs, _names(setting_field))
     if to is not None:
         failures = _answer_into_file(jobs, to)
     else:
@@ -66,26 +84,9 @@ def generate(
         raise typer.Exit(1)
 
 
-def _single_row(prompt: str | None) -> Row:
-    if prompt is None and sys.stdin.isatty():
-        raise PromptError("no prompt: give one as an argument, on standard input, or with --prompts")
-    if prompt is None or prompt == "-":
-        text = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
-    else:
-        text = decode_text(os.fsencode(prompt), "the prompt")
-    if not text.strip():
-        raise PromptError("the prompt is empty")
-    return Row("", {"prompt": text})
-
-
-def _file_rows(file: Path, encoding: str, prompt_field: str) -> list[Row]:
-    if str(file) == "-":
-        source = "standard input"
-        data = sys.stdin.buffer.read()
-    else:
-        source = str(file)
-        data = read_bytes(file)
-    return parse_rows(decode_text(data, source, encoding), source, prompt_field)
+def _names(given: list[str] | None) -> frozenset[str]:
+    """Of fields, spelt as a table's reader spells them."""
+    return frozenset(map(folded, given or []))
 
 
 def _start_engine(flags: Flags) -> "Assembly":
@@ -121,6 +122,13 @@ def _summarize(file: ResultFile, total: int) -> None:
     missing = len(file.missing)
     rest = " The same command does the rest." if missing else ""
     output.note(f"{file.path} has {total - missing} of {total} results, {file.added} of them new.{rest}")
+    if file.cut:
+        output.note(f"{_cut_short(file.cut, total)} A run with a higher --max-tokens redoes only those.")
+
+
+def _cut_short(cut: int, total: int) -> str:
+    answers = "The answer was" if total == 1 else f"{cut} of {total} answers were"
+    return f"{answers} cut short by max_tokens or the end of the context."
 
 
 def _answer_on_stdout(jobs: list[Job], as_json: bool) -> int:
@@ -128,15 +136,18 @@ def _answer_on_stdout(jobs: list[Job], as_json: bool) -> int:
     first = jobs[0]
     in_order = InOrder(_show_json if as_json else _show_texts)
     failed = set()
+    cut = set()
 
     def show(outcome: Outcome) -> None:
         if outcome.error:
             output.complain(outcome.error)
             failed.add(outcome.job)
+        if outcome.is_cut:
+            cut.add(outcome.job)
         in_order.add(outcome)
 
     with _start_engine(first.flags) as parts:
-        samples = first.row.fields.get("n") or first.flags.sampling.get("n", 1)
+        samples = first.given.get("n") or first.flags.sampling.get("n", 1)
         if len(jobs) == 1 and samples == 1 and not as_json:
             return _stream(parts, first)
         try:
@@ -144,6 +155,8 @@ def _answer_on_stdout(jobs: list[Job], as_json: bool) -> int:
         except KeyboardInterrupt:
             in_order.flush()
             raise
+    if cut:
+        output.note(_cut_short(len(cut), len(jobs)))
     return len(failed)
 
 
@@ -161,11 +174,13 @@ def _stream(parts: "Assembly", job: Job) -> int:
         outcome = Outcome.of(job, request, parts.intake.tokenizer)
     if outcome.error:
         output.complain(outcome.error)
+    if outcome.is_cut:
+        output.note(_cut_short(1, 1))
     return 1 if outcome.error else 0
 
 
 def _show_json(outcome: Outcome) -> None:
-    output.show(json.dumps({"index": outcome.job.index, **outcome.fields}) + "\n")
+    output.show(strict_json.dumps({"index": outcome.job.index, **outcome.fields}, ensure_ascii=True) + "\n")
 
 
 def _show_texts(outcome: Outcome) -> None:

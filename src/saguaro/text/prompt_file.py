@@ -3,6 +3,7 @@
 import codecs
 import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from saguaro.errors import PromptError
@@ -20,6 +21,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# With single quotes it is Python's spelling, which gets an error rather than being sent to the model as text.
+_OPENS_AN_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*("|'\w+': .*\}[\],]?\s*$)""", re.MULTILINE)
 
 
 def decode_text(data: bytes, source: str, encoding: str = "utf-8") -> str:
@@ -49,14 +52,14 @@ def read_text(path: Path) -> str:
     return decode_text(read_bytes(path), str(path))
 
 
-def parse_rows(text: str, source: str, prompt_field: str = "prompt") -> list[Row]:
+def parse_rows(text: str, source: str, prompt_field: str = "prompt", data_fields: Collection[str] = ()) -> list[Row]:
     """A row that cannot be read is given with its problem. A file whose rows cannot be told apart is refused."""
     name = source.lower()
     if name.endswith((".jsonl", ".ndjson", ".json")):
         rows = json_rows(text, source, prompt_field)
     elif name.endswith((".csv", ".tsv")) or opens_with_header(text, prompt_field):
-        rows = table_rows(text, source, prompt_field)
-    elif re.match(r'\s*(\[\s*)?\{\s*"', text):
+        rows = table_rows(text, source, prompt_field, data_fields)
+    elif _OPENS_AN_OBJECT.match(text):
         rows = json_rows(text, source, prompt_field)
     else:
         lines = enumerate(text.split("\n"), 1)

@@ -14,6 +14,7 @@ class Row:
     place: str  # its file and the line on which it starts, for messages
     fields: JsonObject
     problem: str | None = None  # why it could not be read
+    is_from_table: bool = False
 
     def prompt(self) -> Prompt:
         if self.problem:

@@ -8,11 +8,12 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from saguaro.errors import PromptError
 from saguaro.json_types import Json, JsonObject
 from saguaro.request import SamplingParams
+from saguaro.text.json_rows import is_too_deep
 from saguaro.text.rows import Row
 
 _SEPARATORS = ",;\t|"
@@ -25,12 +26,17 @@ _SPACES_AFTER_A_CELL = re.compile(r'(?<!")((?:"")*+") ++$', re.MULTILINE)
 
 # Columns whose cells hold numbers, truth values or JSON. Any other cell stays text, so an id keeps its zeros.
 _TYPED = {
-    *(field.name for field in dataclasses.fields(SamplingParams)),
+    *(field.name for field in dataclasses.fields(SamplingParams) if field.name != "cache_salt"),
     *("messages", "tools", "response_format", "chat_template_kwargs", "parallel_tool_calls"),
     *("max_completion_tokens", "max_new_tokens"),
 }
 _FRACTIONS = {field.name for field in dataclasses.fields(SamplingParams) if field.type is float}
-_KNOWN = _TYPED | {"id", "system", "tool_choice", "reasoning_effort"}
+_KNOWN = _TYPED | {"id", "system", "cache_salt", "tool_choice", "reasoning_effort"}
+
+
+def is_everyday_word(name: str) -> bool:
+    """A column named temperature or system may well be data. One named max_tokens or top_p is not."""
+    return "_" not in name
 
 
 def opens_with_header(text: str, prompt_field: str) -> bool:
@@ -43,7 +49,8 @@ def opens_with_header(text: str, prompt_field: str) -> bool:
     return separator == "\t" or (" " not in first and not first.startswith(("{", "[")))
 
 
-def table_rows(text: str, source: str, prompt_field: str) -> list[Row]:
+def table_rows(text: str, source: str, prompt_field: str, data_fields: Collection[str] = ()) -> list[Row]:
+    """The cells of `data_fields` stay text."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     above, separator = _find_header(text, source, prompt_field)
     records = _records(text, source, above, separator)
@@ -52,8 +59,9 @@ def table_rows(text: str, source: str, prompt_field: str) -> list[Row]:
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
             raise PromptError(f"{place}: the header has {count} columns named {name}")
+    typed = _TYPED.difference(data_fields)
     # Files that were joined repeat their header.
-    return [_row(place, names, cells) for place, cells in records if cells != header]
+    return [_row(place, names, cells, typed) for place, cells in records if cells != header]
 
 
 def _find_header(text: str, source: str, prompt_field: str) -> tuple[int, str]:
@@ -100,22 +108,22 @@ def _records(text: str, source: str, above: int, separator: str) -> Iterator[tup
 
 def _column_name(cell: str, prompt_field: str) -> str:
     """People write "Max tokens" for max_tokens. A column that means nothing here keeps its spelling."""
-    name = _folded(cell)
-    if name == _folded(prompt_field):
+    name = folded(cell)
+    if name == folded(prompt_field):
         return "prompt"
     if name in ("prompt", "messages") and prompt_field != "prompt":
         return f"input_{name}"
     return name if name in _KNOWN else cell.strip()
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _row(place: str, names: list[str], cells: list[str]) -> Row:
+def _row(place: str, names: list[str], cells: list[str], typed: set[str]) -> Row:
     fields: JsonObject = {"prompt": ""}
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
-        if name in _TYPED:
+        if name in typed:
             fields[name] = _typed(name, cell)
         elif name == "prompt":
             fields[name] = cell.strip()
@@ -123,8 +131,8 @@ def _row(place: str, names: list[str], cells: list[str]) -> Row:
             fields[name or f"column_{number}"] = cell
     if any(cell.strip() for cell in cells[len(names) :]):
         problem = f"it has {len(cells)} cells and the header {len(names)}; put quotes around a cell with a separator"
-        return Row(place, fields, problem)
-    return Row(place, fields)
+        return Row(place, fields, problem, is_from_table=True)
+    return Row(place, fields, is_from_table=True)
 
 
 def _typed(name: str, cell: str) -> Json:
@@ -141,6 +149,6 @@ def _typed(name: str, cell: str) -> Json:
             return float(word.replace(",", "."))  # none reaches a thousand, so a comma is the decimal mark
         if re.fullmatch(r"[+-]?\d+(\.0)?", word):  # pandas writes 64.0 in a column that has gaps
             return int(word.removesuffix(".0"))
-        if word.startswith(("[", "{")):
-            return json.loads(word)
+        if word.startswith(("[", "{")) and not is_too_deep(value := json.loads(word)):
+            return value
     return cell

@@ -2,22 +2,22 @@
 
 import dataclasses
 
-from saguaro.errors import OptionError
+from saguaro.errors import OptionError, PromptError
 from saguaro.json_types import Json, JsonObject
 from saguaro.request import SamplingParams
 
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_LENGTHS = ("max_new_tokens", "max_completion_tokens")  # other names of max_tokens
+LENGTHS = ("max_completion_tokens", "max_new_tokens", "max_tokens")  # one setting; the first that is given wins
 _CHAT = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs")
-KNOWN_FIELDS = ("prompt", "messages", "system", "response_format", "top_logprobs", *_SAMPLING, *_LENGTHS, *_CHAT)
+_OTHERS = ("prompt", "messages", "system", "response_format", "top_logprobs")
+KNOWN_FIELDS = tuple(dict.fromkeys((*_OTHERS, *_SAMPLING, *LENGTHS, *_CHAT)))
 
 
 def sampling_of(fields: JsonObject) -> JsonObject:
     """Keywords of SamplingParams, which checks their values."""
     sampling = {name: _int_if_whole(fields[name]) for name in _SAMPLING if name in fields}
-    for name in _LENGTHS:
-        if name in fields:
-            sampling["max_tokens"] = _int_if_whole(fields[name])
+    if (limit := max_tokens_of(fields)) is not None:
+        sampling["max_tokens"] = limit
     # OpenAI's chats ask for log-probabilities in one field, and for the top N in another.
     if sampling.get("logprobs") is True:
         sampling["logprobs"] = fields.get("top_logprobs", 0)
@@ -26,8 +26,20 @@ def sampling_of(fields: JsonObject) -> JsonObject:
     elif sampling.get("logprobs") is False:
         sampling["logprobs"] = None
     if "response_format" in fields:
-        sampling["structured_outputs"] = _structured_outputs(fields["response_format"])
+        wanted = _structured_outputs(fields["response_format"])
+        sampling["structured_outputs"] = wanted or fields.get("structured_outputs")
     return sampling
+
+
+def max_tokens_of(fields: JsonObject) -> Json:
+    return next((_int_if_whole(fields[name]) for name in LENGTHS if name in fields), None)
+
+
+def check_raw(fields: JsonObject) -> None:
+    """Raw text has no place for what only a chat template can say."""
+    for name in ("system", "tools", "reasoning_effort", "chat_template_kwargs"):
+        if fields.get(name):
+            raise PromptError(f"{name} needs a chat template, and this prompt is raw text")
 
 
 def chat_options(fields: JsonObject, variables: JsonObject | None) -> JsonObject:

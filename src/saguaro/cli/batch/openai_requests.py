@@ -4,7 +4,8 @@ import logging
 from dataclasses import replace
 
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS
-from saguaro.errors import OptionError, PromptError
+from saguaro.cli.batch.refused_fields import CHECKED_FIELDS
+from saguaro.errors import PromptError
 from saguaro.text.rows import Row
 
 logger = logging.getLogger(__name__)
@@ -15,8 +16,6 @@ _CHAT_URL = "/v1/chat/completions"
 _COMPLETION_URL = "/v1/completions"
 # Fields of a body that do not change the answer. The command names the model.
 _HARMLESS = ("model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "prompt_cache_key")
-# These would change it.
-_UNSUPPORTED = ("functions", "function_call", "echo", "suffix", "audio", "web_search_options", "prompt_logprobs")
 
 
 def is_request(row: Row) -> bool:
@@ -39,9 +38,6 @@ def as_plain_row(row: Row) -> Row:
         raise PromptError(f"url must be {_CHAT_URL} or {_COMPLETION_URL}, not {row.fields['url']!r:.80}")
     if not isinstance(body, dict):
         raise PromptError("body must be a JSON object")
-    for name in _UNSUPPORTED:
-        if body.get(name):
-            raise OptionError(f"{name} is not supported")
     if not is_completion(row):
         if not isinstance(body.get("messages"), list):
             raise PromptError("body needs a list of messages")
@@ -75,7 +71,7 @@ def with_ids_checked(rows: list[Row]) -> list[Row]:
 def warn_of_unread(rows: list[Row]) -> None:
     bodies = [row.fields["body"] for row in rows if is_request(row)]
     names = {name for body in bodies if isinstance(body, dict) for name in body}
-    if unread := names.difference(KNOWN_FIELDS, _HARMLESS, _UNSUPPORTED):
+    if unread := names.difference(KNOWN_FIELDS, _HARMLESS, CHECKED_FIELDS):
         logger.warning("These fields of a body are not read: %s.", ", ".join(sorted(unread)[:8]))
 
 

@@ -1,0 +1,76 @@
+"""What a stored result says about how it was made, so that a later run can tell whether it still holds."""
+
+import hashlib
+import json
+import os
+from functools import lru_cache
+from pathlib import Path
+
+from saguaro.cli.batch.job import Flags, Job
+from saguaro.cli.batch.line_settings import KNOWN_FIELDS, LENGTHS
+from saguaro.json_types import JsonObject
+from saguaro.text.prompt_file import read_text
+
+# These decide who shares a cached prefix, and never change the text.
+CACHE_FIELDS = ("cache_salt", "cache_prompt")
+# The engine's settings that can change an answer, beside those in the name of the weights and in the flags' digest.
+SETTINGS = ("max_model_len", "kv_cache_tokens", "coupling", "saguaro_c", "backend")
+
+
+def job_digest(job: Job) -> str:
+    """A result's `job`: a digest of the whole line and the flags."""
+    return _digest(job.row.fields, _flags_digest(job.flags, CACHE_FIELDS))
+
+
+def job_digest_in_version_1(job: Job) -> str | None:
+    """That version read only the prompt of a line, and had no system message."""
+    flags = job.flags
+    settings = flags.settings
+    fields = job.row.fields
+    if flags.system is not None:
+        return None
+    prompt = fields["messages"] if isinstance(fields.get("messages"), list) else fields.get("prompt")
+    model = (settings.model, settings.revision, settings.quantization, settings.chat_template)
+    return _digest(prompt, *model, without(flags.sampling, CACHE_FIELDS), flags.raw, flags.variables)
+
+
+def line_digest(job: Job) -> str:
+    """It stays the same when the line's limit on tokens is raised."""
+    return _digest(fields_without(job, (*LENGTHS, *CACHE_FIELDS)))
+
+
+def made_with(job: Job) -> JsonObject:
+    """A result's `made_with`. It keeps apart what may change between two runs and what may not."""
+    return {"line": line_digest(job), "max_tokens": job.max_tokens, **shared_by_all(job.flags)}
+
+
+def shared_by_all(flags: Flags) -> JsonObject:
+    """The part of `made_with` that is the same for every result in a file."""
+    settings = {name: getattr(flags.settings, name) for name in SETTINGS}
+    return {"flags": _flags_digest(flags, ("max_tokens", *CACHE_FIELDS)), **settings}
+
+
+def fields_without(job: Job, settings: tuple[str, ...]) -> JsonObject:
+    """The job's line, less those settings. A field that is data stays, whatever its name."""
+    fields = job.row.fields
+    if job.is_openai and isinstance(fields["body"], dict):
+        return fields | {"body": without(fields["body"], settings)}
+    return without(fields, tuple(name for name in settings if name not in job.flags.data_fields))
+
+
+def without(fields: JsonObject, names: tuple[str, ...]) -> JsonObject:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+@lru_cache
+def _flags_digest(flags: Flags, left_out: tuple[str, ...]) -> str:
+    template = flags.settings.chat_template
+    if template and os.path.isfile(template):
+        template = read_text(Path(template))
+    sampling = without(flags.sampling, left_out)
+    parts = (sampling, flags.raw, flags.system, flags.variables, template, flags.settings.allow_control_tokens)
+    return _digest(*parts, *sorted(flags.data_fields.intersection(KNOWN_FIELDS)))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
