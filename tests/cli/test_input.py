@@ -23,6 +23,11 @@ def test_piped_text_comes_before_the_argument(saguaro, target, asked, piped, pro
     assert asked == [f"[user]{prompt}"]
 
 
+def test_a_pipe_is_not_read_without_end(saguaro, target):
+    code, _, errors = saguaro("generate", target, "Why?", stdin=b"y\n" * (33 << 20))
+    assert (code, "more than 64 MiB" in errors) == (1, True)
+
+
 def test_pasted_lines_are_one_message():
     keyboard, terminal = pty.openpty()
     place = {"stdin": terminal, "stdout": terminal, "env": os.environ | {"TERM": "xterm"}}

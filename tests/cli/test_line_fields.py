@@ -60,6 +60,8 @@ def test_whatever_is_carried_gives_a_line_of_json(generate, saguaro, target):
 def test_a_file_that_python_printed_is_refused_once(generate, name):
     code, results, errors = generate([str({"prompt": "a"})] * 50, name=name)
     assert (code, results, errors.count("use json.dumps")) == (1, [], 1)
+    code, results, errors = generate([{"prompt": "a"}, *[str({"prompt": "a"})] * 1001], name=name)
+    assert (code, results, errors.count("1001 of the 1002 rows cannot be read")) == (1, [], 1)
 
 
 @pytest.mark.parametrize(

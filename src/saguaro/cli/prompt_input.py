@@ -14,6 +14,10 @@ from saguaro.text.prompt_file import decode_text, parse_rows, read_bytes
 from saguaro.text.rows import Row
 
 _QUIET_WAIT_S = 2.0
+# Far more than any context holds. A pipe may never end.
+_MOST_PIPED_BYTES = 64 << 20
+# More rows than this that cannot be read, if they are most of the file, are one mistake and get one message.
+_MOST_UNREADABLE_ROWS = 1000
 
 
 def single_row(prompt: str | None, encoding: str) -> Row:
@@ -26,7 +30,10 @@ def single_row(prompt: str | None, encoding: str) -> Row:
     if is_piped or prompt == "-":
         if argument and _is_silent():
             output.note("Waiting for standard input to end. To run without it, add </dev/null.")
-        piped = decode_text(_standard_input(), "standard input", encoding).removesuffix("\n")
+        data = _standard_input(_MOST_PIPED_BYTES + 1)
+        if len(data) > _MOST_PIPED_BYTES:
+            raise PromptError(f"standard input has more than {_MOST_PIPED_BYTES >> 20} MiB, too much for one prompt")
+        piped = decode_text(data, "standard input", encoding).removesuffix("\n")
     text = "\n\n".join(part for part in (piped, argument) if part.strip())
     if not text:
         raise PromptError("the prompt is empty")
@@ -41,8 +48,9 @@ def file_rows(file: Path, encoding: str, prompt_field: str, data_fields: Collect
         source = str(file)
         data = read_bytes(file)
     rows = parse_rows(decode_text(data, source, encoding), source, prompt_field, data_fields)
-    if len(rows) > 1 and all(row.problem for row in rows):
-        raise PromptError(f"none of the {len(rows)} rows can be read; {rows[0].place}: {rows[0].problem}")
+    bad = [row for row in rows if row.problem]
+    if len(bad) == len(rows) > 1 or len(bad) > max(_MOST_UNREADABLE_ROWS, len(rows) // 2):
+        raise PromptError(f"{len(bad)} of the {len(rows)} rows cannot be read; {bad[0].place}: {bad[0].problem}")
     return rows
 
 
@@ -53,11 +61,11 @@ def _is_silent() -> bool:
     return False
 
 
-def _standard_input() -> bytes:
+def _standard_input(most_bytes: int = -1) -> bytes:
     if sys.stdin is None:  # the command was started with it closed
         return b""
     try:
-        return sys.stdin.buffer.read()
+        return sys.stdin.buffer.read(most_bytes)
     except OSError as error:
         if error.errno == errno.EBADF:  # nohup leaves it open for writing only
             return b""
