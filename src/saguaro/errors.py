@@ -16,10 +16,10 @@ class PromptError(SaguaroError, ValueError):
 class PromptTooLong(PromptError):
     """It does not fit the context."""
 
-    tokens = 0  # that the prompt has at the least
+    tokens: int | None = None  # that the prompt has; None if it is so long that it was not counted to its end
     limit = 0  # the tokens that the context holds
 
-    def measuring(self, tokens: int, limit: int) -> "PromptTooLong":
+    def measuring(self, tokens: int | None, limit: int) -> "PromptTooLong":
         self.tokens, self.limit = tokens, limit
         return self
 

@@ -20,6 +20,7 @@ _SPACING = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACING
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|"
+TEKKEN = _TEKKEN + _SPACING
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _GPT4O = _TEKKEN.replace(r")|\p{N}|", rf"){_CONTRACTION}?|\p{{N}}{{1,3}}|")
 _LLAMA3, _QWEN2 = (_WORDS.replace("DIGITS", digits) for digits in (r"\p{N}{1,3}", r"\p{N}"))
@@ -46,7 +47,7 @@ _RULES = (
     _Splitting("smaug-bpe dbrx", [_LLAMA3]),
     _Splitting("qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open", [_QWEN2]),
     _Splitting("qwen35", [_QWEN35]),
-    _Splitting("tekken pixtral", [_TEKKEN + _SPACING], is_like_llama3=True),
+    _Splitting("tekken pixtral", [TEKKEN], is_like_llama3=True),
     _Splitting("gpt-4o llama4 kanana2 talkie minimax-m2", [_GPT4O + _SPACING]),
 )
 _SPLITTING = {name: rule for rule in _RULES for name in rule.names.split()}
@@ -69,7 +70,7 @@ class _Settings(msgspec.Struct):
 
 def _require(holds: bool, fault: str) -> None:
     if not holds:
-        raise ModelError(f"its metadata is damaged: {fault}; fetch the file again")
+        raise ModelError(f"its metadata is damaged: {fault}; use another conversion of the model")
 
 
 def _read(metadata: JsonMapping) -> _Settings:
@@ -99,6 +100,8 @@ def describe(metadata: JsonMapping) -> JsonObject:
     vocab = {text: token for token, text in enumerate(tokens) if kinds[token] != _UNUSED}
     if model == "gpt2":
         core, starts_with_bos = _byte_level(settings, vocab)
+        if metadata.get("tokenizer.ggml.normalizer.nfc"):
+            core.normalizer = normalizers.NFC()
     else:
         core = _sentencepiece(settings, vocab)
         starts_with_bos = True

@@ -18,11 +18,21 @@ if TYPE_CHECKING:
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 
-# A tokenizer takes hundreds of bytes for each token, so a long text is first measured in pieces this long.
+# A tokenizer takes hundreds of bytes for each token, so a long text is first counted in pieces of this many characters.
 _PIECE = 1 << 16
-_UNMEASURED = 4 * _PIECE
-# Encoding a piece alone may add tokens at its ends, but fewer than this.
-_CUT_TOKENS = 256
+_UNCOUNTED_BYTES = 4 * _PIECE
+# Each piece is counted after this much of the text before it, so that the cut changes nothing.
+_OVERLAP = 512
+# That may miscount a longer word by a token, so a text that is this near to its limit is encoded whole.
+_MARGIN_TOKENS = 256
+# Counting takes about a second for 3 MB. A text past either of these is counted only until it is plainly too long.
+_MOST_COUNTED_BYTES = 4 << 20
+_MOST_COUNTED_TOKENS = 1 << 20
+# Time and memory go by characters, which a limit on tokens does not bound: one token may be 128 spaces.
+# Prose and code have under five characters for each token.
+_CHARACTERS_PER_TOKEN = 5
+_SPARE_CHARACTERS = 1 << 20
+_TEKKEN_INST_ID = 3
 
 
 class Tokenizer:
@@ -40,7 +50,9 @@ class Tokenizer:
         if not isinstance(source, Path):
             return Tokenizer(PreTrainedTokenizerFast(**gguf_tokenizer.describe(source)))
         # Not AutoTokenizer: its classes rebuild the splitting rules, and can lose the file's own.
-        wrapped = PreTrainedTokenizerFast.from_pretrained(source)
+        wrapped = PreTrainedTokenizerFast.from_pretrained(source, fix_mistral_regex=False)
+        # transformers' own mending goes by the model's type alone, and would spoil Mistral's other tokenizers.
+        _mend_tekken(wrapped.backend_tokenizer, source)
         if not wrapped.chat_template and (legacy := source / "chat_template.json").exists():
             wrapped.chat_template = json.loads(legacy.read_bytes())["chat_template"]
         if isinstance(wrapped.chat_template, str):  # an editor's byte-order mark would go into every prompt
@@ -123,30 +135,66 @@ class Tokenizer:
 
 
 def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool, most: int | None) -> list[int]:
-    """Encodes a text, but raises PromptTooLong as soon as it is plain that it has more than `most` tokens.
+    """Encodes a text, but raises PromptTooLong if it is long and plainly has more than `most` tokens.
 
     That is only a cheap first check, so the result may still be too long.
     """
     try:
-        text.encode()
+        size_bytes = len(text.encode())
     except UnicodeEncodeError as error:
         raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
+    if most is not None and size_bytes > max(most, _UNCOUNTED_BYTES):
+        _refuse_too_long(core, text, special_tokens, most, counts_all=size_bytes <= _MOST_COUNTED_BYTES)
     # The batch form lets other threads run meanwhile.
-    if most is not None and len(text) > max(most, _UNMEASURED):
-        least = 0
-        for start in range(0, len(text), _PIECE):
-            checkpoint()
-            least += len(core.encode_batch_fast([text[start : start + _PIECE]])[0]) - _CUT_TOKENS
-            if least > most:
-                message = f"the prompt is too long: it has more than {least} tokens, and the limit is {most}"
-                raise PromptTooLong(message).measuring(least, most)
     ids: list[int] = core.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
     return ids
 
 
+def _refuse_too_long(
+    core: "tokenizers.Tokenizer", text: str, special_tokens: bool, most: int, counts_all: bool
+) -> None:
+    def count(part: str) -> int:
+        return len(core.encode_batch_fast([part], add_special_tokens=special_tokens)[0]) if part else 0
+
+    tokens = 0
+    for start in range(0, len(text), _PIECE):
+        checkpoint()
+        before = text[max(0, start - _OVERLAP) : start]
+        piece = text[start : start + _PIECE]
+        tokens += count(before + piece) - count(before)
+        if tokens > most + _MARGIN_TOKENS:
+            if not counts_all or tokens > _MOST_COUNTED_TOKENS:
+                raise PromptTooLong(f"the prompt is too long: it has more than {most} tokens").measuring(None, most)
+        elif start + len(piece) > _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * tokens:
+            raise PromptError(
+                f"the prompt is mostly padding: its first {start + len(piece)} characters make only {tokens} tokens, "
+                f"and the limit is {_SPARE_CHARACTERS} characters and {_CHARACTERS_PER_TOKEN} more for each token"
+            )
+    if tokens > most + _MARGIN_TOKENS:
+        message = f"the prompt is too long: it has {tokens} tokens, and the limit is {most}"
+        raise PromptTooLong(message).measuring(tokens, most)
+
+
+def _mend_tekken(core: "tokenizers.Tokenizer", folder: Path) -> None:
+    """Mistral Small 3.1 and its kin have Tekken's vocabulary, and by mistake Llama 3's rule for cutting text."""
+    from tokenizers import Regex, pre_tokenizers
+
+    config = folder / "config.json"
+    is_mistral3 = config.exists() and json.loads(config.read_bytes()).get("model_type") == "mistral3"
+    steps = core.pre_tokenizer
+    is_split = isinstance(steps, pre_tokenizers.Sequence) and isinstance(steps[0], pre_tokenizers.Split)
+    if is_split and (is_mistral3 or core.token_to_id("[INST]") == _TEKKEN_INST_ID):
+        steps[0] = pre_tokenizers.Split(Regex(gguf_tokenizer.TEKKEN), "isolated")
+
+
 def tokenizer_json(source: Path | JsonMapping) -> str:
     """As `Tokenizer.load(source).as_json()`, but without the seconds that importing transformers takes."""
+    import tokenizers
+
     if isinstance(source, Path):
-        return (source / "tokenizer.json").read_text("utf-8")
-    text: str = gguf_tokenizer.describe(source)["tokenizer_object"].to_str()
+        core = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+        _mend_tekken(core, source)
+    else:
+        core = gguf_tokenizer.describe(source)["tokenizer_object"]
+    text: str = core.to_str()
     return text
