@@ -163,11 +163,15 @@ def tensors_of(model, family):
     return found
 
 
-def write(model, path, kind=lambda name: Kind.F32, metadata=None, edit=lambda tensors: tensors, **options):
+def write(
+    model, path, kind=lambda name: Kind.F32, metadata=None, edit=lambda tensors: tensors, architecture=None, **options
+):
+    """`architecture` is another name for the family."""
     family = ARCHITECTURES.get(model.config.model_type, model.config.model_type)
-    writer = gguf.GGUFWriter(path, family, **options)
+    writer = gguf.GGUFWriter(path, architecture or family, **options)
     for key, value in (settings_of(model, family) | tokenizer_settings() | (metadata or {})).items():
         if value is not None:
+            key = re.sub(rf"^{family}\.", f"{architecture or family}.", key)
             writer.add_key_value(key, value, Value.UINT32 if type(value) is int else Value.get_type(value))
     for name, tensor in edit(tensors_of(model, family)).items():
         is_matrix = (

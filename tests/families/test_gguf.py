@@ -61,10 +61,41 @@ def test_a_factor_with_no_type_is_linear_as_in_llama_cpp(tmp_path):
     )
 
 
-def test_a_tensor_or_setting_that_would_be_left_out_is_named(tmp_path, caplog):
+def test_a_tensor_that_would_be_left_out_is_refused(tmp_path):
     model = model_of("granite moe")
     write(model, tmp_path / "shared", edit={"blk.1.ffn_up_shexp.weight": torch.ones(32, 64)}.__or__)
     with pytest.raises(SaguaroError, match=r"holds the tensor blk\.1\.ffn_up_shexp\.weight, which is not supported"):
         LLM(tmp_path / "shared")
-    open_model(str(write(model, tmp_path / "clamped", metadata={"granitemoe.attention.clamp_kqv": 8.0})))
-    assert "not used, which may change its text: attention.clamp_kqv = 8.0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("granite.attention.clamp_kqv", 8.0),
+        ("granite.a_key_of_next_year", 1),
+        ("granite.attention.sliding_window", 9),
+        ("granite.final_logit_softcapping", 30.0),
+        ("granite.rope.scaling.attn_factor", 1.5),
+        ("granite.rope.scaling.mscale", 2.0),
+        ("prism.hadamard.version", 1),
+        ("tokenizer.ggml.normalizer.lowercase", True),
+    ],
+)
+def test_a_key_that_is_not_understood_is_refused(key, value, tmp_path):
+    path = write(model_of("granite"), tmp_path / "m", metadata={key: value})
+    with pytest.raises(SaguaroError, match=f"{key.removeprefix('granite.')} = {value}"):
+        open_model(str(path))
+
+
+def test_keys_that_converters_write_and_that_change_nothing(tmp_path, caplog):
+    own = {"vocab_size": tiny.VOCAB, "pooling_type": 3, "expert_group_count": 1, "rope.scaling.yarn_ext_factor": 1.0}
+    own |= {"attention.layer_norm_epsilon": 1e-5, "tensor_data_layout": "Meta AI original pth"}
+    metadata = {f"granite.{key}": value for key, value in own.items()} | {"quantize.imatrix.file": "a", "any.url": "b"}
+    assert_matches(model_of("granite"), write(model_of("granite"), tmp_path / "m", metadata=metadata))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("kind", ["dflash", "eagle3", "gemma4-assistant"])
+def test_a_head_in_gguf_is_refused_by_name(kind, tmp_path):
+    with pytest.raises(SaguaroError, match=f"a head of the kind '{kind}'.*use its safetensors"):
+        open_model(str(write(model_of("granite"), tmp_path / "m", architecture=kind)))

@@ -39,7 +39,7 @@ def test_logits(case, folder_of, caplog):
 
 def test_every_family_has_two_cases():
     tested = [find_family(kind, lambda one: one.model_types).describe for kind, _ in CASES.values()]
-    older = {"llama", "qwen2", "qwen3"}  # see tests/models/test_against_transformers.py
+    older = {"llama", "qwen2", "qwen3", "qwen3_vl_moe"}  # see tests/models, and test_qwen3_vl_moe.py
     assert all(tested.count(one.describe) >= 2 for one in all_families() if one.model_types[0] not in older)
 
 
@@ -183,18 +183,33 @@ def test_what_cannot_run_is_refused_from_the_config_alone(case, changes, message
 
 
 @pytest.mark.parametrize(
-    ("changes", "said"),
+    "changes",
     [
-        ({"clip_qkv": 8.0}, "not used, which may change its text: clip_qkv = 8.0"),
-        ({"sliding_window": 64}, "sliding_window = 64"),
-        ({"rope_scaling": {"factor": 4.0}}, "a factor but no type, so it is not scaled"),
+        {"clip_qkv": 8.0},
+        {"final_logit_softcapping": 30.0},
+        {"scale_emb": 12},
+        {"use_qk_norm": True, "auto_map": {"AutoModelForCausalLM": "own.Model"}},
     ],
 )
-def test_a_setting_that_is_not_used_is_named(changes, said, caplog):
+def test_a_setting_that_would_be_left_out_is_refused(changes):
+    with pytest.raises(SaguaroError, match=f"not supported in this architecture: {next(iter(changes))} = "):
+        read_config(model_of("granite").config.to_dict() | changes)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"use_qk_norm": True}, {"max_window_layers": 28}, {"auto_map": {"AutoModel": "a"}}]
+)
+def test_a_leftover_that_transformers_ignores_too(changes, caplog):
+    config = model_of("granite").config.to_dict()
+    assert read_config(config | changes) == read_config(config)
+    assert not caplog.messages
+
+
+def test_a_rope_factor_with_no_type_is_named(caplog):
     config = model_of("granite").config.to_dict() | {"rope_theta": 10000.0}
     with caplog.at_level(logging.WARNING):
-        assert read_config(config | changes) == read_config(config)
-    assert said in caplog.text
+        assert read_config(config | {"rope_scaling": {"factor": 4.0}}) == read_config(config)
+    assert "a factor but no type, so it is not scaled" in caplog.text
 
 
 def test_families_and_the_decoder_import_no_torch():

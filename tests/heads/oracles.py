@@ -239,11 +239,11 @@ class DFlash(Oracle):
 
     BLOCK = 8
 
-    def __init__(self, folder, second=False, layer=None, **own):
+    def __init__(self, folder, second=False, layer=None, target=None, **own):
         from dflash.model import DFlash2DraftModel, DFlashDraftModel
 
         super().__init__()
-        self.target = tiny.random_model(num_hidden_layers=DEPTH, initializer_range=0.12)
+        self.target = tiny.random_model(**{"num_hidden_layers": DEPTH, "initializer_range": 0.12} | (target or {}))
         own |= {"mask_token_id": 200, "block_size": self.BLOCK}
         if second:
             own |= {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 12, "selector_top_k": 40}
@@ -271,6 +271,45 @@ class DFlash(Oracle):
         # The selector gives chances, which fix its scores but for a constant.
         _, candidates, chances = head.candidate_selector.select(row, logits, torch.tensor(text[-1:]), temperature=1.0)
         return torch.full((tiny.VOCAB,), -torch.inf).scatter(0, candidates[0, 0], chances[0, 0].log())
+
+
+class SpeculatorsDFlash(Oracle):
+    """Its forward is a training step, which drafts a block at each anchor that the loss mask allows."""
+
+    BLOCK = DFlash.BLOCK
+
+    def __init__(self, folder):
+        from speculators import SpeculatorsConfig, VerifierConfig
+        from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
+        from speculators.proposals import GreedyTokenProposalConfig
+
+        super().__init__()
+        self.target = tiny.random_model(num_hidden_layers=DEPTH, initializer_range=0.12)
+        self.model, self.draft = tiny.save(self.target, folder / "target"), str(folder / "head")
+        layer = transformers.Qwen3Config(**LAYER | WINDOWED | {"sliding_window": 100}, num_hidden_layers=2)
+        layer._attn_implementation = "eager"
+        config = DFlashSpeculatorConfig(
+            transformer_layer_config=layer,
+            draft_vocab_size=tiny.VOCAB,
+            aux_hidden_state_layer_ids=[1, 4, 6],
+            mask_token_id=200,
+            speculators_config=SpeculatorsConfig(
+                algorithm="dflash",
+                proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=3)],
+                default_proposal_method="greedy",
+                verifier=VerifierConfig(name_or_path=self.model, architectures=["LlamaForCausalLM"]),
+            ),
+        )
+        self.head = randomized(DFlashDraftModel(config))
+        self.head.load_verifier_weights()
+        self.head.save_pretrained(self.draft)
+
+    def logits(self, text, verified):
+        tokens = torch.tensor([text[:verified] + [0] * 2 * self.BLOCK])
+        states = self.states(tokens[0].tolist(), self.head.target_layer_ids)
+        is_anchor = torch.arange(tokens.shape[1])[None] == verified - 1
+        arguments = (states, tokens, is_anchor.float(), states[..., :48], torch.zeros_like(tokens))
+        return self.head._backbone_forward(*arguments, max_anchors=1)[1][0, len(text) - verified + 1]
 
 
 class Assistant(Oracle):
@@ -325,6 +364,7 @@ HEADS = {
     "mtp, in its own gguf": (Mtp, {"form": "two files"}),
     "dflash": (DFlash, {}),
     "dflash, windowed": (DFlash, {"layer": WINDOWED, "output_multiplier": 1.5, "final_logit_softcapping": 4.0}),
+    "dflash, for gemma": (DFlash, {"target": {"family": "gemma3_text", "query_pre_attn_scalar": 12}}),
     "dflash 2": (
         DFlash,
         {
@@ -342,6 +382,7 @@ HEADS = {
 IN_SPECULATORS = {
     "speculators": (SpeculatorsEagle3, {}),
     "speculators, qwen3": (SpeculatorsEagle3, {"kind": "qwen3", "fc_norm": True, "norm_output": True}),
+    "speculators, dflash": (SpeculatorsDFlash, {}),
     "speculators, two layers": (SpeculatorsEagle3, HEADS["eagle3, two layers"][1]),
 }
 # One of each kind.

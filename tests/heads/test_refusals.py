@@ -72,7 +72,7 @@ def test_a_model_that_has_lost_its_mtp_head(tmp_path):
         ("eagle3", {"tensors": lambda own: own | {"d2t": own["d2t"] + 9}}, "its d2t leaves this one's 264 tokens"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2]}, r"fc.weight has shape \(48, 144\)"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": "1,2,3"}, "must be a list of numbers"),
-        ("eagle3", {"speculators_model_type": "dspark"}, "only eagle3 is supported, not 'dspark'"),
+        ("eagle3", {"speculators_model_type": "dspark"}, "eagle3 and dflash are supported, not 'dspark'"),
         ("dflash", {"dflash_config": {}}, "whole number for mask_token_id"),
         ("dflash", {"dflash_config": {"mask_token_id": 1, "target_layer_ids": 3}}, "bad setting"),
         ("assistant", {"text_config": None}, "whole number|bad setting|another target"),
@@ -141,3 +141,33 @@ def test_the_kept_states_count_against_the_hosts_memory(oracle_of):
 
 def test_a_head_that_reads_the_targets_cache_stays_on_its_device(oracle_of):
     assert list(fits_on_two_gpus(oracle_of("assistant"))) == [("cuda:0", "cuda:0")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}}, (2, 4, 5)),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}, (1, 3, 4)),
+        ({"eagle_config": {"use_aux_hidden_state": True}, "max_window_layers": 36}, (2, 4, 5)),
+    ],
+)
+def test_specforge_counts_layers_by_their_outputs(oracle_of, tmp_path, changes, layers, caplog):
+    oracle = oracle_of("eagle3")
+    head = open_model(str(changed(oracle, tmp_path, **changes)), target=lambda: open_model(oracle.model))
+    assert head.architecture.taps.layers == layers
+    assert not caplog.messages
+
+
+def test_dflash_in_the_speculators_format_is_the_same_head(oracle_of, tmp_path):
+    """check-speculators compares its logits with that package's."""
+    oracle = oracle_of("dflash")
+    layer = json.loads(Path(oracle.draft, "config.json").read_text())
+    own = {"speculators_model_type": "dflash", "transformer_layer_config": layer, "mask_token_id": 200}
+    own |= {"aux_hidden_state_layer_ids": [2, 6], "draft_vocab_size": tiny.VOCAB}
+
+    def opened(folder):
+        return open_model(str(folder), target=lambda: open_model(oracle.model)).architecture
+
+    assert opened(changed(oracle, tmp_path / "whole", **own)) == opened(oracle.draft)
+    with pytest.raises(SaguaroError, match="only if its draft_vocab_size is the target's 264"):
+        opened(changed(oracle, tmp_path / "reduced", **own | {"draft_vocab_size": 100}))

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import _tree_cache, constants, hf_api, snapshot_download
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.models.families.llama import LLAMA
@@ -87,6 +87,43 @@ def test_only_what_is_needed_comes_and_then_it_works_offline(hub, target, oracle
     LLM("own/model").close()
     with pytest.raises(SaguaroError, match="not on this machine in full"):
         LLM("own/other")
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_a_cache_that_another_program_filled_in_part(hub, target, has_listing, tmp_path, monkeypatch):
+    folder = shutil.copytree(target, hub.root / "own/model/main")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    snapshot_download("own/model", allow_patterns=["config.json", "tokenizer.json", "*.safetensors"])
+    if not has_listing:
+        shutil.rmtree(tmp_path / "cache/models--own--model/trees")
+        _tree_cache._IN_MEMORY_TREE_CACHE.clear()
+    with monkeypatch.context() as patch, pytest.raises(SaguaroError, match=r"missing: .*generation_config\.json"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_model("own/model")
+    checkpoint = open_model("own/model")
+    assert checkpoint.eos_ids == {5, 6}
+    assert (checkpoint.location / "chat_template.jinja").exists()
+
+
+def test_files_that_a_repository_never_had_are_not_missed_offline(hub, target, monkeypatch):
+    shutil.copytree(target, hub.root / "own/model/main", ignore=shutil.ignore_patterns("generation*", "*.jinja"))
+    open_model("own/model").fetch(lambda: None)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_model("own/model").eos_ids == {tiny.EOS}
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "message"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "already quantised, as NVFP4"),
+        ("adapter_config.json", {}, "a LoRA adapter beside its base weights"),
+    ],
+)
+def test_a_small_file_refuses_the_weights_before_they_come(hub, target, file, contents, message):
+    (shutil.copytree(target, hub.root / "own/model/main") / file).write_text(json.dumps(contents))
+    with pytest.raises(SaguaroError, match=message):
+        LLM("own/model")
+    assert "model.safetensors" not in hub.fetched
 
 
 def test_gated_and_missing_repositories(hub, target):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from saguaro.config import Settings
@@ -70,6 +70,7 @@ def assemble(settings: Settings, shelf: Shelf | None = None, on_loss: OnLoss = _
         # 1. Resolve.
         resolved = stack.enter_context(resolve(settings, {} if shelf is None else shelf))
         settings = resolved.settings
+        suppressed = resolved.target.suppressed_tokens()
         machine = Machine.detect(settings, info.local_size)
         fits_of(resolved, machine)  # only to refuse what cannot fit the memory, before it is downloaded
         traces = [stack.enter_context(closing(Trace(settings.trace)))] if settings.trace else []
@@ -83,6 +84,7 @@ def assemble(settings: Settings, shelf: Shelf | None = None, on_loss: OnLoss = _
 
         # 3. Build.
         engine, intake = build(plan, resolved, loader, stack)
+        intake = replace(intake, suppressed_ids=suppressed.always, suppressed_first_ids=suppressed.first)
         engine.observers += traces
         logger.info("%s", plan.summary)
         return Assembly(engine, intake, Driver(engine), settings, plan, left_alone_by_forks(stack.pop_all()))

@@ -115,4 +115,7 @@ def _tokenizer(target: Checkpoint, template: str | None) -> Tokenizer:
     tokenizer = load_tokenizer(target)
     if template is not None:
         tokenizer.use_template(template)
+    elif not tokenizer.has_chat_template and target.location.is_file():
+        # Ollama keeps the template of some chat models apart from their file.
+        logger.warning("%s has no chat template, so it only continues text; chat_template gives it one.", target.name)
     return tokenizer

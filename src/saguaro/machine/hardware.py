@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,13 +26,23 @@ class Hardware:
     def detect(root: Path = Path("/")) -> "Hardware":
         if not hasattr(os, "sched_getaffinity"):
             count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-            return Hardware(tuple(Core((cpu,)) for cpu in range(count)), can_pin=False)
+            fast = _fast_cores_of_mac() or count
+            return Hardware(tuple(Core((cpu,), efficient=cpu >= fast) for cpu in range(count)), can_pin=False)
         return Hardware(_cores(root, os.sched_getaffinity(0)), _quota(root))
 
     @property
     def usable(self) -> int:
         """The threads worth running: a core's second thread shares the multipliers of its first."""
         return max(1, int(min(len(self.cores), self.quota)))
+
+
+def _fast_cores_of_mac() -> int | None:
+    """macOS calls its performance cores level 0. None on other systems."""
+    try:
+        reply = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True, timeout=5)
+        return int(reply.stdout)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
 
 
 def _read(path: Path) -> str:

@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from saguaro.errors import OptionError
+from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
+from saguaro.models import generation
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.family import Family
@@ -17,19 +16,6 @@ from saguaro.request import SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-# The keys of a generation config that are honoured, and the field of SamplingParams for each.
-_SAMPLING_FIELDS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "max_new_tokens": "max_tokens",
-    "repetition_penalty": "repetition_penalty",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-}
 
 
 class Checkpoint(ABC):
@@ -87,12 +73,14 @@ class Checkpoint(ABC):
 
     @property
     def sampling_defaults(self) -> SamplingParams:
-        """What the generation config recommends, as far as it is legal here."""
-        params = SamplingParams()
-        for key, field in _SAMPLING_FIELDS.items():
-            with suppress(KeyError, OptionError):
-                params = replace(params, **{field: self.generation_config[key]})
-        return params
+        return generation.sampling_defaults(self.generation_config)
+
+    def suppressed_tokens(self) -> generation.Suppressed:
+        """Raises if its generation config asks for what is not built. A draft's is never asked."""
+        try:
+            return generation.suppressed_tokens(self.generation_config, self.architecture.vocab, self.eos_ids)
+        except ModelError as error:
+            raise ModelError(f"{self.name}: {error}") from None
 
 
 def fingerprint_of(paths: Iterable[Path]) -> str:

@@ -49,9 +49,7 @@ def build(architecture: "Architecture", weights: Weights, map_layers: MapLayers)
     token_inputs = None
     if architecture.token_inputs:
         token_inputs = architecture.token_inputs.build_source(weights, len(architecture.layers))
-    embedding_scale = architecture.embedding_scale
-    if architecture.scales_by_width:
-        embedding_scale *= weights.rounded(architecture.hidden**0.5)
+    embedding_scale = embedding_scale_of(architecture, weights)
     layers = build_layers(architecture, weights, map_layers)
     final_norm = build_norm(weights, "output_norm")
     last_caching_layer = max(architecture.caches())
@@ -91,6 +89,11 @@ def build_layers(
         return architecture.layers[index].build(weights.of_layer(index), architecture.token_inputs)
 
     return list(map_layers(build_layer, range(first, len(architecture.layers))))
+
+
+def embedding_scale_of(architecture: "Architecture", weights: Weights) -> float:
+    by_width = weights.rounded(architecture.hidden**0.5) if architecture.scales_by_width else 1
+    return architecture.embedding_scale * by_width
 
 
 def build_embedding_and_head(architecture: "Architecture", weights: Weights) -> tuple[Matrix, Step]:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import logging
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -17,10 +16,11 @@ from saguaro.models.architecture import Architecture
 from saguaro.models.config import Config
 from saguaro.models.naming import Naming
 
-logger = logging.getLogger(__name__)
-
-# A key with one of these in its name probably changes the arithmetic of some model.
-_ARITHMETIC = re.compile("rope|rotary|window|scal|multiplier|cap|clip|norm|bias|expert|_act|layer_types|sink|auto_map")
+# Other architectures compute something for a key with one of these in its name, and no published config of ours has
+# one as a leftover.
+_ARITHMETIC = re.compile("softcap|^clip_|_multiplier|alibi|^logits?_scal|^scale_(emb|depth)|sink")
+# These may be leftovers, which transformers ignores too. But a model that brings its own code may use them.
+_SUSPECT = re.compile("rope|rotary|window|scal|cap|clip|norm|bias|expert|_act|layer_types")
 
 
 class Sibling(NamedTuple):
@@ -47,7 +47,7 @@ class Family:
     describe: Callable[[Config], Architecture]
     # What transformers assumes for keys that a config leaves out.
     defaults: JsonMapping = field(default_factory=dict)
-    # Keys that published configs have and transformers ignores. There is no warning that these were not read.
+    # Keys that published configs have and transformers ignores. They are never a reason to refuse a model.
     harmless: tuple[str, ...] = ()
     # The names of tensors in safetensors, where they differ from `naming.SAFETENSORS`.
     names: Naming = field(default_factory=dict)
@@ -84,13 +84,13 @@ def find_family(name: object, names_of: Callable[[Family], tuple[str, ...]]) -> 
 def read_config(contents: JsonMapping) -> tuple[Family, Architecture]:
     """Reads a config.json, as transformers v4 or v5 writes it. Of a multimodal model it takes the text model."""
     family = find_family(contents.get("model_type"), lambda one: one.model_types)
+    has_own_code = "AutoModel" in str(contents.get("auto_map"))
     if isinstance(text := contents.get("text_config"), dict):
         family = find_family(text.get("model_type") or contents["model_type"], lambda one: one.model_types)
         contents = _text_config(contents, text, family)
     config = Config(contents, family.defaults)
     architecture = describe(family, config)
-    suspects = {key: value for key, value in config.unread().items() if _ARITHMETIC.search(key)}
-    warn_of_unread(suspects, family.harmless)
+    _refuse_unread({key: value for key, value in config.unread().items() if key not in family.harmless}, has_own_code)
     return family, architecture
 
 
@@ -114,9 +114,14 @@ def describe(family: Family, config: Config) -> Architecture:
     return architecture
 
 
-def warn_of_unread(settings: JsonMapping, harmless: tuple[str, ...]) -> None:
-    if ignored := [f"{key} = {value!r}" for key, value in settings.items() if key not in harmless]:
-        logger.warning("These settings of the model are not used, which may change its text: %s.", ", ".join(ignored))
+def _refuse_unread(settings: JsonMapping, has_own_code: bool) -> None:
+    keys = [key for key in settings if _ARITHMETIC.search(key) or (has_own_code and _SUSPECT.search(key))]
+    if keys:
+        named = ", ".join(f"{key} = {settings[key]!r:.40}" for key in keys)
+        raise ModelError(
+            f"these settings may change its text, and are not supported in this architecture: {named}; "
+            "if the model does not need them, take them out of its config.json"
+        )
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """A folder as transformers saves it: config.json, and safetensors that are read one tensor at a time."""
 
 import json
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from saguaro.errors import ModelError
@@ -16,16 +16,16 @@ from saguaro.models.checkpoint import Checkpoint, fingerprint_of
 from saguaro.models.entries import Entry
 from saguaro.models.family import read_config
 from saguaro.models.files import SINGLE_FILE, first_bytes, has_weights, read_json, weight_files
+from saguaro.models.generation import SUPPRESSING_KEYS
 from saguaro.models.hub import Repository
 from saguaro.models.naming import SAFETENSORS
 from saguaro.models.number_types import SAFETENSORS_MXFP4, safetensors_type
+from saguaro.models.refusals import has_mxfp4, refuse_adapter
 from saguaro.models.tensor_index import TensorIndex
 from saguaro.ops.blocks import Blocks, Encoding
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-logger = logging.getLogger(__name__)
 
 # Where the decoder's tensors lie: in a text model, and in the layouts that multimodal ones have had.
 _ROOTS = ("model.", "model.language_model.", "language_model.model.")
@@ -38,16 +38,17 @@ class FolderCheckpoint(Checkpoint):
         self._entries: Mapping[str, Entry] | None = None
         self._index: TensorIndex | None = None
         self.location = self.tokenizer_source = folder
-        _refuse_adapter(name, folder)
+        refuse_adapter(name, folder, is_on_hub=repository is not None)
         config = read_json(folder / "config.json")
         try:
             self.family, self.architecture = read_config(config)
-            self._has_mxfp4 = _has_mxfp4(config)
+            self._has_mxfp4 = has_mxfp4(folder, config)
         except ModelError as error:
             raise ModelError(f"{name}: {error}") from None
         config = _with_text_config(config)
         generation_path = folder / "generation_config.json"
-        self.generation_config = read_json(generation_path) if generation_path.exists() else {}
+        in_config = {key: config[key] for key in SUPPRESSING_KEYS if key in config}
+        self.generation_config = read_json(generation_path) if generation_path.exists() else in_config
         self.eos_ids = _eos_ids(self.generation_config, config)
         declared = str(config.get("dtype") or config.get("torch_dtype"))
         self._dtype = declared if declared in ("float32", "float16") else "bfloat16"
@@ -122,18 +123,32 @@ class FolderCheckpoint(Checkpoint):
             if index.find(HEAD):
                 names.append(HEAD)
             used = {key for name in names for key in index.check(name, "config.json")}
+            self._refuse_unused(self._in_layers(entries, root), used)
         except ModelError as error:
             raise ModelError(f"{self.name}: {error}") from None
-        self._warn_of_unused_bias(entries, used)
         return index
 
-    def _warn_of_unused_bias(self, entries: Mapping[str, Entry], used: set[str]) -> None:
-        for key in entries:
-            if key not in used and key.endswith(".bias") and key.removesuffix("bias") + "weight" in used:
-                logger.warning(
-                    "%s holds %s, which its config.json does not ask for, so it is not used.", self.name, key
+    def _refuse_unused(self, layers: Mapping[str, Entry], used: set[str]) -> None:
+        """A tensor of a layer that nothing asked for means arithmetic that we would leave out."""
+        for key in sorted(layers.keys() - used):
+            entry = layers[key]
+            if key.endswith(".weight") or (key.endswith(".bias") and _is_nonzero(entry)):
+                raise ModelError(
+                    f"it holds the tensor {key}, which its config.json does not ask for; if the model needs it, "
+                    "the config lacks a setting such as attention_bias, or names the wrong model_type"
                 )
-                return
+
+    def _in_layers(self, entries: Mapping[str, Entry], root: str) -> dict[str, Entry]:
+        """A layer that borrows its keys and values may store projections for them all the same."""
+        indices = range(len(self.architecture.layers))
+        caches = self.architecture.caches()
+        inside = tuple(f"{root}layers.{layer}." for layer in indices)
+        spare = tuple(f"{inside[layer]}self_attn.{part}_" for layer in indices if layer not in caches for part in "kv")
+        return {key: entry for key, entry in entries.items() if key.startswith(inside) and not key.startswith(spare)}
+
+
+def _is_nonzero(entry: Entry) -> bool:
+    return bool(np.fromfile(entry.path, np.uint8, entry.end - entry.start, offset=entry.start).any())
 
 
 def _with_text_config(config: JsonObject) -> JsonObject:
@@ -149,26 +164,6 @@ def _eos_ids(generation_config: JsonMapping, config: JsonMapping) -> frozenset[i
         given = config.get("eos_token_id")
     ids = given if isinstance(given, list) else [given]
     return frozenset(token for token in ids if isinstance(token, int))
-
-
-def _refuse_adapter(name: str, folder: Path) -> None:
-    if (folder / "adapter_config.json").exists() and not ((folder / "config.json").exists() and has_weights(folder)):
-        raise ModelError(
-            f"{name} holds only a LoRA adapter, not a whole model; merge it into its base model first, with peft's "
-            "AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(folder)"
-        )
-
-
-def _has_mxfp4(config: JsonMapping) -> bool:
-    """Refuses every other way in which a checkpoint can be quantised."""
-    described = config.get("quantization_config") or config.get("quantization")
-    method = described.get("quant_method", "mlx") if isinstance(described, dict) else described
-    if described and method != "mxfp4":
-        raise ModelError(
-            f"the checkpoint is already quantised, as {method}, which is not supported; "
-            "use a GGUF of the model, or the original with the quantization option"
-        )
-    return bool(described)
 
 
 def safetensors_in(folder: Path) -> dict[str, Entry]:

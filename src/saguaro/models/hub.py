@@ -1,5 +1,6 @@
 """Fetches from the Hugging Face hub only the files that are needed. A complete earlier download needs no network."""
 
+import fnmatch
 import glob
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,15 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from saguaro.errors import ModelError
-from saguaro.models.files import INDEX, has_weights, weight_files
+from saguaro.models.files import INDEX, has_weights, read_json, weight_files
 from saguaro.models.gguf.header import MAGIC, Header, parse_header
 from saguaro.models.gguf.names import pick, split_names
+from saguaro.models.refusals import ADAPTER_CONFIG, MODELOPT_CONFIG
 
 # All but the weights. Code is never fetched.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
+    MODELOPT_CONFIG,
     INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
@@ -42,14 +45,34 @@ class Repository:
     def folder(self) -> Path:
         """The local folder, with the small files. The weights come later, once the model is known to suit."""
         cached = self._cached_snapshot()
-        if cached and all((cached / name).exists() for name in ("config.json", "tokenizer.json")):
-            if has_weights(cached):
-                return cached
+        if not (cached and (cached / "config.json").exists()):
+            return self._download(_SMALL_FILES)
+        if not has_weights(cached):
             # Without a network the error comes with the weights, and says which are missing.
             with suppress(ModelError):
-                return self._download(_SMALL_FILES)
-            return cached
-        return self._download(_SMALL_FILES)
+                cached = self._download(_SMALL_FILES)
+        if self._lacking(cached):
+            reason = f"model {self.name!r} is not on this machine in full, and the hub did not supply the rest"
+            try:
+                self._download(_SMALL_FILES, cached.name)
+            except ModelError as error:
+                reason = str(error)
+            if lacking := self._lacking(cached):
+                raise ModelError(_with_missing(f"{reason}; to run it as it is, give the folder {cached}", lacking))
+        return cached
+
+    def _lacking(self, folder: Path) -> list[str]:
+        """The small files that are not here. Another program may have fetched only some."""
+        from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+        try:
+            listed = [file.path for file in get_cached_repo_tree(self.name, revision=folder.name)]
+        except errors.CachedRepoTreeNotFoundError:
+            # Then a file is taken to exist if most models have it, unless the hub has once said that it does not.
+            usual = _usual_files(folder)
+            return [name for name in usual if try_to_load_from_cache(self.name, name, revision=folder.name) is None]
+        small = (name for pattern in _SMALL_FILES for name in fnmatch.filter(listed, pattern))
+        return [name for name in small if not (folder / name).exists()]
 
     def fetch_weights(self, folder: Path, otherwise: str | None = None) -> None:
         """`otherwise` is a file that will do where the repository has no safetensors."""
@@ -180,6 +203,16 @@ class Repository:
             raise ModelError(
                 f"model {self.name!r} is not on this machine in full, and could not be downloaded: {reason}"
             ) from None
+
+
+def _usual_files(folder: Path) -> list[str]:
+    """Those that hold a model's tokens, end tokens, sampling defaults and chat template."""
+    settings = folder / "tokenizer_config.json"
+    has_template = (folder / "chat_template.json").exists() or (
+        settings.exists() and "chat_template" in read_json(settings)
+    )
+    names = ["tokenizer.json", settings.name, "generation_config.json"]
+    return names if has_template else [*names, "chat_template.jinja"]
 
 
 def _with_missing(reason: str, names: Sequence[str]) -> str:

@@ -96,7 +96,7 @@ def gguf_type(number: int) -> NumberType:
 
 def safetensors_type(name: str) -> NumberType:
     plain = {kind.name: kind for kind in TYPES.values() if not kind.is_quantized}
-    remedy = f"only {', '.join(plain)} are, so use the original or a GGUF"
+    remedy = f"only {', '.join(plain)} are, so use a GGUF of the model, or a 16-bit release"
     return plain.get(name) or NumberType(name, 1, 0, Encoding(), remedy=remedy)
 
 

@@ -19,6 +19,8 @@ from saguaro.ops.blocks import Blocks
 if TYPE_CHECKING:
     from torch import Tensor
 
+_OTHER_LAYOUT = "they are not in a layout that is supported, so use another conversion of the model"
+
 
 class Found(NamedTuple):
     stored: Stored
@@ -45,8 +47,11 @@ class TensorIndex:
         self._needed = {HEAD: architecture.tensors[EMBEDDING], **architecture.tensors}
 
     def find(self, name: Name) -> Found | None:
-        """The first of the tensor's stored forms that the files hold, if they hold any."""
-        return next((found for found in self._candidates(name) if found.key_of(0) in self._entries), None)
+        """The first of the tensor's stored forms that the files hold, if any. Shapes tell apart forms of one name."""
+        held = [found for found in self._candidates(name) if found.key_of(0) in self._entries]
+        if len(held) > 1 and held[0].key == held[1].key:
+            held = [found for found in held if self._entries[found.key_of(0)].shape == self._shape(name, found)] or held
+        return held[0] if held else None
 
     def entry(self, name: Name) -> Entry:
         return self._entries[self.expected(name).key_of(0)]
@@ -60,12 +65,10 @@ class TensorIndex:
         found = self.expected(name)
         needed = self._needed[name]
         keys = [found.key_of(expert) for expert in range(needed.experts if found.is_one_by_one else 1)]
-        shape = self._stored_shape(name, found.stored)
-        if needed.experts and not found.is_one_by_one:
-            shape = (needed.experts, *shape)
+        shape = self._shape(name, found)
         for key in keys:
             if (entry := self._entries.get(key)) is None:
-                raise ModelError(f"the weights lack the tensor {key}; fetch the model again")
+                raise ModelError(f"the weights lack the tensor {key}, which {implied_by} implies; {_OTHER_LAYOUT}")
             entry.type.check(key)
             # A table that the host reads may be asked for as one long vector.
             is_flattened = needed.kind == "lookup" and shape == (math.prod(entry.shape),)
@@ -74,7 +77,7 @@ class TensorIndex:
             if _as_matrix(needed.shape)[1] % entry.type.weights or (
                 entry.type.is_quantized and found.stored.is_transposed
             ):
-                raise ModelError(f"{key} cannot be {entry.type.name} in the shape {entry.shape}; fetch the model again")
+                raise ModelError(f"{key} cannot be {entry.type.name} in the shape {entry.shape}; {_OTHER_LAYOUT}")
             if entry.type != self._entries[keys[0]].type:
                 raise ModelError(f"{key} is {entry.type.name}, unlike the experts beside it, which is not supported")
         return keys
@@ -118,6 +121,12 @@ class TensorIndex:
         """The tensors that share the entry, this one among them."""
         names = [name._replace(role=role) for role in stored.stack] or [name]
         return {one: self._needed[one] for one in names if one in self._needed}
+
+    def _shape(self, name: Name, found: Found) -> tuple[int, ...]:
+        """The shape that the entry should have."""
+        shape = self._stored_shape(name, found.stored)
+        experts = self._needed[name].experts
+        return (experts, *shape) if experts and not found.is_one_by_one else shape
 
     def _stored_shape(self, name: Name, stored: Stored) -> tuple[int, ...]:
         shape = (sum(needed.shape[0] for needed in self._stack(name, stored).values()), *self._needed[name].shape[1:])

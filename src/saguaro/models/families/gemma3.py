@@ -9,7 +9,7 @@ from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile, Sibling
 from saguaro.models.naming import SAFETENSORS, Naming, plus_one
 from saguaro.models.rope import make_rope, rope_settings
-from saguaro.models.usual import SLIDING
+from saguaro.models.usual import FULL, SLIDING
 
 NAMES: Naming = {
     "post_attention_norm": "post_attention_layernorm",
@@ -66,7 +66,11 @@ def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:
     scalar = common["head_dim"]
     if common["num_hidden_layers"] == _LAYERS_OF_27B:
         scalar = common["hidden_size"] // common["num_attention_heads"]
-    return {"query_pre_attn_scalar": scalar, "rope_local_base_freq": file.metadata.get("rope.freq_base_swa")}
+    config = {"query_pre_attn_scalar": scalar, "rope_local_base_freq": file.metadata.get("rope.freq_base_swa")}
+    pattern = file.metadata.get("attention.sliding_window_pattern")  # a period, or whether each layer has a window
+    if isinstance(pattern, list):
+        return config | {"layer_types": [SLIDING if one else FULL for one in pattern]}
+    return config | {"sliding_window_pattern": pattern}
 
 
 GEMMA3 = Family(

@@ -87,7 +87,7 @@ LFM2 = Family(
     model_types=("lfm2", "lfm2_vl"),
     describe=describe_dense,
     defaults=_DEFAULTS | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0},
-    harmless=("block_norm_eps", "block_mlp_init_scale", "block_out_init_scale"),
+    harmless=("block_norm_eps", "block_mlp_init_scale", "block_out_init_scale", "block_ffn_dim_multiplier"),
     names={
         "output_norm": "embedding_norm",
         "attn_norm": "operator_norm",

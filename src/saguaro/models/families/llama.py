@@ -22,7 +22,7 @@ LLAMA = Family(
     defaults={"max_position_embeddings": 2048},
     gguf_architectures=("llama",),
     gguf_names=GGUF_LIKE_LLAMA,
-    gguf_config=lambda file, common: {"gguf_window": common["sliding_window"]},
+    gguf_config=lambda file, common: {"gguf_window": common["sliding_window"], "sliding_window": None},
     siblings={
         128256: Sibling("meta-llama/Llama-3.2-1B-Instruct", 1.24e9),
         49152: Sibling("HuggingFaceTB/SmolLM2-135M-Instruct", 0.135e9),

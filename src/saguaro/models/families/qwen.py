@@ -1,10 +1,14 @@
 """Qwen2, which has biases on its queries, keys and values, and Qwen3, which has norms on its heads."""
 
+from dataclasses import replace
+from functools import partial
+
 from saguaro.models import usual
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.config import Config
 from saguaro.models.family import Family, Sibling
+from saguaro.models.naming import EXPERT_GATE_UP, Stored
 from saguaro.ops.rules import Routing
 
 
@@ -25,12 +29,14 @@ def describe_qwen3(config: Config) -> Architecture:
     return usual.model(config, layers, biased=usual.biases(config, "attention_bias"))
 
 
-def describe_qwen3_moe(config: Config) -> Architecture:
+def describe_qwen3_moe(config: Config, always_renormalizes: bool = False) -> Architecture:
     window = usual.window(config)
     if not config.flag("use_sliding_window"):
         window = 0
     mixer = usual.attention(config, window=window, has_head_norms=True)
-    routing = Routing(config.count("num_experts_per_tok"), renormalizes=config.flag("norm_topk_prob"))
+    routing = Routing(
+        config.count("num_experts_per_tok"), renormalizes=always_renormalizes or config.flag("norm_topk_prob")
+    )
     experts = usual.experts(config, usual.mlp(config, "moe_intermediate_size"), routing)
     sparse_step = config.count("decoder_sparse_step", 1)
     dense_layers = config.get("mlp_only_layers", [])
@@ -71,6 +77,30 @@ QWEN3_MOE = Family(
     defaults=_DEFAULTS | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
     harmless=("max_window_layers",),
     gguf_architectures=("qwen3moe",),
-    gguf_config=lambda file, common: {"norm_topk_prob": True},
     siblings=_SMALL_QWEN3,
+)
+
+
+def _stacked(name: str, stack: tuple[str, ...] = ()) -> tuple[Stored, ...]:
+    """The published experts are transposed. transformers tells that by their shape, and may save them either way."""
+    return Stored(f"mlp.experts.{name}", stack), Stored(f"mlp.experts.{name}", stack, is_transposed=True)
+
+
+QWEN3_VL_MOE = replace(
+    QWEN3_MOE,
+    model_types=("qwen3_vl_moe", "qwen3_vl_moe_text"),
+    describe=partial(describe_qwen3_moe, always_renormalizes=True),
+    defaults={
+        "max_position_embeddings": 128000,
+        "num_key_value_heads": 16,
+        "rope_theta": 5e5,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+    },
+    harmless=("norm_topk_prob",),
+    names={
+        **dict.fromkeys(EXPERT_GATE_UP, _stacked("gate_up_proj", EXPERT_GATE_UP)),
+        "ffn_down_exps": _stacked("down_proj"),
+    },
+    gguf_architectures=("qwen3vlmoe",),
 )

@@ -1,6 +1,6 @@
 """A GGUF model, in one file or several, seen as the transformers checkpoint that it was made from."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +15,11 @@ from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.checkpoint import Checkpoint, fingerprint_of
 from saguaro.models.config import Config
 from saguaro.models.entries import Entry
-from saguaro.models.family import Family, GgufFile, bad_settings_explained, describe, find_family, warn_of_unread
-from saguaro.models.gguf.config import HARMLESS, common_config
+from saguaro.models.family import Family, GgufFile, bad_settings_explained, describe, find_family
+from saguaro.models.gguf.config import common_config, refuse_unread
 from saguaro.models.gguf.header import Header, read_header
 from saguaro.models.gguf.names import split_names
+from saguaro.models.gguf.ollama import in_llama_cpp_layout
 from saguaro.models.naming import GGUF
 from saguaro.models.tensor_index import TensorIndex
 from saguaro.ops.blocks import Blocks, Encoding
@@ -26,9 +27,20 @@ from saguaro.ops.blocks import Blocks, Encoding
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+# Where a file keeps each key of a generation config.
+_GENERATION_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+    "xtc_probability": "general.sampling.xtc_probability",
+    "mirostat": "general.sampling.mirostat",
+    "suppress_tokens": "tokenizer.ggml.suppress_tokens",
+}
 # A file names one end token. llama.cpp also stops at these, and files rely on that.
 _END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
+_HEADS = ("eagle3", "dflash", "gemma4-assistant")
 _ROPE_DIVISORS = "rope_freqs.weight"
 
 
@@ -36,7 +48,7 @@ class Contents(NamedTuple):
     family: Family
     architecture: Architecture
     tensors: TensorIndex
-    unread: JsonMapping  # the architecture's metadata that nothing asked for
+    header: Header  # of all the model's files together, in llama.cpp's layout
 
 
 class GgufCheckpoint(Checkpoint):
@@ -47,24 +59,19 @@ class GgufCheckpoint(Checkpoint):
             if not part.is_file():
                 raise ModelError(f"the weight file {part} is missing; a split model needs all its parts in one folder")
         headers = [header if part == path else read_header(part) for part in self._paths]
-        metadata = headers[0].metadata
-        entries = _all_entries(headers)
+        stored = _all_entries(headers)
+        _refuse_truncated(stored.values())
+        contents = read_contents(name, headers, _rope_divisors(stored))
+        metadata, self._entries = contents.header
+        # A type of Ollama's own has a size only now.
+        _refuse_truncated(self._entries.values())
         self.name = name
         self.location = self._paths[0]
         self.tokenizer_source = metadata
-        self._entries = entries
-        for entry in entries.values():
-            if entry.end > entry.path.stat().st_size:
-                raise ModelError(
-                    f"{entry.path} is truncated or damaged: its header claims more than it holds; fetch it again"
-                )
-        contents = read_contents(name, headers, _rope_divisors(entries))
         self.family = contents.family
         self.architecture = contents.architecture
         self._index = contents.tensors
-        warn_of_unread(contents.unread, HARMLESS)
-        sampling = {ours: metadata.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING_KEYS.items()}
-        self.generation_config = {key: value for key, value in sampling.items() if value is not None}
+        self.generation_config = {ours: metadata[key] for ours, key in _GENERATION_KEYS.items() if key in metadata}
         self.eos_ids = _end_ids(metadata, (*_END_TOKENS, *self.family.end_tokens), self.architecture.vocab)
 
     @property
@@ -86,7 +93,7 @@ class GgufCheckpoint(Checkpoint):
         """The architecture is in the same file as the weights, so they are here already."""
 
     def fetch_entries(self) -> Mapping[str, Entry]:
-        """Every tensor in the files, by its stored name."""
+        """Every tensor in the files, by the name that llama.cpp gives it."""
         return self._entries
 
     def quantized_encodings(self) -> dict[Name, Encoding]:
@@ -117,19 +124,24 @@ def read_contents(name: str, headers: Sequence[Header], rope_divisors: list[floa
 
 
 def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None) -> Contents:
-    metadata = headers[0].metadata
-    entries = _all_entries(headers)
+    header = in_llama_cpp_layout(Header(headers[0].metadata, _all_entries(headers)))
+    metadata, entries = header
     if metadata.get("split.count", 0) not in (0, len(headers)):
         raise ModelError("it is one part of a split model; keep the parts' names, such as -00001-of-00002.gguf")
     if metadata.get("general.type") == "adapter":
         raise ModelError("it is only a LoRA adapter; merge it into its base model with llama.cpp's llama-export-lora")
     kind = metadata.get("general.architecture")
+    if kind in _HEADS:
+        raise ModelError(
+            f"it is a head of the kind {kind!r}, and in GGUF only MTP heads are supported; use its safetensors"
+        )
     family = find_family(kind, lambda one: one.gguf_architectures)
     own = Config({key.removeprefix(f"{kind}."): value for key, value in metadata.items() if key.startswith(f"{kind}.")})
     file = GgufFile(own, {key: entry.shape for key, entry in entries.items()})
     common = common_config(file, rope_divisors)
     config = Config(common | dict(family.gguf_config(file, common)), family.defaults)
     architecture = describe(family, config)
+    refuse_unread(metadata, own, config)
 
     def indexed(shape: Architecture) -> TensorIndex:
         return TensorIndex(shape, entries, {**GGUF, **family.gguf_names}, _prefix)
@@ -141,7 +153,15 @@ def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None)
     index = indexed(architecture)
     used = {key for name in architecture.tensors for key in index.check(name, "the metadata")}
     _refuse_unused(set(entries) - used - {_ROPE_DIVISORS}, architecture)
-    return Contents(family, architecture, index, own.unread())
+    return Contents(family, architecture, index, header)
+
+
+def _refuse_truncated(entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if entry.end > entry.path.stat().st_size:
+            raise ModelError(
+                f"{entry.path} is truncated or damaged: its header claims more than it holds; fetch it again"
+            )
 
 
 def _refuse_unused(keys: set[str], architecture: Architecture) -> None:
@@ -175,6 +195,8 @@ def _rope_divisors(entries: Mapping[str, Entry]) -> list[float] | None:
 
 def _end_ids(metadata: JsonMapping, texts: Sequence[str], vocab: int) -> frozenset[int]:
     ids = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    if isinstance(listed := metadata.get("tokenizer.ggml.eos_token_ids"), list):  # only Ollama writes this
+        ids += listed
     tokens = metadata.get("tokenizer.ggml.tokens")
     ids += [tokens.index(text) for text in texts if isinstance(tokens, list) and text in tokens]
     return frozenset(token for token in ids if isinstance(token, int) and 0 <= token < vocab)

@@ -1,6 +1,7 @@
 """From a GGUF file's metadata to the config of the transformers model that it was made from."""
 
-from saguaro.json_types import JsonObject
+from saguaro.errors import ModelError
+from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.config import Config
 from saguaro.models.family import GgufFile
 
@@ -27,13 +28,40 @@ _ROPE_KEYS = {
     "attention_factor": "scaling.yarn_attn_factor",
     "mscale_all_dim": "scaling.yarn_log_multiplier",
 }
-# These repeat what the tensors' shapes say, or concern images.
-HARMLESS = (
-    "vocab_size",
+# The starts of keys that change nothing in text.
+_HARMLESS = (
+    # They repeat what the tensors' shapes say, and a tensor that is not used is refused.
     "attention.value_length",
+    "expert_shared_feed_forward_length",
+    # They concern images.
     "rope.dimension_sections",
+    "rope.section_order",
     "n_deepstack_layers",
+    "deepstack_mapping",
+    # They concern the use of a model for embeddings or labels.
+    "pooling_type",
+    "classifier.",
+    # Converters copy or note them, and llama.cpp does not use them in these architectures.
+    "attention.layer_norm_epsilon",
     "rope.scaling.finetuned",
+    "tensor_data_layout",
+)
+# At these values, the keys ask for what is done anyway.
+_NEUTRAL = {
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "expert_gating_func": 1,  # softmax
+    "expert_weights_scale": 1,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+}
+# Every file's config has these, but only some families have a place for them.
+_OF_SOME_FAMILIES = ("sliding_window", "final_logit_softcapping")
+# The starts of keys that are not under the architecture's name, and yet change the weights' meaning or the tokens.
+_UNSUPPORTED = (
+    "prism.",
+    "tokenizer.ggml.normalizer.lowercase",
+    "tokenizer.ggml.normalizer.strip_accents",
 )
 
 
@@ -42,6 +70,7 @@ def common_config(file: GgufFile, rope_divisors: list[float] | None) -> JsonObje
     config = {ours: metadata.get(theirs) for ours, theirs in _KEYS.items()}
     width_per_head = metadata.size("embedding_length") // metadata.count("attention.head_count")
     head_dim = metadata.count("attention.key_length", width_per_head)
+    metadata.get("vocab_size")  # the embedding's rows say it too
     rope = _rope(metadata)
     if rope_divisors:
         rope["divisors"] = rope_divisors
@@ -54,8 +83,23 @@ def common_config(file: GgufFile, rope_divisors: list[float] | None) -> JsonObje
         "vocab_size": (file.shapes.get("token_embd.weight") or [1])[0],
         "tie_word_embeddings": "output.weight" not in file.shapes,
         "is_causal": metadata.get("attention.causal"),
+        "norm_topk_prob": metadata.get("expert_weights_norm", True),
         "rope_parameters": rope,
     }
+
+
+def refuse_unread(metadata: JsonMapping, own: Config, config: Config) -> None:
+    """A key that nothing asked for may be arithmetic that we would leave out.
+
+    `own` is the metadata under the architecture's name, and `config` is what the family was given.
+    """
+    unread = {key: value for key, value in own.unread().items() if not key.startswith(_HARMLESS)}
+    unread = {key: value for key, value in unread.items() if _NEUTRAL.get(key) != value}
+    unread |= {_KEYS[key]: value for key, value in config.unread().items() if key in _OF_SOME_FAMILIES}
+    unread |= {key: value for key, value in metadata.items() if value and key.startswith(_UNSUPPORTED)}
+    if unread:
+        named = ", ".join(f"{key} = {value!r:.40}" for key, value in unread.items())
+        raise ModelError(f"these settings may change its text, and are not supported in this architecture: {named}")
 
 
 def _rope(metadata: Config) -> JsonObject:

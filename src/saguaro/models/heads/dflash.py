@@ -88,9 +88,10 @@ class DFlash(Head):
             rank = self.selector.rank
             projection = weights.projection(Part("candidate_selector.hidden_projection", (rank, self.hidden)))
             tables = {role: weights.table(Part(role, (self.vocab, rank))) for role in (PREDECESSORS, SUCCESSORS)}
+        embedding_scale = decoder.embedding_scale_of(self, weights)
 
         def forward(run: Run) -> Value:
-            x = run.scale(run.ops.embed(embedding), self.embedding_scale)
+            x = run.scale(run.ops.embed(embedding), embedding_scale)
             for layer in layers:
                 x = layer(run, x)
             x = final_norm(run, run.ops.outputs(x))
@@ -137,6 +138,29 @@ def is_dflash(contents: JsonMapping) -> bool:
     return is_named and "speculators_model_type" not in contents
 
 
+def describe_in_speculators(contents: JsonMapping, target: Architecture) -> Description:
+    """The `speculators` package has the same head under other keys. It embeds a block without the target's scale."""
+    config = Config(contents)
+    config.refuse("sample_from_anchor")
+    if config.size("draft_vocab_size", 32000) != target.vocab:
+        raise ModelError(f"a DFlash head is supported only if its draft_vocab_size is the target's {target.vocab}")
+    with bad_settings_explained():
+        layer = contents["transformer_layer_config"]
+        own = {
+            "num_target_layers": len(target.layers),
+            "target_layer_ids": [index - 1 for index in contents["aux_hidden_state_layer_ids"]],
+            "block_size": config.get("block_size", 8),
+            "mask_token_id": config.get("mask_token_id"),
+            "is_causal": False if config.flag("sliding_window_non_causal") else None,
+        }
+        authors_form = {
+            **layer,
+            "use_sliding_window": SLIDING in (layer.get("layer_types") or ()),
+            "dflash_config": own,
+        }
+    return describe(authors_form, replace(target, embedding_scale=1.0, scales_by_width=False))
+
+
 def describe(contents: JsonMapping, target: Architecture) -> Description:
     with bad_settings_explained():
         config = Config({**contents, **(contents.get("dflash_config") or {})})
@@ -154,7 +178,9 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
         target,
         layers=tuple(_seeing_its_block(layer, index, size, config) for index, layer in enumerate(body.layers)),
         tied=target.tied,
-        embedding_scale=config.number("input_embedding_scale", 1),
+        # The rows of the block are embedded as the target would embed them.
+        embedding_scale=target.embedding_scale * config.number("input_embedding_scale", 1),
+        scales_by_width=target.scales_by_width,
         logit_scale=config.number("output_multiplier", 1),
         logit_cap=max(0.0, config.number("final_logit_softcapping", 0)),
         taps=taps,

@@ -7,14 +7,14 @@ is made from three of the target's layers where the target has run, and is the h
 from dataclasses import dataclass, replace
 
 from saguaro.errors import ModelError
-from saguaro.json_types import JsonMapping
+from saguaro.json_types import Json, JsonMapping
 from saguaro.models import decoder
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.run import Run, Step, Value, build_norm, unchanged
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
 from saguaro.models.config import Config
-from saguaro.models.family import read_config
+from saguaro.models.family import bad_settings_explained, read_config
 from saguaro.models.heads.head import Description, Head, checked_taps, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
 from saguaro.ops.rules import Matrix
@@ -114,7 +114,6 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
     body = _body(contents)
     require_equal("target's width", config.size("target_hidden_size", body.hidden), target.hidden)
     require_equal("vocabulary's size", body.vocab, target.vocab)
-    depth = len(target.layers)
     first = body.layers[0]
     assert isinstance(first.mixer, Attention)
     head = Eagle3.of(
@@ -123,11 +122,20 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
         layers=(replace(first, mixer=replace(first.mixer, input_width=2 * body.hidden)), *body.layers[1:]),
         tied=False,
         logit_scale=config.number("logit_scale", 1),
-        taps=checked_taps(config.get(_TAPS_KEY, (2, depth // 2, depth - 3)), target),
+        taps=checked_taps(_tapped_layers(contents, len(target.layers)), target),
         draft_vocab=config.size("draft_vocab_size", body.vocab),
         **{switch: config.flag(switch) for switch in _SWITCHES},
     )
     return Description(head, _NAMES, in_layers, _SPARE)
+
+
+def _tapped_layers(contents: JsonMapping, depth: int) -> Json:
+    """The layers whose inputs it reads. SpecForge, which keeps its list under eagle_config, counts by outputs."""
+    if (inputs := contents.get(_TAPS_KEY)) is not None:
+        return inputs
+    with bad_settings_explained():
+        outputs = (contents.get("eagle_config") or {}).get(_TAPS_KEY)
+        return (2, depth // 2, depth - 3) if outputs is None else [layer + 1 for layer in outputs]
 
 
 def _body(contents: JsonMapping) -> Architecture:

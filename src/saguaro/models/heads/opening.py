@@ -48,8 +48,10 @@ def open_head_folder(name: str, folder: Path, repository: Repository | None, tar
         elif (kind := contents.get("speculators_model_type", "eagle3")) == "eagle3":
             described = eagle3.describe(contents, target.architecture)
             rename = eagle3.renamed
+        elif kind == "dflash":
+            described = dflash.describe_in_speculators(contents, target.architecture)
         else:
-            raise ModelError(f"of the heads in the speculators format only eagle3 is supported, not {kind!r}")
+            raise ModelError(f"of the heads in the speculators format eagle3 and dflash are supported, not {kind!r}")
 
     def read(before_download: Callable[[], object]) -> dict[str, Entry]:
         return {rename(key): entry for key, entry in folder_entries(folder, repository, before_download).items()}
