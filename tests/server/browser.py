@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
+from tests.processes import wait_for
+
 COMPLETIONS = "**/v1/chat/completions"
 
 # The text, if any, whose contrast with what lies behind it is below 4.5:1, by WCAG's formula.
@@ -70,6 +72,16 @@ class Chat:
         """Sends, and waits until the reply has ended in any way."""
         self.send(text)
         expect(self.button("Send")).to_be_enabled()
+
+    def expect_on_clipboard(self, text):
+        """The browser writes to the clipboard in its own time, so this pastes into the box until the text comes."""
+
+        def is_pasted():
+            self.box.fill("")
+            self.box.press("ControlOrMeta+V")
+            return self.box.input_value() == text
+
+        wait_for(is_pasted, 20)
 
     def colour_tokens(self):
         self.page.get_by_label("Colour tokens").check()

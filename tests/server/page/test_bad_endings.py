@@ -86,7 +86,7 @@ def test_a_full_context_is_named_and_the_chat_can_go_on(tab, small):
     tab.answer_with(chunk("x" * 160) + DONE)  # so that forgetting half of the chat is too little
     tab.ask("second")
     tab.ask("third")
-    expect(tab.note).to_have_text("The chat is too long for the model.")
+    expect(tab.note).to_have_text("The chat is too long for the model. Its context holds 160 tokens.")
     tab.button("Retry without older messages").click()
     expect(tab.note).to_have_text("The reply hit the length limit.")
     assert tab.sent[-2:] == [["second", "x" * 160, "third"], ["third"]]
@@ -96,5 +96,5 @@ def test_a_full_context_is_named_and_the_chat_can_go_on(tab, small):
     tab.button("New chat").click()
     expect(tab.questions).to_have_count(0)
     tab.ask("x" * 200)
-    expect(tab.note).to_have_text("The chat is too long for the model.")
+    expect(tab.note).to_contain_text("This message by itself is too long")
     expect(tab.page.locator(".actions button")).to_have_text(["New chat", "Edit"])

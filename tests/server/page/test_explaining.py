@@ -2,15 +2,16 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from saguaro.config import Settings
-from tests.server.browser import DONE, chunk
+from tests.server.browser import DONE, Chat, chunk
 from tests.server.conftest import serving
 from tests.server.page.samples import KEY, STEPS
 
 
-def test_it_explains_its_words_its_bars_and_its_figures(chat):
+def test_it_explains_its_words_and_names_its_bars(chat):
     page = chat.page
     for word in ("target", "draft", "round", "hit", "miss", "bonus"):
         expect(page.locator("dfn", has_text=word)).to_be_in_viewport()
@@ -23,7 +24,24 @@ def test_it_explains_its_words_its_bars_and_its_figures(chat):
     bars = page.locator(".lane i").evaluate_all(f"all => all.map(one => [{colour}, one.title.split(',')[0]])")
     assert sorted(bars) == sorted(legend)
     assert len(dict(legend)) == 2 + len(STEPS)
-    expect(page.locator("#figures > [title] > b")).to_have_count(3)
+
+
+@pytest.mark.parametrize("how", ["tap", pytest.param("keyboard", marks=pytest.mark.slow)])
+def test_on_a_phone_or_by_keyboard_every_figure_and_bar_is_explained(browser, served, how):
+    with browser.new_context(viewport={"width": 375, "height": 667}, has_touch=True) as context:
+        chat = Chat(page := context.new_page())
+        chat.open(served.url)
+        chat.answer_with(chunk("Hi", steps=STEPS) + DONE)
+        chat.ask("Hi")
+        expect(page.locator("[title]:not(.lane i)")).to_have_count(0)
+        for fold in page.locator("#timeline summary").all():
+            fold.tap() if how == "tap" else fold.press("Enter")
+        terms, meanings = (page.locator(f"#glossary {tag}").all_inner_texts() for tag in ("dt", "dd"))
+        explained = dict(zip(terms, meanings, strict=True))
+        assert {"tokens/s", "a round", "hits", *page.locator("#bars li:has(i)").all_inner_texts()} <= set(explained)
+        assert explained["verify"] == "The target checks a round's guesses. Mean: 800.0 ms."
+        for part in (page.locator("#glossary dd").first, chat.button("Send")):
+            expect(part).to_be_in_viewport()
 
 
 def test_tokens_of_rounds_without_a_cache_are_not_called_misses(chat):

@@ -54,6 +54,21 @@ def test_a_browser_without_storage_still_chats_and_says_what_a_reload_costs(tab,
     tab.ask("Hi")
     expect(tab.answers).to_have_text("Hello.")
     expect(tab.page.get_by_text("a reload would lose it")).to_be_visible()
+    with tab.page.expect_event("dialog") as asked:
+        tab.page.close(run_before_unload=True)
+    assert asked.value.type == "beforeunload"
+
+
+def test_text_typed_while_the_page_loads_joins_the_saved_text(chat):
+    held = []
+    chat.box.fill("saved")
+    chat.page.route("**/page.js", lambda route: held.append(route))
+    chat.page.reload(wait_until="commit")
+    chat.box.fill("early")
+    while not held:
+        chat.page.wait_for_timeout(10)
+    held[0].continue_()
+    expect(chat.box).to_have_value("early\n\nsaved")
 
 
 def test_a_double_click_sends_one_message_and_does_not_cancel_it(chat, brake):

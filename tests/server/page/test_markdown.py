@@ -37,9 +37,7 @@ def test_markdown_is_drawn_and_copied_with_or_without_the_clipboard_api(chat, sa
     expect(chat.answers.locator("td").last).to_have_css("text-align", re.compile("right"))
     for name, text in (("Copy", CODE), ("Copy reply", MARKDOWN)):
         chat.button(name).click()
-        chat.box.fill("")
-        chat.box.press("ControlOrMeta+V")
-        expect(chat.box).to_have_value(text)
+        chat.expect_on_clipboard(text)
         page.evaluate("delete Navigator.prototype.clipboard")  # as over plain HTTP from another machine
 
 

@@ -4,7 +4,7 @@ import { state } from "./state.js";
 
 const PATIENCE_MS = 10_000;
 
-// The kind is "key", "overflow" or "failed".
+// The kind is "key", "overflow", "long message" (an overflow with no chat before the message) or "failed".
 export class Failure extends Error {
   constructor(message, kind = "failed") {
     super(message);
@@ -24,7 +24,8 @@ export async function getJson(path) {
 // Yields the chunks of a reply as they come.
 export async function* streamChat(messages, signal) {
   const body = JSON.stringify({ messages, stream: true, timeline: true });
-  const response = await request("v1/chat/completions", { method: "POST", body, signal });
+  const explain = (error) => refusal(error, messages);
+  const response = await request("v1/chat/completions", { method: "POST", body, signal }, explain);
   try {
     for await (const line of lines(response)) {
       // Other lines only part the events, or keep the connection alive.
@@ -37,7 +38,7 @@ export async function* streamChat(messages, signal) {
       }
       const chunk = JSON.parse(data);
       if (chunk.error) {
-        throw refusal(chunk.error);
+        throw explain(chunk.error);
       }
       yield chunk;
     }
@@ -50,7 +51,8 @@ export async function* streamChat(messages, signal) {
   throw new Failure("The connection to the server was lost.");
 }
 
-async function request(path, options) {
+// `explain` turns the server's error into a Failure.
+async function request(path, options, explain = refusal) {
   const headers = { "Content-Type": "application/json", ...authorization() };
   let response;
   try {
@@ -67,16 +69,22 @@ async function request(path, options) {
   // A proxy in front of the server may answer in HTML.
   const body = await response.json().catch(() => null);
   if (body?.error?.message) {
-    throw refusal(body.error);
+    throw explain(body.error);
   }
   throw new Failure(`The server is not available (HTTP ${response.status}).`);
 }
 
-function refusal(error) {
-  if (error.code === "context_length_exceeded") {
-    return new Failure("The chat is too long for the model.", "overflow");
+function refusal(error, messages = []) {
+  if (error.code !== "context_length_exceeded") {
+    return new Failure(`The server says: ${error.message}`);
   }
-  return new Failure(`The server says: ${error.message}`);
+  // These are OpenAI's words, which the server keeps to.
+  const [, tokens] = error.message.match(/maximum context length is (\d+)/) ?? [];
+  const limit = tokens ? ` Its context holds ${Number(tokens).toLocaleString("en")} tokens.` : "";
+  if (messages.length === 1) {
+    return new Failure(`This message by itself is too long for the model.${limit}`, "long message");
+  }
+  return new Failure(`The chat is too long for the model.${limit}`, "overflow");
 }
 
 function authorization() {

@@ -1,6 +1,6 @@
 // The box in which a message is typed, with Send and Stop.
 
-import { isRunning, send, stop } from "./conversation.js";
+import { isRunning, putInBox, send, stop } from "./conversation.js";
 import { byId } from "./dom.js";
 import { followTheEnd } from "./scroll.js";
 import { changed, state } from "./state.js";
@@ -8,7 +8,9 @@ import { changed, state } from "./state.js";
 const box = byId("message");
 
 // Text may have been typed while the scripts were still loading.
-state.unsent ||= box.value;
+if (box.value && box.value !== state.unsent) {
+  putInBox(box.value);
+}
 
 export function drawComposer() {
   if (box.value !== state.unsent) {

@@ -8,8 +8,10 @@ import { changed, state } from "./state.js";
 let running = null;
 
 // A reply that was running when the page was left cannot go on.
-for (const { reply } of [...state.turns, ...state.clearedTurns]) {
-  reply.ending ??= "stopped";
+for (const turn of [...state.turns, ...state.clearedTurns]) {
+  if (turn.reply.ending === null) {
+    endReply(turn, "stopped");
+  }
 }
 
 export function isRunning() {
@@ -17,9 +19,8 @@ export function isRunning() {
 }
 
 export function send(question) {
-  state.turns.push({ question, reply: emptyReply(), isForgotten: false });
-  state.clearedTurns = [];
-  answerLastTurn();
+  state.turns.push({ question, reply: emptyReply(), earlierReplies: [], isForgotten: false });
+  answerLastTurn(rememberedTurns());
 }
 
 export function stop() {
@@ -27,56 +28,72 @@ export function stop() {
 }
 
 export function retry() {
-  answerLastTurn();
+  answerLastTurn(rememberedTurns());
 }
 
-// Makes room in the model's context by forgetting the older half of the chat, and more if that is too little.
+// Makes room in the model's context by leaving out the older half of the chat, and more if that is too little.
 export async function retryWithLess() {
-  const turn = state.turns.at(-1);
+  let history = rememberedTurns();
+  let ending;
   do {
-    forgetOlderHalf();
-    await answerLastTurn();
-  } while (turn.reply.ending === "overflow" && rememberedTurns().length > 0);
+    history = history.slice(Math.ceil(history.length / 2));
+    ending = await answerLastTurn(history);
+  } while (ending === "overflow");
 }
 
-// Moves the last question back to the box, in front of whatever is typed there.
-export function takeBack() {
-  const { question } = state.turns.pop();
-  state.unsent = state.unsent ? `${question}\n\n${state.unsent}` : question;
+export function rememberAll() {
+  for (const turn of state.turns) {
+    turn.isForgotten = false;
+  }
   changed();
 }
 
+export function takeBack() {
+  putInBox(state.turns.pop().question);
+}
+
+// Puts a text in front of whatever is typed in the box.
+export function putInBox(text) {
+  state.unsent = state.unsent ? `${text}\n\n${state.unsent}` : text;
+  changed();
+}
+
+// A question that still waits for its answer moves to the box, to open the next chat.
 export function clear() {
   stop();
-  state.clearedTurns = state.turns;
+  const last = state.turns.at(-1);
+  if (last && !isAnswered(last)) {
+    putInBox(last.question);
+  }
+  state.clearedTurns.push(...state.turns);
   state.turns = [];
   changed();
 }
 
 export function undoClear() {
-  state.turns = state.clearedTurns;
+  const last = state.clearedTurns.at(-1);
+  // The question that Clear put in the box leaves it again, unless it has been edited.
+  if (last && !isAnswered(last) && `${state.unsent}\n\n`.startsWith(`${last.question}\n\n`)) {
+    state.unsent = state.unsent.slice(`${last.question}\n\n`.length);
+  }
+  state.turns.unshift(...state.clearedTurns);
   state.clearedTurns = [];
   changed();
+}
+
+export function isAnswered(turn) {
+  return turn.reply.answer.trim() !== "";
 }
 
 // The earlier turns that go to the model. Many templates refuse two questions in a row, so unanswered ones stay out.
 export function rememberedTurns() {
   const earlier = state.turns.slice(0, -1);
-  return earlier.filter((turn) => !turn.isForgotten && turn.reply.answer);
+  return earlier.filter((turn) => !turn.isForgotten && isAnswered(turn));
 }
 
-function forgetOlderHalf() {
-  const earlier = rememberedTurns();
-  const lastToForget = earlier[Math.ceil(earlier.length / 2) - 1];
-  const count = state.turns.indexOf(lastToForget) + 1;
-  for (const turn of state.turns.slice(0, count)) {
-    turn.isForgotten = true;
-  }
-}
-
-function messagesFor(question) {
+function messagesFor(history, question) {
   const messages = [];
-  for (const turn of rememberedTurns()) {
+  for (const turn of history) {
     messages.push({ role: "user", content: turn.question });
     messages.push({ role: "assistant", content: turn.reply.answer });
   }
@@ -84,39 +101,67 @@ function messagesFor(question) {
   return messages;
 }
 
-async function answerLastTurn() {
+// Asks for a reply to the last question, after the turns of `history`, and says how it ended.
+async function answerLastTurn(history) {
   if (running) {
-    return;
+    return null;
   }
   const turn = state.turns.at(-1);
-  const before = turn.reply;
-  const reply = emptyReply();
-  turn.reply = reply;
+  if (hasText(turn.reply)) {
+    turn.earlierReplies.push(turn.reply);
+  }
+  turn.reply = emptyReply();
   running = new AbortController();
   changed();
+  let ending;
+  let problem = "";
   try {
-    reply.ending = await receive(reply, messagesFor(turn.question), running.signal);
+    ending = await receive(turn, history, running.signal);
   } catch (failure) {
-    reply.ending = running.signal.aborted ? "stopped" : (failure.kind ?? "failed");
-    reply.problem = failure.message;
-    // A retry that brings nothing does not cost the text of the attempt before it.
-    if (!hasText(reply)) {
-      turn.reply = { ...before, ending: reply.ending, problem: reply.problem };
-    }
+    ending = running.signal.aborted ? "stopped" : (failure.kind ?? "failed");
+    problem = running.signal.aborted ? "" : failure.message;
   }
+  endReply(turn, ending, problem);
   running = null;
   changed();
+  return ending;
 }
 
-// Fills the reply from the stream, and says how it ended.
-async function receive(reply, messages, signal) {
+// Fills the turn's reply from the stream, and says how it ended.
+async function receive(turn, history, signal) {
+  const leftOut = rememberedTurns().filter((earlier) => !history.includes(earlier));
   let ending = "done";
-  for await (const chunk of streamChat(messages, signal)) {
-    addChunk(reply, chunk);
+  for await (const chunk of streamChat(messagesFor(history, turn.question), signal)) {
+    signal.throwIfAborted();
+    const hadText = hasText(turn.reply);
+    addChunk(turn.reply, chunk);
+    // Nothing is given up for a reply until its first text has come, so a request that fails changes nothing.
+    if (!hadText && hasText(turn.reply)) {
+      forgetUpTo(leftOut.at(-1));
+      state.clearedTurns = [];
+    }
     changed();
     if (chunk.choices[0]?.finish_reason === "length") {
       ending = "length";
     }
   }
   return ending;
+}
+
+// With no turn given, nothing is forgotten.
+function forgetUpTo(last) {
+  for (const turn of state.turns.slice(0, state.turns.indexOf(last) + 1)) {
+    turn.isForgotten = true;
+  }
+}
+
+function endReply(turn, ending, problem = "") {
+  // A retry that brought nothing gives its place back to the reply before it.
+  if (!hasText(turn.reply) && turn.earlierReplies.length > 0) {
+    turn.reply = turn.earlierReplies.pop();
+    turn.reply.retryProblem = ending === "stopped" ? "" : problem || "The model gave no answer.";
+  } else {
+    turn.reply.ending = ending;
+    turn.reply.problem = problem;
+  }
 }

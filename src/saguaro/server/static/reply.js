@@ -11,6 +11,8 @@ export function emptyReply() {
     // Null while the reply runs. Then "done", "length", "stopped", or the kind of a Failure.
     ending: null,
     problem: "",
+    // Why the last retry brought nothing to take this reply's place.
+    retryProblem: "",
     recentRounds: [],
     totals: { rounds: 0, tokens: 0, seconds: 0, hits: 0, misses: 0 },
   };

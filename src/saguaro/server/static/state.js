@@ -2,20 +2,26 @@
 
 import { byId } from "./dom.js";
 
-// The number changes with the shape of the state, so that an older page's state is never read.
+// The number is the version of what is saved. A field may be added under it, if it has a default.
 const STORAGE_NAME = "saguaro-1";
 const SAVE_DELAY_MS = 500;
 
 export const state = {
-  // A turn is { question, reply, isForgotten }. A forgotten turn is shown, but not sent to the model.
+  // A turn is { question, reply, earlierReplies, isForgotten }. The earlier replies are those that a retry replaced.
+  // A forgotten turn is shown, but not sent to the model.
   turns: [],
   // What Clear removed, for Undo.
   clearedTurns: [],
   unsent: "",
   key: "",
   showsColours: false,
+  showsPlainText: false,
   ...load(),
 };
+
+for (const turn of [...state.turns, ...state.clearedTurns]) {
+  turn.earlierReplies ??= [];
+}
 
 let draw = null;
 let pendingDraw = null;
@@ -54,3 +60,11 @@ function save() {
 }
 
 window.addEventListener("pagehide", save);
+
+// If the chat cannot be saved, the browser asks before it leaves the page.
+window.addEventListener("beforeunload", (event) => {
+  save();
+  if (!byId("unsaved").hidden && (state.turns.length > 0 || state.unsent)) {
+    event.preventDefault();
+  }
+});

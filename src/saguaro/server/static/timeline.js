@@ -1,6 +1,6 @@
 // Draws the three figures and the two lanes of a reply.
 
-import { byId, element, setChildren, setText } from "./dom.js";
+import { byId, element, setText } from "./dom.js";
 import { emptyReply, endOf, startOf } from "./reply.js";
 
 const NO_FIGURE = "–";
@@ -8,6 +8,7 @@ const NO_FIGURE = "–";
 export function drawTimeline(reply = emptyReply()) {
   drawFigures(reply.totals);
   drawLanes(reply.recentRounds);
+  drawMeanTimes(reply.recentRounds);
 }
 
 function drawFigures({ rounds, tokens, seconds, hits, misses }) {
@@ -23,9 +24,19 @@ function drawLanes(rounds) {
   for (const lane of ["verifier", "speculator"]) {
     const steps = rounds.flatMap((round) => round[lane]);
     const bars = steps.map((step) => bar(step, from, to));
-    setChildren(byId(lane), bars);
+    byId(lane).replaceChildren(...bars);
   }
   setText(byId("span"), rounds.length ? `the last ${(to - from).toFixed(2)} s` : "");
+}
+
+// The glossary says how long each kind of bar is, for those who cannot hover over one.
+function drawMeanTimes(rounds) {
+  const steps = rounds.flatMap((round) => [...round.verifier, ...round.speculator]);
+  for (const place of byId("glossary").querySelectorAll("[data-kind]")) {
+    const own = steps.filter(([kind]) => kind === place.dataset.kind);
+    const seconds = own.reduce((sum, [, start, end]) => sum + end - start, 0);
+    setText(place, own.length ? `Mean: ${((1000 * seconds) / own.length).toFixed(1)} ms.` : "");
+  }
 }
 
 function bar([kind, start, end], from, to) {
