@@ -115,7 +115,7 @@ GEMMA = (
 # answered, it drops what stood beside earlier calls.
 HARMONY_TYPED = (
     "{% macro kind(p) %}{% if p.properties %}{% for name, own in p.properties.items() %}{{ name }}:{{ kind(own) }},"
-    "{% endfor %}{% elif p['items'] %}{% set item = kind(p['items']) %}{{ item if item | length < 40 else 'any' }}[]"
+    "{% endfor %}{% elif p['items'] is mapping %}{% set item = kind(p['items']) %}{{ item if item | length < 40 else 'any' }}[]"
     "{% else %}{{ p.type or 'any' }}{% endif %}{% endmacro %}Effort: {{ reasoning_effort }}"
     "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
     "{% for name, p in t.function.parameters.properties.items() %}{{ name }} {{ p.description }} {{ kind(p) }}"
@@ -146,10 +146,9 @@ GRANITE = (
 )  # fmt: skip
 
 ALL = {name: value for name, value in vars().items() if name.isupper() and not name.startswith("_")}
-_FOLDER = os.environ.get("SAGUARO_TEMPLATES")
-STUDIED = ALL | {
-    path.stem: path.read_text("utf-8") for path in (sorted(Path(_FOLDER).glob("*.jinja")) if _FOLDER else ())
-}
+_CONTROL = re.compile(r"<\|[^<>\s]+>|<\w+\|>|</?think>|\[/?[A-Z_]{4,}\]")
+_REAL = sorted(Path(folder).glob("*.jinja")) if (folder := os.environ.get("SAGUARO_TEMPLATES")) else []
+STUDIED = ALL | {path.stem: path.read_text("utf-8") for path in _REAL}
 
 
 @functools.cache
@@ -157,5 +156,5 @@ def template(name):
     """With a tokenizer that has the template's control tokens."""
     wrapped = tiny.byte_tokenizer()
     wrapped.chat_template = STUDIED[name]
-    wrapped.add_tokens(sorted(set(re.findall(r"<\|[^<>\s]+>|<\w+\|>|</?think>|\[/?[A-Z_]{4,}\]", STUDIED[name]))))
+    wrapped.add_tokens(sorted(set(_CONTROL.findall(STUDIED[name]))))
     return ChatTemplate(Tokenizer(wrapped))

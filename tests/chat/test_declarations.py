@@ -9,6 +9,7 @@ import pytest
 
 from saguaro.chat.template import Chat
 from tests.chat.templates import STUDIED, template
+from tests.chat.test_template import HELLO, render
 
 each_template = pytest.mark.parametrize("name", STUDIED)
 PICKY = ["GEMMA", "HARMONY_TYPED"]
@@ -111,3 +112,10 @@ def test_references_without_end_stay_references(name, length, keys):
     schema = chain(length, keys)
     text = prompt(name, schema)
     assert f'"d{length - 1}": ' in text and len(text) < 12 * len(str(schema))
+
+
+def test_a_schema_on_which_the_template_fails_is_given_as_text():
+    source = "{{ tools | tojson }}{{ raise_exception('no') if 'flat' in tools[0].function.parameters }}"
+    tool = {"type": "function", "function": {"name": "plan", "parameters": {"flat": "Zigzag"}}}
+    text = render(source, HELLO, tools=[tool]).text
+    assert '"description": "Schema: ' in text and "Zigzag" in text

@@ -10,7 +10,7 @@ import pytest
 
 from saguaro.chat.conversation import normalize
 from saguaro.chat.template import Chat
-from saguaro.errors import PromptError
+from saguaro.errors import PromptError, PromptTooLong
 from tests.chat.templates import STUDIED, template
 
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}}
@@ -47,7 +47,7 @@ def in_order(text, *words):
 
 
 def any_history(rng):
-    """Roles in any order. Results come shuffled, late, twice or never. Also gives the words that must keep their order."""
+    """Roles in any order. Results come shuffled, late, twice or never. Also gives words that must keep their order."""
     words = (f"Word{number}q" for number in itertools.count())
     messages, orders = [], [[]]
     for _ in range(rng.randint(1, 6)):
@@ -138,7 +138,9 @@ def test_a_history_needs_no_user(name):
 @each_template
 def test_the_reasoning_of_the_present_turn_reaches_a_model_that_reasons(name):
     messages = [say("user", "When?"), calling(call("a", "Cork"), reasoning="Ponder"), result("a", "Noon")]
-    assert in_order(prompt(name, messages, TOOLS), "Ponder", "Cork") or not template(name).thinks
+    # QwQ's and R1's templates remove it on purpose.
+    is_removed = "split('</think>')" in STUDIED[name] and "reasoning_content" not in STUDIED[name]
+    assert in_order(prompt(name, messages, TOOLS), "Ponder", "Cork") or is_removed or not template(name).thinks
 
 
 @each_template
@@ -157,6 +159,11 @@ def test_a_message_is_continued_however_it_is_spaced(name, shape):
     )
     assert rendered.text.endswith(begun) and rendered.text.partition("Why?")[2].count(thinking.opening) <= 1
     assert (rendered.reading.open_thinking is not None) == (shape.count("{}") == 1)
+
+
+def test_an_empty_answer_can_be_continued():
+    messages = [say("user", "Why?"), say("assistant", "")]
+    assert prompt("MISTRAL_STRICT", messages, continue_final_message=True) == "[user]Why?[/user]"
 
 
 @each_template
@@ -255,5 +262,7 @@ def test_the_work_grows_with_the_history_and_no_faster(name):
 
 def test_a_template_whose_time_is_quadratic_is_spared_a_huge_history():
     assert prompt("HERMES", wide_turn(4200), TOOLS).count("Noon") == 4200
-    with pytest.raises(PromptError, match="too slow for more than"):
+    with pytest.raises(PromptTooLong, match="4202 messages"):
+        template("HERMES").render(Chat(wide_turn(4200)), most_tokens=4096)
+    with pytest.raises(PromptError, match="too slow for 4202 messages"):
         prompt("GEMMA", wide_turn(4200), TOOLS)

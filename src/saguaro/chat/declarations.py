@@ -132,6 +132,14 @@ class Declarations:
         return self._habits.with_parameters(schema)
 
 
+def with_schema_as_text(tool: JsonMapping) -> JsonMapping:
+    """For a template that fails on this tool's schema."""
+    function = _filled_in(tool)["function"]
+    return _filled_in(
+        {"name": function["name"], "description": _with_note(function["description"], function["parameters"])}
+    )
+
+
 def _filled_in(tool: JsonMapping) -> JsonMapping:
     """For a template that fails on a tool without a description or without parameters."""
     function = dict(tool.get("function", tool))

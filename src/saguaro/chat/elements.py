@@ -32,6 +32,7 @@ def copy_elements(cursor: Cursor, write: Write, schema: Schema) -> Waiting[None]
         key = _unquoted((yield from cursor.span(_KEY)))
         if not (yield from cursor.take(">")) and not (yield from cursor.sees("\n")):
             raise Malformed
+        yield from cursor.take(f"{mark}{key}>")  # the tag may be doubled
         given.add(key)
         member = schema.member(key)
         if member.types == {"string"} and not member.words:
@@ -58,6 +59,8 @@ def _copy_text(cursor: Cursor, write: Write, schema: Schema, given: Collection[s
         may_end = found != mark or not has_own_lines
         if mark == _CLOSING and (yield from _sees_more_of_call(cursor)):
             return
+        if found == f"\n{_CLOSING}" and (yield from _sees_doubled_closing(cursor)):
+            return
         if mark in OPENINGS:
             ends = may_end and (yield from _sees_new_key(cursor, schema, given))
         elif cursor.at > closed_at and (yield from _may_end_call(cursor, mark, may_end)):
@@ -72,8 +75,12 @@ def _copy_text(cursor: Cursor, write: Write, schema: Schema, given: Collection[s
     raise Malformed
 
 
-def _sees_more_of_call(cursor: Cursor) -> Waiting[bool]:
-    return bool((yield from cursor.sees_after_space((*OPENINGS, _FUNCTION_END))))
+def _sees_more_of_call(cursor: Cursor, offset: int = 0) -> Waiting[bool]:
+    return bool((yield from cursor.sees_after_space((*OPENINGS, _FUNCTION_END), offset)))
+
+
+def _sees_doubled_closing(cursor: Cursor) -> Waiting[bool]:
+    return bool((yield from cursor.sees((_CLOSING,)))) and (yield from _sees_more_of_call(cursor, len(_CLOSING)))
 
 
 def _sees_new_key(cursor: Cursor, schema: Schema, given: Collection[str]) -> Waiting[bool]:
@@ -93,6 +100,8 @@ def _may_end_call(cursor: Cursor, mark: str, starts_line: bool) -> Waiting[bool]
 
 
 def _typed(text: str, schema: Schema) -> Json:
+    if not schema.allows("string"):
+        text = text.strip().removeprefix(_CLOSING).removesuffix(_CLOSING)
     for word in (text, _unquoted(text)):
         if word in schema.words:
             return word

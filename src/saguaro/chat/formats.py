@@ -170,7 +170,7 @@ GRANITE = Format(
 BARE = CallMarks("", "", leads=True)
 LLAMA = Format(
     sign="ipython",
-    marks=(BARE, CallMarks("<|python_tag|>", "", leads=True)),
+    marks=(BARE, CallMarks("<|python_tag|>", "")),
     head='{"name": "NAME", "parameters": ',
     tail="}",
     gap="; ",

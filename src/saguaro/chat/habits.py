@@ -1,8 +1,10 @@
 """Finds out what a chat template can take, by rendering small conversations and looking at what comes out."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from functools import cached_property
+from types import FrameType
 from typing import Any
 
 from saguaro.chat import formats
@@ -139,7 +141,8 @@ class Habits:
         """More than one system message, each where it stands."""
         first, second = ({"role": "system", "content": text} for text in (_FIRST, _SECOND))
         answer = {"role": "assistant", "content": _RESULT}
-        return self._shows([first, _QUESTION, answer, second, _QUESTION], _FIRST, _RESULT, _SECOND)
+        after_answer = self._shows([first, _QUESTION, answer, second, _QUESTION], _FIRST, _RESULT, _SECOND)
+        return after_answer and self._shows([_QUESTION, second, _QUESTION], _SECOND)
 
     @cached_property
     def needs_alternation(self) -> bool:
@@ -186,11 +189,12 @@ class Habits:
         return answered.removeprefix(question + _SECOND) if answered.startswith(question + _SECOND) else None
 
     @cached_property
-    def is_quadratic(self) -> bool:
-        """Whether it goes through the whole conversation again for each message."""
+    def work_per_pair(self) -> float:
+        """Of messages. It is zero unless the template goes through the conversation again for each message."""
         question, *exchange = _round_trip(_NINE_CHARACTERS)
-        short, middling, long = (self._work([question, *exchange * count]) for count in (16, 32, 48))
-        return long - middling > 1.05 * (middling - short)
+        step = 32  # messages
+        short, middling, long = (self._work([question, *exchange * (times * step // 2)]) for times in (1, 2, 3))
+        return round(max(0, long - 2 * middling + short) / (2 * step**2), 1)
 
     @cached_property
     def turn_end(self) -> str | None:
@@ -206,16 +210,22 @@ class Habits:
         return self._try(messages, **{"tools": None, name: is_on} | variables) or ""
 
     def _work(self, messages: list[Message]) -> int:
-        """The number of function calls that rendering takes. Unlike its time, that is the same on a busy machine."""
-        events: list[str] = []
-        self._try(messages[:1])  # the first use compiles it
-        previous = sys.getprofile()
-        sys.setprofile(lambda frame, event, argument: events.append(event))
+        """The lines of the template that run. Unlike its time, their number is the same on a busy machine."""
+        lines = itertools.count()
+
+        def count_line(frame: FrameType, event: str, argument: Any) -> Any:
+            if frame.f_code.co_filename != "<template>":
+                return None
+            next(lines)
+            return count_line
+
+        previous = sys.gettrace()
+        sys.settrace(count_line)
         try:
             self._try(messages)
         finally:
-            sys.setprofile(previous)
-        return len(events)
+            sys.settrace(previous)
+        return next(lines)
 
     def _shows(self, messages: list[Message], *words: str, **variables: Any) -> bool:
         """Whether the words come out, in this order."""

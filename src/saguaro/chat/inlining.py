@@ -29,6 +29,8 @@ class Inliner:
         schema = dict(given) if isinstance(given, Mapping) else {}
         for keyword in (*DEFINITIONS, "title"):
             schema.pop(keyword, None)
+        if schema.get("default") is None:
+            schema.pop("default", None)
         if isinstance(schema.get("properties"), Mapping):
             schema["properties"] = {name: self._inlined(own, chain) for name, own in schema["properties"].items()}
         for keyword in ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf"):

@@ -133,10 +133,11 @@ def fits(value: Json, schema: Schema) -> bool:
 
 def _as_only_item(value: Json, schema: Schema, depth: int) -> Json:
     """A list of one, where a list is wanted. A text that may be several items, or none, has no one reading."""
-    if not schema.allows("array") or (isinstance(value, str) and _NOT_ONE_ITEM.search(value)):
+    items = schema.item(0)
+    if not schema.allows("array") or "array" in items.types or (isinstance(value, str) and _NOT_ONE_ITEM.search(value)):
         return value
     with contextlib.suppress(Malformed):
-        if fits(item := parse(as_json(value), schema.item(0), depth + _DEEPEST // 4), schema.item(0)):
+        if fits(item := parse(as_json(value), items, depth + 1), items):
             return [item]
     return value
 
@@ -182,7 +183,7 @@ def _read_unquoted(cursor: Cursor, schema: Schema) -> Waiting[Json]:
         length = yield from cursor.measure(_UNQUOTED)
     text = (yield from cursor.ahead(length)).rstrip()
     cursor.at += len(text)
-    if not text:
+    if not text or (yield from cursor.sees(QUOTES)):
         raise Malformed
     try:
         value = _scalar(text)

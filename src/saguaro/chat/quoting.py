@@ -36,4 +36,5 @@ class Quoting:
     def is_mention(self, following: str) -> bool:
         """Of a mark that stands here, given the two characters after it."""
         in_sentence = self._last in (" ", "(") and _GOES_ON.match(following)
-        return bool(self.in_code or self._in_quotes or self._last == "'" or in_sentence)
+        in_quotes = self._in_quotes and following[:1] not in ("", "\n")  # else they are never closed
+        return bool(self.in_code or in_quotes or self._last == "'" or in_sentence)

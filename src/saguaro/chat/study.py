@@ -7,7 +7,7 @@ from saguaro.cancellation import checkpoint
 from saguaro.chat import fitting, formats, sent_back
 from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, reasoning_of
-from saguaro.chat.declarations import Declarations
+from saguaro.chat.declarations import Declarations, with_schema_as_text
 from saguaro.chat.habits import Habits
 from saguaro.chat.pairing import paired
 from saguaro.chat.splices import Splices
@@ -18,8 +18,15 @@ from saguaro.text.tokenizer import Tokenizer
 # A token of this shape is a control token, even where a template puts it together from pieces.
 _BARRED = re.compile(r"<[|\uff5c].+>")
 _WRITES_ASCII = re.compile(r"ensure_ascii\s*=\s*[Tt]rue")
-# For a template whose time grows with the square of their number. It then takes seconds.
-MOST_MESSAGES_IF_QUADRATIC = 2048
+# Some templates go through the whole conversation again for each message. This bounds their time to seconds.
+_MOST_WORK = 10_000_000  # in lines of the template that run
+_FEW_MESSAGES = 256
+# A template that looks up each result's call does about this many times the work of a pair of messages for it.
+_LOOKUP_COST = 4
+
+
+class _Refused(PromptError):
+    """The template itself has failed."""
 
 
 class Study:
@@ -44,6 +51,26 @@ class Study:
 
     def masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
         """The prompt, with the control tokens that callers spelt still masked."""
+        self._check_size(conversation, self.habits(bool(tools)))
+        try:
+            return self._prompt(conversation, tools, variables)
+        except _Refused:
+            if not tools:
+                raise
+        return self._prompt(conversation, list(map(with_schema_as_text, tools)), variables)
+
+    def _check_size(self, conversation: list[Message], habits: Habits) -> None:
+        calls = [len(message.get("tool_calls", ())) for message in conversation]
+        # Each call will have a result.
+        count = sum(message["role"] != "tool" for message in conversation) + sum(calls)
+        count = max(count, len(conversation))
+        pairs = count**2 + _LOOKUP_COST * sum(width**2 for width in calls)
+        if count > _FEW_MESSAGES and pairs * habits.work_per_pair > _MOST_WORK:
+            raise PromptError(
+                f"the conversation is too long: this model's chat template is too slow for {count} messages and results"
+            )
+
+    def _prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
         splices = Splices()
         is_finished = bool(variables.get("add_generation_prompt"))
         try:
@@ -62,23 +89,32 @@ class Study:
     def _continued(self, conversation: list[Message], variables: JsonObject, splices: Splices) -> str:
         """A template would respace, double or drop the reasoning in the message, so that is put after its prompt."""
         *earlier, last = conversation
-        thinking = self.format.thinking
-        text = last["content"]
         if "tool_calls" in last:
             raise PromptError("a message with tool calls cannot be continued")
-        if self.format.framing and self.controls.unmask(text).startswith(thinking.opening):
-            text = self.controls.unmask_tags(text, self.format.tags | set(formats.tags_in(*self.format.framing)))
-        elif reasoning_of(last) or not (self.thinks and sent_back.reasoning_end(text, thinking)):
+        thinking = self.format.thinking
+        reasoning = reasoning_of(last)
+        text = None if reasoning else self._begun_with_marks(last["content"])
+        if text is None:
             prompt = self._written(conversation, variables, splices)
-            if not self.thinks or reasoning_of(last).strip() in prompt:
+            if not self.thinks or reasoning.strip() in prompt:
                 return prompt
-            text = self.format.write_thinking(reasoning_of(last)) + text
-        elif not text.lstrip().startswith(thinking.opening):
-            text = thinking.opening + thinking.pad + text
+            text = self.format.write_thinking(reasoning) + last["content"]
         variables = variables | {"add_generation_prompt": True, "continue_final_message": False}
         prompt = self._written(earlier or [{"role": "user", "content": ""}], variables, splices)
         before, opening, after = prompt.rpartition(thinking.opening)
-        return (before if opening and after.strip() in ("", thinking.closing) else prompt) + text.lstrip()
+        return (before if text and opening and after.strip() in ("", thinking.closing) else prompt) + text
+
+    def _begun_with_marks(self, text: str) -> str | None:
+        """The start of a reply as the model would write it, or None if the template can be left to write it."""
+        own = self.format
+        if own.framing:
+            tags = {*own.tags, *formats.tags_in(*own.framing)}
+            is_marked = self.controls.unmask(text).startswith(own.thinking.opening)
+            return self.controls.unmask_tags(text, tags) if is_marked else None
+        if self.thinks and sent_back.reasoning_end(text, own.thinking):
+            is_opened = text.lstrip().startswith(own.thinking.opening)
+            return text.lstrip() if is_opened else own.thinking.opening + own.thinking.pad + text
+        return None if text or self.habits().takes_empty_answers else ""
 
     def _written(self, conversation: list[Message], variables: JsonObject, splices: Splices) -> str:
         tools = variables.get("tools", [])
@@ -91,17 +127,12 @@ class Study:
         if may_think and any(map(reasoning_of, conversation)) and not habits.shows_reasoning:
             conversation = fitting.with_reasoning_as_text(conversation, self.format, habits.keeps_reasoning_in_content)
         conversation = fitting.fit(conversation, tools, habits, self.format, splices)
-        if len(conversation) > MOST_MESSAGES_IF_QUADRATIC and habits.is_quadratic:
-            raise PromptError(
-                f"the prompt is too long: it has {len(conversation)} messages and results, and this model's chat "
-                f"template is too slow for more than {MOST_MESSAGES_IF_QUADRATIC}"
-            )
         checkpoint()
         try:
             text = self._apply(conversation, variables)
         except Exception as error:  # a template is a program, and may raise anything
             reason = self.controls.unmask(f"{error!s:.500}")
-            raise PromptError(f"the chat template refused this conversation: {reason}") from None
+            raise _Refused(f"the chat template refused this conversation: {reason}") from None
         return splices.apply(self.controls.unescape(text) if _WRITES_ASCII.search(self.source) else text)
 
     def _apply(self, conversation: list[Message], variables: JsonObject) -> str:

@@ -13,7 +13,7 @@ from saguaro.chat.habits import SWITCHES, Habits
 from saguaro.chat.reading import Reading
 from saguaro.chat.study import Study
 from saguaro.chat.tools import Tool
-from saguaro.errors import PromptError
+from saguaro.errors import PromptError, PromptTooLong
 from saguaro.json_types import Json, JsonMapping, JsonObject
 from saguaro.text.tokenizer import Tokenizer
 
@@ -73,7 +73,10 @@ class ChatTemplate:
 
     def render(self, chat: Chat, most_tokens: int | None = None) -> Rendered:
         if not self._tokenizer.has_chat_template:
-            raise PromptError("this model has no chat template; give it plain text instead")
+            raise PromptError(
+                "this model has no chat template; give one with chat_template (--chat-template), or send plain text"
+            )
+        _check_count(chat.messages, most_tokens)
         study = self._study()
         own = study.format
         offered = {tool.name: tool for tool in chat.offered_tools()}
@@ -142,6 +145,13 @@ class ChatTemplate:
         return frozenset(token for token in ids if token is not None)
 
 
+def _check_count(messages: Json, most_tokens: int | None) -> None:
+    """A quick refusal, since a message takes a token at the least."""
+    if isinstance(messages, list | tuple) and most_tokens is not None and len(messages) > most_tokens:
+        reason = f"the prompt is too long: it has {len(messages)} messages, and the limit is {most_tokens} tokens"
+        raise PromptTooLong(reason).measuring(len(messages), most_tokens)
+
+
 def _reasoning_variables(effort: str | None, given: JsonMapping, habits: Habits) -> JsonObject:
     """Whichever way a request switches reasoning, the template hears of it under the names that it reads."""
     if effort is not None and effort not in EFFORTS:
@@ -151,7 +161,7 @@ def _reasoning_variables(effort: str | None, given: JsonMapping, habits: Habits)
     if is_on is None:
         return {}
     variables: JsonObject = dict.fromkeys(["enable_thinking", *habits.switches], is_on)
-    efforts = EFFORTS[effort] if effort else () if is_on else EFFORTS["none"]
+    efforts = EFFORTS[effort] if effort else () if is_on or habits.switches else EFFORTS["none"]
     if word := next(filter(habits.takes_effort, efforts), None):
         variables["reasoning_effort"] = word
     return variables
