@@ -115,7 +115,8 @@ GEMMA = (
 # answered, it drops what stood beside earlier calls.
 HARMONY_TYPED = (
     "{% macro kind(p) %}{% if p.properties %}{% for name, own in p.properties.items() %}{{ name }}:{{ kind(own) }},"
-    "{% endfor %}{% elif p['items'] is mapping %}{% set item = kind(p['items']) %}{{ item if item | length < 40 else 'any' }}[]"
+    "{% endfor %}{% elif p['items'] is mapping %}{% set item = kind(p['items']) %}"
+    "{{ item if item | length < 40 else 'any' }}[]"
     "{% else %}{{ p.type or 'any' }}{% endif %}{% endmacro %}Effort: {{ reasoning_effort }}"
     "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
     "{% for name, p in t.function.parameters.properties.items() %}{{ name }} {{ p.description }} {{ kind(p) }}"
