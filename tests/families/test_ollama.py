@@ -85,6 +85,14 @@ def test_the_logits_of_llama_cpps_layout(case, tmp_path, caplog):
     assert not caplog.messages
 
 
+def test_a_mistral_without_yarn_has_zeros_for_it(tmp_path):
+    model = model_of("mistral")
+    own = {"type": "default", "factor": 0.0, "beta_fast": 0.0, "yarn_beta_slow": 0.0}
+    metadata = {f"llama.rope.scaling.{key}": value for key, value in own.items()}
+    path = write(model, tmp_path / "blob", metadata=metadata, architecture="mistral3")
+    assert torch.equal(logits(path), logits(write(model, tmp_path / "m")))
+
+
 def test_the_first_files_of_gpt_oss(tmp_path):
     """Gate and up rows take turns, and MXFP4 has the number 4 and neighbouring codes in a byte."""
 

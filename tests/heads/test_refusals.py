@@ -146,7 +146,7 @@ def test_a_head_that_reads_the_targets_cache_stays_on_its_device(oracle_of):
 @pytest.mark.parametrize(
     ("changes", "layers"),
     [
-        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}}, (2, 4, 5)),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}, (1, 3, 6)),
         ({"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}, (1, 3, 4)),
         ({"eagle_config": {"use_aux_hidden_state": True}, "max_window_layers": 36}, (2, 4, 5)),
     ],

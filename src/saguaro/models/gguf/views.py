@@ -54,8 +54,8 @@ class Stack(Entry):
     def raw(self, rows: Ints, width: int) -> NDArray[np.uint8]:
         """The rows must all be one expert's."""
         experts, own_rows = np.divmod(rows, math.prod(self.shape[1:]) // width)
-        [expert] = np.unique(experts).tolist()
-        return self.parts[expert].raw(own_rows, width)
+        [expert] = np.unique(experts)
+        return self.parts[int(expert)].raw(own_rows, width)
 
 
 @dataclass(frozen=True, kw_only=True)
