@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from benchmarks import limit_cases
 from saguaro.cancellation import checkpoint
 from saguaro.config import Settings
 from saguaro.server import limits
@@ -28,6 +29,10 @@ def calls_with_arrays():
     """Each call is within the limit, and the two together are past it."""
     function = {"name": "f", "arguments": json.dumps({"a": [[]] * (limits.CONTAINERS // 2)})}
     return [{"role": "assistant", "tool_calls": [{"id": "1", "function": function}] * 2}]
+
+
+def call_items_with_arrays():
+    return [{"type": "function_call", **call["function"]} for call in calls_with_arrays()[0]["tool_calls"]]
 
 
 def one_turn(role, **fields):
@@ -56,6 +61,7 @@ def one_turn(role, **fields):
         ("/api/chat", lambda: {"messages": one_turn("assistant", tool_calls=TOOL)}, "16384 calls"),
         (CHAT, lambda: {"chat_template_kwargs": {"tools": [TOOL] * (limits.TOOLS + 1)}}, "more than 1024 tools"),
         ("/v1/responses", lambda: {"input": [{"type": "mcp_call"}] * 9000, "prompt": None}, "16384 messages"),
+        ("/v1/responses", lambda: {"input": call_items_with_arrays(), "prompt": None}, "arguments have more than"),
         ("/v1/responses", lambda: {"input": HELLO * (limits.MESSAGES + 1), "prompt": None}, "at most 16384"),
         ("/api/chat", lambda: {"options": {"stop": ["x"] * 65}}, "at most 64"),
         ("/detokenize", lambda: {"tokens": [1] * (limits.TOKENIZED + 1)}, "at most 1048576"),
@@ -203,3 +209,10 @@ def test_each_request_is_logged_without_its_text(served, caplog):
     assert answered.endswith("prompt_tokens=8 cached_tokens=0 output_tokens=3 finish=length")
     assert refused.startswith("POST /api/chat 400 ") and unknown.startswith("GET /%1B%5B2J%0A 404 ")
     assert "PRIVATE" not in caplog.text
+
+
+@pytest.mark.parametrize("make", [limit_cases.chained, limit_cases.all_ofs])
+def test_a_schema_that_ends_its_compiler_ends_only_its_request(served, make):
+    response = served.http.post(COMPLETE, json={"prompt": "a", "guided_json": make(2000, "a")})
+    assert (response.status_code, "cannot be used" in response.text) == (400, True)
+    assert served.http.post(COMPLETE, json={"prompt": "a", "guided_regex": "b"}).json()["choices"][0]["text"] == "b"

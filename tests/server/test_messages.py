@@ -6,6 +6,7 @@ import anthropic
 import pytest
 from anthropic.types import beta
 
+from saguaro.text import tokenizer
 from tests.server.protocols import Messages
 from tests.server.samples import field, kinds, sample
 
@@ -178,3 +179,20 @@ def test_an_empty_last_message_of_the_assistants_begins_nothing(rendered):
     for content in ("", []):
         prompt = rendered(COUNT, messages=[HELLO, {"role": "assistant", "content": content}])
         assert prompt == "[user]Hello</s>[assistant]"
+
+
+def test_a_paused_turn_that_ends_in_a_call_is_answered(rendered):
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    prompt = rendered(COUNT, messages=[HELLO, {"role": "assistant", "content": [text("Wait."), search]}])
+    assert "web_search" in prompt and prompt.endswith("[assistant]")
+
+
+def test_an_overflow_gives_the_true_count_or_none(served, client, monkeypatch):
+    request = {"model": "tiny", "messages": [user(text("7" * 120_000))]}
+    counted = client.messages.count_tokens(**request).input_tokens
+    with pytest.raises(anthropic.BadRequestError, match=f"prompt is too long: {counted} tokens > 1023 maximum"):
+        client.messages.create(**request, max_tokens=1)
+    monkeypatch.setattr(tokenizer, "_MOST_COUNTED_TOKENS", 2000)
+    for messages in ([user(text("7" * 500_000))], [HELLO] * 2000):
+        with pytest.raises(anthropic.BadRequestError, match="prompt is too long: more than 1023 tokens"):
+            client.messages.create(model="tiny", messages=messages, max_tokens=1)

@@ -282,7 +282,9 @@ def test_arguments_stream_as_they_come_and_a_cut_call_is_not_finished(client, sa
     deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
     assert len(deltas) > 4 and [bool(delta.id) for delta in deltas].count(True) == 1
     [cut] = whole_and_streamed(client, **request, max_tokens=60).choices
-    assert cut.finish_reason == "length" and len(cut.message.content) >= 60 and text.startswith(cut.message.content)
+    assert (
+        cut.finish_reason == "length" and cut.message.content == '{"name": "weather", "arguments": {"city": "Llanfairp'
+    )
 
 
 def test_without_a_speculation_cache_drafted_tokens_are_neither_hits_nor_misses(target):

@@ -161,3 +161,9 @@ def test_a_call_of_a_tool_that_was_not_offered_reaches_the_client(client, says, 
     says(calling("tides", {}))
     [call] = client.responses.create(model="tiny", input="Hello", tools=[{"type": "function", "name": "tide"}]).output
     assert (call.type, call.name) == ("function_call", "tides")
+
+
+def test_a_custom_tools_regex_is_enforced(client):
+    tool = {"type": "custom", "name": "when", "format": {"type": "grammar", "syntax": "regex", "definition": "6|7:30"}}
+    reply = client.responses.create(model="tiny", input="Hello", tools=[tool], tool_choice="required", temperature=0)
+    assert reply.output and all(call.input in ("6", "7:30") for call in reply.output)

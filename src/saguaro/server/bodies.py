@@ -28,7 +28,9 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (name := fields.first_unsupported(given, cls.UNSUPPORTED, cls.model_fields)):
+        if not cls.UNSUPPORTED or not isinstance(given, dict):
+            return given
+        if name := fields.first_unsupported(given, cls.UNSUPPORTED, cls.model_fields):
             raise Refusal(400, f"{name} is not supported", name)
         return given
 

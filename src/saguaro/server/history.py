@@ -9,6 +9,7 @@ from saguaro.chat.fitting import with_one_system_message
 from saguaro.chat.literals import as_json
 from saguaro.server import limits
 from saguaro.server.bodies import Object
+from saguaro.server.parsing import check_calls
 from saguaro.server.refusal import Refusal
 
 
@@ -52,15 +53,9 @@ def collected(messages: Iterable[Object], field: str) -> list[Object]:
     made = list(itertools.islice(messages, limits.MESSAGES + 1))
     if len(made) > limits.MESSAGES:
         raise Refusal(400, f"{field}: there are more than {limits.MESSAGES} messages and results of tools", field)
-    check_calls(made, field)
+    check_calls(made)
     _check_question(made, field)
     return made
-
-
-def check_calls(messages: Iterable[Object], field: str) -> None:
-    lists = (message.get("tool_calls") for message in messages)
-    if sum(len(calls) for calls in lists if isinstance(calls, list)) > limits.MESSAGES:
-        raise Refusal(400, f"{field}: there are more than {limits.MESSAGES} calls of tools", field)
 
 
 def _check_question(messages: Sequence[Object], field: str) -> None:

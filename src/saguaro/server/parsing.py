@@ -44,16 +44,22 @@ def _check_shape(raw: bytes) -> None:
     _check_counts("the body has", *(int(np.count_nonzero(found)) for found in (opens, colons, commas)))
 
 
-def check_call_arguments(messages: Iterable[object]) -> None:
-    """A call's arguments are JSON inside a string, so the body's counts did not see them."""
-    texts = []
+def check_calls(messages: Iterable[object]) -> None:
+    """One message may hold many calls. Their arguments are JSON in a string, which the body's counts did not see."""
+    calls = []
     for message in messages:
         match message:
-            case {"tool_calls": [*calls]}:
-                for call in calls:
-                    match call:
-                        case {"function": {"arguments": str(text)}}:
-                            texts.append(text)
+            case {"tool_calls": [*own]}:
+                calls += own
+            case {"function_call": function}:
+                calls.append({"function": function})
+    if len(calls) > limits.MESSAGES:
+        raise Refusal(400, f"there are more than {limits.MESSAGES} calls of tools")
+    texts = []
+    for call in calls:
+        match call:
+            case {"function": {"arguments": str(text)}}:
+                texts.append(text)
     # Marks inside their strings count too, since a call that was cut short may leave a string open.
     joined = "".join(texts)
     containers = joined.count("[") + joined.count("{")

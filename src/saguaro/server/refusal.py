@@ -47,7 +47,7 @@ class Refusal(Exception):
 class Overflow(Refusal):
     """Agents and litellm know an overflow by the very words that OpenAI and Anthropic use for it."""
 
-    def __init__(self, tokens: int, limit: int, cause: str, param: str | None = None) -> None:
+    def __init__(self, tokens: int | None, limit: int, cause: str, param: str | None = None) -> None:
         message = f"This model's maximum context length is {limit} tokens, but {cause}"
         super().__init__(400, message, param, "context_length_exceeded")
         self._tokens = tokens
@@ -55,7 +55,10 @@ class Overflow(Refusal):
 
     def for_anthropic(self) -> dict[str, Any]:
         # One token of the context is needed for the reply.
-        return Refusal(400, f"prompt is too long: {self._tokens} tokens > {self._limit - 1} maximum").for_anthropic()
+        most = self._limit - 1
+        # A huge prompt is not counted to its end.
+        size = f"more than {most} tokens" if self._tokens is None else f"{self._tokens} tokens > {most} maximum"
+        return Refusal(400, f"prompt is too long: {size}").for_anthropic()
 
 
 async def refuse(request: Request, error: Exception) -> Response:

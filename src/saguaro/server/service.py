@@ -14,8 +14,7 @@ from saguaro.request import SamplingParams
 from saguaro.server import limits
 from saguaro.server.bodies import check_schemas
 from saguaro.server.delivery import Delivery
-from saguaro.server.history import check_calls
-from saguaro.server.parsing import check_call_arguments
+from saguaro.server.parsing import check_calls
 from saguaro.server.pump import Pump
 from saguaro.server.refusal import Overflow, Refusal
 from saguaro.server.replies import Reply
@@ -121,8 +120,7 @@ class Service:
 
 def _check_size(chat: Chat) -> None:
     """These can also come by ways that the limits on a body's own fields do not see."""
-    check_calls(chat.messages, "messages")
-    check_call_arguments(chat.messages)
+    check_calls(chat.messages)
     variables = chat.variables or {}
     for name, given, most in (
         ("tools", chat.tools or variables.get("tools"), limits.TOOLS),

@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from saguaro.chat.conversation import is_plain_answer
 from saguaro.chat.template import Chat
 from saguaro.server import fields, history
 from saguaro.server.bodies import Body, Effort, Many, Messages, Object, Stops, Tools, Variables, check_choice
@@ -28,7 +29,7 @@ class ToolChoice(Body):
 
 class Thinking(Body):
     type: str
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class OutputConfig(Body):
@@ -88,7 +89,7 @@ def as_chat(body: MessagesBody) -> Chat:
 
     conversation = _conversation(body)
     variables: Object = {}
-    if conversation[-1]["role"] == "assistant":  # the start of the reply, as the client wants it
+    if is_plain_answer(conversation[-1]):  # the start of the reply, as the client wants it
         variables["continue_final_message"] = True
     if body.thinking is not None:
         variables["enable_thinking"] = body.thinking.type != "disabled"
@@ -157,9 +158,11 @@ def _effort(body: MessagesBody) -> str | None:
     thinking = body.thinking or Thinking(type="adaptive")
     if thinking.type == "disabled":
         return "none"
-    for source in (*reversed(body.messages), body):
-        if source.output_config and source.output_config.effort:
-            return source.output_config.effort
+    for turn in reversed(body.messages):
+        if turn.output_config and turn.output_config.effort:
+            return turn.output_config.effort
+    if body.output_config and body.output_config.effort:
+        return body.output_config.effort
     if thinking.budget_tokens is None:
         return None
     return next(effort for effort, least in _EFFORT_BUDGETS.items() if thinking.budget_tokens >= least)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from saguaro.chat.conversation import is_plain_answer
 from saguaro.chat.template import Chat
 from saguaro.engine.intake import Prompt
 from saguaro.request import SamplingParams
@@ -78,7 +79,7 @@ class Generation(OllamaBody, Caching):
 
     def chat(self, messages: list[Object], tools: list[Object] | None = None) -> Chat:
         variables: Object = {"enable_thinking": True} if self.think is True else {}
-        if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
+        if is_plain_answer(messages[-1]) and messages[-1]["content"]:
             variables["continue_final_message"] = True
         effort = self.think if isinstance(self.think, str) else "none" if self.think is False else None
         return Chat(messages, variables, tools, reasoning_effort=effort)

@@ -81,7 +81,7 @@ class _Events:
             "incomplete_details": None,
             "store": False,
         }
-        self.repeated = dict.fromkeys(sorted(_REPEATED)) | {"metadata": {}, "tools": []}
+        self.repeated: Object = dict.fromkeys(sorted(_REPEATED)) | {"metadata": {}, "tools": []}
         self.repeated |= {"parallel_tool_calls": True, "tool_choice": "auto"}
         given = body.model_dump(include=_REPEATED, by_alias=True, exclude_unset=True)
         self.repeated |= {name: value for name, value in given.items() if value is not None}

@@ -92,9 +92,14 @@ class Offered(NamedTuple):
         if built_in := BUILT_IN.get(tool.type):
             return function_tool(name, tool.description or built_in.description, tool.parameters or built_in.parameters)
         text = {"type": "string", "description": "The tool's input, as plain text."}
-        if tool.format is not None and tool.format.definition:
-            text["description"] += f" It follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
-        return function_tool(name, tool.description, object_schema({CUSTOM_ARGUMENT: text}, CUSTOM_ARGUMENT))
+        parameters = object_schema({CUSTOM_ARGUMENT: text}, CUSTOM_ARGUMENT)
+        match tool.format:
+            case ToolFormat(syntax="regex", definition=str(pattern)):
+                text["pattern"] = f"^(?:{pattern})$"
+                return function_tool(name, tool.description, parameters | {"additionalProperties": False}, strict=True)
+            case ToolFormat(syntax=syntax, definition=str(grammar)):
+                text["description"] += f" It follows this {syntax} grammar:\n{grammar}"
+        return function_tool(name, tool.description, parameters)
 
     def call_item(self, key: str, arguments: str, is_whole: bool) -> Object:
         """Only a function's arguments are given in part. Half of a patch or a command must not be run."""

@@ -40,7 +40,7 @@ class ResponseFormat(JsonSchema, extra="allow"):
 class Caching(Body):
     """Which requests may share the prefix cache with this one. Every protocol has these."""
 
-    cache_salt: str | None = Field(None, max_length=limits.SALT_CHARACTERS)
+    cache_salt: str | None = Field(default=None, max_length=limits.SALT_CHARACTERS)
     cache_prompt: bool | None = None
 
 
