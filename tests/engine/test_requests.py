@@ -80,8 +80,7 @@ def test_a_chat_has_one_bos_and_a_normalised_history(plain):
     assert result.prompt == '<s>[system]a\nb[assistant]{"x": 1}[tool]2[assistant]'
     assert result.prompt_token_ids.count(tiny.BOS) == 1
     assert [other.outputs for other in plain.chat([messages, messages], SHORT)] == [result.outputs] * 2
-    with pytest.raises(SaguaroError, match="a tool result needs its call"):
-        plain.chat([{"role": "tool", "content": "2"}], SHORT)
+    assert "[user]<tool_response>2</tool_response>" in plain.chat([{"role": "tool", "content": "2"}], SHORT)[0].prompt
 
 
 def test_a_row_with_every_token_banned_fails_alone(speculative, plain):
