@@ -81,6 +81,7 @@ class SamplingParams(Options):
     presence_penalty: float = option(0.0, real(-2, 2), "Subtracted from tokens already generated.")
     frequency_penalty: float = option(0.0, real(-2, 2), "Subtracted for each time a token was generated.")
     repetition_penalty: float = option(1.0, real(0.01, 100), "Scales down tokens in the prompt or output.")
+    repeat_last_n: int = option(-1, whole(-1), "The penalties count only this many last tokens; -1 counts all.")
     logit_bias: Mapping[int, float] | None = option(None, _biases, "Added to a token's logit; as a flag, ID=BIAS.")
     stop_token_ids: Sequence[int] | None = option(None, _token_ids, "End at this token id.")
     min_tokens: int = option(0, whole(0), "Do not stop before this many tokens.")

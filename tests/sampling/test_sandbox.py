@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams, cancellation
+from saguaro.chat.grammar import reply_grammar
+from saguaro.chat.template import Chat
 from saguaro.sampling import grammar, sandbox
 from saguaro.sampling.lane import Lane
 from saguaro.sampling.schemas import as_lark, enforceable
@@ -53,6 +55,17 @@ def test_a_costly_grammar_is_refused_and_the_next_is_followed(plain, wanted, cau
 def test_a_schema_that_is_not_strict_has_the_same_bounds():
     with pytest.raises(SaguaroError, match=DEEP):
         enforceable(costly.chained_objects(2000)["json"])
+
+
+def test_the_tools_of_one_request_share_the_bounds(plain):
+    """Each of these is well within them."""
+    schemas = [costly.doubling_objects(13)["json"] | {"title": str(index)} for index in range(300)]
+    assert "$defs" in enforceable(schemas[0])
+    tools = [{"type": "function", "function": {"name": f"f{one['title']}", "parameters": one}} for one in schemas]
+    chat = Chat([{"role": "user", "content": "a"}], tools=tools, must_call=True)
+    rendered = plain._parts.intake.template.render(chat, None)
+    with pytest.raises(SaguaroError, match=LARGE):
+        reply_grammar(rendered, None, True, {})
 
 
 def test_deep_and_wide_schemas_within_the_bounds_are_followed(speculative):

@@ -89,15 +89,12 @@ def test_documents_without_a_place_are_refused(served, path):
 
 
 @pytest.mark.parametrize("path", [CHAT, "/api/chat"])
-def test_a_window_for_penalties_is_obeyed_or_refused(served, sequences, path):
+def test_a_window_for_penalties_is_obeyed(served, sequences, path):
     def ask(**fields):
         return post(served, path, **fields) if path == CHAT else post(served, path, options=fields)
 
-    assert "repeat_last_n is not supported" in ask(repeat_last_n=64, repeat_penalty=1.5).text
-    ask(repeat_last_n=64, repeat_penalty=1)
-    ask(repeat_last_n=0, repeat_penalty=1.5)
-    ask(repeat_last_n=-1, repeat_penalty=1.5)
-    assert [sequence.params.repetition_penalty for sequence in sequences] == [1, 1, 1.5]
+    ask(repeat_last_n=64, repeat_penalty=1.5)
+    assert [(one.params.repeat_last_n, one.params.repetition_penalty) for one in sequences] == [(64, 1.5)]
 
 
 def test_of_two_formats_neither_is_dropped(served):

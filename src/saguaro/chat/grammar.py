@@ -11,7 +11,7 @@ from saguaro.chat.literals import as_json, escaped
 from saguaro.chat.template import Rendered
 from saguaro.chat.tools import Tool
 from saguaro.json_types import JsonMapping
-from saguaro.sampling.schemas import as_lark, enforceable, json_rule
+from saguaro.sampling.schemas import as_lark, each_enforceable, json_rule
 
 _ANY_TEXT = "/(?s:.*)/"
 _PLAIN_WORD = re.compile(r"[\w.-]+")
@@ -113,13 +113,18 @@ def _free_text_or_calls(lark: _Lark, own: Format, tools: list[Tool]) -> str:
 
 def _call(lark: _Lark, own: Format, tools: list[Tool]) -> str:
     """All that follows the opening, for a call of any of the tools."""
-    return lark.rule(" | ".join(_call_of(lark, own, tool) for tool in tools))
+    loose = [tool for tool in tools if not tool.strict]
+    enforced = dict(zip((tool.name for tool in loose), each_enforceable(list(map(_schema_of, loose))), strict=True))
+    calls = (_call_of(lark, own, tool, enforced.get(tool.name) or _schema_of(tool)) for tool in tools)
+    return lark.rule(" | ".join(calls))
 
 
-def _call_of(lark: _Lark, own: Format, tool: Tool) -> str:
+def _schema_of(tool: Tool) -> JsonMapping:
+    return {**(tool.parameters or {"additionalProperties": False}), "type": "object"}
+
+
+def _call_of(lark: _Lark, own: Format, tool: Tool, schema: JsonMapping) -> str:
     checkpoint()
-    schema = {**(tool.parameters or {"additionalProperties": False}), "type": "object"}
-    schema = schema if tool.strict else enforceable(schema)
     head, tail = own.head, own.tail
     is_word = _PLAIN_WORD.fullmatch(tool.name)
     pairs = _pairs(lark, own.pairs, Tool(tool.name, schema, tool.strict, {})) if own.pairs and is_word else None

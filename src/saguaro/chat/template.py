@@ -149,7 +149,7 @@ def _check_count(messages: Json, most_tokens: int | None) -> None:
     """A quick refusal, since a message takes a token at the least."""
     if isinstance(messages, list | tuple) and most_tokens is not None and len(messages) > most_tokens:
         reason = f"the prompt is too long: it has {len(messages)} messages, and the limit is {most_tokens} tokens"
-        raise PromptTooLong(reason).measuring(len(messages), most_tokens)
+        raise PromptTooLong(reason).measuring(None, most_tokens)
 
 
 def _reasoning_variables(effort: str | None, given: JsonMapping, habits: Habits) -> JsonObject:

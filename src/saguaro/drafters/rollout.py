@@ -48,6 +48,10 @@ class LaneMetadata(SamplingMetadata):
     def paths(self) -> Tensor:
         return self.whole_paths
 
+    def paths_within(self, windows: Ints) -> Tensor:
+        """A window that is shorter than a path is rare, and a draft is free to penalise more than the target."""
+        return self.whole_paths
+
 
 class RolloutDrafter(ModelDrafter[Runner]):
     """A guess that no rollout has made takes a step of its own, as in any draft model."""

@@ -232,6 +232,7 @@ class Intake:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
+            repeat_last_n=params.repeat_last_n,
             logit_bias=dict.fromkeys(task.banned_ids, _BANNED) | dict(params.logit_bias or {}),
             end_ids=tuple(sorted(end_ids)),
             first_end=len(task.tokens) + params.min_tokens,

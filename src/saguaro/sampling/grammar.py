@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import numpy as np
 
 from saguaro.errors import OptionError
@@ -94,14 +95,20 @@ def _first_failure(matcher: Matcher) -> str | None:
     return matcher.failure
 
 
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[msgspec.Raw]
+
+
 def _for_llguidance(tokenizer_json: str) -> "LLTokenizer":
     import llguidance
-    from tokenizers import Tokenizer
 
     # Its end token is made up, and comes last. Which real ones end a sequence is for the sampler to say.
-    extended = Tokenizer.from_str(tokenizer_json)
-    extended.add_special_tokens([_END])
+    parts = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+    end_id = max([len(msgspec.json.decode(parts["model"], type=_Model).vocab), *(token["id"] + 1 for token in added)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    extended = {**parts, "added_tokens": [*added, {"id": end_id, "content": _END, "special": True, **flags}]}
     try:
-        return llguidance.LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(_END))
+        return llguidance.LLTokenizer(msgspec.json.encode(extended).decode(), eos_token=end_id)
     except ValueError as error:
         raise OptionError(f"structured output does not work with this tokenizer: {error}") from None

@@ -35,6 +35,13 @@ class SamplingMetadata:
         tokens = self.tokens[lineage(self.parents, self.nodes, width)]
         return np.ascontiguousarray(np.where(np.arange(width) < self.depths[:, None], tokens, -1))
 
+    def paths_within(self, windows: Ints) -> Paths:
+        """The paths, each cut to its last `windows[row]` tokens unless that is -1."""
+        if ((windows < 0) | (windows >= self.depths)).all():
+            return self.paths
+        is_outside = (windows[:, None] >= 0) & (np.arange(self.paths.shape[1]) >= windows[:, None])
+        return np.where(is_outside, -1, self.paths)
+
     def path(self, row: int) -> list[int]:
         tokens: list[int] = self.paths[row, : self.depths[row]].tolist()
         return tokens[::-1]
@@ -77,16 +84,24 @@ def _follow_grammars(backend: Backend, logits: Logits, metadata: SamplingMetadat
 
 
 def _penalties(metadata: SamplingMetadata) -> Penalties:
-    histories = [sampler.history for sampler in metadata.samplers]
-    shape = (len(histories), max(len(history.tokens) for history in histories if history is not None))
-    tokens, counts = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
-    for owner, history in enumerate(histories):
+    # The rows of a sequence share one history. Under a window, only those of one depth do.
+    windows = np.array([sampler.rules.repeat_last_n for sampler in metadata.samplers])[metadata.owners]
+    depths = np.where(windows < 0, 0, metadata.depths)
+    keys = list(zip(metadata.owners.tolist(), depths.tolist(), strict=True))
+    indices = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+    histories = [metadata.samplers[owner].history_at(depth) for owner, depth in indices]
+
+    width = max((len(history.tokens) for history in histories if history is not None), default=0)
+    tokens = np.full((len(histories), max(1, width)), -1, np.int32)
+    counts = np.zeros(tokens.shape, np.float32)
+    for index, history in enumerate(histories):
         if history is not None:
-            tokens[owner, : len(history.tokens)] = history.tokens
-            counts[owner, : len(history.counts)] = history.counts
-    rules = [sampler.rules for sampler in metadata.samplers]
+            tokens[index, : len(history.tokens)] = history.tokens
+            counts[index, : len(history.counts)] = history.counts
+    rules = [metadata.samplers[owner].rules for owner, _ in indices]
     amounts = [(one.repetition_penalty, one.frequency_penalty, one.presence_penalty) for one in rules]
-    return Penalties(metadata.owners, metadata.paths, tokens, counts, np.array(amounts, np.float32))
+    rows = np.array([indices[key] for key in keys], np.int64)
+    return Penalties(rows, metadata.paths_within(windows), tokens, counts, np.array(amounts, np.float32))
 
 
 def _draws(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:

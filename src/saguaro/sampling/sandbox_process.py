@@ -60,8 +60,8 @@ def _compile(lark: str) -> Callable[[], None]:
     return work
 
 
-def _enforceable(schema: str) -> Callable[[], Any]:
-    return lambda: enforceable_part(json.loads(schema))
+def _enforceable(schemas: str) -> Callable[[], Any]:
+    return lambda: list(map(enforceable_part, json.loads(schemas)))
 
 
 def _gbnf_to_lark(grammar: str) -> Callable[[], str]:

@@ -37,11 +37,17 @@ def as_lark(wanted: Mapping[str, Any]) -> str:
 
 def enforceable(schema: Mapping[str, Any]) -> dict[str, Any]:
     """As much of a schema as llguidance can enforce; see leniency.py. One that is wrong is refused."""
-    part: dict[str, Any] | None = sandbox.run("enforceable", _as_json(schema)).result
-    return {**schema, "x-guidance": LENIENT} if part is None else part
+    return each_enforceable([schema])[0]
 
 
-def _as_json(schema: Mapping[str, Any]) -> str:
+def each_enforceable(schemas: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """For the schemas of one request, which share the sandbox's bounds."""
+    parts = sandbox.run("enforceable", _as_json(schemas)).result if schemas else []
+    whole = ({**schema, "x-guidance": LENIENT} for schema in schemas)
+    return [schema if part is None else part for schema, part in zip(whole, parts, strict=True)]
+
+
+def _as_json(schema: object) -> str:
     try:
         return json.dumps(schema)
     except RecursionError:

@@ -39,10 +39,12 @@ class Rules(msgspec.Struct, frozen=True):
     suppressed_ids: tuple[int, ...] = ()  # these are never generated
     suppressed_first_ids: tuple[int, ...] = ()  # and these never as the first token
     grammar: str | None = None  # in Lark's syntax
+    repeat_last_n: int = -1  # the window of the penalties, or -1 for none
 
     @property
     def penalizes(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+        has_penalty = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(has_penalty and self.repeat_last_n)
 
     @property
     def filters(self) -> bool:
@@ -81,15 +83,27 @@ class Sampler:
         self.ban_on_ends = Ban(rules.end_ids, until=rules.first_end)
         self.ban_at_start = Ban(rules.suppressed_first_ids, until=len(prompt) + 1)
         self._prompt = prompt
+        self._output: list[int] = []
 
     @cached_property
     def history(self) -> History | None:
         """Made when it is first needed, so a sample that waits for a seat has none."""
         return History(self._prompt) if self.rules.penalizes else None
 
+    def history_at(self, depth: int) -> History | None:
+        """The verified tokens that are penalised in a row that lies `depth` tokens after them."""
+        if self.history is None or self.rules.repeat_last_n < 0:
+            return self.history
+        start = min(self.position, max(0, self.position + depth - self.rules.repeat_last_n))
+        window = History(self._prompt[start:])
+        for token in self._output[max(0, start - len(self._prompt)) :]:
+            window.add(token)
+        return window
+
     def with_key(self, key: int) -> "Sampler":
         """Another sample's, from one that has not been used. They share all that never changes."""
         sibling = copy.copy(self)
+        sibling._output = []
         sibling.rules = msgspec.structs.replace(self.rules, key=key)
         return sibling
 
@@ -101,6 +115,7 @@ class Sampler:
 
     def advance(self, token: int) -> None:
         self.position += 1
+        self._output.append(token)
         if self.history is not None:
             self.history.add(token)
         if self.parsed is not None:

@@ -51,24 +51,13 @@ class Service:
         self.pump.check_room(1)
         return Delivery(prepare(), self.pump)
 
-    def params(self, repeat_last_n: int | None = None, **given: Any) -> SamplingParams:
+    def params(self, **given: Any) -> SamplingParams:
         """What is not given comes from the checkpoint."""
         check_schemas(given.get("structured_outputs"), "response_format")
         given["stop"] = given.get("stop") or None
         if given.get("top_p") == 0:  # the APIs allow it, for the likeliest token alone
             given["top_p"] = 1e-9
-        params = replace(self.intake.defaults, **{name: value for name, value in given.items() if value is not None})
-        return params if repeat_last_n is None else self._with_penalty_window(params, repeat_last_n)
-
-    def _with_penalty_window(self, params: SamplingParams, window: int) -> SamplingParams:
-        """llama.cpp and Ollama penalise only the last tokens. Here the penalties reach all of them, or none."""
-        unpenalised = replace(params, repetition_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0)
-        if window == 0:
-            return unpenalised
-        if 0 < window < self.intake.max_length and params != unpenalised:
-            message = "repeat_last_n is not supported beside a penalty; leave it out, or give -1 for the whole context"
-            raise Refusal(400, message, "repeat_last_n")
-        return params
+        return replace(self.intake.defaults, **{name: value for name, value in given.items() if value is not None})
 
     def tokenize(self, prompt: str | Chat, special_tokens: bool = True) -> list[int]:
         """The tokens that a request would have, whether or not they fit the context."""

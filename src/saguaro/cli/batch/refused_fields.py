@@ -23,7 +23,6 @@ _OTHER_NAMES = {
 _SERVER_ONLY: fields.NeutralValues = {
     **dict.fromkeys(_OTHER_NAMES, ("", {})),
     "n_predict": (-1,),
-    "repeat_last_n": (-1,),
     "repeat_penalty": (1,),
 }
 CHECKED_FIELDS = frozenset((*_SERVER_ONLY, *fields.CHAT_COMPLETIONS, *fields.COMPLETIONS))

@@ -61,6 +61,7 @@ class _SameNames(Caching):
     stop: Stop | Stops | None = None
     stop_token_ids: Annotated[Many[int], Field(max_length=limits.STOPS)] | None = None
     max_tokens: int | None = None
+    repeat_last_n: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -81,7 +82,6 @@ class Sampling(_SameNames):
     json_schema: Object | None = None
     grammar: str | None = None
     n_predict: int | None = None
-    repeat_last_n: int | None = None
 
     def most_tokens(self) -> int | None:
         predicted = None if (self.n_predict or 0) < 0 else self.n_predict
@@ -92,7 +92,7 @@ class Sampling(_SameNames):
         """`own_format` is from the place where this protocol has its response format."""
         given = {name: getattr(self, name) for name in _SameNames.model_fields}
         given |= {"max_tokens": self.most_tokens(), "structured_outputs": self._structure(own_format)}
-        return service.params(self.repeat_last_n, **given | more)
+        return service.params(**given | more)
 
     def _structure(self, own_format: ResponseFormat | None) -> Object | None:
         ways = {
