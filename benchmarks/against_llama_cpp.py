@@ -20,7 +20,7 @@ from saguaro.bench.race import race
 from saguaro.bench.report import ratio_of_medians
 from saguaro.chat.template import Chat
 from saguaro.config import Settings
-from saguaro.engine.intake import Prompt
+from saguaro.engine.input_processor import Prompt
 from saguaro.launch.assembly import assemble
 from saguaro.text.prompt_file import read_prompts
 
@@ -78,7 +78,7 @@ class Match:
         )
 
     def _passage(self, first: int, tokens: int) -> str:
-        tokenizer = self._ours.parts.intake.tokenizer
+        tokenizer = self._ours.parts.input_processor.tokenizer
         return tokenizer.decode(tokenizer.encode("\n\n".join(self._texts[first:]))[:tokens])
 
 

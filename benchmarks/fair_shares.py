@@ -11,17 +11,17 @@ from statistics import median
 
 from saguaro import SamplingParams
 from saguaro.config import Settings
-from saguaro.engine.intake import Prompt
+from saguaro.engine.input_processor import Prompt
 from saguaro.engine.sequence import Sequence
 from saguaro.launch.assembly import Assembly, assemble
 
-MOST_FIRST_TOKEN_S, MOST_RATIO = 2.0, 1.1
+MAX_FIRST_TOKEN_S, MAX_RATIO = 2.0, 1.1
 QUESTION = "Explain how a cactus survives in the desert."
 
 
 def submit(parts: Assembly, prompt: Prompt, tokens: int) -> Sequence:
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-    [sequence] = parts.intake.request(prompt, params).sequences
+    [sequence] = parts.input_processor.request(prompt, params).sequences
     parts.engine.add(sequence)
     return sequence
 
@@ -35,7 +35,7 @@ def run(parts: Assembly, prompt: list[int], answer_tokens: int, send_at: int | N
             parts.engine.step()
         sent_s = time.perf_counter()
         parts.engine.step()
-        short = submit(parts, parts.intake.as_user_turn(QUESTION), answer_tokens)
+        short = submit(parts, parts.input_processor.as_user_turn(QUESTION), answer_tokens)
         while not short.output:
             parts.engine.step()
         first_token_s = time.perf_counter() - sent_s
@@ -55,7 +55,7 @@ def main() -> None:
     settings = Settings(options.model, mode="ar", quantization=options.quantization, enable_prefix_caching=False)
     alone, shared, first_tokens = [], [], []
     with assemble(settings) as parts:
-        prompt = random.Random(0).choices(range(parts.intake.vocab), k=options.prompt_tokens)
+        prompt = random.Random(0).choices(range(parts.input_processor.vocab), k=options.prompt_tokens)
         run(parts, prompt[:64], 1, None)
         for repeat in range(options.repeats):
             send_at = int(len(prompt) * (repeat + 0.5) / options.repeats)
@@ -69,8 +69,8 @@ def main() -> None:
                 flush=True,
             )
     ratio = median(shared) / median(alone)
-    print(f"slowest first token: {max(first_tokens):.2f} s (goal: at most {MOST_FIRST_TOKEN_S})")
-    print(f"prefill against alone, by medians: {ratio:.3f} (goal: at most {MOST_RATIO})")
+    print(f"slowest first token: {max(first_tokens):.2f} s (goal: at most {MAX_FIRST_TOKEN_S})")
+    print(f"prefill against alone, by medians: {ratio:.3f} (goal: at most {MAX_RATIO})")
 
 
 if __name__ == "__main__":

@@ -15,25 +15,25 @@ import numpy as np
 from benchmarks.recording import Pair, Text
 from benchmarks.stand_in import DRAFT_STEP, VERIFY
 from saguaro.arrays import Ints
-from saguaro.drafters.forest import DraftSequence, Forest
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.proposal import Proposal
 from saguaro.launch.capacity import CPU_ROWS
 from saguaro.launch.drafting import PLANNERS, make_planner
+from saguaro.policy.search import SearchSpace
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.messages import Ask, DraftParams, Open
+from saguaro.speculation.messages import DraftParams, DraftRequest, Open
 from saguaro.speculation.planners.planner import Plan
+from saguaro.speculation.proposal import Proposal
 from saguaro.speculation.proposer import Proposer
-from saguaro.theory.search import Freedom
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 from saguaro.theory.speedup import ssd_speedup
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
 
 LOOKAHEAD, BUDGET = 5, 18
 BUDGETS = (6, 12, 18, 24, 36, 48)
-CHAIN = Shape.chain(LOOKAHEAD)
+CHAIN = TreeConfig.chain(LOOKAHEAD)
 
 
 class Witness:
@@ -47,17 +47,17 @@ class Witness:
         self._hits: defaultdict[tuple[str, int], list[bool]] = defaultdict(list)
         self._tokens: list[int] = []
 
-    def plan(self, forest: Forest, proposed: Ints, budget: int) -> Plan:
+    def plan(self, trees: DraftTrees, proposed: Ints, budget: int) -> Plan:
         for key, planner in self._planners.items():
-            nodes, tokens, _ = planner.plan(forest, proposed, key[1])
+            nodes, tokens, _ = planner.plan(trees, proposed, key[1])
             for node, token in zip(nodes.tolist(), tokens.tolist(), strict=True):
-                self._cached[forest.sequences[forest.nodes.owner[node]]].add((key, *forest.path(node), token))
+                self._cached[trees.sequences[trees.nodes.seq_index[node]]].add((key, *trees.path(node), token))
         return Plan(proposed[:0], proposed[:0], np.empty(0))
 
     def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
         cached = self._cached.pop(sequence, set())
         # The first round of a text has no proposal, and the last few have no room for a whole one.
-        is_whole = len(sequence.proposal.tokens) == sequence.shape.nodes
+        is_whole = len(sequence.proposal.tokens) == sequence.tree_config.nodes
         self._tokens += [len(verified)] * is_whole
         for key, planner in self._planners.items():
             planner.observe(sequence, verified)
@@ -83,35 +83,40 @@ class Unhurried(AheadSpeculator):
     def __init__(self, draft: Runner, coupling: Coupling) -> None:
         self.witness = Witness(draft.vocab)
         proposer = Proposer(ModelDrafter(draft, coupling, draft.vocab, CPU_ROWS), max(BUDGETS) + 1)
-        super().__init__(proposer, self.witness, None, Freedom("ssd", budget=BUDGET, backups=("draft",)), CPU_ROWS)
+        super().__init__(proposer, self.witness, None, SearchSpace("ssd", budget=BUDGET, backups=("draft",)), CPU_ROWS)
 
-    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
+    def announce(self, requests: Iterable[DraftRequest], params: DraftParams, other_rows: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         while self.catch_up():
             pass
         self.plan()
-        return super().propose(asks, params, other_rows)
+        return super().propose(requests, params, other_rows)
 
 
-def draft_along(draft: Runner, texts: list[Text], shape: Shape) -> list[dict[str, Any]]:
+def draft_along(draft: Runner, texts: list[Text], tree_config: TreeConfig) -> list[dict[str, Any]]:
     """Under shared noise the target accepts just what agrees with its text, so only the draft has to run."""
     speculator = Unhurried(draft, SharedNoise())
     for index, text in enumerate(texts):
-        speculator.open(Open(index, text.prompt, [], text.rules, shape))
+        speculator.open(Open(index, text.prompt, [], text.sampling_params, tree_config))
     spans = dict.fromkeys(range(len(texts)), (0, 1))  # of the output: what the last round verified
     while spans:
-        asks = []
+        requests = []
         for index, (start, end) in spans.items():
-            fits = len(texts[index].output) - end > shape.depth
-            asks.append(Ask(index, texts[index].output[start:end], shape.nodes * fits, shape.depth))
-        for ask, proposal in zip(asks, speculator.propose(asks, DraftParams()), strict=True):
-            start = spans.pop(ask.sequence)[1]
-            if ask.room:
-                spans[ask.sequence] = (start, start + len(proposal.path_of(texts[ask.sequence].output[start:])) + 1)
+            fits = len(texts[index].output) - end > tree_config.depth
+            requests.append(
+                DraftRequest(index, texts[index].output[start:end], tree_config.nodes * fits, tree_config.depth)
+            )
+        for request, proposal in zip(requests, speculator.propose(requests, DraftParams()), strict=True):
+            start = spans.pop(request.sequence)[1]
+            if request.token_budget:
+                spans[request.sequence] = (
+                    start,
+                    start + len(proposal.path_of(texts[request.sequence].output[start:])) + 1,
+                )
             else:
-                speculator.close(ask.sequence)
+                speculator.close(request.sequence)
     return speculator.witness.points()
 
 

@@ -27,12 +27,12 @@ from benchmarks.limit_cases import CASES, CONTEXT, Case, write_model
 from benchmarks.serving import running_server
 
 MEMORY_CAP_BYTES = 2 << 30
-MOST_GROWTH = 15
+MAX_GROWTH = 15
 LONGEST_GAP_S = 1.0
 LONGEST_WAIT_S = 5.0
 # Below these, a cost is lost in the noise of the clock and the allocator.
-LEAST_CPU_S = 0.01
-LEAST_MEGABYTES = 8.0
+MIN_CPU_S = 0.01
+MIN_MEGABYTES = 8.0
 # The first grammar makes the server index its vocabulary.
 _WARM_UP = b'{"messages": [{"role": "user", "content": "a"}], "guided_regex": "a", "max_tokens": 1}'
 
@@ -159,12 +159,12 @@ def measure(folder: str, case: Case, repeats: int) -> list[Cost]:
 
 def report(case: Case, tenth: Cost, full: Cost) -> bool:
     """Prints the case's line, and returns whether it is over a bar."""
-    time_growth = full.cpu_s / max(tenth.cpu_s, LEAST_CPU_S)
-    memory_growth = full.megabytes / max(tenth.megabytes, LEAST_MEGABYTES)
+    time_growth = full.cpu_s / max(tenth.cpu_s, MIN_CPU_S)
+    memory_growth = full.megabytes / max(tenth.megabytes, MIN_MEGABYTES)
     gap_s = max(tenth.gap_s, full.gap_s)
     wait_s = max(tenth.wait_s, full.wait_s)
     is_slow = gap_s >= LONGEST_GAP_S or wait_s >= LONGEST_WAIT_S
-    is_bad = is_slow or max(time_growth, memory_growth) > MOST_GROWTH or max(tenth.status, full.status) >= 500
+    is_bad = is_slow or max(time_growth, memory_growth) > MAX_GROWTH or max(tenth.status, full.status) >= 500
     mark = "  !" if is_bad else ""
     print(
         f"{case.path:28}{case.field:32} {tenth.status} {full.status}"

@@ -13,11 +13,11 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.inside_s = 0.0
-        for owner, name in [
+        for seq_index, name in [
             (_native.Program, "run"),
             *((_native.Machine, name) for name in ("draw", "copy_slots", "fold", "penalize")),
         ]:
-            setattr(owner, name, self._timed(getattr(owner, name)))
+            setattr(seq_index, name, self._timed(getattr(seq_index, name)))
 
     def _timed(self, function: Any) -> Any:
         def timed(*arguments: Any) -> Any:

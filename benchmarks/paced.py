@@ -12,13 +12,12 @@ from benchmarks.recording import read_scored
 from benchmarks.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedBackend, PacedRunner, Replay
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
-from saguaro.drafters.block import BlockDrafter
-from saguaro.drafters.head import HeadDrafter
+from saguaro.drafters.heads.block import BlockDrafter
+from saguaro.drafters.heads.stepping import HeadDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.engine.driver import Driver
-from saguaro.engine.intake import Intake
+from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
-from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.launch.capacity import GPU_ROWS, Capacity
@@ -26,15 +25,16 @@ from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.speculators import SpeculatorKind, local_speculator
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import ON_CPU, Place
+from saguaro.machine.placement import ON_CPU, Placement
+from saguaro.policy.forecast import USUAL_LATE_SHARE, USUAL_PICK_S, Costs
+from saguaro.policy.policy import Policy
+from saguaro.policy.search import tree_config_of
 from saguaro.request import SamplingParams
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import USUAL_LATE_SHARE, USUAL_PICK_S, Costs
-from saguaro.theory.search import proposal_shape
-from saguaro.theory.trees import Shape
+from saguaro.theory.curves import Curve
+from saguaro.theory.trees import TreeConfig
+from saguaro.transport.remote import RemoteSpeculator
 from saguaro.tuning import probe
 
 _PATH_VARIABLE = "PACED_RECORDING"  # how the child process finds the scores
@@ -73,11 +73,11 @@ def _target_and_costs(replay: Replay, drafter: str) -> tuple[PacedRunner, Costs]
     costs = probe.measure(plain, PacedRunner(replay, replay.draft, DRAFT_STEP, PacedBackend()), False).costs()
     if drafter == "head":
         draft_s = Curve({rows: heads.HEAD_STEP(rows) for rows in probe.DRAFT_ROWS})
-        return heads.TappedTarget(replay, VERIFY, heads.HEAD_TAPS), replace(costs, draft_s=draft_s)
+        return heads.TargetWithStates(replay, VERIFY, heads.HEAD_AUX_LAYERS), replace(costs, draft_s=draft_s)
     if drafter == "block":
         draft_s = Curve({blocks: heads.BLOCK_PASS(blocks * heads.BLOCK_SIZE) for blocks in probe.DRAFT_ROWS})
         costs = replace(costs, draft_s=draft_s, pick_s=USUAL_PICK_S)
-        return heads.TappedTarget(replay, VERIFY, heads.BLOCK_TAPS), costs
+        return heads.TargetWithStates(replay, VERIFY, heads.BLOCK_AUX_LAYERS), costs
     return plain, costs
 
 
@@ -97,11 +97,14 @@ def measure(
     settings = Settings("paced", source, threads=1, draft_threads=1, **options)
     layout = placement.side_by_side(settings, Hardware.detect(), ON_CPU)
     # The stand-in uses no device. Naming one gives the speculator a GPU's bite of prompt.
-    place, capacity = Place("cuda:0", 1, layout.draft.cpus), Capacity(4096, max(batches), POOL_TOKENS, None, GPU_ROWS)
+    place, capacity = (
+        Placement("cuda:0", 1, layout.draft.cpus),
+        Capacity(4096, max(batches), POOL_TOKENS, None, GPU_ROWS),
+    )
     target, costs = _target_and_costs(replay, drafter)
-    shape = Shape() if settings.mode == "ar" else proposal_shape(settings)
-    intake = Intake(tokenizer, target.pool, replay.vocab, frozenset(), 4096, shape)
-    temperature = recorded[0].text.rules.temperature
+    tree_config = TreeConfig() if settings.mode == "ar" else tree_config_of(settings)
+    input_processor = InputProcessor(tokenizer, target.pool, replay.vocab, frozenset(), 4096, tree_config)
+    temperature = recorded[0].text.sampling_params.temperature
     params = SamplingParams(temperature=temperature, seed=0, max_tokens=replay.length, repetition_penalty=penalty)
     points = []
     setup = DraftSetup(settings, source, place, capacity, replay.vocab)
@@ -114,7 +117,7 @@ def measure(
             engine.observers.append(recording := Recording())
             # Plain decoding takes the same time on any text. Larger batches go round the texts more than once.
             texts = list(range(batch)) if settings.mode == "ar" else list(range(len(recorded))) * (1 + batch // 2)
-            requests = intake.requests([replay.prompts[text] for text in texts], [params] * len(texts))
+            requests = input_processor.requests([replay.prompts[text] for text in texts], [params] * len(texts))
             list(Driver(engine).finished(requests))
             if [request.sequences[0].output for request in requests] != [replay.outputs[text] for text in texts]:
                 raise SystemExit("the engine did not give the recorded text")

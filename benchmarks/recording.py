@@ -8,7 +8,7 @@ import numpy as np
 
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
-from saguaro.engine.intake import Intake
+from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
@@ -24,11 +24,11 @@ from saguaro.request import SamplingParams
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.state import Rules, Stream
+from saguaro.sampling.state import ResolvedSamplingParams, Stream
 from saguaro.speculation.speculator import NoSpeculator, Speculator
 from saguaro.text.prompt_file import Prompt
 from saguaro.text.tokenizer import Tokenizer
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
 
 POOL_TOKENS = 32768
 
@@ -36,7 +36,7 @@ POOL_TOKENS = 32768
 class Text(msgspec.Struct):
     prompt: list[int]
     output: list[int]
-    rules: Rules
+    sampling_params: ResolvedSamplingParams
 
 
 class Scored(msgspec.Struct):
@@ -57,10 +57,10 @@ class Pair:
 
     target: Runner
     draft: Runner
-    intake: Intake
+    input_processor: InputProcessor
 
     @staticmethod
-    def load(target: str, draft: str, shape: Shape) -> "Pair":
+    def load(target: str, draft: str, tree_config: TreeConfig) -> "Pair":
         place = placement.taking_turns(Settings(target), Hardware.detect(), placement.ON_CPU).target
         backend, checkpoint = placement.make_backend(place, "auto"), open_model(target)
         big, small = (
@@ -68,7 +68,7 @@ class Pair:
             for source, precision in ((checkpoint, Precision()), (open_model(draft), Precision(quantization="int8")))
         )
         tokenizer = Tokenizer.load(checkpoint.location)
-        return Pair(big, small, Intake(tokenizer, big.pool, big.vocab, checkpoint.eos_ids, 2048, shape))
+        return Pair(big, small, InputProcessor(tokenizer, big.pool, big.vocab, checkpoint.eos_ids, 2048, tree_config))
 
     def generate(
         self,
@@ -84,18 +84,24 @@ class Pair:
             SamplingParams(temperature=temperature, seed=seed, max_tokens=tokens, min_tokens=tokens)
             for seed in range(len(prompts))
         ]
-        requests = self.intake.requests([self.intake.as_user_turn(prompt) for prompt in prompts], params)
+        requests = self.input_processor.requests(
+            [self.input_processor.as_user_turn(prompt) for prompt in prompts], params
+        )
         list(Driver(engine).finished(requests))
-        return [Text(one.prompt, one.output, one.sampler.rules) for request in requests for one in request.sequences]
+        return [
+            Text(one.prompt, one.output, one.sampler.sampling_params)
+            for request in requests
+            for one in request.sequences
+        ]
 
     def score(self, text: Text, count: int) -> Scored:
         tokens, pool = text.prompt + text.output[:-1], self.draft.pool
         pages = [pool.allocate() for _ in range(pool.pages_for(len(tokens)))]
         logits = self.draft.forward([Span(tokens, 0, pages, len(text.output))])
         pool.release(pages)
-        logits[:, list(text.rules.end_ids)] = -1e9  # as min_tokens does
-        keys = [text.rules.key_at(len(text.prompt) + place, Stream.TARGET) for place in range(len(logits))]
-        temperatures = np.full(len(keys), text.rules.temperature, np.float64)
+        logits[:, list(text.sampling_params.end_ids)] = -1e9  # as min_tokens does
+        keys = [text.sampling_params.key_at(len(text.prompt) + place, Stream.TARGET) for place in range(len(logits))]
+        temperatures = np.full(len(keys), text.sampling_params.temperature, np.float64)
         draws = Draws.greedy(len(keys))._replace(temperatures=temperatures, keys=np.array(keys, np.uint64))
         ranking = self.draft.backend.draw(logits, draws, count)
         return Scored(text, ranking.tokens.tolist(), ranking.scores.tolist())

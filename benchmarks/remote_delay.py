@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.delay_line import DelayLine
 from saguaro import LLM, SamplingParams
-from saguaro.speculation.network import SECRET_VARIABLE
+from saguaro.transport.network import SECRET_VARIABLE
 
 QUESTIONS = ("Why is the sky blue?", "Write a Python function that merges two sorted lists.", "What is 17 times 23?")
 

@@ -12,32 +12,36 @@ import numpy as np
 
 from benchmarks.stand_in import Latency, PacedBackend, PacedRunner, Replay
 from saguaro.arrays import Floats, Ints
-from saguaro.drafters.drafter import NodeDrafter
-from saguaro.drafters.forest import Forest
-from saguaro.kv.batch import PAGES_AT, POSITION, Batch, Block
-from saguaro.models.taps import Taps
+from saguaro.kv.batch import PAGES_AT, POSITION, Batch, MaskedBlock
+from saguaro.models.aux_states import AuxLayers
 from saguaro.ops.backend import Draws, Ranking
 from saguaro.ops.noise import derive, uniform
 from saguaro.runtime.states import KeptStates
-from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.coupling import Candidates
+from saguaro.speculation.drafter import NodeDrafter
+from saguaro.speculation.trees import DraftTrees
 
 LATE_SHARE_VARIABLE = "PACED_LATE_SHARE"
 
 # Assumed, for one H100 beside Llama-3.1-70B: EAGLE-3's one layer, and DFlash's five with a block of 16.
 WIDTH, BLOCK_SIZE = 8192, 16
-HEAD_TAPS, HEAD_STEP = Taps((2, 40, 77)), Latency(0.001, 0.000003)
-BLOCK_TAPS, BLOCK_PASS, CONTEXT_PASS = Taps((2, 21, 40, 59, 78)), Latency(0.004, 0.00001), Latency(0.0004, 0.000002)
+HEAD_AUX_LAYERS, HEAD_STEP = AuxLayers((2, 40, 77)), Latency(0.001, 0.000003)
+BLOCK_AUX_LAYERS, BLOCK_PASS, CONTEXT_PASS = (
+    AuxLayers((2, 21, 40, 59, 78)),
+    Latency(0.004, 0.00001),
+    Latency(0.0004, 0.000002),
+)
 
 
-class TappedTarget(PacedRunner):
-    def __init__(self, replay: Replay, latency: Latency, taps: Taps) -> None:
+class TargetWithStates(PacedRunner):
+    def __init__(self, replay: Replay, latency: Latency, aux_layers: AuxLayers) -> None:
         super().__init__(replay, replay.target, latency, PacedBackend())
-        self.kept_states = KeptStates(taps, WIDTH, self.pool.pages * self.pool.page_size)
+        self.kept_states = KeptStates(aux_layers, WIDTH, self.pool.pages * self.pool.page_size)
 
     def run(self, batch: Batch) -> np.ndarray:
         """Making the states is the model's time. Keeping them is the engine's, so that is added to it."""
         logits, start_s = super().run(batch), time.perf_counter()
-        states = np.zeros((len(batch.rows), self.kept_states.taps.width(WIDTH)), np.float32)
+        states = np.zeros((len(batch.rows), self.kept_states.aux_layers.width(WIDTH)), np.float32)
         states[:, 0] = self._texts[batch.pages[batch.rows[:, PAGES_AT]]]
         self.backend.owed_s = max(0.0, self.backend.owed_s - (time.perf_counter() - start_s))
         self.kept_states.write(batch, states)
@@ -47,10 +51,10 @@ class TappedTarget(PacedRunner):
 class PacedHead(PacedRunner):
     def __init__(self, replay: Replay) -> None:
         super().__init__(replay, replay.draft, HEAD_STEP, PacedBackend())
-        self.head = SimpleNamespace(taps=HEAD_TAPS, tapped_width=HEAD_TAPS.width(WIDTH), state_width=1)
+        self.head = SimpleNamespace(aux_layers=HEAD_AUX_LAYERS, aux_width=HEAD_AUX_LAYERS.width(WIDTH), state_width=1)
 
-    def own_states(self, tapped: Floats) -> Floats:
-        return tapped[:, :1]
+    def own_states(self, aux_states: Floats) -> Floats:
+        return aux_states[:, :1]
 
     def step(self, batch: Batch) -> tuple[np.ndarray, Floats]:
         start_s, states = time.perf_counter(), batch.states[batch.outputs]
@@ -66,15 +70,15 @@ class PacedHead(PacedRunner):
 class PacedBlocks(PacedRunner):
     def __init__(self, replay: Replay) -> None:
         super().__init__(replay, replay.draft, BLOCK_PASS, PacedBackend())
-        width = BLOCK_TAPS.width(WIDTH)
-        self.head = SimpleNamespace(taps=BLOCK_TAPS, tapped_width=width, block_size=BLOCK_SIZE, mask_token=0)
+        width = BLOCK_AUX_LAYERS.width(WIDTH)
+        self.head = SimpleNamespace(aux_layers=BLOCK_AUX_LAYERS, aux_width=width, block_size=BLOCK_SIZE, mask_token=0)
 
     def run(self, batch: Batch) -> None:
         start_s = time.perf_counter()
         self._texts[batch.pages[batch.rows[:, PAGES_AT]]] = batch.states[:, 0]
         self.owe(CONTEXT_PASS(len(batch.rows)), start_s, waits_now=True)
 
-    def draft(self, blocks: list[Block]) -> tuple[Ranking, None]:
+    def draft(self, blocks: list[MaskedBlock]) -> tuple[Ranking, None]:
         start_s = time.perf_counter()
         texts = np.repeat([self._texts[block.pages[0]] for block in blocks], [block.outputs for block in blocks])
         ends = [block.start + BLOCK_SIZE for block in blocks]
@@ -89,11 +93,11 @@ class PacedBlocks(PacedRunner):
 class LosesWhenLate(NodeDrafter):
     """In a cached branch, it demotes its first choice at a share of the positions."""
 
-    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        guesses, kept = super().guess(forest, nodes, proposing), float(os.environ[LATE_SHARE_VARIABLE])
-        lengths = np.array([len(sequence.tokens) for sequence in forest.sequences])
-        positions = lengths[forest.nodes.owner[nodes]] + forest.nodes.depth[nodes]
+    def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
+        candidates, kept = super().candidates_after(trees, nodes, proposing), float(os.environ[LATE_SHARE_VARIABLE])
+        lengths = np.array([len(sequence.tokens) for sequence in trees.sequences])
+        positions = lengths[trees.nodes.seq_index[nodes]] + trees.nodes.depth[nodes]
         spoilt = [position for position in np.unique(positions).tolist() if uniform(derive(0, position)) > kept]
-        rows = (forest.nodes.weight[nodes] > 0) & np.isin(positions, spoilt)
-        guesses.tokens[rows, :3] = guesses.tokens[rows][:, [1, 2, 0]]
-        return guesses
+        rows = (trees.nodes.weight[nodes] > 0) & np.isin(positions, spoilt)
+        candidates.tokens[rows, :3] = candidates.tokens[rows][:, [1, 2, 0]]
+        return candidates

@@ -23,11 +23,11 @@ from saguaro.models.sources import open_model
 from saguaro.sampling.rejection import Rejection
 from saguaro.text.prompt_file import read_prompts
 from saguaro.text.tokenizer import Tokenizer
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
 
 TEMPERATURES = (0.0, 0.7, 1.0)
 SAGUARO_CS = (0.5, 0.2)
-SHAPES = (CHAIN, Shape.tree(7, 4), Shape.tree(15, 5), Shape.tree(31, 5), Shape.tree(63, 6))
+SHAPES = (CHAIN, TreeConfig.tree(7, 4), TreeConfig.tree(15, 5), TreeConfig.tree(31, 5), TreeConfig.tree(63, 6))
 BATCHES = (1, 2, 4, 8, 16)
 # Beside the free shape, sd gets the fixed chains and trees that come nearest to it.
 CONTESTANTS: dict[str, dict[str, Any]] = {
@@ -78,10 +78,17 @@ class Studies:
         """Each shape with the real draft, and with its stand-in."""
         points = []
         for temperature in TEMPERATURES[:2]:
-            for shape in SHAPES:
+            for tree_config in SHAPES:
                 for draft, found in (("real", self._along), ("stand-in", self._along_stand_in)):
-                    where = {"temperature": temperature, "nodes": shape.nodes, "depth": shape.depth, "draft": draft}
-                    points += [where | one for one in found(temperature, shape) if one["planner"] == "probability"]
+                    where = {
+                        "temperature": temperature,
+                        "nodes": tree_config.nodes,
+                        "depth": tree_config.depth,
+                        "draft": draft,
+                    }
+                    points += [
+                        where | one for one in found(temperature, tree_config) if one["planner"] == "probability"
+                    ]
         return points
 
     def speeds(self) -> Points:
@@ -124,16 +131,16 @@ class Studies:
     def _rejecting(self, temperature: float, c: float) -> Points:
         return decode_with(self._pair(), self._prompts, self._options.tokens, temperature, Rejection(c))
 
-    def _along(self, temperature: float, shape: Shape) -> Points:
-        name = f"along-{temperature}-{shape.nodes}-{shape.depth}"
-        return self._kept(name, lambda: draft_along(self._pair().draft, self._texts(temperature), shape))
+    def _along(self, temperature: float, tree_config: TreeConfig) -> Points:
+        name = f"along-{temperature}-{tree_config.nodes}-{tree_config.depth}"
+        return self._kept(name, lambda: draft_along(self._pair().draft, self._texts(temperature), tree_config))
 
-    def _along_stand_in(self, temperature: float, shape: Shape) -> Points:
+    def _along_stand_in(self, temperature: float, tree_config: TreeConfig) -> Points:
         scored = self._scores(temperature)
         replay = Replay(scored)
-        rules = [msgspec.structs.replace(one.text.rules, end_ids=()) for one in scored]
+        sampling_params = [msgspec.structs.replace(one.text.sampling_params, end_ids=()) for one in scored]
         draft = PacedRunner(replay, replay.draft, Latency(0, 0), PacedBackend())
-        return draft_along(draft, list(map(Text, replay.prompts, replay.outputs, rules)), shape)
+        return draft_along(draft, list(map(Text, replay.prompts, replay.outputs, sampling_params)), tree_config)
 
     def _paced(self, turn: int, name: str, temperature: float, batches: tuple[int, ...], penalty: float) -> Points:
         def run() -> Points:

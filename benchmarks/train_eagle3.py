@@ -25,8 +25,8 @@ from saguaro import LLM, SamplingParams
 from saguaro.config import Settings
 from saguaro.launch.capacity import Capacity
 from saguaro.launch.models import open_target, target_model
-from saguaro.machine.placement import Place
-from saguaro.models.taps import Taps
+from saguaro.machine.placement import Placement
+from saguaro.models.aux_states import AuxLayers
 
 QUESTION_TOKENS, REPLY_TOKENS = 80, 176
 # The head drafts this many tokens on its own states while it learns, which EAGLE-3 calls the training-time test.
@@ -57,8 +57,8 @@ def write_conversations(name: str, count: int) -> list[tuple[list[int], list[int
 def with_states(name: str, texts: list[tuple[list[int], list[int]]], depth: int) -> list[Conversation]:
     settings = Settings(name, quantization="int8")
     model = target_model(settings, open_target(settings), "cpu", {})
-    model = replace(model, taps=Taps((2, depth // 2, depth - 3, depth)))
-    runner = model.runner(Place("cpu", torch.get_num_threads()), model.pool(Capacity.for_one(1024)))
+    model = replace(model, aux_layers=AuxLayers((2, depth // 2, depth - 3, depth)))
+    runner = model.runner(Placement("cpu", torch.get_num_threads()), model.pool(Capacity.for_one(1024)))
     conversations = []
     for prompt, reply in texts:
         tokens, table = prompt + reply, runner.pool.table()
@@ -85,10 +85,10 @@ class Head(nn.Module):
         self.norm = llama.LlamaRMSNorm(hidden, config.rms_norm_eps)
         self.rotary = llama.LlamaRotaryEmbedding(config)
 
-    def forward(self, taps: Tensor, embeddings: Tensor) -> list[Tensor]:
+    def forward(self, aux_states: Tensor, embeddings: Tensor) -> list[Tensor]:
         """The normalised output of each step. In step s, row i reads token i + 1 + s."""
-        layer, attention, rows = self.midlayer, self.midlayer.self_attn, taps.shape[1]
-        x, keys, values, outputs = self.fc(taps).float(), [], [], []
+        layer, attention, rows = self.midlayer, self.midlayer.self_attn, aux_states.shape[1]
+        x, keys, values, outputs = self.fc(aux_states).float(), [], [], []
         for step in range(STEPS):
             embedded = embeddings[:, 1 + step : 1 + step + rows]
             both = torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(x)], -1)
@@ -114,11 +114,11 @@ def loss_of(
     """The cross-entropy against the model's own distribution in the replies, and each step's agreement with it."""
     tokens = nn.utils.rnn.pad_sequence([one.tokens for one in batch], batch_first=True)
     states = nn.utils.rnn.pad_sequence([one.states for one in batch], batch_first=True)
-    taps, final = states.split([len(scales), embedding.shape[1]], -1)
+    aux_states, final = states.split([len(scales), embedding.shape[1]], -1)
     places = torch.arange(tokens.shape[1])
     is_reply = torch.stack([(places >= one.reply_start) & (places < len(one.tokens) - 1) for one in batch])
     taught = (SHARPNESS * functional.linear(final[is_reply], lm_head).float()).softmax(-1)
-    outputs = head(taps * scales, embedding[functional.pad(tokens, (0, STEPS))])
+    outputs = head(aux_states * scales, embedding[functional.pad(tokens, (0, STEPS))])
     total, agreements = torch.zeros(()), []
     for step, output in enumerate(outputs):
         logits = functional.linear(output.roll(1 + step, 1)[is_reply], lm_head).float()

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from saguaro import LLM
 from saguaro.cli.main import main
-from saguaro.speculation.remote import RemoteSpeculator
+from saguaro.transport.remote import RemoteSpeculator
 from tests import tiny
 
 settings.register_profile(
@@ -37,7 +37,7 @@ def no_silent_fallback(request, monkeypatch):
     monkeypatch.setattr(RemoteSpeculator, "_give_up", noted)
     if not request.node.get_closest_marker("fallback"):
         # A busy machine may be slow, which is no failure.
-        monkeypatch.setattr("saguaro.speculation.remote.MIN_DEADLINE_S", 60.0)
+        monkeypatch.setattr("saguaro.transport.remote.MIN_DEADLINE_S", 60.0)
     yield
     assert request.node.get_closest_marker("fallback") or not failures, f"the speculator failed: {failures}"
 

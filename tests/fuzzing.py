@@ -19,9 +19,9 @@ import pytest
 LONG_S = float(os.environ.get("SAGUARO_FUZZ_S", 0))
 FIRST_SEED = int(os.environ.get("SAGUARO_FUZZ_SEED", 0))
 # For one input. It is processor time, so a busy machine does not look like a hang.
-MOST_CPU_S = 10
+MAX_CPU_S = 10
 # Beyond what the process held at the start. No input is larger than a few megabytes.
-MOST_BYTES = 512 << 20
+MAX_BYTES = 512 << 20
 
 
 def fuzzer(test):
@@ -30,10 +30,10 @@ def fuzzer(test):
     return pytest.mark.timeout(LONG_S + 300)(pytest.mark.filterwarnings("error")(test))
 
 
-def fuzz(trial, count, most_bytes=MOST_BYTES):
+def fuzz(trial, count, max_bytes=MAX_BYTES):
     """Calls `trial` with one random generator after another. Returns how often it gave each result."""
     results, until = Counter(), time.monotonic() + LONG_S
-    with bounded_memory(most_bytes):
+    with bounded_memory(max_bytes):
         for seed in itertools.count(FIRST_SEED):
             if results.total() >= count and time.monotonic() >= until:
                 break
@@ -49,8 +49,8 @@ def fuzz(trial, count, most_bytes=MOST_BYTES):
 
 @contextmanager
 def bounded_time():
-    previous = signal.signal(signal.SIGPROF, lambda *_: pytest.fail(f"one input took more than {MOST_CPU_S} s"))
-    signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)
+    previous = signal.signal(signal.SIGPROF, lambda *_: pytest.fail(f"one input took more than {MAX_CPU_S} s"))
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
     try:
         yield
     finally:
@@ -59,11 +59,11 @@ def bounded_time():
 
 
 @contextmanager
-def bounded_memory(most_bytes=MOST_BYTES):
+def bounded_memory(max_bytes=MAX_BYTES):
     """Past the bound, an allocation raises MemoryError. Only Linux enforces it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + most_bytes, hard))
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + max_bytes, hard))
     try:
         yield
     finally:

@@ -11,26 +11,26 @@ import numpy as np
 from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
 from saguaro.engine.driver import Driver
-from saguaro.engine.intake import Intake
+from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
-from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import POSITION, SAVE, SETTLED, SLOT, STATE, TOKEN
 from saguaro.kv.hybrid import pool_of
-from saguaro.launch.drafting import CANDIDATES, ahead_of
+from saguaro.launch.drafting import NUM_CANDIDATES, ahead_of
 from saguaro.ops.backend import Outputs
 from saguaro.ops.cpu import CpuBackend
+from saguaro.policy.policy import Policy
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.speculation import worker
-from saguaro.speculation.channel import ChannelClosed
 from saguaro.speculation.inline import InlineSpeculator
 from saguaro.speculation.messages import DraftParams, FromSpeculator, Ready, ToSpeculator
 from saguaro.speculation.proposer import Proposer
-from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
+from saguaro.transport import worker
+from saguaro.transport.channel import ChannelClosed
+from saguaro.transport.remote import RemoteSpeculator
 from tests import tiny
 
 TOKENIZER = Tokenizer(tiny.byte_tokenizer())
@@ -76,15 +76,15 @@ class HybridRunner(TableRunner):
         self.states = [b"?"] * pool.state_count
 
     def compute(self, batch):
-        outputs, seating = super().compute(batch), self.pool.seating
+        outputs, hybrid = super().compute(batch), self.pool.hybrid
         columns = batch.recent.rows[:, [TOKEN, POSITION, SLOT, STATE, SETTLED, SAVE]].tolist()
         for row, (token, position, slot, state, settled, save) in enumerate(columns):
             history, seen = self.slots[batch.visible_slots(row)].tobytes(), batch.recent.visible_slots(row)
-            if seating.window or position >= settled:
+            if hybrid.window or position >= settled:
                 self.recent[slot] = token
-            if seating.window:
-                assert self.recent[seen[-seating.window :]].tobytes() == history[-seating.window :]
-            if seating.is_recurrent:
+            if hybrid.window:
+                assert self.recent[seen[-hybrid.window :]].tobytes() == history[-hybrid.window :]
+            if hybrid.is_recurrent:
                 self.states[state] = (self.states[state] if position else b"") + bytes([token] * (position < settled))
                 assert self.states[state] + self.recent[seen[settled:]].tobytes() == history
                 if save >= 0:
@@ -108,7 +108,7 @@ class Loopback:
 
     def __init__(self, speculator, rng):
         self.speculator, self.rng = speculator, rng
-        self.inbox = deque([Ready([], speculator.freedom, speculator.primary.taps)])
+        self.inbox = deque([Ready([], speculator.search_space, speculator.primary.aux_layers)])
         self.replies = []
         self.paused = self.dead = False
 
@@ -178,7 +178,7 @@ class Rig:
         nodes=None,
         in_turns=False,
         policy=None,
-        seating=None,
+        hybrid=None,
         runners=None,
         affordable=1.0,
     ):
@@ -186,8 +186,8 @@ class Rig:
         coupling, rng = coupling or SharedNoise(), random.Random(0)
 
         def stand_in(pages, blur=0.0):
-            pool = pool_of(pages, 4, 8, seating, lambda: affordable)
-            return (HybridRunner if seating else TableRunner)(pool, vocab, blur)
+            pool = pool_of(pages, 4, 8, hybrid, lambda: affordable)
+            return (HybridRunner if hybrid else TableRunner)(pool, vocab, blur)
 
         self.target, make_draft = runners or (stand_in(pages), lambda: stand_in(draft_pages, blur))
         self.now_s = 0.0
@@ -203,7 +203,7 @@ class Rig:
             return self.link
 
         if in_turns:
-            speculator = InlineSpeculator(Proposer(new_drafter(), CANDIDATES), rows)
+            speculator = InlineSpeculator(Proposer(new_drafter(), NUM_CANDIDATES), rows)
         else:
             speculator = RemoteSpeculator(connect, lambda: self.now_s)
             speculator.wait_until_ready()
@@ -212,8 +212,10 @@ class Rig:
             Scheduler(self.target.pool, sequences, rows), Verifier(self.target, coupling), speculator, policy
         )
         fixed = not adaptive
-        shape = Shape.tree(nodes, lookahead, fixed, fixed) if nodes else Shape.chain(lookahead, fixed)
-        self.intake = Intake(TOKENIZER, self.target.pool, vocab, frozenset(), min(pages * 4, 4000), shape)
+        tree_config = TreeConfig.tree(nodes, lookahead, fixed, fixed) if nodes else TreeConfig.chain(lookahead, fixed)
+        self.input_processor = InputProcessor(
+            TOKENIZER, self.target.pool, vocab, frozenset(), min(pages * 4, 4000), tree_config
+        )
         self.rounds = []
         self.engine.observers.append(self)
 
@@ -222,13 +224,15 @@ class Rig:
         self.now_s += 0.05
 
     def add(self, prompt, params):
-        request = self.intake.request(prompt, params)
+        request = self.input_processor.request(prompt, params)
         for sequence in request.sequences:
             self.engine.add(sequence)
         return request
 
     def generate(self, prompts, params):
-        requests = self.intake.requests(prompts, params if isinstance(params, list) else [params] * len(prompts))
+        requests = self.input_processor.requests(
+            prompts, params if isinstance(params, list) else [params] * len(prompts)
+        )
         list(Driver(self.engine).finished(requests))
         return [request.result() for request in requests]
 
@@ -236,9 +240,9 @@ class Rig:
         is_cut_off = self.link and (self.link.dead or self.link.paused)
         for pool in (self.target.pool, *([] if is_cut_off else [self.draft.pool])):
             assert pool.free_pages == pool.pages
-            if pool.seating:
-                assert (pool.free_seats, pool.states.free_pages) == (pool.seating.seats, pool.states.pages)
-                assert sum(map(pool.has_recent, range(pool.pages))) <= pool.seating.kept_pages(pool.page_size)
+            if pool.hybrid:
+                assert (pool.free_state_slots, pool.states.free_pages) == (pool.hybrid.state_slots, pool.states.pages)
+                assert sum(map(pool.has_recent, range(pool.pages))) <= pool.hybrid.kept_pages(pool.page_size)
 
 
 def solo(prompt, params, vocab=6):

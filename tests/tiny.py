@@ -9,12 +9,12 @@ import transformers
 
 from saguaro.kv.batch import Batch, BranchRows, Span
 from saguaro.kv.hybrid import pool_of
-from saguaro.kv.pages import Seating
+from saguaro.kv.pages import HybridConfig
+from saguaro.models.aux_states import NO_AUX_LAYERS
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE
 from saguaro.models.sources import open_model
-from saguaro.models.taps import NO_TAPS
 from saguaro.ops.backend import Draws
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
@@ -87,17 +87,19 @@ def save(model, folder, tokenizer=None, **options):
     return str(folder)
 
 
-def runner_for(folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, taps=NO_TAPS, **precision):
+def runner_for(
+    folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, aux_layers=NO_AUX_LAYERS, **precision
+):
     backend = backend or CpuBackend()
     decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision), shard=shard)
     shape = decoder.architecture
-    seating = Seating(shape.window, shape.is_recurrent, 4, 3, pages * page_size)
+    hybrid = HybridConfig(shape.window, shape.is_recurrent, 4, 3, pages * page_size)
     return Runner(
         decoder,
         backend,
-        pool_of(pages, page_size, None, seating if shape.window or shape.is_recurrent else None),
+        pool_of(pages, page_size, None, hybrid if shape.window or shape.is_recurrent else None),
         reduce,
-        taps,
+        aux_layers,
     )
 
 
@@ -105,9 +107,9 @@ def forward(runner, spans):
     return torch.as_tensor(runner.forward(spans))
 
 
-def draws(rules):
+def draws(sampling_params):
     """From a (temperature, floor, key) for each row."""
-    temperatures, floors, keys = zip(*rules, strict=True)
+    temperatures, floors, keys = zip(*sampling_params, strict=True)
     return Draws(np.array(temperatures, float), np.array(floors, float), np.array(keys, np.uint64))
 
 
@@ -138,11 +140,11 @@ def child_of(llm):
 
 def recite(parts, text, monkeypatch):
     """Makes the next answers of an assembled engine this text."""
-    tokenizer = parts.intake.tokenizer
+    tokenizer = parts.input_processor.tokenizer
     tokens = [*tokenizer.encode(text, special_tokens=False), *[tokenizer.eos_id] * 9]
 
     def decide(backend, logits, sites, drafted):
-        starts = [sites.samplers[owner].rules.first_end for owner in sites.owners]
+        starts = [sites.samplers[seq_index].sampling_params.first_end for seq_index in sites.seq_indices]
         return [tokens[sites.position(row) - start] for row, start in enumerate(starts)]
 
     monkeypatch.setattr(parts.engine.verifier.coupling, "decide", decide)

@@ -18,7 +18,7 @@ from saguaro.config import Settings
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch.capacity import make_pool
 from saguaro.launch.models import open_target, target_model
-from saguaro.machine.placement import Place
+from saguaro.machine.placement import Placement
 from saguaro.ops.cuda.backend import CudaBackend
 from saguaro.ops.cuda.graphs import BUCKETS
 from saguaro.ops.reference import TorchBackend
@@ -55,7 +55,7 @@ def shape_cases() -> list[tuple[str, str]]:
 
 def rows_for_every_graph() -> list[int]:
     """For each graph, a pass that fills it and one with as much padding as it can have."""
-    buckets = [bucket for bucket in BUCKETS if bucket <= SIZE.most_checked_rows]
+    buckets = [bucket for bucket in BUCKETS if bucket <= SIZE.max_checked_rows]
     return sorted({*buckets, *(bucket + 1 for bucket in buckets[:-1])})
 
 
@@ -68,13 +68,13 @@ def leave_memory_to_other_workers() -> Iterator[None]:
 @pytest.mark.parametrize(("name", "quantization"), shape_cases())
 def test_every_graph_of_a_timed_shape(name: str, quantization: str, tmp_path: Path, record_property: Record) -> None:
     # All layers have one shape, so two show as much as all. The stage `kernels` also checks the whole depth.
-    folder = describe(name, tmp_path, SIZE.dtype, most_layers=2)
+    folder = describe(name, tmp_path, SIZE.dtype, max_layers=2)
     row_counts = rows_for_every_graph()
 
     def runner(backend: str) -> Runner:
         settings = Settings(folder, load_format="dummy", quantization=quantization, backend=backend)
         model = target_model(settings, open_target(settings), SIZE.device, {})
-        return model.runner(Place(SIZE.device, 1), make_pool(tokens_needed(SIZE.context, row_counts), None))
+        return model.runner(Placement(SIZE.device, 1), make_pool(tokens_needed(SIZE.context, row_counts), None))
 
     errors = logit_errors(runner("triton"), runner("torch"), SIZE.context, row_counts)
     worst = dict(zip(["prompt", *row_counts], (float(own.max()) for own in errors), strict=True))

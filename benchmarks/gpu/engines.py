@@ -20,7 +20,7 @@ from saguaro import SamplingParams
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.launch.assembly import Assembly, assemble
-from saguaro.launch.models import Shelf
+from saguaro.launch.models import ModelCache
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
 
@@ -57,14 +57,14 @@ def settings_for(pair: Pair, size: Size, root: Path, sequences: int = 1) -> Sett
 
 
 @contextmanager
-def replaying(settings: Settings, shelf: Shelf) -> Iterator[Assembly]:
+def replaying(settings: Settings, model_cache: ModelCache) -> Iterator[Assembly]:
     """An engine in the mode that the settings name. Both models run in full, but accept as the pattern says."""
     release_memory()
     arrange = placement.side_by_side if settings.mode == "ssd" else placement.taking_turns
     layout = arrange(settings, Hardware.detect(), placement.Devices(str(settings.device), str(settings.draft_device)))
     os.environ[replay.SETTINGS_VARIABLE] = msgspec.json.encode(settings).decode()
     os.environ[replay.PLACE_VARIABLE] = msgspec.json.encode(layout.draft).decode()
-    with assemble(replace(settings, draft=replay.drafter_for(settings, layout.draft)), shelf) as parts:
+    with assemble(replace(settings, draft=replay.drafter_for(settings, layout.draft)), model_cache) as parts:
         parts.engine.verifier.coupling = replay.Replay()
         yield parts
 
@@ -72,11 +72,11 @@ def replaying(settings: Settings, shelf: Shelf) -> Iterator[Assembly]:
 def time_decoding(
     settings: Settings,
     size: Size,
-    shelf: Shelf,
+    model_cache: ModelCache,
     samplings: Sequence[str] = ("greedy",),
     concurrencies: Sequence[int] = (1,),
 ) -> Iterator[Row]:
-    with replaying(settings, shelf) as parts:
+    with replaying(settings, model_cache) as parts:
         recording = Recording()
         parts.engine.observers.append(recording)
         for sampling in samplings:
@@ -92,7 +92,7 @@ def time_decoding(
 def _generate(parts: Assembly, context: int, sampling: str, tokens: int, count: int, concurrency: int) -> None:
     # The seed decides where in the pattern a sequence starts.
     params = [SamplingParams(seed=seed, max_tokens=tokens, **SAMPLINGS[sampling]) for seed in range(count)]
-    requests = parts.intake.requests([[1] * context] * count, params)
+    requests = parts.input_processor.requests([[1] * context] * count, params)
     for start in range(0, count, concurrency):
         list(parts.driver.finished(requests[start : start + concurrency]))
 

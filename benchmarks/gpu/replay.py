@@ -16,15 +16,15 @@ from torch import Tensor
 
 from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.rollout import RolloutDrafter
-from saguaro.launch.capacity import MOST_DRAFT_PASS_ROWS, make_pool
-from saguaro.launch.drafting import branch_tokens, candidates_of
+from saguaro.drafters.rollout.drafter import RolloutDrafter
+from saguaro.launch.capacity import MAX_DRAFT_PASS_ROWS, make_pool
+from saguaro.launch.drafting import branch_tokens, num_candidates_of
 from saguaro.launch.models import draft_model, open_draft
-from saguaro.machine.placement import Place, uses_triton
+from saguaro.machine.placement import Placement, uses_triton
 from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
 from saguaro.runtime.runner import Runner
-from saguaro.sampling.coupling import Guesses, Proposing
+from saguaro.sampling.coupling import Candidates, Proposing
 from saguaro.sampling.metadata import SamplingMetadata
 from saguaro.sampling.shared_noise import SharedNoise
 
@@ -40,21 +40,23 @@ class Replay(SharedNoise):
         self._ranks = np.array(pattern["ranks"])
         self._margins = np.array(pattern["margins"], np.float32)
 
-    def ranking(self, metadata: SamplingMetadata, candidates: int) -> Ranking:
+    def ranking(self, metadata: SamplingMetadata, num_candidates: int) -> Ranking:
         """It depends only on each site's sequence and depth, which the host knows without waiting for the device."""
-        starts = np.array([(sampler.rules.key + sampler.position) % len(self._ranks) for sampler in metadata.samplers])
-        places = (starts[metadata.owners] + metadata.depths) % len(self._ranks)
-        ranks = np.arange(candidates)
+        starts = np.array(
+            [(sampler.sampling_params.key + sampler.position) % len(self._ranks) for sampler in metadata.samplers]
+        )
+        places = (starts[metadata.seq_indices] + metadata.depths) % len(self._ranks)
+        ranks = np.arange(num_candidates)
         tokens = np.where(ranks == self._ranks[places, None], _TOKEN, ranks)
         scores = (ranks > 0) * (-self._margins[places, None] - 0.4 * (ranks - 1))
         return Ranking(tokens, scores)
 
-    def guess(
-        self, backend: Any, logits: Any, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
-    ) -> Guesses:
-        guesses = super().guess(backend, logits, metadata, candidates, proposing)
-        guesses.tokens[:], guesses.scores[:] = self.ranking(metadata, candidates)
-        return guesses
+    def draft(
+        self, backend: Any, logits: Any, metadata: SamplingMetadata, num_candidates: int, proposing: Proposing | None
+    ) -> Candidates:
+        candidates = super().draft(backend, logits, metadata, num_candidates, proposing)
+        candidates.tokens[:], candidates.scores[:] = self.ranking(metadata, num_candidates)
+        return candidates
 
     def decide(self, backend: Any, logits: Any, metadata: SamplingMetadata, drafted: Any) -> list[int]:
         return [_TOKEN for _ in super().decide(backend, logits, metadata, drafted)]
@@ -62,7 +64,7 @@ class Replay(SharedNoise):
 
 def _draft_runner() -> tuple[Settings, Runner]:
     settings = msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=Settings)
-    place = msgspec.json.decode(os.environ[PLACE_VARIABLE], type=Place)
+    place = msgspec.json.decode(os.environ[PLACE_VARIABLE], type=Placement)
     model = draft_model(settings, open_draft(settings, str(settings.draft)), place.device)
     return settings, model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
 
@@ -72,7 +74,7 @@ class ReplayDrafter(ModelDrafter):
 
     def __init__(self) -> None:
         _, runner = _draft_runner()
-        super().__init__(runner, Replay(), runner.vocab, MOST_DRAFT_PASS_ROWS)
+        super().__init__(runner, Replay(), runner.vocab, MAX_DRAFT_PASS_ROWS)
 
 
 class RolloutReplayDrafter(RolloutDrafter):
@@ -80,19 +82,19 @@ class RolloutReplayDrafter(RolloutDrafter):
 
     def __init__(self) -> None:
         settings, runner = _draft_runner()
-        super().__init__(runner, runner.vocab, MOST_DRAFT_PASS_ROWS, candidates_of(settings))
+        super().__init__(runner, runner.vocab, MAX_DRAFT_PASS_ROWS, num_candidates_of(settings))
         self._coupling = self._replay = Replay()
 
     def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:
         super()._rank(logits, metadata)  # for the time that it takes
-        ranking = self._replay.ranking(metadata, self._candidates)
+        ranking = self._replay.ranking(metadata, self._num_candidates)
         pairs = np.stack([ranking.scores, ranking.tokens], 2)
         # The first pair is the choice, which is the best of the ranking that follows it.
         with self._backend.working():
             return transfers.upload(np.concatenate([pairs[:, :1], pairs], 1), self._backend.device)
 
 
-def drafter_for(settings: Settings, place: Place) -> str:
+def drafter_for(settings: Settings, place: Placement) -> str:
     """Its name as a plug-in."""
     kind = RolloutReplayDrafter if uses_triton(place, settings.backend) else ReplayDrafter
     return f"{__name__}:{kind.__name__}"
@@ -103,6 +105,6 @@ if __name__ == "__main__":
 
     recorded = read_scored(Path(sys.argv[1]))
     places = [place for one in recorded for place in zip(one.text.output, one.tokens, one.logits, strict=True)]
-    ranks = [[*guesses, token].index(token) for token, guesses, _ in places]
+    ranks = [[*candidates, token].index(token) for token, candidates, _ in places]
     margins = [round(logits[0] - logits[1], 1) for _, _, logits in places]
     PATTERN.write_text(json.dumps({"ranks": ranks, "margins": margins}, separators=(",", ":")) + "\n")

@@ -18,13 +18,13 @@ ROOT = Path(__file__).parents[2]
 # The stages in the order that they run, each with its share of the time. What one leaves goes to those after it.
 SHARES = {"correctness": 10, "kernels": 5, "modes": 9, "serving": 3, "cores": 4, "several_gpus": 1}
 # No stage of a run of 15 minutes takes more than 7.5.
-_MOST_SHARE = 0.5
+_MAX_SHARE = 0.5
 
 
 def time_limit_s(remaining: Sequence[str], left_s: float, total_s: float) -> float:
     """For the first of the stages that remain."""
     share = SHARES[remaining[0]] / sum(SHARES[name] for name in remaining)
-    return min(share * left_s, _MOST_SHARE * total_s)
+    return min(share * left_s, _MAX_SHARE * total_s)
 
 
 def run_stages(stages: Sequence[str], out: Path, total_s: float, is_tiny: bool) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tokenizers
 
 
-class Shape(NamedTuple):
+class TreeConfig(NamedTuple):
     family: str
     layers: int
     hidden: int
@@ -24,25 +24,25 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "Llama-3.1-70B": Shape("llama", 80, 8192, 64, 8, 128, 28672, 128256, False),
-    "Llama-3.1-8B": Shape("llama", 32, 4096, 32, 8, 128, 14336, 128256, False),
-    "Llama-3.2-1B": Shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, True),
-    "Qwen3-32B": Shape("qwen3", 64, 5120, 64, 8, 128, 25600, 151936, False),
-    "Qwen3-0.6B": Shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, True),
-    "SmolLM2-1.7B": Shape("llama", 24, 2048, 32, 32, 64, 8192, 49152, True),
-    "SmolLM2-135M": Shape("llama", 30, 576, 9, 3, 64, 1536, 49152, True),
-    "tiny": Shape("llama", 1, 32, 2, 1, 16, 64, 64, True),
+    "Llama-3.1-70B": TreeConfig("llama", 80, 8192, 64, 8, 128, 28672, 128256, False),
+    "Llama-3.1-8B": TreeConfig("llama", 32, 4096, 32, 8, 128, 14336, 128256, False),
+    "Llama-3.2-1B": TreeConfig("llama", 16, 2048, 32, 8, 64, 8192, 128256, True),
+    "Qwen3-32B": TreeConfig("qwen3", 64, 5120, 64, 8, 128, 25600, 151936, False),
+    "Qwen3-0.6B": TreeConfig("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, True),
+    "SmolLM2-1.7B": TreeConfig("llama", 24, 2048, 32, 32, 64, 8192, 49152, True),
+    "SmolLM2-135M": TreeConfig("llama", 30, 576, 9, 3, 64, 1536, 49152, True),
+    "tiny": TreeConfig("llama", 1, 32, 2, 1, 16, 64, 64, True),
 }
 # vLLM finds a model by this name.
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 
 
-def describe(name: str, root: Path, dtype: str, most_layers: int | None = None) -> str:
+def describe(name: str, root: Path, dtype: str, max_layers: int | None = None) -> str:
     shape = SHAPES[name]
     config = {
         "model_type": shape.family,
         "architectures": [_CLASSES[shape.family]],
-        "num_hidden_layers": min(shape.layers, most_layers or shape.layers),
+        "num_hidden_layers": min(shape.layers, max_layers or shape.layers),
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.kv_heads,

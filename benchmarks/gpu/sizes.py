@@ -22,7 +22,7 @@ class Size:
     repeats: int
     concurrencies: tuple[int, ...]
     streamed_bytes: int  # that a kernel reads in one timing, which must be far more than the device's cache holds
-    most_checked_rows: int  # the graphs for larger passes are not checked
+    max_checked_rows: int  # the graphs for larger passes are not checked
 
     @property
     def is_tiny(self) -> bool:
@@ -44,7 +44,7 @@ FULL = Size(
     repeats=20,
     concurrencies=(1, 4, 16, 64),
     streamed_bytes=4 << 30,
-    most_checked_rows=512,
+    max_checked_rows=512,
 )
 
 # Triton's interpreter has no bfloat16 product, so this takes float16.
@@ -63,5 +63,5 @@ TINY = Size(
     repeats=1,
     concurrencies=(2,),
     streamed_bytes=1,
-    most_checked_rows=16,
+    max_checked_rows=16,
 )

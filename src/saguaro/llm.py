@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from saguaro.chat.template import Chat
 from saguaro.config import Settings
-from saguaro.engine.intake import Prompt, Request
+from saguaro.engine.input_processor import Prompt, Request
 from saguaro.errors import OptionError, SaguaroError
 from saguaro.json_types import Json, JsonMapping
 from saguaro.launch.assembly import Assembly, assemble
@@ -92,11 +92,11 @@ class LLM:
 
     def get_tokenizer(self) -> "PreTrainedTokenizerFast":
         """The target's tokenizer, as a transformers object."""
-        return self._parts.intake.tokenizer.wrapped
+        return self._parts.input_processor.tokenizer.wrapped
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without parameters uses: the checkpoint's generation config."""
-        return self._parts.intake.defaults
+        return self._parts.input_processor.defaults
 
     def close(self) -> None:
         """Ends every child process and lets go of the weights."""
@@ -124,7 +124,7 @@ class LLM:
         per_prompt = [one for one in given if isinstance(one, SamplingParams)]
         if not len(per_prompt) == len(given) == len(prompts):
             raise OptionError(f"give one SamplingParams, or a list with one for each of the {len(prompts)} prompts")
-        return self._parts.intake.requests(prompts, per_prompt)
+        return self._parts.input_processor.requests(prompts, per_prompt)
 
     def _run(self, prompts: Sequence[Prompt], params: Params) -> list[RequestOutput]:
         requests = self._requests(prompts, params)

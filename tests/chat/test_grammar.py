@@ -13,7 +13,7 @@ from saguaro.chat.grammar import reply_grammar
 from saguaro.chat.parser import Reading, parse
 from saguaro.chat.template import Rendered
 from saguaro.chat.tools import Tool
-from saguaro.sampling.grammar import Grammars
+from saguaro.grammars.compiler import Grammars
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 

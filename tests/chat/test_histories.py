@@ -263,6 +263,6 @@ def test_the_work_grows_with_the_history_and_no_faster(name):
 def test_a_template_whose_time_is_quadratic_is_spared_a_huge_history():
     assert prompt("HERMES", wide_turn(4200), TOOLS).count("Noon") == 4200
     with pytest.raises(PromptTooLong, match="4202 messages"):
-        template("HERMES").render(Chat(wide_turn(4200)), most_tokens=4096)
+        template("HERMES").render(Chat(wide_turn(4200)), max_tokens=4096)
     with pytest.raises(PromptError, match="too slow for 4202 messages"):
         prompt("GEMMA", wide_turn(4200), TOOLS)

@@ -8,19 +8,22 @@ from torch.overrides import TorchFunctionMode
 
 from saguaro import LLM, SamplingParams
 from saguaro.config import Settings
-from saguaro.launch.drafting import ahead_of, candidates_of
+from saguaro.launch.drafting import ahead_of, num_candidates_of
 from saguaro.ops.transfers import Marker
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.state import Rules
-from saguaro.speculation.messages import Ask, DraftParams, Open
-from saguaro.theory.trees import Shape
+from saguaro.sampling.state import ResolvedSamplingParams
+from saguaro.speculation.messages import DraftParams, DraftRequest, Open
+from saguaro.theory.trees import TreeConfig
 from tests import tiny
 from tests.cuda.marks import slow_if_interpreted
 from tests.families.cases import model_of
 
 SAMPLING = {"top_k": 9, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "logit_bias": {3: 1.0}}
-RULES = [Rules(key=1, temperature=1.0, frequency_penalty=2.0, **SAMPLING), Rules(key=2)]
-FREE_TREE = Shape.tree(3, 2, fixed_depth=False, fixed_size=False)
+RULES = [
+    ResolvedSamplingParams(key=1, temperature=1.0, frequency_penalty=2.0, **SAMPLING),
+    ResolvedSamplingParams(key=2),
+]
+FREE_TREE = TreeConfig.tree(3, 2, fixed_depth=False, fixed_size=False)
 
 
 class Waits(TorchFunctionMode):
@@ -40,62 +43,62 @@ class Waits(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-def ahead(folder, backend, shape, budget=2, rules=RULES):
-    from saguaro.drafters.rollout import RolloutDrafter
+def ahead(folder, backend, shape, budget=2, sampling_params=RULES):
+    from saguaro.drafters.rollout.drafter import RolloutDrafter
 
     runner, settings = (
         tiny.runner_for(folder, backend),
         Settings("tiny", lookahead=2, backup="draft", cache_budget=budget),
     )
     runner.pool.scratch_tokens = 128
-    speculator = ahead_of(RolloutDrafter(runner, tiny.VOCAB, 64, candidates_of(settings)), settings, tiny.VOCAB, 64)
-    for number, own in enumerate(rules):
+    speculator = ahead_of(RolloutDrafter(runner, tiny.VOCAB, 64, num_candidates_of(settings)), settings, tiny.VOCAB, 64)
+    for number, own in enumerate(sampling_params):
         speculator.open(Open(number, [1, 2 + number], [], own, shape))
     return speculator
 
 
-def assert_guesses_are_the_cpus(forest, folder):
+def assert_guesses_are_the_cpus(trees, folder):
     """Every guess is made again from its node's whole text, with nothing cached."""
     checked = 0
-    for node in np.flatnonzero(forest.nodes.guess >= 0):
-        row, sequence = forest.nodes.guess[node], forest.sequences[forest.nodes.owner[node]]
-        if forest.guesses.tokens[row, 0] >= 0:
-            runner, text = tiny.runner_for(folder), sequence.tokens + forest.path(node)
+    for node in np.flatnonzero(trees.nodes.candidate_row >= 0):
+        row, sequence = trees.nodes.candidate_row[node], trees.sequences[trees.nodes.seq_index[node]]
+        if trees.candidates.tokens[row, 0] >= 0:
+            runner, text = tiny.runner_for(folder), sequence.tokens + trees.path(node)
             table = runner.pool.table()
             table.reserve(len(text))
             logits = runner.forward([table.span(text, 1)])
-            metadata = forest.sampling_metadata(np.array([node]))
-            expected = SharedNoise().guess(runner.backend, logits, metadata, forest.candidates, None)
-            assert forest.guesses.tokens[row, 0] == expected.tokens[0, 0]
-            np.testing.assert_allclose(forest.guesses.scores[row], expected.scores[0], atol=5e-3)
+            metadata = trees.sampling_metadata(np.array([node]))
+            expected = SharedNoise().guess(runner.backend, logits, metadata, trees.num_candidates, None)
+            assert trees.candidates.tokens[row, 0] == expected.tokens[0, 0]
+            np.testing.assert_allclose(trees.candidates.scores[row], expected.scores[0], atol=5e-3)
             checked += 1
     return checked
 
 
-def asks_after(forest, hits):
+def asks_after(trees, hits):
     """The likeliest cached outcome of each sequence, or else a token that nobody guessed."""
-    asks, nodes = [], forest.nodes
-    for owner, is_hit in enumerate(hits):
-        weights = nodes.weight * (nodes.owner == owner) * (nodes.level == 0)
+    requests, nodes = [], trees.nodes
+    for seq_index, is_hit in enumerate(hits):
+        weights = nodes.weight * (nodes.seq_index == seq_index) * (nodes.level == 0)
         unguessed = min(set(range(tiny.VOCAB)) - set(nodes.token.tolist()))
-        asks.append(Ask(owner, forest.path(weights.argmax()) if is_hit else [unguessed], 9, 9))
-    return asks
+        requests.append(DraftRequest(seq_index, trees.path(weights.argmax()) if is_hit else [unguessed], 9, 9))
+    return requests
 
 
 @pytest.mark.parametrize("case", [None, slow_if_interpreted("lfm2"), slow_if_interpreted("gemma3")])
 def test_a_rollout_guesses_what_single_steps_would(backend, small, case, tmp_path):
     """The short convolution reads a second set of slots, and a window's pass is no graph."""
     folder = tiny.save(model_of(case), tmp_path) if case else small
-    rules = RULES[: 1 if case else 2]
-    speculator = ahead(folder, backend, Shape.tree(3, 2), budget=1, rules=rules)
-    forest = speculator._proposer.forest
+    sampling_params = RULES[: 1 if case else 2]
+    speculator = ahead(folder, backend, TreeConfig.tree(3, 2), budget=1, sampling_params=sampling_params)
+    trees = speculator._proposer.trees
     for hits in [(False, False), (True, False)]:
-        proposals = speculator.propose(asks_after(forest, hits[: len(rules)]), DraftParams())
-        assert [len(proposal.tokens) for proposal in proposals] == [3] * len(rules)
+        proposals = speculator.propose(asks_after(trees, hits[: len(sampling_params)]), DraftParams())
+        assert [len(proposal.tokens) for proposal in proposals] == [3] * len(sampling_params)
         while speculator.work():
             pass
-        assert assert_guesses_are_the_cpus(forest, folder) >= 7 * len(rules)
-    for number in range(len(rules)):
+        assert assert_guesses_are_the_cpus(trees, folder) >= 7 * len(sampling_params)
+    for number in range(len(sampling_params)):
         speculator.close(number)
     assert speculator.poll().held_pages == 0
 
@@ -121,15 +124,15 @@ def test_in_turns_the_host_waits_once_on_each_side(backend, small, device, tree_
         assert result.stats.accepted_tokens == result.stats.drafted_tokens
 
 
-@pytest.mark.parametrize("shape", [slow_if_interpreted(Shape.chain(2)), slow_if_interpreted(FREE_TREE)])
+@pytest.mark.parametrize("shape", [slow_if_interpreted(TreeConfig.chain(2)), slow_if_interpreted(FREE_TREE)])
 def test_ahead_the_host_waits_once_however_slow_the_device(backend, small, monkeypatch, shape):
     monkeypatch.setattr(Marker, "is_passed", lambda marker: False)
     speculator = ahead(small, backend, shape, budget=1)
-    forest = speculator._proposer.forest
+    trees = speculator._proposer.trees
     for hits in [(False, False), (True, True), (True, False)]:
-        asks = asks_after(forest, hits)
+        requests = asks_after(trees, hits)
         with Waits() as waits:
-            proposals = speculator.propose(asks, DraftParams(acceptance=0.99))
+            proposals = speculator.propose(requests, DraftParams(acceptance=0.99))
             for _ in range(5):
                 speculator.work()
         assert waits.sides == ["draft"]

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from saguaro.grammars.compiler import Grammars
 from saguaro.ops.cpu import CpuBackend
-from saguaro.sampling.grammar import Grammars
 from saguaro.sampling.metadata import SamplingMetadata
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.state import Rules, Sampler
+from saguaro.sampling.state import ResolvedSamplingParams, Sampler
 from tests import tiny
 from tests.rig import TOKENIZER
 
@@ -34,8 +34,12 @@ def metadata():
     """A root and a child for each option, in one batch."""
     samplers = []
     for key, options in enumerate(OPTIONS):
-        rules = Rules(key=key, **{"temperature": 1.0} | options)
-        sampler = Sampler(rules, range(40), rules.grammar and Grammars(TOKENIZER.as_json).start(rules.grammar))
+        sampling_params = ResolvedSamplingParams(key=key, **{"temperature": 1.0} | options)
+        sampler = Sampler(
+            sampling_params,
+            range(40),
+            sampling_params.grammar and Grammars(TOKENIZER.as_json).start(sampling_params.grammar),
+        )
         for token in TOKENIZER.encode("aa", special_tokens=False):
             sampler.advance(token)
         samplers.append(sampler)

@@ -39,7 +39,7 @@ def test_six_requests_in_a_pool_for_two(target, draft, plain, mode, monkeypatch)
         schedule = scheduler.schedule
         monkeypatch.setattr(scheduler, "schedule", lambda *args: plans.append(schedule(*args)) or plans[-1])
         results = llm.generate(prompts, SAMPLED)
-        pool = llm._parts.intake.pool
+        pool = llm._parts.input_processor.pool
         assert pool.free_pages == pool.pages
         with pytest.raises(SaguaroError, match="too long"):
             llm.generate([1] * 128, SAMPLED)

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from saguaro import SamplingParams
-from saguaro.engine.briefing import MOST_ENTRIES
+from saguaro.engine.briefing import MAX_ENTRIES
 from saguaro.engine.pass_size import PassSize
-from saguaro.engine.scheduler import MOST_OVERTAKERS
-from saguaro.engine.sequence import Owner, Sequence
-from saguaro.kv.pages import Seating
+from saguaro.engine.scheduler import MAX_OVERTAKERS
+from saguaro.engine.sequence import Client, Sequence
+from saguaro.kv.pages import HybridConfig
 from tests.rig import Rig, solo
 
 LONG = SamplingParams(max_tokens=60, seed=1, ignore_eos=True)
@@ -34,7 +34,7 @@ def rounds_until_finished(rig, request, each_round=lambda: None):
 
 @pytest.mark.parametrize(
     "short_of",
-    [{"sequences": 4}, {"pages": 12}, {"seating": Seating(4, True, 4, 2, 256, 60)}],
+    [{"sequences": 4}, {"pages": 12}, {"seating": HybridConfig(4, True, 4, 2, 256, 60)}],
     ids=["seats", "pages", "states"],
 )
 def test_one_token_is_answered_at_once_behind_128_samples(short_of):
@@ -52,15 +52,15 @@ def test_one_token_is_answered_at_once_behind_128_samples(short_of):
 
 
 def test_the_prompts_of_one_owner_share_its_seats():
-    rig, owner = Rig(sequences=6, lookahead=0), Owner()
+    rig, client = Rig(sequences=6, lookahead=0), Client()
     for index in range(20):
-        [sequence] = rig.intake.request([index % 6], LONG).sequences
-        sequence.owner = owner
+        [sequence] = rig.input_processor.request([index % 6], LONG).sequences
+        sequence.client = client
         rig.engine.add(sequence)
     run(rig, 2)
     rig.add([1], replace(LONG, n=20))
     run(rig, 10)
-    assert [sequence.owner is owner for sequence in rig.engine.scheduler.running] == [True] * 3 + [False] * 3
+    assert [sequence.client is client for sequence in rig.engine.scheduler.running] == [True] * 3 + [False] * 3
     assert sum(round.preempted for round in rig.rounds) == 3
 
 
@@ -102,8 +102,8 @@ def test_small_requests_pass_one_that_waits_for_pages_but_not_for_ever():
     rig.add([1] * 8, small)
     large, others = rig.add([2] * 116, ONE), []
     rounds = rounds_until_finished(rig, large, lambda: others.append(rig.add([3] * 3, small)))
-    assert sum(other.is_finished for other in others) == MOST_OVERTAKERS
-    assert rounds <= MOST_OVERTAKERS + 5
+    assert sum(other.is_finished for other in others) == MAX_OVERTAKERS
+    assert rounds <= MAX_OVERTAKERS + 5
 
 
 def test_rounds_and_aborts_do_not_look_through_the_queue(monkeypatch):
@@ -113,7 +113,7 @@ def test_rounds_and_aborts_do_not_look_through_the_queue(monkeypatch):
         seen = []
         with monkeypatch.context() as patch:
             patch.setattr(Sequence, "__eq__", lambda one, other: seen.append(1) or one is other)
-            patch.setattr(Owner, "__hash__", lambda owner: seen.append(1) or object.__hash__(owner))
+            patch.setattr(Client, "__hash__", lambda client: seen.append(1) or object.__hash__(client))
             run(rig, 3)
             for request in requests[-20:]:
                 rig.engine.scheduler.remove(request.sequences[0])
@@ -134,12 +134,12 @@ def test_slow_passes_get_fewer_rows():
 
 def test_samples_that_wait_share_their_prompt_and_their_options():
     rig, vocab = Rig(lookahead=0), 3000
-    intake = replace(rig.intake, vocab=vocab)
+    input_processor = replace(rig.input_processor, vocab=vocab)
     params = replace(LONG, logit_bias=dict.fromkeys(range(vocab), 1), stop_token_ids=range(vocab), presence_penalty=1)
 
     def peak_bytes(samples):
         tracemalloc.start()
-        intake.request(range(vocab), replace(params, n=samples))
+        input_processor.request(range(vocab), replace(params, n=samples))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak
@@ -149,9 +149,9 @@ def test_samples_that_wait_share_their_prompt_and_their_options():
 
 def test_the_speculator_hears_of_heavy_samples_a_few_at_a_time(monkeypatch):
     rig, opened = Rig(), []
-    heavy = rig.intake.request([1], replace(LONG, n=3))
+    heavy = rig.input_processor.request([1], replace(LONG, n=3))
     for sequence in heavy.sequences:
-        sequence.sampler.rules.logit_bias.update(dict.fromkeys(range(6, MOST_ENTRIES), 0.0))
+        sequence.sampler.sampling_params.logit_bias.update(dict.fromkeys(range(6, MAX_ENTRIES), 0.0))
         rig.engine.add(sequence)
     rig.add([2], LONG)
     tell = rig.engine.speculator.open

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from saguaro import SamplingParams
-from saguaro.kv.pages import Seating
+from saguaro.kv.pages import HybridConfig
 from saguaro.launch.drafting import PLANNERS
 from tests.rig import Rig, solo
 
@@ -26,9 +26,9 @@ class Traffic(RuleBasedStateMachine):
         nodes=st.sampled_from([None, 4, 15, 40]),
         in_turns=st.sampled_from([False, False, True]),
         affordable=st.sampled_from([1.0, 0.3, 0.0]),
-        seating=st.none()
+        hybrid=st.none()
         | st.builds(
-            Seating,
+            HybridConfig,
             window=st.sampled_from([0, 1, 4, 10]),
             is_recurrent=st.booleans(),
             seats=st.integers(1, 5),

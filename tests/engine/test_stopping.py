@@ -23,7 +23,7 @@ def full(plain):
 
 @pytest.mark.parametrize("offset", range(9))
 def test_end_of_sequence(self_drafted, full, offset, monkeypatch):
-    monkeypatch.setitem(vars(self_drafted._parts.intake), "eos_ids", {full.token_ids[offset]})
+    monkeypatch.setitem(vars(self_drafted._parts.input_processor), "eos_ids", {full.token_ids[offset]})
     stream = self_drafted.stream(PROMPT, LETTERS)
     assert "".join(stream) == full.text[:offset]
     output, stats = stream.result.outputs[0], stream.result.stats
@@ -81,7 +81,7 @@ def test_the_output_fills_the_context_exactly(target, plain):
 def test_a_dropped_stream_frees_its_pages(self_drafted):
     stream = self_drafted.stream(PROMPT, replace(LETTERS, max_tokens=500))
     next(stream)
-    pool = self_drafted._parts.intake.pool
+    pool = self_drafted._parts.input_processor.pool
     assert pool.free_pages < pool.pages
     stream.close()
     assert pool.free_pages == pool.pages

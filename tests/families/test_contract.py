@@ -11,7 +11,7 @@ import torch
 from saguaro import LLM, SamplingParams
 from saguaro.kv.batch import POSITION, SLOT
 from saguaro.kv.hybrid import pool_of
-from saguaro.kv.pages import Seating
+from saguaro.kv.pages import HybridConfig
 from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import Shard
@@ -55,8 +55,8 @@ def rig_of(request, folder_of):
     def runner(is_draft, pages, rows, threads):
         decoder = decoder_of(folder_of(case), "int8" if case in USUAL else "none")
         shape = decoder.architecture
-        seating = Seating(shape.window, shape.is_recurrent, SEATS, 6, rows, scratch_tokens=80 * is_draft)
-        pool = pool_of(pages, PAGE, 50, seating if shape.window or shape.is_recurrent else None)
+        hybrid = HybridConfig(shape.window, shape.is_recurrent, SEATS, 6, rows, scratch_tokens=80 * is_draft)
+        pool = pool_of(pages, PAGE, 50, hybrid if shape.window or shape.is_recurrent else None)
         return (ErringRunner if is_draft else Runner)(decoder, CpuBackend(threads), pool)
 
     def rig(pages=200, rows=64, threads=1, **options):

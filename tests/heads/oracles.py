@@ -70,10 +70,10 @@ class Oracle:
 class Eagle3(Oracle):
     """Assembled from transformers' Llama layer. `SpeculatorsEagle3` is the authors' own, where it is installed."""
 
-    def __init__(self, folder, form="speculators", layers=1, width=48, reduced=True, taps=None, **switches):
+    def __init__(self, folder, form="speculators", layers=1, width=48, reduced=True, aux_layers=None, **switches):
         super().__init__()
         self.target = tiny.random_model(num_hidden_layers=DEPTH, initializer_range=0.12)
-        self.switches, self.taps = switches, taps or [2, DEPTH // 2, DEPTH - 3]
+        self.switches, self.aux_layers = switches, aux_layers or [2, DEPTH // 2, DEPTH - 3]
         self.kept = KEPT if reduced else torch.arange(tiny.VOCAB)
         self.config = transformers.LlamaConfig(**LAYER | {"hidden_size": width, "num_hidden_layers": layers})
         self.config._attn_implementation = "sdpa"
@@ -82,7 +82,7 @@ class Eagle3(Oracle):
         if reduced:
             tensors["d2t"] = self.kept - torch.arange(len(self.kept))
             tensors["t2d"] = torch.isin(torch.arange(tiny.VOCAB), self.kept)
-        own = switches | {"draft_vocab_size": len(self.kept), "eagle_aux_hidden_state_layer_ids": taps}
+        own = switches | {"draft_vocab_size": len(self.kept), "eagle_aux_hidden_state_layer_ids": aux_layers}
         own |= {"target_hidden_size": 48} if width != 48 else {}
         if form == "speculators":
             config = own | {"speculators_model_type": "eagle3", "transformer_layer_config": self.config.to_diff_dict()}
@@ -97,9 +97,9 @@ class Eagle3(Oracle):
             torch.save(tensors, folder / "head/pytorch_model.bin")
 
     def modules(self, width):
-        head, taps = nn.Module(), len(self.taps)
+        head, aux_layers = nn.Module(), len(self.aux_layers)
         head.embed_tokens, head.lm_head = nn.Embedding(tiny.VOCAB, width), nn.Linear(width, len(self.kept), bias=False)
-        head.fc, head.norm = nn.Linear(taps * 48, width, bias=False), llama.LlamaRMSNorm(width)
+        head.fc, head.norm = nn.Linear(aux_layers * 48, width, bias=False), llama.LlamaRMSNorm(width)
         head.layers = nn.ModuleList(
             llama.LlamaDecoderLayer(self.config, i) for i in range(self.config.num_hidden_layers)
         )
@@ -108,9 +108,9 @@ class Eagle3(Oracle):
             outputs = getattr(head.layers[0].self_attn, name).out_features
             setattr(head.layers[0].self_attn, name, nn.Linear(2 * width, outputs, bias=False))
         if self.switches.get("norm_before_fc"):
-            head.input_norm = llama.LlamaRMSNorm(taps * 48)
+            head.input_norm = llama.LlamaRMSNorm(aux_layers * 48)
         if self.switches.get("fc_norm"):
-            head.fc_norm = nn.ModuleList(llama.LlamaRMSNorm(48) for _ in range(taps))
+            head.fc_norm = nn.ModuleList(llama.LlamaRMSNorm(48) for _ in range(aux_layers))
         return head
 
     def logits(self, text, verified):
@@ -119,10 +119,12 @@ class Eagle3(Oracle):
         return found
 
     def reduced_logits(self, text, verified):
-        head, tapped = self.head, self.states(text[: verified - 1], self.taps)
+        head, aux_states = self.head, self.states(text[: verified - 1], self.aux_layers)
         if hasattr(head, "fc_norm"):
-            tapped = torch.cat([norm(x) for norm, x in zip(head.fc_norm, tapped.split(48, -1), strict=True)], -1)
-        states = head.fc(getattr(head, "input_norm", nn.Identity())(tapped))
+            aux_states = torch.cat(
+                [norm(x) for norm, x in zip(head.fc_norm, aux_states.split(48, -1), strict=True)], -1
+            )
+        states = head.fc(getattr(head, "input_norm", nn.Identity())(aux_states))
         for length in range(verified, len(text) + 1):
             output = self.step(text[1:length], states)[:, -1:]
             states = torch.cat([states, head.norm(output) if self.switches.get("norm_output") else output], 1)
@@ -144,7 +146,7 @@ class Eagle3(Oracle):
 class SpeculatorsEagle3(Eagle3):
     """Its forward is a training step, in which row i of step s has drafted s tokens past the state i."""
 
-    def __init__(self, folder, kind="llama", layers=1, taps=None, **switches):
+    def __init__(self, folder, kind="llama", layers=1, aux_layers=None, **switches):
         from speculators import SpeculatorsConfig, VerifierConfig
         from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
         from speculators.proposals import GreedyTokenProposalConfig
@@ -152,14 +154,14 @@ class SpeculatorsEagle3(Eagle3):
         Oracle.__init__(self)
         self.target = tiny.random_model(num_hidden_layers=DEPTH, initializer_range=0.12)
         self.model, self.draft = tiny.save(self.target, folder / "target"), str(folder / "head")
-        self.kept, self.taps = KEPT, taps or [2, DEPTH // 2, DEPTH - 3]
+        self.kept, self.aux_layers = KEPT, aux_layers or [2, DEPTH // 2, DEPTH - 3]
         layer = transformers.AutoConfig.for_model(kind, **LAYER, num_hidden_layers=layers)
         layer._attn_implementation = "eager"
         verifier = VerifierConfig(name_or_path=self.model, architectures=["LlamaForCausalLM"])
         config = Eagle3SpeculatorConfig(
             transformer_layer_config=layer,
             draft_vocab_size=len(KEPT),
-            eagle_aux_hidden_state_layer_ids=taps,
+            eagle_aux_hidden_state_layer_ids=aux_layers,
             speculators_config=SpeculatorsConfig(
                 algorithm="eagle3",
                 proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=3)],
@@ -175,7 +177,7 @@ class SpeculatorsEagle3(Eagle3):
     def reduced_logits(self, text, verified):
         steps, tokens = [], torch.tensor([text[1:]])
         with self.head.lm_head.register_forward_hook(lambda module, inputs, output: steps.append(output)):
-            states = self.states(text[:-1], self.taps)
+            states = self.states(text[:-1], self.aux_layers)
             self.head(states, tokens, torch.zeros_like(tokens), ttt_steps=len(text) - verified + 1)
         return steps[-1][0, verified - 2]
 

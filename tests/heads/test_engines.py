@@ -58,7 +58,7 @@ def test_in_turns(pair_of, kind):
 @pytest.mark.fallback
 @pytest.mark.parametrize("kind", AHEAD)
 def test_ahead_and_through_a_crash(pair_of, kind, monkeypatch):
-    monkeypatch.setattr("saguaro.speculation.remote.MIN_DEADLINE_S", 60.0)
+    monkeypatch.setattr("saguaro.transport.remote.MIN_DEADLINE_S", 60.0)
     pair = pair_of(kind)
     with LLM(pair.model, pair.draft, mode="ssd", lookahead=3, tree_nodes=5, cache_budget=8, backup="draft") as llm:
         child = tiny.child_of(llm)

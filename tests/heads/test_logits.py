@@ -12,13 +12,13 @@ import torch
 
 from saguaro import SamplingParams
 from saguaro.config import Settings
-from saguaro.drafters.assistant import AssistantDrafter
-from saguaro.drafters.block import BlockDrafter
-from saguaro.drafters.head import HeadDrafter
+from saguaro.drafters.heads.assistant import AssistantDrafter
+from saguaro.drafters.heads.block import BlockDrafter
+from saguaro.drafters.heads.stepping import HeadDrafter
 from saguaro.kv.hybrid import pool_of
-from saguaro.kv.pages import Seating
-from saguaro.launch.models import draft_model, open_draft, open_target, taps_of, target_model
-from saguaro.machine.placement import Place
+from saguaro.kv.pages import HybridConfig
+from saguaro.launch.models import aux_layers_of, draft_model, open_draft, open_target, target_model
+from saguaro.machine.placement import Placement
 from saguaro.runtime.heads import AssistantRunner, BlockRunner
 from saguaro.sampling.shared_noise import SharedNoise
 from tests import tiny
@@ -46,13 +46,13 @@ class Spy(SharedNoise):
     """Notes the logits of each guess. It then makes the guess right or wrong, so that every offset gets rejected."""
 
     def __init__(self, texts):
-        self.texts, self.seen, self.forest = texts, [], None
+        self.texts, self.seen, self.trees = texts, [], None
 
-    def guess(self, backend, logits, sites, candidates, proposing):
-        nodes = self.forest.nodes
+    def draft(self, backend, logits, sites, num_candidates, proposing):
+        nodes = self.trees.nodes
         for row, node in enumerate(sites.nodes.tolist()):
-            verified = self.forest.sequences[nodes.owner[node]].tokens
-            text, start = verified + self.forest.path(node), nodes.branch[node]
+            verified = self.trees.sequences[nodes.seq_index[node]].tokens
+            text, start = verified + self.trees.path(node), nodes.branch[node]
             late = len(verified) if nodes.weight[node] > 0 else None
             self.seen.append(Seen(text, len(verified) + int(nodes.depth[start]), late, np.array(logits[row].tolist())))
             for whole in self.texts:
@@ -60,33 +60,33 @@ class Spy(SharedNoise):
                     logits[row, whole[len(text)]] = 60
                     if len(text) % 15 in (0, 1, 3, 6, 10):
                         logits[row, (whole[len(text)] + 1) % 256] = 80
-        return super().guess(backend, logits, sites, candidates, proposing)
+        return super().draft(backend, logits, sites, num_candidates, proposing)
 
 
 def rig_of(oracle, spy=None, pages=200, backend="auto", device="cpu", **options):
     settings = Settings(oracle.model, oracle.draft, draft_quantization="none", backend=backend)
     checkpoint = open_draft(settings, oracle.draft)
-    target = replace(target_model(settings, open_target(settings), device, {}), taps=taps_of(checkpoint))
+    target = replace(target_model(settings, open_target(settings), device, {}), aux_layers=aux_layers_of(checkpoint))
     draft = draft_model(settings, checkpoint, device)
 
     def runner(model, pages, scratch_tokens, *more):
         shape = model.checkpoint.architecture
-        seating = Seating(shape.window, shape.is_recurrent, SEATS, 6, 64, scratch_tokens)
-        pool = pool_of(pages, PAGE, 50, seating if shape.window or shape.is_recurrent else None)
-        return model.runner(Place(device, 1), pool, *more)
+        hybrid = HybridConfig(shape.window, shape.is_recurrent, SEATS, 6, 64, scratch_tokens)
+        pool = pool_of(pages, PAGE, 50, hybrid if shape.window or shape.is_recurrent else None)
+        return model.runner(Placement(device, 1), pool, *more)
 
     def drafter(runner, coupling, vocab, rows):
         if isinstance(runner, AssistantRunner):
             made = AssistantDrafter(runner, coupling)
         else:
             made = (BlockDrafter if isinstance(runner, BlockRunner) else HeadDrafter)(runner, coupling, vocab, rows)
-        guess = made.guess
+        candidates_after = made.guess
 
-        def noting_the_forest(forest, nodes, proposing):
-            coupling.forest = forest
-            return guess(forest, nodes, proposing)
+        def noting_the_trees(trees, nodes, proposing):
+            coupling.trees = trees
+            return candidates_after(trees, nodes, proposing)
 
-        made.guess = noting_the_forest
+        made.candidates_after = noting_the_trees
         return made
 
     started = runner(target, pages, 0)
@@ -193,8 +193,8 @@ def test_a_hit_too_long_for_a_late_block_waits_for_a_whole_one(oracle_of):
 
 @pytest.mark.parametrize("kind", ["eagle3", "mtp", "dflash"])
 def test_a_new_speculator_is_told_the_states_that_it_missed(oracle_of, kind, monkeypatch):
-    monkeypatch.setattr("saguaro.engine.state_feed.MOST_BYTES", 4000)
-    monkeypatch.setattr("saguaro.speculation.remote.RemoteSpeculator._give_up", lambda self, reason: self.shutdown())
+    monkeypatch.setattr("saguaro.engine.state_feed.MAX_BYTES", 4000)
+    monkeypatch.setattr("saguaro.transport.remote.RemoteSpeculator._give_up", lambda self, reason: self.shutdown())
     spy = Spy([])
     rig = rig_of(oracle_of(kind), spy, in_turns=False)
     request = rig.add(PROMPTS[0], PARAMS)

@@ -5,22 +5,22 @@ from types import SimpleNamespace
 import pytest
 
 from saguaro.config import Settings
-from saguaro.engine.policy import Policy
-from saguaro.engine.record import Round, SequenceRound
+from saguaro.policy.forecast import Costs
+from saguaro.policy.policy import Policy
+from saguaro.policy.search import AUTOMATIC, search_space_of
+from saguaro.rounds import Round, SequenceRound
 from saguaro.speculation.messages import DraftParams
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs
-from saguaro.theory.search import AUTOMATIC, freedom_of
+from saguaro.theory.curves import Curve
 from tests.heads.test_logits import PROMPTS, spied
 
-FREE = freedom_of(Settings("any"), "ssd", reads_states=True)
+FREE = search_space_of(Settings("any"), "ssd", reads_states=True)
 
 
-def budgets(late_share, draft_s, freedom=FREE, rounds=200):
+def budgets(late_share, draft_s, search_space=FREE, rounds=200):
     """Those that the policy chooses, where late choices are right that much less often."""
     policy, found = Policy(Costs(Curve({1: 0.02, 64: 0.022}), Curve({1: draft_s, 64: draft_s}))), []
     for _ in range(rounds):
-        policy.decide([SimpleNamespace(shape=AUTOMATIC)], freedom)
+        policy.decide([SimpleNamespace(tree_config=AUTOMATIC)], search_space)
         found.append(policy.draft_params().budget)
         late = {"right_when_late": round(10 * late_share), "right_when_redone": 10} if found[-1] else {}
         policy.observe(Round(0, 0, 0, 0.02, 0.02, 0, [SequenceRound(0, 4, 2, None, False)], [], **late))
@@ -42,7 +42,7 @@ def test_drafting_ahead_is_tried_again_but_seldom():
 
 
 def test_a_given_budget_is_always_used():
-    assert set(budgets(0.3, 0.001, freedom_of(Settings("any", cache_budget=6), "ssd", reads_states=True))) == {6}
+    assert set(budgets(0.3, 0.001, search_space_of(Settings("any", cache_budget=6), "ssd", reads_states=True))) == {6}
 
 
 class Waiting(Policy):

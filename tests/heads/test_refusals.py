@@ -154,7 +154,7 @@ def test_a_head_that_reads_the_targets_cache_stays_on_its_device(oracle_of):
 def test_specforge_counts_layers_by_their_outputs(oracle_of, tmp_path, changes, layers, caplog):
     oracle = oracle_of("eagle3")
     head = open_model(str(changed(oracle, tmp_path, **changes)), target=lambda: open_model(oracle.model))
-    assert head.architecture.taps.layers == layers
+    assert head.architecture.aux_layers.layers == layers
     assert not caplog.messages
 
 

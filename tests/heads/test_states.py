@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from saguaro.kv.batch import Batch, Block, Span
-from saguaro.models.taps import Taps, from_halves, to_halves
+from saguaro.kv.batch import Batch, MaskedBlock, Span
+from saguaro.models.aux_states import AuxLayers, from_halves, to_halves
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
 from saguaro.ops.rules import Attending, KvShape
@@ -25,11 +25,11 @@ def test_taps_are_transformers_hidden_states_and_change_no_logit(case, backend, 
     every = model_of(case)(torch.tensor([TEXT]), use_cache=False, output_hidden_states=True).hidden_states
     expected = torch.cat([every[layer][0] for layer in layers], 1)
     span = Span(TEXT, 0, [0, 1], 2)
-    untapped = tiny.forward(tiny.runner_for(folder, backend()), [span])
+    without_states = tiny.forward(tiny.runner_for(folder, backend()), [span])
     for reads_cache, rows in ((False, range(30)), (True, range(28, 30))):
-        runner = tiny.runner_for(folder, backend(), taps=Taps(layers, reads_cache))
+        runner = tiny.runner_for(folder, backend(), aux_layers=AuxLayers(layers, reads_cache))
         torch.testing.assert_close(
-            tiny.forward(runner, [span]), untapped, rtol=0, atol=1e-4 * (backend is TorchBackend)
+            tiny.forward(runner, [span]), without_states, rtol=0, atol=1e-4 * (backend is TorchBackend)
         )
         found = torch.from_numpy(from_halves(runner.kept_states.read(rows)))
         torch.testing.assert_close(found, expected[rows], rtol=2**-8, atol=1e-3)
@@ -54,7 +54,7 @@ def test_a_block_that_lacks_slots_is_refused():
     run = backend.compile(lambda ops: ops.attention(ops.states(), ops.rotary(frequencies, 1), cache, rule), 48)
 
     def batch(rows):
-        block = Block([0] * rows, 2, [0], list(range(16, 16 + rows)), 0)
+        block = MaskedBlock([0] * rows, 2, [0], list(range(16, 16 + rows)), 0)
         return Batch.of_blocks([block], 16)._replace(states=np.ones((rows, 48), np.float32))
 
     assert run(batch(4)).logits.shape == (4, 16)

@@ -32,7 +32,7 @@ def test_nobody_waits_for_a_prefix_of_another_salt(target):
     with LLM(target) as llm:
         engine = tiny.engine_of(llm)
         for salt in "ab":
-            engine.add(llm._parts.intake.request(PROMPT, replace(PARAMS, cache_salt=salt)).sequences[0])
+            engine.add(llm._parts.input_processor.request(PROMPT, replace(PARAMS, cache_salt=salt)).sequences[0])
         engine.step()
         assert len(engine.scheduler.running) == 2
 

@@ -9,7 +9,7 @@ from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch.capacity import CPU_ROWS, Footprint, fit
 from saguaro.launch.models import open_target, target_model
-from saguaro.machine.placement import Place
+from saguaro.machine.placement import Placement
 
 GB = 10**9
 # 16-bit keys and values, and weights of about four bits.
@@ -42,7 +42,7 @@ def read(pool, tokens):
     assert table.reserve(len(tokens))
     while chunk := tokens[table.length : table.length + CPU_ROWS]:
         slots = [table.slot(position) for position in range(table.length, table.span(chunk, 0).settled)]
-        if pool.seating and pool.seating.window:
+        if pool.hybrid and pool.hybrid.window:
             pool.attach(slots)
         table.advance(slots, Changes())
         table.publish(tokens)
@@ -83,7 +83,7 @@ def test_mapped_weights_still_count_once_they_are_loaded(target, backend, is_map
     settings = Settings(target, backend=backend)
     model = target_model(settings, open_target(settings), "cpu", {})
     weight_bytes = model.footprint().weight_bytes
-    model.loaded(Place("cpu", 1))
+    model.loaded(Placement("cpu", 1))
     assert model.footprint().mapped_bytes == (weight_bytes if is_mapped else 0)
 
 

@@ -10,8 +10,8 @@ from saguaro.launch.plan import make_plan
 from saguaro.launch.resolve import resolve
 from saguaro.machine.hardware import Core, Hardware
 from saguaro.machine.placement import devices
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs
+from saguaro.policy.forecast import Costs
+from saguaro.theory.curves import Curve
 from tests import tiny
 
 GB = 10**9
@@ -53,7 +53,7 @@ def plan_for(settings, gpus=0, gpu_bytes=80 * GB, host_bytes=64 * GB, measure=No
 def test_a_named_mode_and_lookahead_need_no_timing(names, mode, gpus, speculator, draft_device):
     plan = plan_for(Settings(*names, mode=mode, lookahead=4), gpus)
     assert (plan.layout.mode, plan.speculator, plan.draft.place.device) == (mode, speculator, draft_device)
-    assert plan.shape.depth == (0 if mode == "ar" else 4)
+    assert plan.tree_config.depth == (0 if mode == "ar" else 4)
     assert not plan.may_pause
     assert not plan.draft.takes_shortcuts
 

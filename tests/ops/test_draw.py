@@ -90,10 +90,10 @@ def test_each_group_gets_its_best_positive_scores(backend, nodes, quotas):
 @given(paths=st.lists(st.lists(st.integers(-1, 13), min_size=4, max_size=4), min_size=3, max_size=3))
 def test_a_row_is_penalised_for_its_history_and_its_own_path(backend, paths):
     histories, amounts = [{1: 0, 4: 2, 12: 1}, {7: 3, -1: 0, -2: 0}], [(1.5, 0.25, 0.5), (0.5, -1, 0)]
-    owners, logits = [1, 0, 1], 3 * torch.randn(3, 13, generator=torch.Generator().manual_seed(0))
+    seq_indices, logits = [1, 0, 1], 3 * torch.randn(3, 13, generator=torch.Generator().manual_seed(0))
     expected = logits.clone()
-    for row, (owner, path) in enumerate(zip(owners, paths, strict=True)):
-        (repetition, frequency, presence), counts = amounts[owner], Counter(histories[owner])
+    for row, (seq_index, path) in enumerate(zip(seq_indices, paths, strict=True)):
+        (repetition, frequency, presence), counts = amounts[seq_index], Counter(histories[seq_index])
         counts.update(path)
         for token in counts.keys() & range(12):
             expected[row, token] *= 1 / repetition if expected[row, token] > 0 else repetition
@@ -101,6 +101,7 @@ def test_a_row_is_penalised_for_its_history_and_its_own_path(backend, paths):
     tokens, counts = np.array([list(one) for one in histories], np.int32), [list(one.values()) for one in histories]
     # The draft's rows are cut to the target's vocabulary, so they are strided.
     backend.penalize(
-        logits[:, :12], Penalties(np.array(owners), np.array(paths), tokens, np.float32(counts), np.float32(amounts))
+        logits[:, :12],
+        Penalties(np.array(seq_indices), np.array(paths), tokens, np.float32(counts), np.float32(amounts)),
     )
     torch.testing.assert_close(logits, expected)

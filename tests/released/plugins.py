@@ -41,7 +41,7 @@ class Counter(Drafter):
         assert tokens == self.lines[context][: branch.fork] + branch.tail
         assert branch.state.position == len(tokens) == branch.origin + len(branch.guesses)
         assert branch.state.after(1).position == len(tokens) + 1
-        assert branch.state.rules.temperature >= 0 <= branch.fan_out
+        assert branch.state.sampling_params.temperature >= 0 <= branch.fan_out
         assert not branch.ended
         # A branch comes back as the same object, one guess longer.
         earlier = self.grown[context].setdefault(branch, [])

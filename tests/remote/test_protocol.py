@@ -10,33 +10,33 @@ import pytest
 
 from saguaro import SamplingParams
 from saguaro.config import Settings
-from saguaro.engine.policy import Policy
 from saguaro.errors import SaguaroError, SpeculatorError
 from saguaro.launch.models import load_vocabulary
 from saguaro.launch.speculator_service import Service
+from saguaro.models.aux_states import HALF_BYTES
 from saguaro.models.sources import open_model
-from saguaro.models.taps import HALF_BYTES
+from saguaro.policy.policy import Policy
 from saguaro.sampling.rejection import Rejection
-from saguaro.sampling.state import Rules
+from saguaro.sampling.state import ResolvedSamplingParams
 from saguaro.speculation import protocol, worker
-from saguaro.speculation.channel import ChannelClosed, decode
 from saguaro.speculation.messages import (
-    Ask,
     Close,
     Closed,
     DraftParams,
+    DraftRequest,
     DraftStep,
     Failed,
     FromSpeculator,
     Open,
     Propose,
+    Proposed,
     Ready,
-    Reply,
     States,
     ToSpeculator,
 )
 from saguaro.text.vocabulary import Vocabulary
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
+from saguaro.transport.channel import ChannelClosed, decode
 from tests import tiny
 from tests.fuzzing import fuzz, fuzzer, with_bytes_changed
 from tests.heads.oracles import HEADS
@@ -113,7 +113,7 @@ class CheckedLink:
         self.speculator, self.rng, self.refusals = speculator, rng, refusals
         self.near = protocol.EngineEnd(Wire(FromSpeculator, back, there, rng, shares[0]), VOCAB, allows_trees)
         self.far = protocol.SpeculatorEnd(Wire(ToSpeculator, there, back, rng, shares[1]), VOCAB)
-        self.far.send(Ready([DraftStep("ahead", 4, 1.0, 1.001)], speculator.freedom))
+        self.far.send(Ready([DraftStep("ahead", 4, 1.0, 1.001)], speculator.search_space))
         self.is_serving = True
 
     def send(self, message):
@@ -152,7 +152,7 @@ def kind_of(refusal):
 @pytest.mark.fallback
 def test_fuzzed_conversations(monkeypatch):
     """A real engine talks to a real worker. Whichever of them is garbled, the engine finishes with the same tokens."""
-    monkeypatch.setattr("saguaro.speculation.remote.logger.disabled", True)
+    monkeypatch.setattr("saguaro.transport.remote.logger.disabled", True)
     expected = tiny.ids(Rig().generate(PROMPTS, PARAMS))
 
     def trial(rng):
@@ -210,15 +210,15 @@ def hello_of(model):
 
 def session(state_bytes):
     """Every round's outcome is a bonus token alone, which suits any proposal. A head is also given states."""
-    rules = Rules(1, 1.0, 4, 0.9, 0.01, 0.5, 0.5, 1.1, {2: 1.0}, (tiny.EOS,), 5)
+    sampling_params = ResolvedSamplingParams(1, 1.0, 4, 0.9, 0.01, 0.5, 0.5, 1.1, {2: 1.0}, (tiny.EOS,), 5)
     params = DraftParams({1: 0.01, 8: 0.02}, {1: 0.001, 8: 0.002}, {1: 0.001}, 0.001, 100.0)
     states = [States(0, 0, bytes(3 * state_bytes)), States(1, 0, bytes(2 * state_bytes))] if state_bytes else []
     return [
-        Open(0, [1, 2, 3], [], rules, Shape.tree(6, 3, fixed_depth=False, fixed_size=False)),
-        Open(1, [4], [64], Rules(grammar="start: /[a-z]+/"), Shape.chain(3)),
-        Propose(1, [Ask(0, [7], 6, 3), Ask(1, [65], 3, 3)], params, 2, states),
+        Open(0, [1, 2, 3], [], sampling_params, TreeConfig.tree(6, 3, fixed_depth=False, fixed_size=False)),
+        Open(1, [4], [64], ResolvedSamplingParams(grammar="start: /[a-z]+/"), TreeConfig.chain(3)),
+        Propose(1, [DraftRequest(0, [7], 6, 3), DraftRequest(1, [65], 3, 3)], params, 2, states),
         Close(1),
-        Propose(2, [Ask(0, [8], 6, 3)], params, 1, [States(0, 3, bytes(state_bytes))] if state_bytes else []),
+        Propose(2, [DraftRequest(0, [8], 6, 3)], params, 1, [States(0, 3, bytes(state_bytes))] if state_bytes else []),
         Close(0),
     ]
 
@@ -233,14 +233,14 @@ def services(target, draft, tmp_path_factory):
     head = kind(tmp_path_factory.mktemp("head"), **options)
     shape = open_model(str(head.draft), target=lambda: open_model(str(head.model))).architecture
     service = Service(Settings(str(head.draft), **limits), str(head.model))
-    return [*found, (service, hello_of(head.model), session(shape.tapped_width * HALF_BYTES))]
+    return [*found, (service, hello_of(head.model), session(shape.aux_width * HALF_BYTES))]
 
 
 def answers(service, hello, frames):
     script = Script(frames)
     with pytest.raises(ChannelClosed):
         service.draft_for(protocol.read_hello(hello), script)
-    return [message for message in script.said if isinstance(message, Reply)]
+    return [message for message in script.said if isinstance(message, Proposed)]
 
 
 @fuzzer

@@ -11,7 +11,7 @@ import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.speculation import network, protocol
-from saguaro.speculation.channel import ChannelClosed
+from saguaro.transport.channel import ChannelClosed
 from tests import tiny
 from tests.processes import SAGUARO, announced, running, two_hosts, wait_for
 from tests.remote import engine_host

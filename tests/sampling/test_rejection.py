@@ -64,12 +64,12 @@ def test_a_lookahead_and_a_budget_that_adapt_keep_the_distribution():
 @pytest.mark.slow
 def test_dropping_unsure_tokens_after_drawing_them_fails_that_test():
     class Timid(ModelDrafter):
-        def guess(self, forest, nodes, proposing):
-            guesses = super().guess(forest, nodes, proposing)
-            for row, q in enumerate(guesses.q):
-                if q and q.probabilities[q.tokens.index(guesses.tokens[row, 0])] <= 0.3:
-                    guesses.tokens[row], guesses.scores[row] = -1, -np.inf
-            return guesses
+        def candidates_after(self, trees, nodes, proposing):
+            candidates = super().candidates_after(trees, nodes, proposing)
+            for row, q in enumerate(candidates.q):
+                if q and q.probabilities[q.tokens.index(candidates.tokens[row, 0])] <= 0.3:
+                    candidates.tokens[row], candidates.scores[row] = -1, -np.inf
+            return candidates
 
     assert p_value(rig(drafter=Timid)) < 1e-6
 

@@ -89,7 +89,7 @@ def protocol(request, served):
 @pytest.fixture
 def prompts(served, monkeypatch):
     """The texts that the model is given, under a template with tools and reasoning."""
-    tokenizer, seen = served.parts.intake.tokenizer, []
+    tokenizer, seen = served.parts.input_processor.tokenizer, []
     monkeypatch.setattr(tokenizer.wrapped, "chat_template", templates.HERMES)
     add = served.parts.engine.add
     monkeypatch.setattr(served.parts.engine, "add", lambda one: (seen.append(tokenizer.decode(one.prompt)), add(one)))
@@ -99,7 +99,7 @@ def prompts(served, monkeypatch):
 @pytest.fixture
 def rendered(served, monkeypatch):
     """Gives the prompt that a request to a route that counts tokens comes to, however long it is."""
-    tokenizer, template, seen = served.parts.intake.tokenizer, served.parts.intake.template, []
+    tokenizer, template, seen = served.parts.input_processor.tokenizer, served.parts.input_processor.template, []
     monkeypatch.setattr(tokenizer.wrapped, "chat_template", templates.HERMES)
     render = template.render
     monkeypatch.setattr(template, "render", lambda *given: (seen.append(render(*given)), seen[-1])[1])

@@ -122,7 +122,7 @@ def test_token_ids_are_returned_where_vllm_has_them(served, sequences, path, str
 
 def test_the_prompts_text_and_tokens_named_by_their_ids(served, sequences):
     reply = post(served, CHAT, logprobs=True, return_prompt_text=True, return_tokens_as_token_ids=True).json()
-    assert reply["prompt_text"] == served.parts.intake.tokenizer.decode(sequences[0].prompt)
+    assert reply["prompt_text"] == served.parts.input_processor.tokenizer.decode(sequences[0].prompt)
     assert reply["choices"][0]["logprobs"]["content"][0]["token"] == f"token_id:{sequences[0].tokens[-1]}"
 
 

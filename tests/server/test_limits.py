@@ -93,8 +93,8 @@ def test_a_huge_text_is_refused_without_being_tokenized_whole(served, monkeypatc
 def test_large_bodies_take_turns_and_small_ones_pass(served, monkeypatch):
     monkeypatch.setattr(limits, "WORKING_BYTES", 1500)
     at_work, go_on = [], threading.Event()
-    intake = served.parts.intake
-    encode = intake.tokenizer.encode
+    input_processor = served.parts.input_processor
+    encode = input_processor.tokenizer.encode
 
     def slow_if_large(text, *arguments, **options):
         if len(text) > 900:
@@ -102,7 +102,7 @@ def test_large_bodies_take_turns_and_small_ones_pass(served, monkeypatch):
             go_on.wait(30)
         return encode(text, *arguments, **options)
 
-    monkeypatch.setattr(intake.tokenizer, "encode", slow_if_large)
+    monkeypatch.setattr(input_processor.tokenizer, "encode", slow_if_large)
     with ThreadPoolExecutor(3) as clients:
         large = [clients.submit(served.http.post, "/tokenize", json={"prompt": "7" * 1000}) for _ in range(3)]
         wait_for(lambda: at_work)
@@ -116,7 +116,7 @@ def test_large_bodies_take_turns_and_small_ones_pass(served, monkeypatch):
 def test_work_stops_when_its_client_leaves(served, monkeypatch):
     """Enough requests to take every thread, and each would go on for minutes."""
     at_work = set()
-    encode = served.parts.intake.tokenizer.encode
+    encode = served.parts.input_processor.tokenizer.encode
 
     def endless(text, *arguments, **options):
         at_work.add(threading.get_ident())
@@ -128,7 +128,7 @@ def test_work_stops_when_its_client_leaves(served, monkeypatch):
             at_work.remove(threading.get_ident())
         return encode(text, *arguments, **options)
 
-    monkeypatch.setattr(served.parts.intake.tokenizer, "encode", endless)
+    monkeypatch.setattr(served.parts.input_processor.tokenizer, "encode", endless)
     with ExitStack() as clients:
         for _ in range(limits.WORKERS + 4):
             clients.enter_context(raw_request(served, {"prompt": "costly"}))

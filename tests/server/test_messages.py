@@ -153,7 +153,7 @@ def test_an_edit_of_the_history_is_refused_once_it_is_due(served):
 
 def test_a_budget_for_thinking_chooses_the_effort(served, rendered, monkeypatch):
     template = "{{ reasoning_effort }}:{% for m in messages %}{{ m.content }}{% endfor %}"
-    monkeypatch.setattr(served.parts.intake.tokenizer.wrapped, "chat_template", template)
+    monkeypatch.setattr(served.parts.input_processor.tokenizer.wrapped, "chat_template", template)
     for budget, effort in ((1024, "low"), (8000, "medium"), (31999, "high")):
         prompt = rendered(COUNT, messages=[HELLO], thinking={"type": "enabled", "budget_tokens": budget})
         assert prompt.startswith(f"{effort}:")
@@ -192,7 +192,7 @@ def test_an_overflow_gives_the_true_count_or_none(served, client, monkeypatch):
     counted = client.messages.count_tokens(**request).input_tokens
     with pytest.raises(anthropic.BadRequestError, match=f"prompt is too long: {counted} tokens > 1023 maximum"):
         client.messages.create(**request, max_tokens=1)
-    monkeypatch.setattr(tokenizer, "_MOST_COUNTED_TOKENS", 2000)
+    monkeypatch.setattr(tokenizer, "_MAX_COUNTED_TOKENS", 2000)
     for messages in ([user(text("7" * 500_000))], [HELLO] * 2000):
         with pytest.raises(anthropic.BadRequestError, match="prompt is too long: more than 1023 tokens"):
             client.messages.create(model="tiny", messages=messages, max_tokens=1)

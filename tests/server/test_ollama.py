@@ -53,7 +53,7 @@ def test_the_context_of_a_reply_carries_the_conversation_on(theirs, says, prompt
 def test_a_system_prompt_is_never_dropped(served, theirs, prompts, monkeypatch):
     with pytest.raises(ollama.ResponseError, match="raw prompt cannot have system"):
         theirs.generate("tiny", "Hello", system="Be brief.", raw=True)
-    monkeypatch.setattr(served.parts.intake.tokenizer.wrapped, "chat_template", None)
+    monkeypatch.setattr(served.parts.input_processor.tokenizer.wrapped, "chat_template", None)
     theirs.generate("tiny", "Hello", system="Be brief.", options=GREEDY)
     assert prompts[0].endswith("Be brief.\n\nHello")
 

@@ -271,7 +271,7 @@ def test_the_template_sees_a_tools_keys_in_the_clients_order(served):
     function = {"name": "f", "description": "d", "parameters": {"type": "object"}}
     tools = [{"type": "function", "function": function}]
     tokens = served.http.post("/tokenize", json={"messages": HELLO, "tools": tools}).json()["tokens"]
-    assert json.dumps(function) in served.parts.intake.tokenizer.decode(tokens)
+    assert json.dumps(function) in served.parts.input_processor.tokenizer.decode(tokens)
 
 
 def test_arguments_stream_as_they_come_and_a_cut_call_is_not_finished(client, says):

@@ -36,7 +36,7 @@ env_key = "SAGUARO_API_KEY"
 
 def script(parts, sequences):
     """The model calls a tool that it is offered, and repeats the result once the prompt has it."""
-    tokenizer, replies, add = parts.intake.tokenizer, {}, parts.engine.add
+    tokenizer, replies, add = parts.input_processor.tokenizer, {}, parts.engine.add
 
     def scripted_add(sequence):
         prompt = tokenizer.decode(sequence.prompt)

@@ -11,13 +11,13 @@ from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import longest_match
 from saguaro.kv.pages import PagePool
-from saguaro.launch.drafting import CANDIDATES, ahead_of
+from saguaro.launch.drafting import NUM_CANDIDATES, ahead_of
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.state import Rules
+from saguaro.sampling.state import ResolvedSamplingParams
 from saguaro.speculation.inline import InlineSpeculator
-from saguaro.speculation.messages import Ask, DraftParams, Open
+from saguaro.speculation.messages import DraftParams, DraftRequest, Open
 from saguaro.speculation.proposer import Proposer
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
 from tests.rig import TableRunner, logits_after
 
 VOCAB, K, B = 8, 3, 4
@@ -34,13 +34,13 @@ def fresh_draft(history):
     return tokens[-K:]
 
 
-def ask(sequence, verified, nodes=K):
-    return Ask(sequence, verified, nodes, K)
+def request(sequence, verified, nodes=K):
+    return DraftRequest(sequence, verified, nodes, K)
 
 
-def speculator(runner, backup="draft", most_rows=99, **options):
+def speculator(runner, backup="draft", max_rows=99, **options):
     settings = Settings("t", **{"fan_out": "uniform", "cache_budget": B, "backup": backup} | options)
-    return ahead_of(ModelDrafter(runner, SharedNoise(), VOCAB, most_rows), settings, VOCAB, most_rows)
+    return ahead_of(ModelDrafter(runner, SharedNoise(), VOCAB, max_rows), settings, VOCAB, max_rows)
 
 
 def start(backup="draft", sequences=1, **options):
@@ -48,9 +48,11 @@ def start(backup="draft", sequences=1, **options):
     runner = TableRunner(PagePool(99, 4), VOCAB)
     ahead = speculator(runner, backup, **options)
     for sequence in range(sequences):
-        ahead.open(Open(sequence, [1, 2], [], Rules(), Shape.chain(K)))
+        ahead.open(Open(sequence, [1, 2], [], ResolvedSamplingParams(), TreeConfig.chain(K)))
     ahead.plan()
-    sent = ahead.propose([ask(sequence, ranked([1, 2])[:1]) for sequence in range(sequences)], DraftParams())[0].tokens
+    sent = ahead.propose([request(sequence, ranked([1, 2])[:1]) for sequence in range(sequences)], DraftParams())[
+        0
+    ].tokens
     ahead.plan()
     runner.passes.clear()
     return ahead, runner, [1, 2, ranked([1, 2])[0]], sent
@@ -63,7 +65,7 @@ def test_a_hit_finishes_only_its_own_branch_and_keeps_its_kv(steps, accepted):
     for _ in range(steps):
         ahead.work()
     verified = [*sent[:accepted], ranked(history + sent[:accepted])[accepted < K]]
-    [proposal] = ahead.propose([ask(0, verified)], DraftParams())
+    [proposal] = ahead.propose([request(0, verified)], DraftParams())
     ahead.plan()
     assert (proposal.hit, proposal.tokens) == (True, fresh_draft(history + verified))
     assert runner.passes == [B] * steps + [1] * (K - steps) + [1]
@@ -74,14 +76,14 @@ def test_a_miss_drops_everything_and_drafts_afresh(accepted):
     ahead, runner, history, sent = start()
     ahead.work()
     verified = [*sent[:accepted], ranked(history + sent[:accepted])[-1]]
-    [proposal] = ahead.propose([ask(0, verified)], DraftParams())
+    [proposal] = ahead.propose([request(0, verified)], DraftParams())
     assert (proposal.hit, proposal.tokens) == (False, fresh_draft(history + verified))
     assert runner.passes == [B] + [1] * K
 
 
 def test_without_interruption_every_branch_is_finished():
     ahead, runner, history, _ = start(interrupt_drafting=False)
-    ahead.propose([ask(0, [ranked(history)[1]])], DraftParams())
+    ahead.propose([request(0, [ranked(history)[1]])], DraftParams())
     assert runner.passes == [B] * K
 
 
@@ -91,40 +93,40 @@ def test_a_miss_stalls_nobody_under_a_fast_backup(backup, length):
     while ahead.work():
         pass
     runner.passes.clear()
-    hit, miss = ahead.propose([ask(0, [ranked(history)[1]]), ask(1, [ranked(history)[-1]])], DraftParams())
+    hit, miss = ahead.propose([request(0, [ranked(history)[1]]), request(1, [ranked(history)[-1]])], DraftParams())
     assert (len(hit.tokens), len(miss.tokens), miss.from_backup, runner.passes) == (K, length, True, [])
 
 
 @pytest.mark.parametrize("backup", ["draft", "ngram"])
 def test_the_policy_chooses_the_backup(backup):
     ahead, runner, history, _ = start("auto")
-    [proposal] = ahead.propose([ask(0, [ranked(history)[-1]])], DraftParams(backup=backup))
+    [proposal] = ahead.propose([request(0, [ranked(history)[-1]])], DraftParams(backup=backup))
     assert (proposal.from_backup, runner.passes) == ((True, []) if backup == "ngram" else (False, [1] * K))
 
 
 def test_no_draft_pass_exceeds_the_limit_on_rows():
-    ahead, runner, history, _ = start(sequences=5, most_rows=3)
-    ahead.open(Open(9, [1] * 30, [], Rules(), Shape.chain(K)))
+    ahead, runner, history, _ = start(sequences=5, max_rows=3)
+    ahead.open(Open(9, [1] * 30, [], ResolvedSamplingParams(), TreeConfig.chain(K)))
     while ahead.work():
         pass
-    [proposal] = ahead.propose([ask(4, [ranked(history)[1]])], DraftParams())
+    [proposal] = ahead.propose([request(4, [ranked(history)[1]])], DraftParams())
     assert (max(runner.passes), proposal.tokens) == (3, fresh_draft([*history, ranked(history)[1]]))
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_tree_that_was_drafted_ahead_is_the_one_drafted_in_turns(seed):
-    rng, opening, hits = random.Random(seed), Open(0, [1, seed], [], Rules(), Shape.tree(7, K)), 0
+    rng, opening, hits = random.Random(seed), Open(0, [1, seed], [], ResolvedSamplingParams(), TreeConfig.tree(7, K)), 0
     ahead = speculator(TableRunner(PagePool(999, 4), VOCAB), fan_out="probability", cache_budget=12)
     drafter = ModelDrafter(TableRunner(PagePool(999, 4), VOCAB), SharedNoise(), VOCAB, 99)
-    inline, verified = InlineSpeculator(Proposer(drafter, CANDIDATES), 99), [0]
+    inline, verified = InlineSpeculator(Proposer(drafter, NUM_CANDIDATES), 99), [0]
     for one in (ahead, inline):
         one.open(opening)
         # What each has learnt would otherwise differ.
-        one._proposer.grower.calibration.learn = lambda *seen: None
+        one._proposer.builder.calibration.learn = lambda *seen: None
     for _ in range(12):
         for _ in range(rng.randrange(6)):
             ahead.work()
-        [ours], [theirs] = (one.propose([ask(0, verified, 7)], DraftParams()) for one in (ahead, inline))
+        [ours], [theirs] = (one.propose([request(0, verified, 7)], DraftParams()) for one in (ahead, inline))
         assert (len(ours.tokens), ours.tokens, ours.parents) == (7, theirs.tokens, theirs.parents)
         chosen = [rng.randrange(VOCAB) for _ in range(8)]
         verified, hits = [chosen[place + 1] for place in (-1, *ours.accepted_path(chosen))], hits + bool(ours.hit)
@@ -133,20 +135,26 @@ def test_a_tree_that_was_drafted_ahead_is_the_one_drafted_in_turns(seed):
 
 def test_the_cache_holds_the_likeliest_outcomes_of_a_tree():
     ahead = speculator(TableRunner(PagePool(999, 4), VOCAB), fan_out="probability", cache_budget=10)
-    ahead.open(Open(0, [1, 2], [], Rules(), Shape.tree(7, K)))
-    ahead.propose([ask(0, [3], 7)], DraftParams())
+    ahead.open(Open(0, [1, 2], [], ResolvedSamplingParams(), TreeConfig.tree(7, K)))
+    ahead.propose([request(0, [3], 7)], DraftParams())
     ahead.plan()
-    forest = ahead._proposer.forest
-    nodes, proposed = forest.nodes, forest.proposed()
+    trees = ahead._proposer.trees
+    nodes, proposed = trees.nodes, trees.proposed()
     sent = {(nodes.parent[node], nodes.token[node]) for node in proposed[1:]}
-    chances = {
-        (node, token): nodes.chance[node] * odds
+    path_probs = {
+        (node, token): nodes.path_prob[node] * token_probs
         for node in proposed
-        for token, odds in zip(forest.guesses.tokens[nodes.guess[node]], forest.odds[nodes.guess[node]], strict=True)
+        for token, token_probs in zip(
+            trees.candidates.tokens[nodes.candidate_row[node]],
+            trees.token_probs[nodes.candidate_row[node]],
+            strict=True,
+        )
         if (node, token) not in sent
     }
     cached = np.flatnonzero(nodes.weight)
-    assert {*zip(nodes.parent[cached], nodes.token[cached], strict=True)} == {*sorted(chances, key=chances.get)[-10:]}
+    assert {*zip(nodes.parent[cached], nodes.token[cached], strict=True)} == {
+        *sorted(path_probs, key=path_probs.get)[-10:]
+    }
 
 
 @given(st.text("abc", min_size=1, max_size=25))
@@ -161,7 +169,7 @@ def test_ngram_finds_the_longest_then_latest_match(text):
 def test_the_drafts_cache_does_not_drift_through_rejections_or_into_shared_pages(seed):
     rng, runner = random.Random(seed), TableRunner(PagePool(999, 4, idle_limit=999), VOCAB)
     ahead = speculator(runner)
-    ahead.open(Open(0, history := [1, 2], [], Rules(), Shape.chain(K)))
+    ahead.open(Open(0, history := [1, 2], [], ResolvedSamplingParams(), TreeConfig.chain(K)))
     sent = []
     for _ in range(7):
         for _ in range(rng.randrange(4)):
@@ -169,9 +177,9 @@ def test_the_drafts_cache_does_not_drift_through_rejections_or_into_shared_pages
         accepted = rng.randint(0, len(sent))
         verified = [*sent[:accepted], rng.choice([t for t in range(VOCAB) if [t] != sent[accepted : accepted + 1]])]
         # Another sequence starts with what was proposed, and must not find the pages that are about to change.
-        ahead.open(Open(1, other := history + sent + [0], [], Rules(), Shape.chain(K)))
-        sent = ahead.propose([ask(0, verified)], DraftParams())[0].tokens
+        ahead.open(Open(1, other := history + sent + [0], [], ResolvedSamplingParams(), TreeConfig.chain(K)))
+        sent = ahead.propose([request(0, verified)], DraftParams())[0].tokens
         history = history + verified
         assert sent == fresh_draft(history)
-        assert ahead.propose([ask(1, [3])], DraftParams())[0].tokens == fresh_draft([*other, 3])
+        assert ahead.propose([request(1, [3])], DraftParams())[0].tokens == fresh_draft([*other, 3])
         ahead.close(1)

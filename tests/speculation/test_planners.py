@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from saguaro.sampling.coupling import Guess, Guesses
+from saguaro.sampling.coupling import Candidates, Guess
 from saguaro.speculation.calibration import Calibration
+from saguaro.speculation.planners.chain import Outcome, Speculation
 from saguaro.speculation.planners.geometric import GeometricPlanner
-from saguaro.speculation.planners.plugin import Outcome, Speculation
 from saguaro.speculation.planners.uniform import UniformPlanner
 
 
@@ -46,8 +46,8 @@ def test_geometric_rates_are_learned_apart_for_primary_and_backup_rounds():
 def test_calibration_corrects_an_overconfident_draft(tokens):
     model, rng, no = Calibration(), random.Random(0), np.array([False])
     scores = np.where(np.array([tokens]) < 0, -np.inf, np.float32([4, 0, -2]))
-    guesses = Guesses(np.array([tokens]), scores, np.array([None]))
-    assert model.odds(guesses, no, False)[0, 0] > 0.9
+    guesses = Candidates(np.array([tokens]), scores, np.array([None]))
+    assert model.token_probs(guesses, no, False)[0, 0] > 0.9
     for _ in range(1000):
         model.learn(guesses, no, no, np.array([0 if rng.random() < 0.4 else 7]))
-    assert model.odds(guesses, no, False)[0, 0] == pytest.approx(0.4, abs=0.08)
+    assert model.token_probs(guesses, no, False)[0, 0] == pytest.approx(0.4, abs=0.08)

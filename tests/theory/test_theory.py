@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from saguaro.theory.estimates import Curve
+from saguaro.policy.forecast import Costs, Rates, SpeculationConfig, round_kinds, tokens_per_second
+from saguaro.policy.search import AUTOMATIC, SearchSpace, best_config
+from saguaro.theory.curves import Curve
 from saguaro.theory.fallback import critical_batch_size
 from saguaro.theory.fan_out import geometric_fan_out, geometric_shares, length_probabilities
-from saguaro.theory.forecast import Costs, Rates, Recipe, round_kinds, tokens_per_second
-from saguaro.theory.search import AUTOMATIC, Freedom, best_recipe
-from saguaro.theory.simulation import RoundKind, Simulation
 from saguaro.theory.speedup import long_run_hit_rate, sd_speedup, ssd_speedup, tokens_per_round
-from saguaro.theory.trees import Shape, tree_tokens
+from saguaro.theory.trees import TreeConfig, tree_tokens
+from tests.theory.simulation import RoundKind, Simulation
 
 GPU = Costs(Curve({1: 1.0}), Curve({1: 0.15}))
 CPU = Costs(Curve({1: 0.13, 4: 0.17, 8: 0.29}), Curve({1: 0.006, 8: 0.016}), Curve({1: 0.001}))
@@ -21,7 +21,7 @@ RATES = Rates(0.75, 0.88, 5, 18)
 
 
 def chain(batch, lookahead, budget, backup, interruptible=True):
-    return Recipe("ssd", batch, lookahead, lookahead, 1, budget, 1, backup, lookahead, interruptible)
+    return SpeculationConfig("ssd", batch, lookahead, lookahead, 1, budget, 1, backup, lookahead, interruptible)
 
 
 def tokens(kind):
@@ -61,16 +61,16 @@ def test_theorem_7_agrees_with_the_simulation(backup, batch):
 @pytest.mark.parametrize(("batch", "backup"), list(itertools.product([1, 4], ["draft", "ngram", "none"])))
 @pytest.mark.parametrize("interruptible", [True, False])
 def test_the_forecast_agrees_with_the_simulation(costs, batch, backup, interruptible):
-    recipe = chain(batch, 4, 16, backup, interruptible)
+    config = chain(batch, 4, 16, backup, interruptible)
     rates = (RATES.acceptance, RATES.acceptance if backup == "draft" else RATES.ngram_acceptance)
-    kinds = [RoundKind(int(k.nodes), a, k.hit_rate) for k, a in zip(round_kinds(recipe, RATES), rates, strict=True)]
-    simulated = Simulation(recipe, costs, *kinds).tokens_per_second(20_000 // batch)
-    assert simulated == pytest.approx(tokens_per_second(recipe, costs, RATES), rel=0.03)
+    kinds = [RoundKind(int(k.nodes), a, k.hit_rate) for k, a in zip(round_kinds(config, RATES), rates, strict=True)]
+    simulated = Simulation(config, costs, *kinds).tokens_per_second(20_000 // batch)
+    assert simulated == pytest.approx(tokens_per_second(config, costs, RATES), rel=0.03)
 
 
 def test_the_forecast_reduces_to_the_papers_formulas():
     each = tokens_per_round(0.75, 5)
-    assert tokens_per_second(Recipe("sd", 1, 5, 5), GPU, RATES) == pytest.approx(sd_speedup(each, 0.75))
+    assert tokens_per_second(SpeculationConfig("sd", 1, 5, 5), GPU, RATES) == pytest.approx(sd_speedup(each, 0.75))
     ours = tokens_per_second(chain(3, 5, 18, "draft"), GPU, RATES)
     assert ours == pytest.approx(3 * ssd_speedup(0.88, each, each, 0.75, 0.75, batch=3))
 
@@ -82,7 +82,7 @@ def test_a_trees_tokens_follow_those_of_the_real_pair(nodes, depth, measured):
 
 def test_dear_rows_get_a_chain_and_cheap_ones_a_tree():
     def best(row_s):
-        return best_recipe(Freedom("sd"), AUTOMATIC, 1, Costs(Curve({1: 1, 2: 1 + row_s}), Curve({1: 0.05})), RATES)
+        return best_config(SearchSpace("sd"), AUTOMATIC, 1, Costs(Curve({1: 1, 2: 1 + row_s}), Curve({1: 0.05})), RATES)
 
     assert best(0.3).tree_nodes == best(0.3).lookahead
     assert best(0.002).tree_nodes > 5 * best(0.002).lookahead
@@ -91,7 +91,7 @@ def test_dear_rows_get_a_chain_and_cheap_ones_a_tree():
 @pytest.mark.parametrize(("verify_s", "backup"), [(0.018, "ngram"), (1.0, "draft")])
 def test_a_large_batch_waits_for_the_draft_only_if_that_is_quick(verify_s, backup):
     costs = Costs(Curve({1: verify_s}), Curve({1: 0.0027}))
-    assert best_recipe(Freedom("ssd", budget=18), Shape.chain(5), 16, costs, RATES).backup == backup
+    assert best_config(SearchSpace("ssd", budget=18), TreeConfig.chain(5), 16, costs, RATES).backup == backup
 
 
 @pytest.mark.parametrize(("step", "backup_hits"), [(0.15, 0.85), (0.05, 0.8), (0.08, 0.35)])

@@ -6,24 +6,24 @@ from dataclasses import dataclass
 import pytest
 
 from saguaro import LLM, SamplingParams
-from saguaro.drafters.adapter import PluginDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.shortcut import ShortcutDrafter
-from saguaro.engine.policy import Policy
-from saguaro.engine.record import Round, SequenceRound
 from saguaro.extend import Drafter, Guess
+from saguaro.extend.adapter import PluginDrafter
 from saguaro.kv.pages import PagePool
 from saguaro.machine.hardware import Hardware
+from saguaro.policy.forecast import Costs
+from saguaro.policy.policy import Policy
+from saguaro.policy.search import AUTOMATIC, SearchSpace
+from saguaro.rounds import Round, SequenceRound
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.sampling.state import Rules
+from saguaro.sampling.state import ResolvedSamplingParams
 from saguaro.speculation.inline import InlineSpeculator
-from saguaro.speculation.messages import Ask, DraftParams, DraftStep, Open
+from saguaro.speculation.messages import DraftParams, DraftRequest, DraftStep, Open
 from saguaro.speculation.proposer import Proposer
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs
-from saguaro.theory.search import AUTOMATIC, Freedom
-from saguaro.theory.trees import Shape
+from saguaro.theory.curves import Curve
+from saguaro.theory.trees import TreeConfig
 from tests import tiny
 from tests.rig import Rig, TableRunner, logits_after
 
@@ -38,20 +38,22 @@ class Scripted(Drafter):
         self.gaps, self.q = gaps, q
 
     def guess(self, branches):
-        return [Guess(1, [1, 2], [self.gaps[len(branch.guesses)], 0], self.q) for branch in branches]
+        return [Guess(1, [1, 2], [self.gaps[len(branch.candidates)], 0], self.q) for branch in branches]
 
 
-def proposal(drafter, shape, prices, step_price=0.0):
+def proposal(drafter, tree_config, prices, step_price=0.0):
     """The first, where each further row has the next price, and the last holds from there on."""
     speculator = InlineSpeculator(Proposer(drafter, 8), 99)
-    speculator.open(Open(0, [1], [], Rules(), shape))
+    speculator.open(Open(0, [1], [], ResolvedSamplingParams(), tree_config))
     verify_s = {1 + rows: 1 + sum((prices + prices[-1:] * 99)[:rows]) for rows in range(99)}
     params = DraftParams(verify_s, {1: step_price}, tokens_per_s=1.0)
-    return speculator.propose([Ask(0, [1], shape.nodes, shape.depth)], params, 1)[0]
+    return speculator.propose([DraftRequest(0, [1], tree_config.nodes, tree_config.depth)], params, 1)[0]
 
 
 def length(gaps, prices, q=None, fixed=False, step_price=0.0):
-    return len(proposal(PluginDrafter(Scripted(gaps, q), 9), Shape.chain(len(gaps), fixed), prices, step_price).tokens)
+    return len(
+        proposal(PluginDrafter(Scripted(gaps, q), 9), TreeConfig.chain(len(gaps), fixed), prices, step_price).tokens
+    )
 
 
 def test_lookahead_follows_confidence_and_the_prices_of_rows_and_steps():
@@ -81,15 +83,15 @@ def test_a_free_shape_is_a_chain_where_rows_are_dear_and_a_tree_where_they_are_c
 @dataclass(eq=False)
 class Running:
     number: int
-    shape: Shape
+    tree_config: TreeConfig
 
 
 def simulate(policy, batch, rounds, accepted):
     """Drafts two tokens wherever it may, at 10 ms a round. Returns the speed as a share of plain decoding's."""
-    running = [Running(number, Shape.chain(2)) for number in range(batch)]
+    running = [Running(number, TreeConfig.chain(2)) for number in range(batch)]
     tokens = seconds = 0
     for _ in range(rounds):
-        policy.decide(running, Freedom("sd"))
+        policy.decide(running, SearchSpace("sd"))
         drafting = policy.speculating(running)
         each = [SequenceRound(s.number, 2 * (s in drafting), accepted * (s in drafting), None, False) for s in running]
         proposed = 0.01 * bool(drafting)
@@ -140,9 +142,9 @@ def test_the_probes_curve_follows_the_machine():
 
 def run_ahead(policy, rounds, verify_s, step_s, batch=1, stall_s=0.0):
     """Rounds of ssd at a lookahead of 3, whose steps all finish, however late. Returns each round's params."""
-    running, history = [Running(number, Shape.chain(3)) for number in range(batch)], []
+    running, history = [Running(number, TreeConfig.chain(3)) for number in range(batch)], []
     for index in range(rounds):
-        policy.decide(running, Freedom("ssd"))
+        policy.decide(running, SearchSpace("ssd"))
         history.append(params := policy.draft_params())
         rows = batch * params.budget
         steps = [DraftStep("plan", batch, -9, step_s(batch) - 9), *[DraftStep("ahead", rows, -9, step_s(rows) - 9)] * 3]
@@ -185,10 +187,10 @@ def test_the_target_has_the_drafts_cores_for_prompts_and_while_nothing_is_drafte
 def test_the_model_rests_while_the_text_repeats():
     runner = TableRunner(PagePool(99, 4), 8)
     speculator = InlineSpeculator(Proposer(ShortcutDrafter(runner, SharedNoise(), 8, 99), 8), 99)
-    speculator.open(Open(0, [1, 2, 3] * 3, [], Rules(), Shape.chain(4)))
-    assert speculator.propose([Ask(0, [1], 4, 4)], DraftParams())[0].tokens == [2, 3, 1, 2]
+    speculator.open(Open(0, [1, 2, 3] * 3, [], ResolvedSamplingParams(), TreeConfig.chain(4)))
+    assert speculator.propose([DraftRequest(0, [1], 4, 4)], DraftParams())[0].tokens == [2, 3, 1, 2]
     assert runner.passes == []
-    [token] = speculator.propose([Ask(0, [2, 3, 7], 1, 1)], DraftParams())[0].tokens
+    [token] = speculator.propose([DraftRequest(0, [2, 3, 7], 1, 1)], DraftParams())[0].tokens
     assert (token, runner.passes) == (logits_after(bytes([1, 2, 3] * 4 + [7]), 8).argmax(), [13])
 
 
@@ -197,10 +199,10 @@ def test_the_model_skims_a_long_prompt(length, skipped):
     runner = TableRunner(PagePool(999, 4), 200)
     speculator = InlineSpeculator(Proposer(ShortcutDrafter(runner, SharedNoise(), 200, 99), 200), 9999)
     prompt = random.Random(length).choices(range(200), k=length)
-    speculator.open(Open(0, prompt, [], Rules(), Shape.chain(1)))
+    speculator.open(Open(0, prompt, [], ResolvedSamplingParams(), TreeConfig.chain(1)))
     text = prompt[:128] + prompt[128 + skipped :]
     for verified in (7, 9):
         text.append(verified)
-        [token] = speculator.propose([Ask(0, [verified], 1, 1)], DraftParams())[0].tokens
+        [token] = speculator.propose([DraftRequest(0, [verified], 1, 1)], DraftParams())[0].tokens
         assert token == logits_after(bytes(text), 200).argmax()
     assert sum(runner.passes) == len(text)

@@ -13,8 +13,8 @@ from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Footprint, fit
 from saguaro.machine.hardware import Core, Hardware, available_memory_bytes
 from saguaro.machine.placement import ON_CPU, devices
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs
+from saguaro.policy.forecast import Costs
+from saguaro.theory.curves import Curve
 from saguaro.tuning import probe
 from saguaro.tuning.choice import candidates, choose
 from tests.rig import TableRunner

@@ -12,7 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 # All that the stages read. Files that git ignores are left out.
 _SOURCES = ("src", "csrc", "benchmarks", "tests", "conftest.py", "pyproject.toml", "LICENSE")
@@ -74,9 +74,9 @@ def main() -> None:
         wheels = download_wheels(options.python, options.machine, Path(folder))
         write_bundle(options.out, wheels, options.python, options.machine)
     size = options.out.stat().st_size
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         options.out.unlink()
-        raise SystemExit(f"the bundle would take {size / 2**20:.1f} MiB, and may take {MOST_BYTES >> 20}")
+        raise SystemExit(f"the bundle would take {size / 2**20:.1f} MiB, and may take {MAX_BYTES >> 20}")
     print(f"{options.out}: {size / 2**20:.1f} MiB, for Python {options.python} on {options.machine}")
 
 

@@ -8,12 +8,12 @@ from benchmarks.gpu.engines import MODES, settings_for, time_decoding
 from benchmarks.gpu.results import Results, skipped
 from benchmarks.gpu.sizes import Size
 from saguaro.config import Settings
-from saguaro.launch.models import Shelf
+from saguaro.launch.models import ModelCache
 from saguaro.machine.hardware import Hardware
 
 _CORE_COUNTS = (16, 8, 4, 2)
 # Reading a prompt takes seconds on two cores, and is not what is timed.
-_MOST_CONTEXT = 16
+_MAX_CONTEXT = 16
 
 
 def core_counts(usable: int) -> list[int]:
@@ -25,15 +25,15 @@ def run(size: Size, root: Path, results: Results) -> None:
     counts = core_counts(Hardware.detect().usable)
     if not counts:
         results.write(**skipped("this host has one core"))
-    on_cpu = replace(size, device="cpu", context=min(size.context, _MOST_CONTEXT), tokens=size.cpu_tokens)
+    on_cpu = replace(size, device="cpu", context=min(size.context, _MAX_CONTEXT), tokens=size.cpu_tokens)
     # The kernels, the draft's precision and the budget are those that a user gets.
     settings = replace(
         settings_for(size.cpu_pair, on_cpu, root), backend="auto", draft_quantization=None, cache_budget=None
     )
-    shelf: Shelf = {}
+    model_cache: ModelCache = {}
     for cores in counts:
         for mode in MODES:
-            rows = partial(time_decoding, _on_cores(settings, mode, cores), on_cpu, shelf)
+            rows = partial(time_decoding, _on_cores(settings, mode, cores), on_cpu, model_cache)
             results.record(rows, model=size.cpu_pair[0], mode=mode, cores=cores)
 
 

@@ -17,7 +17,7 @@ _FILES = ("tests/cuda/test_kernels.py", "benchmarks/gpu/checks.py")
 # These say nothing about the device: one runs this benchmark, and the other compiles for GPUs that are absent.
 _LEFT_OUT = ("test_benchmark.py", "test_compiling.py")
 # Most of the time on a GPU goes to compiling kernels, which processes can share out. Each takes GPU memory.
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 _REASON_LENGTH = 500
 
 
@@ -53,7 +53,7 @@ def run(size: Size, root: Path, results: Results) -> None:
         arguments += ["-k", " or ".join(Path(name).name for name in _FILES)]
     else:
         cores = Hardware.detect().usable
-        workers = min(cores, _MOST_WORKERS)
+        workers = min(cores, _MAX_WORKERS)
         arguments += ["--numprocesses", str(workers), "--dist", "worksteal"]
         os.environ["OMP_NUM_THREADS"] = str(cores // workers)
     os.environ["SAGUARO_TEST_DEVICE"] = size.device

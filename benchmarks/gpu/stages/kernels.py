@@ -15,13 +15,13 @@ from benchmarks.gpu.timing import copy_bytes_per_s, seconds
 from saguaro.kv.batch import Span
 from saguaro.launch.capacity import free_bytes, make_pool
 from saguaro.launch.models import Model, open_target, target_model
-from saguaro.machine.placement import Place
+from saguaro.machine.placement import Placement
 from saguaro.ops.reference import TorchBackend
 from saguaro.runtime.runner import Runner
 
 ROW_COUNTS = (1, 8, 16)
 # Rounding grows through dozens of random layers, so this only tells logits that are near from those that are wrong.
-_MOST_LOGIT_ERROR = 0.5
+_MAX_LOGIT_ERROR = 0.5
 
 
 def run(size: Size, root: Path, results: Results) -> None:
@@ -55,7 +55,7 @@ def time_passes(name: str, size: Size, root: Path, bandwidth: float) -> Iterator
     if model.footprint().weight_bytes > free_bytes(size.device, settings):
         yield skipped("its weights do not fit the device's free memory")
         return
-    place = Place(size.device, 1)
+    place = Placement(size.device, 1)
     kv_tokens = tokens_needed(size.context, ROW_COUNTS)
     runner = model.runner(place, make_pool(kv_tokens, None))
 
@@ -63,7 +63,7 @@ def time_passes(name: str, size: Size, root: Path, bandwidth: float) -> Iterator
     decoder, _ = model.loaded(place)
     reference = Runner(decoder, TorchBackend(size.device), make_pool(kv_tokens, None))
     error = float(torch.cat(logit_errors(runner, reference, size.context, ROW_COUNTS)).max())
-    if error > _MOST_LOGIT_ERROR:
+    if error > _MAX_LOGIT_ERROR:
         yield {"status": "failed", "logit_error": error, "reason": "the logits are not those of the reference ops"}
 
     pages = list(range(runner.pool.pages))

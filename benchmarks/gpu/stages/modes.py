@@ -12,7 +12,7 @@ from benchmarks.gpu.sizes import Size
 from saguaro.config import Settings
 from saguaro.errors import CapacityError
 from saguaro.launch.assembly import assemble
-from saguaro.launch.models import Shelf
+from saguaro.launch.models import ModelCache
 
 
 def run(size: Size, root: Path, results: Results) -> None:
@@ -37,10 +37,10 @@ def _record_modes(
     settings: Settings, modes: Sequence[str], samplings: Sequence[str], size: Size, results: Results
 ) -> None:
     # The modes share one copy of the target's weights.
-    shelf: Shelf = {}
+    model_cache: ModelCache = {}
     for mode in modes:
         results.record(
-            partial(_time_mode, replace(settings, mode=mode), size, shelf, samplings),
+            partial(_time_mode, replace(settings, mode=mode), size, model_cache, samplings),
             model=Path(settings.model).name,
             engine="saguaro",
             mode=mode,
@@ -48,28 +48,28 @@ def _record_modes(
         )
 
 
-def _time_mode(settings: Settings, size: Size, shelf: Shelf, samplings: Sequence[str]) -> Iterator[Row]:
+def _time_mode(settings: Settings, size: Size, model_cache: ModelCache, samplings: Sequence[str]) -> Iterator[Row]:
     try:
         if settings.mode == "auto":
-            yield from _time_auto(settings, size, shelf, samplings)
+            yield from _time_auto(settings, size, model_cache, samplings)
         else:
-            yield from time_decoding(settings, size, shelf, samplings)
+            yield from time_decoding(settings, size, model_cache, samplings)
     except CapacityError as error:
         yield skipped(str(error))
 
 
-def _time_auto(settings: Settings, size: Size, shelf: Shelf, samplings: Sequence[str]) -> Iterator[Row]:
+def _time_auto(settings: Settings, size: Size, model_cache: ModelCache, samplings: Sequence[str]) -> Iterator[Row]:
     """`auto` cannot probe the drafter that replays. So it chooses with the plain draft, and its choice is timed.
 
     The engine then sizes its trees and its budget from what it measures, as it does for a user.
     """
     free = replace(settings, lookahead=None, cache_budget=None)
-    chosen = _chosen_mode(free, shelf)
-    for row in time_decoding(replace(free, mode=chosen), size, shelf, samplings):
+    chosen = _chosen_mode(free, model_cache)
+    for row in time_decoding(replace(free, mode=chosen), size, model_cache, samplings):
         yield {"chosen": chosen} | row
 
 
-def _chosen_mode(settings: Settings, shelf: Shelf) -> str:
+def _chosen_mode(settings: Settings, model_cache: ModelCache) -> str:
     release_memory()
-    with assemble(settings, shelf) as parts:
+    with assemble(settings, model_cache) as parts:
         return parts.layout.mode

@@ -16,7 +16,7 @@ from benchmarks.gpu.sizes import Size
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.launch.assembly import Assembly
-from saguaro.launch.models import Shelf
+from saguaro.launch.models import ModelCache
 from saguaro.server.run import Server, bind
 from saguaro.server.service import ServerSettings
 
@@ -25,17 +25,17 @@ _LOOPBACK = "127.0.0.1"
 
 def run(size: Size, root: Path, results: Results) -> None:
     settings = settings_for(size.pairs[0], size, root, max(size.concurrencies))
-    shelf: Shelf = {}
+    model_cache: ModelCache = {}
     # The clients have a process of their own, so that they do not take the interpreter's lock from the engine.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
         for mode in MODES:
-            rows = partial(_time_serving, replace(settings, mode=mode), size, shelf, clients)
+            rows = partial(_time_serving, replace(settings, mode=mode), size, model_cache, clients)
             results.record(rows, model=size.pairs[0][0], mode=mode, sampling="sampled", **REPLAYED)
 
 
-def _time_serving(settings: Settings, size: Size, shelf: Shelf, clients: Executor) -> Iterator[Row]:
+def _time_serving(settings: Settings, size: Size, model_cache: ModelCache, clients: Executor) -> Iterator[Row]:
     body = {"prompt": [1] * size.context, "max_tokens": size.tokens, **SAMPLINGS["sampled"]}
-    with replaying(settings, shelf) as parts:
+    with replaying(settings, model_cache) as parts:
         recording = Recording()
         parts.engine.observers.append(recording)
         with _served(parts) as url:

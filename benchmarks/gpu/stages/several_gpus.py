@@ -23,11 +23,11 @@ def run(size: Size, root: Path, results: Results) -> None:
         # Ranks on a CPU take the native kernels.
         settings = replace(settings, backend="auto")
     spare = size.device if size.is_tiny else f"cuda:{min(ranks, gpus - 1)}"
-    recipes = [("sd", ranks, size.device), ("ssd", ranks, spare)]
+    configs = [("sd", ranks, size.device), ("ssd", ranks, spare)]
     # Five ranks do not divide the heads, so sd on more GPUs takes eight.
     if gpus >= 2 * ranks:
-        recipes.append(("sd", 2 * ranks, size.device))
-    for mode, own_ranks, draft_device in recipes:
+        configs.append(("sd", 2 * ranks, size.device))
+    for mode, own_ranks, draft_device in configs:
         own = replace(settings, mode=mode, tensor_parallel_size=own_ranks, draft_device=draft_device)
         rows = partial(time_decoding, own, size, {}, concurrencies=size.concurrencies)
         results.record(rows, model=pair[0], mode=mode, ranks=own_ranks)

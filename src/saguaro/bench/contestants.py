@@ -10,14 +10,14 @@ from typing import Protocol
 import httpx
 
 from saguaro.chat.template import Chat
-from saguaro.engine.intake import Prompt
-from saguaro.engine.record import Round
+from saguaro.engine.input_processor import Prompt
 from saguaro.errors import SaguaroError
 from saguaro.json_types import JsonObject
 from saguaro.launch.assembly import Assembly
 from saguaro.request import SamplingParams
 from saguaro.results import Stats, ratio
-from saguaro.speculation.remote import RemoteSpeculator
+from saguaro.rounds import Round
+from saguaro.transport.remote import RemoteSpeculator
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Local:
 
     def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run:
         start = time.perf_counter()
-        requests = self.parts.intake.requests(prompts, [params] * len(prompts))
+        requests = self.parts.input_processor.requests(prompts, [params] * len(prompts))
         list(self.parts.driver.finished(requests))
         wall_s = time.perf_counter() - start
         results = [request.result() for request in requests]

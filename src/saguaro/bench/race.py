@@ -10,9 +10,9 @@ import httpx
 from saguaro.bench.contestants import Contestant, Local, Peer, Run
 from saguaro.bench.round_log import RoundLog, Source
 from saguaro.config import Settings
-from saguaro.engine.intake import Prompt
+from saguaro.engine.input_processor import Prompt
 from saguaro.launch.assembly import assemble
-from saguaro.launch.models import Shelf
+from saguaro.launch.models import ModelCache
 from saguaro.machine import placement
 from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
@@ -51,13 +51,13 @@ def line_up(
     target = split.target
     draft = split.draft
     all_threads = target.threads + draft.threads if settings.threads else None
-    shelf: Shelf = {}
+    model_cache: ModelCache = {}
     started: dict[Settings, Local] = {}
 
     def local(name: str, **changes: Any) -> Local:
         changed = replace(settings, **changes)
         if changed not in started:
-            started[changed] = Local(name, stack.enter_context(assemble(changed, shelf)))
+            started[changed] = Local(name, stack.enter_context(assemble(changed, model_cache)))
         return started[changed]
 
     def on_all_cores(mode: str) -> Local:
@@ -101,7 +101,7 @@ def race(
 
 def _source_of(contestant: Local) -> Source:
     parts = contestant.parts
-    shape = parts.intake.shape
+    shape = parts.input_processor.tree_config
     return Source(
         name=contestant.name,
         mode=parts.layout.mode,

@@ -8,13 +8,13 @@ from statistics import fmean
 
 import msgspec
 
-from saguaro.engine.estimates import Estimates
-from saguaro.engine.record import Round
 from saguaro.errors import OptionError
+from saguaro.policy.estimates import Estimates
+from saguaro.policy.forecast import Costs, Rates, SpeculationConfig
 from saguaro.request import MAX_LOOKAHEAD
+from saguaro.rounds import Round
 from saguaro.text.prompt_file import read_text
-from saguaro.theory.forecast import Costs, Rates, Recipe
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
 from saguaro.writing import Journal
 
 # Version 2 added fields. Their defaults are what version 1 meant, or all that can be said of it.
@@ -34,8 +34,8 @@ class Source(msgspec.Struct, frozen=True):
     interruptible: bool = True
 
     @property
-    def shape(self) -> Shape:
-        return Shape.tree(self.tree_nodes, self.lookahead) if self.tree_nodes else Shape.chain(self.lookahead)
+    def tree_config(self) -> TreeConfig:
+        return TreeConfig.tree(self.tree_nodes, self.lookahead) if self.tree_nodes else TreeConfig.chain(self.lookahead)
 
 
 class _Line(msgspec.Struct):
@@ -111,25 +111,27 @@ class Recording:
             right = sum(one.accepted for one in primary)
             tested = right + sum(one.accepted < one.drafted for one in primary)
         hit_rate = fmean(self.hits or [0.0])
-        rates = Rates(right / max(1, tested), hit_rate, source.shape.nodes, max(1, source.budget))
+        rates = Rates(right / max(1, tested), hit_rate, source.tree_config.nodes, max(1, source.budget))
         if not self.has_late_choices:
             return rates
         late = sum(round.right_when_late for round in self.rounds)
         redone = sum(round.right_when_redone for round in self.rounds)
         return replace(rates, late_share=min(1.0, late / redone))
 
-    def recipe(self, source: Source) -> Recipe:
+    def config(self, source: Source) -> SpeculationConfig:
         """What the engine did in these rounds, which are of one batch size."""
-        shape = source.shape
+        tree_config = source.tree_config
         batch = len(self.rounds[0].sequences)
-        in_turns = Recipe(source.mode, batch, shape.depth, shape.nodes, shape.width)
+        in_turns = SpeculationConfig(source.mode, batch, tree_config.depth, tree_config.nodes, tree_config.width)
         if source.mode != "ssd":
             return in_turns
         misses = [one for round in self.rounds for one in round.sequences if one.hit is False]
         from_backup = sum(one.from_backup for one in misses)
         backup = "ngram" if 2 * from_backup > len(misses) else "draft"
-        ahead = in_turns._replace(budget=source.budget, ahead_width=shape.width, interruptible=source.interruptible)
-        return ahead._replace(backup=backup, backup_steps=shape.depth, reads_states=self.has_late_choices)
+        ahead = in_turns._replace(
+            budget=source.budget, ahead_width=tree_config.width, interruptible=source.interruptible
+        )
+        return ahead._replace(backup=backup, backup_steps=tree_config.depth, reads_states=self.has_late_choices)
 
 
 def read_round_log(path: Path) -> dict[Source, Recording]:

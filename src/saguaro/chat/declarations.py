@@ -8,7 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from saguaro.cancellation import checkpoint
-from saguaro.chat.habits import Habits
+from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.inlining import DEFINITIONS, Inliner
 from saguaro.chat.literals import as_json
 from saguaro.chat.schema import types_of
@@ -39,26 +39,28 @@ _DEEPEST = 6
 
 
 class Declarations:
-    def __init__(self, habits: Habits) -> None:
-        self._habits = habits
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._capabilities = capabilities
         self._shows = functools.cache(self._try_keyword)
         self._shows_property = functools.cache(self._try_property)
 
     def fit(self, tools: Sequence[JsonMapping], splices: Splices) -> list[JsonMapping]:
-        habits = self._habits
-        if not habits.shows_tools:
+        capabilities = self._capabilities
+        if not capabilities.shows_tools:
             return list(tools)
         if not self._shows_whole_schemas:
             return [self._simplified(_filled_in(tool)["function"], splices) for tool in tools]
-        if not habits.takes_bare_tools:
+        if not capabilities.takes_bare_tools:
             return list(map(_filled_in, tools))
-        return [tool if "function" in tool or habits.takes_unwrapped_tools else _filled_in(tool) for tool in tools]
+        return [
+            tool if "function" in tool or capabilities.takes_unwrapped_tools else _filled_in(tool) for tool in tools
+        ]
 
     @functools.cached_property
     def _shows_whole_schemas(self) -> bool:
         union = {"anyOf": [{"$ref": "#/$defs/Zqname"}, {"type": "integer", "minimum": int(_SIGN)}]}
         parameters = {"type": "object", "properties": {"word": union}, "$defs": {"Zqname": {"const": "Zqvalue"}}}
-        text = self._habits.with_parameters(parameters)
+        text = self._capabilities.with_parameters(parameters)
         return _SIGN in text and "Zqvalue" in text
 
     def _simplified(self, function: JsonMapping, splices: Splices) -> JsonObject:
@@ -123,13 +125,13 @@ class Declarations:
 
     def _try_property(self, name: str) -> bool:
         parameters = {"type": "object", "properties": {name: {"type": "string", "description": _SIGN}}}
-        return _SIGN in self._habits.with_parameters(parameters)
+        return _SIGN in self._capabilities.with_parameters(parameters)
 
     def _in_place(self, steps: _Steps, schema: JsonObject) -> str:
         for step in reversed(steps):
             is_item = step == "items"
             schema = {"type": "array", step: schema} if is_item else {"type": "object", step: {"word": schema}}
-        return self._habits.with_parameters(schema)
+        return self._capabilities.with_parameters(schema)
 
 
 def with_schema_as_text(tool: JsonMapping) -> JsonMapping:

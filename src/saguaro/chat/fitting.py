@@ -6,9 +6,9 @@ No step moves anything ahead of an earlier turn, so a longer conversation starts
 import hashlib
 from collections.abc import Iterator, Sequence
 
+from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.conversation import Message, is_plain_answer, reasoning_of, with_reasoning
 from saguaro.chat.formats import Format
-from saguaro.chat.habits import Habits
 from saguaro.chat.literals import as_json
 from saguaro.chat.splices import Splices
 from saguaro.chat.turns import RESULT_TAGS, fit_turns, with_one_system_message
@@ -19,25 +19,27 @@ __all__ = ["Tools", "fit", "with_instruction", "with_one_system_message", "with_
 Tools = Sequence[JsonMapping]
 
 
-def fit(conversation: list[Message], tools: Tools, habits: Habits, own: Format, splices: Splices) -> list[Message]:
+def fit(
+    conversation: list[Message], tools: Tools, capabilities: Capabilities, own: Format, splices: Splices
+) -> list[Message]:
     """Its calls and results have been paired."""
-    tools_are_text = bool(tools) and not habits.shows_tools
+    tools_are_text = bool(tools) and not capabilities.shows_tools
     if tools_are_text:
         conversation = _with_offer(conversation, tools, own)
-    conversation = _with_speakers(conversation, habits)
+    conversation = _with_speakers(conversation, capabilities)
     if any(message["role"] == "tool" or "tool_calls" in message for message in conversation):
-        conversation = list(_with_lone_results_as_text(conversation, habits))
-        if not habits.takes_any_id:
+        conversation = list(_with_lone_results_as_text(conversation, capabilities))
+        if not capabilities.takes_any_id:
             conversation = [_with_short_ids(message) for message in conversation]
-        if tools_are_text or not habits.shows_calls:
+        if tools_are_text or not capabilities.shows_calls:
             conversation = [_calls_as_text(message, own) for message in conversation]
-        elif not habits.shows_several_calls:
+        elif not capabilities.shows_several_calls:
             conversation = list(_one_call_a_message(conversation))
-        if tools_are_text or not habits.shows_results:
+        if tools_are_text or not capabilities.shows_results:
             conversation = [_result_as_text(message) for message in conversation]
-    conversation = fit_turns(conversation, habits, splices)
-    if any("tool_calls" in message for message in conversation) and not habits.shows_text_before_calls:
-        conversation = list(_with_text_before_calls(conversation, habits, own, splices))
+    conversation = fit_turns(conversation, capabilities, splices)
+    if any("tool_calls" in message for message in conversation) and not capabilities.shows_text_before_calls:
+        conversation = list(_with_text_before_calls(conversation, capabilities, own, splices))
     return conversation
 
 
@@ -75,10 +77,10 @@ def _with_offer(conversation: list[Message], tools: Tools, own: Format) -> list[
     return with_instruction(conversation, offer)
 
 
-def _with_speakers(conversation: list[Message], habits: Habits) -> list[Message]:
+def _with_speakers(conversation: list[Message], capabilities: Capabilities) -> list[Message]:
     """Where several users speak, their names tell them apart."""
     names = {str(message["name"]) for message in conversation if message["role"] == "user" and message.get("name")}
-    if len(names) < 2 or habits.shows_names:
+    if len(names) < 2 or capabilities.shows_names:
         return conversation
     return [_with_name_in_text(message) if message["role"] == "user" else message for message in conversation]
 
@@ -87,12 +89,12 @@ def _with_name_in_text(message: Message) -> Message:
     return message | {"content": f"{message['name']}: {message['content']}"} if message.get("name") else message
 
 
-def _with_lone_results_as_text(conversation: list[Message], habits: Habits) -> Iterator[Message]:
+def _with_lone_results_as_text(conversation: list[Message], capabilities: Capabilities) -> Iterator[Message]:
     """A result that answers none of the calls before it must not be taken for theirs."""
     room = 0  # for results, after the latest other message
     for message in conversation:
         if message["role"] != "tool":
-            may_have_calls_as_text = is_plain_answer(message) and habits.shows_lone_results
+            may_have_calls_as_text = is_plain_answer(message) and capabilities.shows_lone_results
             room = len(conversation) if may_have_calls_as_text else len(message.get("tool_calls", ()))
             yield message
         else:
@@ -143,11 +145,11 @@ def _one_call_a_message(conversation: list[Message]) -> Iterator[Message]:
 
 
 def _with_text_before_calls(
-    conversation: list[Message], habits: Habits, own: Format, splices: Splices
+    conversation: list[Message], capabilities: Capabilities, own: Format, splices: Splices
 ) -> Iterator[Message]:
     """For a template that would drop the text beside a call, refuse it, or put it after the result."""
     answers = [place for place, message in enumerate(conversation) if is_plain_answer(message)]
-    can_splice = bool(own.opening) and not own.framing and habits.writes_before_call(own.opening)
+    can_splice = bool(own.opening) and not own.framing and capabilities.writes_before_call(own.opening)
     for place, message in enumerate(conversation):
         text = message["content"]
         if not (text and "tool_calls" in message):
@@ -156,7 +158,7 @@ def _with_text_before_calls(
             first, *rest = message["tool_calls"]
             function = first["function"] | {"name": splices.before(own.opening, text) + first["function"]["name"]}
             yield message | {"content": "", "tool_calls": [first | {"function": function}, *rest]}
-        elif habits.shows_reasoning and not (answers and place < answers[-1]):
+        elif capabilities.shows_reasoning and not (answers and place < answers[-1]):
             # Such a template keeps the reasoning until the model has answered.
             yield with_reasoning(message, "\n\n".join(filter(None, [reasoning_of(message), text]))) | {"content": ""}
         else:

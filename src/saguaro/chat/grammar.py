@@ -10,17 +10,17 @@ from saguaro.chat.formats import Format, Pairs, Thinking
 from saguaro.chat.literals import as_json, escaped
 from saguaro.chat.template import Rendered
 from saguaro.chat.tools import Tool
+from saguaro.grammars.schemas import as_lark, each_enforceable, json_rule
 from saguaro.json_types import JsonMapping
-from saguaro.sampling.schemas import as_lark, each_enforceable, json_rule
 
 _ANY_TEXT = "/(?s:.*)/"
 _PLAIN_WORD = re.compile(r"[\w.-]+")
 # A schema with no other keys than these can be written argument by argument.
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", "x-guidance"}
 _NOTES = {"title", "description", "default", "examples", "$schema"}
-_MOST_PAIRS = 64
+_MAX_PAIRS = 64
 # Each argument that refers to a definition gets a copy of them all. This bounds the characters of those copies.
-_MOST_COPIED = 1 << 16
+_MAX_COPIED = 1 << 16
 
 
 def reply_grammar(
@@ -164,8 +164,8 @@ def _is_plain(tool: Tool) -> bool:
     references = re.findall(r'"\$ref": "([^"]*)', text)
     return (
         schema.keys() <= _PLAIN_OBJECT | _NOTES
-        and len(properties) <= _MOST_PAIRS
-        and min(len(references), len(properties)) * len(text) <= _MOST_COPIED
+        and len(properties) <= _MAX_PAIRS
+        and min(len(references), len(properties)) * len(text) <= _MAX_COPIED
         and (schema.get("additionalProperties") is False or "properties" in schema)
         and not isinstance(schema.get("additionalProperties"), Mapping)
         and isinstance(required, list)

@@ -8,7 +8,7 @@ from saguaro.json_types import Json, JsonMapping, JsonObject
 
 DEFINITIONS = ("$defs", "definitions")
 # References can go in circles, or double a schema's size at every level. Past these bounds they stay references.
-_MOST_GROWTH = 8
+_MAX_GROWTH = 8
 _LONGEST_CHAIN = 8
 # Keywords that hold schemas, and are passed on as they are.
 _UNOPENED = {"patternProperties", "propertyNames", "not", "if", "then", "else", "contains", "dependentSchemas"}
@@ -17,7 +17,7 @@ _UNOPENED = {"patternProperties", "propertyNames", "not", "if", "then", "else", 
 class Inliner:
     def __init__(self, root: JsonMapping) -> None:
         self._root = root
-        self._room = _MOST_GROWTH * len(as_json(root))  # in characters
+        self._room = _MAX_GROWTH * len(as_json(root))  # in characters
         self._sizes: dict[int, int] = {}
         self.has_left_references = False
 

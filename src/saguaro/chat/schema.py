@@ -18,7 +18,7 @@ _JSON_TYPES = {
 # Schemas that are written by hand often have Python's names for the types.
 _PYTHON_TYPES = {python.__name__: name for python, name in _JSON_TYPES.items()}
 # Bounds the work on one place. A schema with more references and alternatives there is taken to allow anything.
-_MOST_STEPS = 256
+_MAX_STEPS = 256
 
 
 class Schema:
@@ -32,7 +32,7 @@ class Schema:
         """The schemas that the value may follow, with unions and references opened."""
         found: list[JsonMapping] = []
         waiting = list(reversed(self._given))
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MAX_STEPS):
             if not waiting:
                 return found
             schema = waiting.pop()
@@ -96,7 +96,7 @@ class Schema:
         """The schemas that this one is made of. A part that only narrows the type that it has is left out."""
         parts = [referred_to(self._root, schema["$ref"])] if isinstance(schema.get("$ref"), str) else []
         for keyword in ("anyOf", "oneOf", "allOf"):
-            union = schema[keyword][:_MOST_STEPS] if isinstance(schema.get(keyword), list) else []
+            union = schema[keyword][:_MAX_STEPS] if isinstance(schema.get(keyword), list) else []
             only_narrows = keyword == "allOf" or types_of(schema)
             parts += filter(_says_type, union) if only_narrows else union
         return parts
@@ -127,7 +127,7 @@ def referred_to(root: JsonMapping, reference: str) -> Json:
     schema: Json = root if start == "#" else None
     for step in steps:
         if isinstance(schema, list):
-            schema = {str(index): part for index, part in enumerate(schema[:_MOST_STEPS])}
+            schema = {str(index): part for index, part in enumerate(schema[:_MAX_STEPS])}
         schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, Mapping) else None
     return schema
 

@@ -1,22 +1,22 @@
 """An assistant's message may hold a reply's text as the model wrote it, with the marks of its reasoning and calls."""
 
 from saguaro.chat.blocks import as_message
+from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, is_plain_answer, normalize, reasoning_of
 from saguaro.chat.formats import Format, Thinking
-from saguaro.chat.habits import Habits
 from saguaro.chat.parser import Reading, parse
 from saguaro.chat.quoting import Quoting
 
 
-def taken_apart(conversation: list[Message], reading: Reading, habits: Habits) -> list[Message]:
+def taken_apart(conversation: list[Message], reading: Reading, capabilities: Capabilities) -> list[Message]:
     """Reads such a text into reasoning, answer and calls, where the template cannot take it as it is."""
     own = reading.format
     fitted = list(conversation)
     for place, message in enumerate(conversation):
         text = message["content"]
         has_result = place + 1 < len(conversation) and conversation[place + 1]["role"] == "tool"
-        has_calls = has_result and own.opening in text and not habits.shows_lone_results
+        has_calls = has_result and own.opening in text and not capabilities.shows_lone_results
         has_framing = own.header is not None and text.startswith(own.header[0])
         if is_plain_answer(message) and (has_calls or has_framing):
             parts = as_message(parse(reading, text))

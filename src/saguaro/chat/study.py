@@ -5,10 +5,10 @@ from typing import cast
 
 from saguaro.cancellation import checkpoint
 from saguaro.chat import fitting, formats, sent_back
+from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, reasoning_of
 from saguaro.chat.declarations import Declarations, with_schema_as_text
-from saguaro.chat.habits import Habits
 from saguaro.chat.pairing import paired
 from saguaro.chat.splices import Splices
 from saguaro.errors import PromptError
@@ -19,7 +19,7 @@ from saguaro.text.tokenizer import Tokenizer
 _BARRED = re.compile(r"<[|\uff5c].+>")
 _WRITES_ASCII = re.compile(r"ensure_ascii\s*=\s*[Tt]rue")
 # Some templates go through the whole conversation again for each message. This bounds their time to seconds.
-_MOST_WORK = 10_000_000  # in lines of the template that run
+_MAX_WORK = 10_000_000  # in lines of the template that run
 _FEW_MESSAGES = 256
 # A template that looks up each result's call does about this many times the work of a pair of messages for it.
 _LOOKUP_COST = 4
@@ -38,20 +38,20 @@ class Study:
         used = [text for text in tokenizer.added_tokens if _is_used(text, self.source)]
         texts = [] if allow_control_tokens else [*tokenizer.special_tokens, *used, *self.format.tags]
         self.controls = ControlTokens(tokenizer, texts)
-        self._habits = {with_tools: Habits(self._apply, with_tools) for with_tools in (False, True)}
-        self._declarations = Declarations(self._habits[True])
+        self._capabilities = {with_tools: Capabilities(self._apply, with_tools) for with_tools in (False, True)}
+        self._declarations = Declarations(self._capabilities[True])
 
     @property
     def thinks(self) -> bool:
         """Whether the template knows of reasoning."""
         return self.format.thinking.opening in self.source or self.format.thinking.closing in self.source
 
-    def habits(self, with_tools: bool = False) -> Habits:
-        return self._habits[with_tools]
+    def capabilities(self, with_tools: bool = False) -> Capabilities:
+        return self._capabilities[with_tools]
 
     def masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
         """The prompt, with the control tokens that callers spelt still masked."""
-        self._check_size(conversation, self.habits(bool(tools)))
+        self._check_size(conversation, self.capabilities(bool(tools)))
         try:
             return self._prompt(conversation, tools, variables)
         except _Refused:
@@ -59,13 +59,13 @@ class Study:
                 raise
         return self._prompt(conversation, list(map(with_schema_as_text, tools)), variables)
 
-    def _check_size(self, conversation: list[Message], habits: Habits) -> None:
+    def _check_size(self, conversation: list[Message], capabilities: Capabilities) -> None:
         calls = [len(message.get("tool_calls", ())) for message in conversation]
         # Each call will have a result.
         count = sum(message["role"] != "tool" for message in conversation) + sum(calls)
         count = max(count, len(conversation))
         pairs = count**2 + _LOOKUP_COST * sum(width**2 for width in calls)
-        if count > _FEW_MESSAGES and pairs * habits.work_per_pair > _MOST_WORK:
+        if count > _FEW_MESSAGES and pairs * capabilities.work_per_pair > _MAX_WORK:
             raise PromptError(
                 f"the conversation is too long: this model's chat template is too slow for {count} messages and results"
             )
@@ -114,19 +114,21 @@ class Study:
         if self.thinks and sent_back.reasoning_end(text, own.thinking):
             is_opened = text.lstrip().startswith(own.thinking.opening)
             return text.lstrip() if is_opened else own.thinking.opening + own.thinking.pad + text
-        return None if text or self.habits().takes_empty_answers else ""
+        return None if text or self.capabilities().takes_empty_answers else ""
 
     def _written(self, conversation: list[Message], variables: JsonObject, splices: Splices) -> str:
         tools = variables.get("tools", [])
-        habits = self.habits(bool(tools))
+        capabilities = self.capabilities(bool(tools))
         if variables.get("enable_thinking") is True:
             beside = {name: variables[name][:1] for name in ("tools", "documents") if variables.get(name)}
-            if instruction := habits.lost_instruction(conversation[0]["role"] == "system", **beside):
+            if instruction := capabilities.lost_instruction(conversation[0]["role"] == "system", **beside):
                 conversation = fitting.with_instruction(conversation, instruction)
         may_think = self.thinks and variables.get("enable_thinking") is not False
-        if may_think and any(map(reasoning_of, conversation)) and not habits.shows_reasoning:
-            conversation = fitting.with_reasoning_as_text(conversation, self.format, habits.keeps_reasoning_in_content)
-        conversation = fitting.fit(conversation, tools, habits, self.format, splices)
+        if may_think and any(map(reasoning_of, conversation)) and not capabilities.shows_reasoning:
+            conversation = fitting.with_reasoning_as_text(
+                conversation, self.format, capabilities.keeps_reasoning_in_content
+            )
+        conversation = fitting.fit(conversation, tools, capabilities, self.format, splices)
         checkpoint()
         try:
             text = self._apply(conversation, variables)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from saguaro.cancellation import checkpoint
 from saguaro.chat import sent_back
+from saguaro.chat.capabilities import SWITCHES, Capabilities
 from saguaro.chat.conversation import normalize
 from saguaro.chat.documents import fit_documents
 from saguaro.chat.formats import Thinking
-from saguaro.chat.habits import SWITCHES, Habits
 from saguaro.chat.reading import Reading
 from saguaro.chat.study import Study
 from saguaro.chat.tools import Tool
@@ -71,12 +71,12 @@ class ChatTemplate:
         """Whether the template knows of reasoning."""
         return self._study().thinks
 
-    def render(self, chat: Chat, most_tokens: int | None = None) -> Rendered:
+    def render(self, chat: Chat, max_tokens: int | None = None) -> Rendered:
         if not self._tokenizer.has_chat_template:
             raise PromptError(
                 "this model has no chat template; give one with chat_template (--chat-template), or send plain text"
             )
-        _check_count(chat.messages, most_tokens)
+        _check_count(chat.messages, max_tokens)
         study = self._study()
         own = study.format
         offered = {tool.name: tool for tool in chat.offered_tools()}
@@ -88,11 +88,11 @@ class ChatTemplate:
         banned = {opening_id} if offered and not tools and opening_id is not None else set()
         shown = [tool.given for tool in offered.values()] if tools or banned else []
 
-        habits = study.habits(with_tools=bool(shown))
-        variables = self._variables(chat, habits)
+        capabilities = study.capabilities(with_tools=bool(shown))
+        variables = self._variables(chat, capabilities)
         conversation = normalize(chat.messages)
         end = len(conversation) - bool(variables.get("continue_final_message"))
-        conversation[:end] = sent_back.taken_apart(conversation[:end], Reading(own, offered), habits)
+        conversation[:end] = sent_back.taken_apart(conversation[:end], Reading(own, offered), capabilities)
         masked = study.masked_prompt(conversation, shown, variables)
         begun = conversation[-1]["content"] if variables.get("continue_final_message") else ""
         withheld = frozenset(offered.keys() - tools.keys())
@@ -110,9 +110,9 @@ class ChatTemplate:
             study.controls.unmask(masked),
             replace(reading, open_thinking=thinking),
             may_think=study.thinks and not has_thought and not is_switched_off,
-            end_ids=self._ids([study.habits().turn_end, *own.turn_ends]),
+            end_ids=self._ids([study.capabilities().turn_end, *own.turn_ends]),
             banned_ids=frozenset(banned),
-            tokens=self._after(chat.context, study.controls.encode(masked, most_tokens)),
+            tokens=self._after(chat.context, study.controls.encode(masked, max_tokens)),
         )
 
     def _study(self) -> Study:
@@ -121,7 +121,7 @@ class ChatTemplate:
             self._studied = Study(self._tokenizer, self._allow_control_tokens)
         return self._studied
 
-    def _variables(self, chat: Chat, habits: Habits) -> JsonObject:
+    def _variables(self, chat: Chat, capabilities: Capabilities) -> JsonObject:
         given = {name: value for name, value in (chat.variables or {}).items() if name != "tools"}
         arguments = inspect.signature(self._tokenizer.wrapped.apply_chat_template).parameters
         if reserved := arguments.keys() & (given.keys() - _OPEN_ARGUMENTS):
@@ -129,9 +129,9 @@ class ChatTemplate:
         if given.get("continue_final_message") and given.get("add_generation_prompt"):
             raise PromptError("continue_final_message and add_generation_prompt cannot both be true")
         if given.get("documents"):
-            given["documents"] = fit_documents(given["documents"], habits)
+            given["documents"] = fit_documents(given["documents"], capabilities)
         variables = {"add_generation_prompt": not given.get("continue_final_message")}
-        return variables | _reasoning_variables(chat.reasoning_effort, given, habits) | given
+        return variables | _reasoning_variables(chat.reasoning_effort, given, capabilities) | given
 
     def _after(self, context: Sequence[int], tokens: list[int]) -> list[int]:
         """The token that starts a text is not repeated, unless the template opens every turn with it."""
@@ -145,14 +145,14 @@ class ChatTemplate:
         return frozenset(token for token in ids if token is not None)
 
 
-def _check_count(messages: Json, most_tokens: int | None) -> None:
+def _check_count(messages: Json, max_tokens: int | None) -> None:
     """A quick refusal, since a message takes a token at the least."""
-    if isinstance(messages, list | tuple) and most_tokens is not None and len(messages) > most_tokens:
-        reason = f"the prompt is too long: it has {len(messages)} messages, and the limit is {most_tokens} tokens"
-        raise PromptTooLong(reason).measuring(None, most_tokens)
+    if isinstance(messages, list | tuple) and max_tokens is not None and len(messages) > max_tokens:
+        reason = f"the prompt is too long: it has {len(messages)} messages, and the limit is {max_tokens} tokens"
+        raise PromptTooLong(reason).measuring(None, max_tokens)
 
 
-def _reasoning_variables(effort: str | None, given: JsonMapping, habits: Habits) -> JsonObject:
+def _reasoning_variables(effort: str | None, given: JsonMapping, capabilities: Capabilities) -> JsonObject:
     """Whichever way a request switches reasoning, the template hears of it under the names that it reads."""
     if effort is not None and effort not in EFFORTS:
         raise PromptError(f"reasoning_effort must be one of {', '.join(EFFORTS)}")
@@ -160,9 +160,9 @@ def _reasoning_variables(effort: str | None, given: JsonMapping, habits: Habits)
     is_on = next(switched, None if effort is None else effort != "none")
     if is_on is None:
         return {}
-    variables: JsonObject = dict.fromkeys(["enable_thinking", *habits.switches], is_on)
-    efforts = EFFORTS[effort] if effort else () if is_on or habits.switches else EFFORTS["none"]
-    if word := next(filter(habits.takes_effort, efforts), None):
+    variables: JsonObject = dict.fromkeys(["enable_thinking", *capabilities.switches], is_on)
+    efforts = EFFORTS[effort] if effort else () if is_on or capabilities.switches else EFFORTS["none"]
+    if word := next(filter(capabilities.takes_effort, efforts), None):
         variables["reasoning_effort"] = word
     return variables
 
@@ -172,7 +172,7 @@ def _end_of_reasoning(study: Study, opened: Thinking | None, prompt: str) -> str
     own = study.format.thinking
     if opened is not None:
         return opened.pad + opened.closing + opened.gap
-    if study.habits().switches or own.opening not in study.source or prompt.rstrip().endswith(own.closing):
+    if study.capabilities().switches or own.opening not in study.source or prompt.rstrip().endswith(own.closing):
         return ""
     return study.format.write_thinking("")
 

@@ -80,8 +80,10 @@ def bench(
     with ExitStack() as stack:
         journal = stack.enter_context(closing(open_round_log(round_log))) if round_log else None
         lineup = race.line_up(checked, chosen, variants, dict(map(_named, peer or [])), stack)
-        turns = [lineup.first.parts.intake.as_user_turn(text) for text in texts]
-        lineup.first.parts.intake.requests(turns, [params] * len(turns))  # a bad prompt fails before the timing
+        turns = [lineup.first.parts.input_processor.as_user_turn(text) for text in texts]
+        lineup.first.parts.input_processor.requests(
+            turns, [params] * len(turns)
+        )  # a bad prompt fails before the timing
         groups = [turns[start : start + concurrency] for start in range(0, len(turns), concurrency)]
         runs = race.race(lineup.contestants, groups, params, journal)
     tables = {title: report.summarize(table, runs) for title, table in lineup.tables.items()}

@@ -32,9 +32,9 @@ def chat(
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so that a stray byte spoils only its own line
     with assemble(checked, on_loss=output.die) as parts:
-        if not parts.intake.tokenizer.has_chat_template:
+        if not parts.input_processor.tokenizer.has_chat_template:
             raise PromptError(f"{model} has no chat template; use saguaro generate")
-        session = ChatSession(parts, replace(parts.intake.defaults, **sampling), system, chat_template_kwargs)
+        session = ChatSession(parts, replace(parts.input_processor.defaults, **sampling), system, chat_template_kwargs)
         while not session.is_over:
             try:
                 session.take(read_message())

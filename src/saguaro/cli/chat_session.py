@@ -12,7 +12,7 @@ from saguaro.cli import output
 from saguaro.cli.chat_file import ChatFiles
 from saguaro.cli.chat_history import History
 from saguaro.cli.chat_input import COMMAND
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
 from saguaro.errors import OptionError, PromptTooLong
 from saguaro.json_types import JsonObject
 from saguaro.launch.assembly import Assembly
@@ -118,10 +118,10 @@ class ChatSession:
         self._unanswered = None
 
     def _request(self, messages: list[Message], params: SamplingParams) -> Request:
-        return self._parts.intake.request(Chat(messages, self._variables), params)
+        return self._parts.input_processor.request(Chat(messages, self._variables), params)
 
     def _leaves_room(self, messages: list[Message]) -> bool:
-        context = self._parts.intake.max_length
+        context = self._parts.input_processor.max_length
         try:
             request = self._request(messages, replace(self._params, min_tokens=0))
         except PromptTooLong:
@@ -141,7 +141,7 @@ class ChatSession:
         output.check(request.result())
         [sequence] = request.sequences
         if sequence.finish_reason == "length":
-            is_full = len(sequence.tokens) >= self._parts.intake.max_length
+            is_full = len(sequence.tokens) >= self._parts.input_processor.max_length
             output.note(f"The answer was cut short by {'the end of the context' if is_full else 'max_tokens'}.")
         output.report(request.stats)
         return as_message(parser.blocks)

@@ -163,7 +163,7 @@ def _answer_on_stdout(jobs: list[Job], as_json: bool) -> int:
 def _stream(parts: "Assembly", job: Job) -> int:
     """Prints one answer as it comes. Returns 1 if it failed."""
     try:
-        request = job.request(parts.intake)
+        request = job.request(parts.input_processor)
     except (PromptError, OptionError) as error:
         outcome = Outcome.failure(job, "invalid_request", str(error))
     else:
@@ -171,7 +171,7 @@ def _stream(parts: "Assembly", job: Job) -> int:
             output.show(piece)
         output.show("\n")
         output.report(request.stats)
-        outcome = Outcome.of(job, request, parts.intake.tokenizer)
+        outcome = Outcome.of(job, request, parts.input_processor.tokenizer)
     if outcome.error:
         output.complain(outcome.error)
     if outcome.is_cut:

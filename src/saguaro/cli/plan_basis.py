@@ -7,10 +7,10 @@ from pathlib import Path
 
 from saguaro.errors import OptionError
 from saguaro.json_types import JsonObject
-from saguaro.theory.cards import CARDS, Card, pass_times
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import USUAL_LATE_SHARE, Costs, Rates, Recipe, tokens_per_second
-from saguaro.theory.search import AUTOMATIC, Freedom, best_recipe
+from saguaro.policy.cards import CARDS, Card, pass_times
+from saguaro.policy.forecast import USUAL_LATE_SHARE, Costs, Rates, SpeculationConfig, tokens_per_second
+from saguaro.policy.search import AUTOMATIC, SearchSpace, best_config
+from saguaro.theory.curves import Curve
 
 # The engine's own time, which a model's time leaves out, as the paced benchmark shows it on one Zen 4 core.
 _OWN_ROUND_S = Curve({1: 0.0013, 16: 0.0026})  # by batch size
@@ -84,8 +84,8 @@ class Basis:
         costs = self.costs(batch)
         if mode == "ar":  # most of the engine's own time goes to drafted tokens
             costs = Costs(costs.verify_s, costs.draft_s)
-        freedom = Freedom(mode, trees, interruptible=self.interruptible, reads_states=self.drafter != "model")
-        return _row(best_recipe(freedom, AUTOMATIC, batch, costs, self.rates), costs, self.rates)
+        search_space = SearchSpace(mode, trees, interruptible=self.interruptible, reads_states=self.drafter != "model")
+        return _row(best_config(search_space, AUTOMATIC, batch, costs, self.rates), costs, self.rates)
 
 
 def given(verify_ms: str | None, draft_ms: str | None, acceptance: float | None) -> Basis:
@@ -156,7 +156,7 @@ def recorded(path: Path) -> Basis:
     checks = []
     for source, whole in recordings.items():
         part = whole.at_batch(max(len(round.sequences) for round in whole.rounds))
-        row = _row(part.recipe(source), whole.costs(), part.rates(source))
+        row = _row(part.config(source), whole.costs(), part.rates(source))
         checks.append({"target on": source.target, **row, "measured": part.tokens_per_second})
     # The rates come from the last engine in ssd, or without one from the last in sd.
     in_ssd = [source for source in drafting if source.mode == "ssd"]
@@ -180,9 +180,9 @@ def recorded(path: Path) -> Basis:
     )
 
 
-def _row(recipe: Recipe, costs: Costs, rates: Rates) -> JsonObject:
-    shown = {name: getattr(recipe, name) for name in ("mode", "batch", "lookahead", "tree_nodes", "budget", "backup")}
-    return shown | {"predicted": float(tokens_per_second(recipe, costs, rates))}
+def _row(config: SpeculationConfig, costs: Costs, rates: Rates) -> JsonObject:
+    shown = {name: getattr(config, name) for name in ("mode", "batch", "lookahead", "tree_nodes", "budget", "backup")}
+    return shown | {"predicted": float(tokens_per_second(config, costs, rates))}
 
 
 def _with_own_time(step_s: Curve) -> Curve:

@@ -15,9 +15,9 @@ from saguaro.text.rows import Row
 
 _QUIET_WAIT_S = 2.0
 # Far more than any context holds. A pipe may never end.
-_MOST_PIPED_BYTES = 64 << 20
+_MAX_PIPED_BYTES = 64 << 20
 # More rows than this that cannot be read, if they are most of the file, are one mistake and get one message.
-_MOST_UNREADABLE_ROWS = 1000
+_MAX_UNREADABLE_ROWS = 1000
 
 
 def single_row(prompt: str | None, encoding: str) -> Row:
@@ -30,9 +30,9 @@ def single_row(prompt: str | None, encoding: str) -> Row:
     if is_piped or prompt == "-":
         if argument and _is_silent():
             output.note("Waiting for standard input to end. To run without it, add </dev/null.")
-        data = _standard_input(_MOST_PIPED_BYTES + 1)
-        if len(data) > _MOST_PIPED_BYTES:
-            raise PromptError(f"standard input has more than {_MOST_PIPED_BYTES >> 20} MiB, too much for one prompt")
+        data = _standard_input(_MAX_PIPED_BYTES + 1)
+        if len(data) > _MAX_PIPED_BYTES:
+            raise PromptError(f"standard input has more than {_MAX_PIPED_BYTES >> 20} MiB, too much for one prompt")
         piped = decode_text(data, "standard input", encoding).removesuffix("\n")
     text = "\n\n".join(part for part in (piped, argument) if part.strip())
     if not text:
@@ -49,7 +49,7 @@ def file_rows(file: Path, encoding: str, prompt_field: str, data_fields: Collect
         data = read_bytes(file)
     rows = parse_rows(decode_text(data, source, encoding), source, prompt_field, data_fields)
     bad = [row for row in rows if row.problem]
-    if len(bad) == len(rows) > 1 or len(bad) > max(_MOST_UNREADABLE_ROWS, len(rows) // 2):
+    if len(bad) == len(rows) > 1 or len(bad) > max(_MAX_UNREADABLE_ROWS, len(rows) // 2):
         raise PromptError(f"{len(bad)} of the {len(rows)} rows cannot be read; {bad[0].place}: {bad[0].problem}")
     return rows
 
@@ -61,11 +61,11 @@ def _is_silent() -> bool:
     return False
 
 
-def _standard_input(most_bytes: int = -1) -> bytes:
+def _standard_input(max_bytes: int = -1) -> bytes:
     if sys.stdin is None:  # the command was started with it closed
         return b""
     try:
-        return sys.stdin.buffer.read(most_bytes)
+        return sys.stdin.buffer.read(max_bytes)
     except OSError as error:
         if error.errno == errno.EBADF:  # nohup leaves it open for writing only
             return b""

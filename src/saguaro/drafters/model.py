@@ -11,55 +11,55 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from saguaro.arrays import Ints
-from saguaro.drafters.drafter import Adoption
-from saguaro.drafters.forest import DraftSequence, Forest
-from saguaro.drafters.paged import AnyRunner, PagedDrafter, Read, draw_guesses, merge_guesses, table_of
+from saguaro.drafters.paged import AnyRunner, PagedDrafter, Read, draw_candidates, merge_candidates, table_of
 from saguaro.kv.batch import Batch, BranchRows
 from saguaro.ops.backend import Logits
-from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.coupling import Candidates
+from saguaro.speculation.drafter import Adoption
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 
 class ModelDrafter(PagedDrafter[AnyRunner]):
-    def close(self, forest: Forest, sequence: DraftSequence) -> None:
-        super().close(forest, sequence)
-        self._shrink_scratch(forest)
+    def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
+        super().close(trees, sequence)
+        self._shrink_scratch(trees)
 
-    def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
+    def adopt(self, trees: DraftTrees, adoptions: Sequence[Adoption]) -> None:
         """Commits as much of each accepted path as has run. The proposal keeps its slots, so a hit repeats no work."""
         paths = []
-        for owner, slots in adoptions:
-            table = table_of(forest.sequences[owner])
+        for seq_index, slots in adoptions:
+            table = table_of(trees.sequences[seq_index])
             ran = slots[: slots.index(-1)] if -1 in slots else slots
             if table.reserve(table.length + len(ran)):
                 paths.append((table, [self._scratch.slot(slot) for slot in ran]))
             else:
                 # Without room for the accepted tokens, the nodes that attended to them have to run again too.
-                forest.nodes.slot[forest.nodes.owner == owner] = -1
+                trees.nodes.slot[trees.nodes.seq_index == seq_index] = -1
         self._runner.commit(paths)
-        for owner, _ in adoptions:
-            self._publish(forest.sequences[owner])
-        self._shrink_scratch(forest)
+        for seq_index, _ in adoptions:
+            self._publish(trees.sequences[seq_index])
+        self._shrink_scratch(trees)
 
-    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        batch, reads, running = self._prepare_pass(forest, nodes)
-        parts = list(self._run(forest, batch, running, proposing))
+    def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
+        batch, reads, running = self._prepare_pass(trees, nodes)
+        parts = list(self._run(trees, batch, running, proposing))
         self._commit_reads(reads)
         # The nodes that found no room get no guess.
         has_run = np.ones(len(nodes), np.bool_) if len(running) == len(nodes) else np.isin(nodes, running)
-        return merge_guesses(parts, has_run, forest.candidates)
+        return merge_candidates(parts, has_run, trees.num_candidates)
 
-    def _prepare_pass(self, forest: Forest, nodes: Ints) -> tuple[Batch, list[Read], Ints]:
+    def _prepare_pass(self, trees: DraftTrees, nodes: Ints) -> tuple[Batch, list[Read], Ints]:
         """Finds pages and slots for these nodes.
 
         Returns the batch, the verified tokens that run in it before the nodes, and the nodes that found room.
         """
-        reads, fits = self._prepare_reads(forest, nodes)
-        lengths = np.array([sequence.abridged_length for sequence in forest.sequences])
-        fits &= lengths[forest.nodes.owner[nodes]] + forest.nodes.depth[nodes] < self._runner.max_positions
+        reads, fits = self._prepare_reads(trees, nodes)
+        lengths = np.array([sequence.abridged_length for sequence in trees.sequences])
+        fits &= lengths[trees.nodes.seq_index[nodes]] + trees.nodes.depth[nodes] < self._runner.max_positions
         batch = self._batch_of(reads)
-        rows, is_wanted = self._assign_slots(forest, nodes[fits])
+        rows, is_wanted = self._assign_slots(trees, nodes[fits])
         if len(rows):
-            batch = self._with_nodes(batch, forest, rows, is_wanted.nonzero()[0])
+            batch = self._with_nodes(batch, trees, rows, is_wanted.nonzero()[0])
         return batch, reads, rows[is_wanted]
 
     def _text(self, sequence: DraftSequence) -> list[int]:
@@ -69,77 +69,77 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         """The last verified token is the root of the tree, and runs as a node."""
         return sequence.abridged_length - 1
 
-    def _run(self, forest: Forest, batch: Batch, nodes: Ints, proposing: bool) -> Iterator[Guesses]:
+    def _run(self, trees: DraftTrees, batch: Batch, nodes: Ints, proposing: bool) -> Iterator[Candidates]:
         done = 0
-        for part in batch.split(self._most_rows):
+        for part in batch.split(self._max_rows):
             own = nodes[done : done + len(part.outputs)]
             done += len(own)
-            logits = self._logits(part, forest.nodes.slot[own])
+            logits = self._logits(part, trees.nodes.slot[own])
             if len(own):
-                yield draw_guesses(self._coupling, self._runner.backend, logits, forest, own, proposing)
+                yield draw_candidates(self._coupling, self._runner.backend, logits, trees, own, proposing)
 
     def _logits(self, batch: Batch, slots: Ints) -> Logits:
         """Runs one pass, whose output rows are the nodes in these slots."""
         return self._runner.run(batch)[:, : self._vocab]
 
-    def _assign_slots(self, forest: Forest, wanted: Ints) -> tuple[Ints, np.ndarray]:
+    def _assign_slots(self, trees: DraftTrees, wanted: Ints) -> tuple[Ints, np.ndarray]:
         """Gives a slot to each node that has to run. Returns those that have one, and which of them were wanted.
 
         The others are ancestors that have not run, as when the fast backup drafted them.
         """
-        nodes = forest.nodes
+        nodes = trees.nodes
         rows = wanted
         is_wanted = np.ones(len(rows), np.bool_)
         lacks_parent = (nodes.slot[nodes.parent[wanted]] < 0) & (nodes.depth[wanted] > 0)
         if lacks_parent.any():
-            is_among, is_ancestor = np.zeros((2, len(forest)), np.bool_)
+            is_among, is_ancestor = np.zeros((2, len(trees)), np.bool_)
             is_among[wanted] = True
-            is_ancestor[forest.lineage(wanted)] = True
+            is_ancestor[trees.lineage(wanted)] = True
             rows = (is_among | (is_ancestor & (nodes.slot < 0))).nonzero()[0]
-            rows = rows[nodes.owner[rows].argsort(kind="stable")]
+            rows = rows[nodes.seq_index[rows].argsort(kind="stable")]
             is_wanted = is_among[rows]
         lacking = rows[nodes.slot[rows] < 0]
         # Parents come first, so if the slots run out, no node gets one before its ancestors.
-        free = self._reserve_slots(forest, len(lacking))
+        free = self._reserve_slots(trees, len(lacking))
         nodes.slot[lacking[: len(free)]] = free
         has_slot = nodes.slot[rows] >= 0
         return rows[has_slot], is_wanted[has_slot]
 
-    def _sweep_slots(self, forest: Forest) -> Ints:
+    def _sweep_slots(self, trees: DraftTrees) -> Ints:
         """Returns the slots in use, with any number of -1. A subclass that holds more first drops its dead ones."""
-        return forest.nodes.slot
+        return trees.nodes.slot
 
-    def _reserve_slots(self, forest: Forest, count: int) -> Ints:
+    def _reserve_slots(self, trees: DraftTrees, count: int) -> Ints:
         """Returns up to `count` free slots, and grows the scratch table to hold them."""
         is_free = np.ones(self._scratch.capacity + count + 1, np.bool_)
-        is_free[self._sweep_slots(forest)] = False  # -1 marks the last entry, which is spare
-        most_slots = min(self._scratch.reach, self._runner.pool.scratch_tokens)
-        free = is_free[:most_slots].nonzero()[0][:count]
+        is_free[self._sweep_slots(trees)] = False  # -1 marks the last entry, which is spare
+        max_slots = min(self._scratch.reach, self._runner.pool.scratch_tokens)
+        free = is_free[:max_slots].nonzero()[0][:count]
         if len(free):
             self._scratch.reserve(int(free[-1]) + 1)
         return free
 
-    def _shrink_scratch(self, forest: Forest) -> None:
-        self._scratch.shrink(int(self._sweep_slots(forest).max(initial=-1)) + 1)
+    def _shrink_scratch(self, trees: DraftTrees) -> None:
+        self._scratch.shrink(int(self._sweep_slots(trees).max(initial=-1)) + 1)
 
-    def _with_nodes(self, batch: Batch, forest: Forest, rows: Ints, outputs: Ints) -> Batch:
-        slots = forest.nodes.slot[forest.lineage(rows)]
-        return batch.with_branches(self._branch_rows(forest, rows, slots, outputs))
+    def _with_nodes(self, batch: Batch, trees: DraftTrees, rows: Ints, outputs: Ints) -> Batch:
+        slots = trees.nodes.slot[trees.lineage(rows)]
+        return batch.with_branches(self._branch_rows(trees, rows, slots, outputs))
 
-    def _branch_rows(self, forest: Forest, rows: Ints, slots: Ints, outputs: Ints) -> BranchRows:
+    def _branch_rows(self, trees: DraftTrees, rows: Ints, slots: Ints, outputs: Ints) -> BranchRows:
         """`slots` has each row's place in the scratch table, then its parent's, and so on."""
         size = self._runner.pool.page_size
         pool_slots = (np.array(self._scratch.pages)[:, None] * size + np.arange(size)).ravel()  # by scratch position
-        tables = [table_of(sequence) for sequence in forest.sequences]
-        owners = forest.nodes.owner[rows]
-        root_positions = np.array([sequence.abridged_length - 1 for sequence in forest.sequences])
+        tables = [table_of(sequence) for sequence in trees.sequences]
+        seq_indices = trees.nodes.seq_index[rows]
+        root_positions = np.array([sequence.abridged_length - 1 for sequence in trees.sequences])
         return BranchRows(
             tables=[table.pages for table in tables],
             states=np.array([table.state for table in tables]),
-            owners=owners,
-            tokens=forest.nodes.token[rows],
-            shared=root_positions[owners],
-            depths=forest.nodes.depth[rows],
+            seq_indices=seq_indices,
+            tokens=trees.nodes.token[rows],
+            shared=root_positions[seq_indices],
+            depths=trees.nodes.depth[rows],
             slots=pool_slots[slots],
             outputs=outputs,
         )

@@ -4,30 +4,30 @@ import math
 from collections.abc import Iterator, Sequence
 
 from saguaro.arrays import Ints
-from saguaro.drafters.drafter import NodeDrafter, lone_guesses
-from saguaro.drafters.forest import Forest
-from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.coupling import Candidates
+from saguaro.speculation.drafter import NodeDrafter, single_candidates
+from saguaro.speculation.trees import DraftTrees
 
 # One token in common says little, and more than 32 say no more.
 SHORTEST, LONGEST = 2, 32
 
 
 class NgramDrafter(NodeDrafter):
-    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        return as_guesses(forest, list(matches(forest, nodes)))
+    def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
+        return as_candidates(trees, list(matches(trees, nodes)))
 
 
-def matches(forest: Forest, nodes: Ints) -> Iterator[tuple[int, int]]:
+def matches(trees: DraftTrees, nodes: Ints) -> Iterator[tuple[int, int]]:
     """The longest match after each node."""
     for node in nodes.tolist():
-        sequence = forest.sequences[forest.nodes.owner[node]]
+        sequence = trees.sequences[trees.nodes.seq_index[node]]
         # A character for each token, so that searching runs in C.
         sequence.text += _as_text(sequence.tokens[len(sequence.text) :])
-        yield longest_match(sequence.text + _as_text(forest.path(node)))
+        yield longest_match(sequence.text + _as_text(trees.path(node)))
 
 
-def as_guesses(forest: Forest, found: Sequence[tuple[int, int]]) -> Guesses:
-    return lone_guesses(forest, [token for token, _ in found], [math.log(max(1, length)) for _, length in found])
+def as_candidates(trees: DraftTrees, found: Sequence[tuple[int, int]]) -> Candidates:
+    return single_candidates(trees, [token for token, _ in found], [math.log(max(1, length)) for _, length in found])
 
 
 def _as_text(tokens: Sequence[int]) -> str:

@@ -12,13 +12,13 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from saguaro.arrays import Flags, Ints, stacked
-from saguaro.drafters.drafter import NodeDrafter
-from saguaro.drafters.forest import DraftSequence, Forest
 from saguaro.kv.batch import Batch, Span
 from saguaro.kv.table import PageTable
 from saguaro.ops.backend import Backend, Logits
 from saguaro.runtime.runner import Runner
-from saguaro.sampling.coupling import Coupling, Guesses, Proposing
+from saguaro.sampling.coupling import Candidates, Coupling, Proposing
+from saguaro.speculation.drafter import NodeDrafter
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 AnyRunner = TypeVar("AnyRunner", bound=Runner)
 # Verified tokens that run in their own places in a sequence's table.
@@ -28,11 +28,11 @@ Read = tuple[DraftSequence, Span]
 class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
     has_rivals = True
 
-    def __init__(self, runner: AnyRunner, coupling: Coupling, vocab: int, most_rows: int) -> None:
+    def __init__(self, runner: AnyRunner, coupling: Coupling, vocab: int, max_rows: int) -> None:
         self._runner = runner
         self._coupling = coupling
         self._vocab = vocab  # the target's; ids past it are padding, and never proposed
-        self._most_rows = most_rows  # in a pass
+        self._max_rows = max_rows  # in a pass
         # Whatever is not verified lies at positions of this table.
         self._scratch = PageTable(runner.pool)
 
@@ -40,7 +40,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         sequence.table = self._runner.pool.table(sequence.salt)
         sequence.table.share_prefix(self._prefix_key(sequence))
 
-    def close(self, forest: Forest, sequence: DraftSequence) -> None:
+    def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
         table_of(sequence).release()
 
     def held_pages(self) -> int:
@@ -52,8 +52,8 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
     def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
         if not self._reserve_readable(sequence):
             return False
-        for done in range(0, tokens, self._most_rows):
-            reads = [self._read_of(sequence, min(self._most_rows, tokens - done))]
+        for done in range(0, tokens, self._max_rows):
+            reads = [self._read_of(sequence, min(self._max_rows, tokens - done))]
             self._runner.run(self._batch_of(reads))
             self._commit_reads(reads)
         return True
@@ -75,20 +75,20 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         length = self._readable(sequence)
         return length + 1 < self._runner.max_positions and table_of(sequence).reserve(length)
 
-    def _prepare_reads(self, forest: Forest, nodes: Ints) -> tuple[list[Read], Flags]:
+    def _prepare_reads(self, trees: DraftTrees, nodes: Ints) -> tuple[list[Read], Flags]:
         """Returns the backlogs to run in one pass with these nodes, and which nodes' sequences have room.
 
         A backlog that would not fit into that pass is read here and now.
         """
-        owners = forest.nodes.owner[nodes]
+        seq_indices = trees.nodes.seq_index[nodes]
         reads: list[Read] = []
         has_room = np.ones(len(nodes), np.bool_)
-        for owner in set(owners.tolist()):
-            sequence = forest.sequences[owner]
+        for seq_index in set(seq_indices.tolist()):
+            sequence = trees.sequences[seq_index]
             backlog = self.backlog(sequence)
             if not self._reserve_readable(sequence):
-                has_room &= owners != owner
-            elif backlog + sum(len(span.tokens) for _, span in reads) > self._most_rows:
+                has_room &= seq_indices != seq_index
+            elif backlog + sum(len(span.tokens) for _, span in reads) > self._max_rows:
                 self.catch_up(sequence, backlog)
             elif backlog:
                 reads.append(self._read_of(sequence, backlog))
@@ -119,24 +119,24 @@ def table_of(sequence: DraftSequence) -> PageTable:
     return sequence.table
 
 
-def draw_guesses(
-    coupling: Coupling, backend: Backend, logits: Logits, forest: Forest, nodes: Ints, proposing: bool
-) -> Guesses:
+def draw_candidates(
+    coupling: Coupling, backend: Backend, logits: Logits, trees: DraftTrees, nodes: Ints, proposing: bool
+) -> Candidates:
     """Draws the guess after each node, from its row of logits over the target's vocabulary."""
     settled = None
     if proposing:
-        settled = Proposing(forest.nodes.level[nodes], [sequence.fan_outs for sequence in forest.sequences])
-    return coupling.guess(backend, logits, forest.sampling_metadata(nodes), forest.candidates, settled)
+        settled = Proposing(trees.nodes.level[nodes], [sequence.fan_outs for sequence in trees.sequences])
+    return coupling.draft(backend, logits, trees.sampling_metadata(nodes), trees.num_candidates, settled)
 
 
-def merge_guesses(parts: Iterable[Guesses], has_guess: Flags, candidates: int) -> Guesses:
-    """Puts the parts' guesses, in order, into the rows that `has_guess` marks. The other rows get no guess."""
+def merge_candidates(parts: Iterable[Candidates], has_candidates: Flags, num_candidates: int) -> Candidates:
+    """Puts the parts' guesses, in order, into the rows that `has_candidates` marks. The other rows get no guess."""
     parts = list(parts)
-    found = parts[0] if len(parts) == 1 else stacked(Guesses.none(0, candidates), *parts)
-    if has_guess.all():
+    found = parts[0] if len(parts) == 1 else stacked(Candidates.none(0, num_candidates), *parts)
+    if has_candidates.all():
         return found
-    guesses = Guesses.none(len(has_guess), candidates)
-    guesses.tokens[has_guess] = found.tokens
-    guesses.scores[has_guess] = found.scores
-    guesses.q[has_guess] = found.q
-    return guesses
+    candidates = Candidates.none(len(has_candidates), num_candidates)
+    candidates.tokens[has_candidates] = found.tokens
+    candidates.scores[has_candidates] = found.scores
+    candidates.q[has_candidates] = found.q
+    return candidates

@@ -4,12 +4,12 @@ import itertools
 
 from saguaro.arrays import Ints
 from saguaro.drafters import ngram
-from saguaro.drafters.drafter import NodeDrafter
-from saguaro.drafters.forest import DraftSequence, Forest
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.translating import TranslatingDrafter
 from saguaro.runtime.runner import Runner
-from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.coupling import Candidates
+from saguaro.speculation.drafter import NodeDrafter
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 # From this length on, a copied token is right about as often as a small model's.
 SURE_MATCH = 5
@@ -27,12 +27,12 @@ class Shortcuts(NodeDrafter):
         sequence.skipped = range(READ_FIRST, READ_FIRST + middle // SKIP_STEP * SKIP_STEP)
         super().open(sequence)
 
-    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
+    def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
         # A step that one node needs costs the others little, and the model is the better guesser.
-        sure = list(itertools.takewhile(lambda match: match[1] >= SURE_MATCH, ngram.matches(forest, nodes)))
+        sure = list(itertools.takewhile(lambda match: match[1] >= SURE_MATCH, ngram.matches(trees, nodes)))
         if len(sure) == len(nodes):
-            return ngram.as_guesses(forest, sure)
-        return super().guess(forest, nodes, proposing)
+            return ngram.as_candidates(trees, sure)
+        return super().candidates_after(trees, nodes, proposing)
 
 
 class ShortcutDrafter(Shortcuts, ModelDrafter[Runner]):

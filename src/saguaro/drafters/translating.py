@@ -14,19 +14,19 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Ints, stacked, taken
-from saguaro.drafters.drafter import Adoption
-from saguaro.drafters.forest import DraftSequence, Forest
-from saguaro.drafters.paged import PagedDrafter, draw_guesses, merge_guesses, table_of
+from saguaro.drafters.paged import PagedDrafter, draw_candidates, merge_candidates, table_of
 from saguaro.kv.batch import Batch, BranchRows
 from saguaro.runtime.runner import Runner
-from saguaro.sampling.coupling import Coupling, Guesses
+from saguaro.sampling.coupling import Candidates, Coupling
+from saguaro.speculation.drafter import Adoption
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 from saguaro.text.translation import Translation
 
 Tokens = tuple[int, ...]
 
 
 @dataclass
-class Reading:
+class TranslatedText:
     """A sequence in the draft's tokens."""
 
     settled: list[int]
@@ -36,19 +36,17 @@ class Reading:
     slots: dict[Tokens, int] = field(default_factory=dict)  # by tail: where in the scratch table its last token ran
 
 
-class Row(NamedTuple):
-    owner: int
+class TailRow(NamedTuple):
+    seq_index: int
     tail: Tokens
 
 
 class TranslatingDrafter(PagedDrafter[Runner]):
-    def __init__(
-        self, runner: Runner, coupling: Coupling, vocab: int, most_rows: int, translation: Translation
-    ) -> None:
-        super().__init__(runner, coupling, vocab, most_rows)
+    def __init__(self, runner: Runner, coupling: Coupling, vocab: int, max_rows: int, translation: Translation) -> None:
+        super().__init__(runner, coupling, vocab, max_rows)
         self._translation = translation
         self._target_tokens = translation.target_tokens(runner.vocab)[None]
-        self._readings: dict[DraftSequence, Reading] = {}
+        self._texts: dict[DraftSequence, TranslatedText] = {}
 
     def open(self, sequence: DraftSequence) -> None:
         tokens = sequence.abridged
@@ -56,49 +54,49 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         opening = self._translation.opening
         if self._translation.encode(tokens[:1]) != opening:
             settled = opening + settled
-        self._readings[sequence] = Reading(settled, tokens[cut:], len(sequence.tokens))
+        self._texts[sequence] = TranslatedText(settled, tokens[cut:], len(sequence.tokens))
         super().open(sequence)
 
-    def close(self, forest: Forest, sequence: DraftSequence) -> None:
-        super().close(forest, sequence)
-        del self._readings[sequence]
+    def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
+        super().close(trees, sequence)
+        del self._texts[sequence]
         self._shrink_scratch()
 
-    def guess(self, forest: Forest, nodes: Ints, proposing: bool) -> Guesses:
-        reads, has_run = self._prepare_reads(forest, nodes)
+    def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
+        reads, has_run = self._prepare_reads(trees, nodes)
         free_slots = self._reserve_slots()
-        rows: dict[Row, int] = {}  # to their places in the pass
+        rows: dict[TailRow, int] = {}  # to their places in the pass
         outputs = []
         for index in np.flatnonzero(has_run).tolist():
-            owner = int(forest.nodes.owner[nodes[index]])
-            reading = self._readings[forest.sequences[owner]]
-            tail = self._tail(reading, tuple(forest.path(nodes[index])))
-            has_run[index] = self._assign_slots(reading, Row(owner, tail), free_slots, rows)
+            seq_index = int(trees.nodes.seq_index[nodes[index]])
+            text = self._texts[trees.sequences[seq_index]]
+            tail = self._tail(text, tuple(trees.path(nodes[index])))
+            has_run[index] = self._assign_slots(text, TailRow(seq_index, tail), free_slots, rows)
             if has_run[index]:
-                outputs.append(rows[Row(owner, tail)])
+                outputs.append(rows[TailRow(seq_index, tail)])
         batch = self._batch_of(reads)
         if rows:
-            batch = batch.with_branches(self._branch_rows(forest, list(rows), np.array(outputs, np.int64)))
-        parts = list(self._run(forest, batch, nodes[has_run], proposing))
+            batch = batch.with_branches(self._branch_rows(trees, list(rows), np.array(outputs, np.int64)))
+        parts = list(self._run(trees, batch, nodes[has_run], proposing))
         self._commit_reads(reads)
-        return merge_guesses(parts, has_run, forest.candidates)
+        return merge_candidates(parts, has_run, trees.num_candidates)
 
-    def adopt(self, forest: Forest, adoptions: Sequence[Adoption]) -> None:
-        sequences = [forest.sequences[owner] for owner, _ in adoptions]
+    def adopt(self, trees: DraftTrees, adoptions: Sequence[Adoption]) -> None:
+        sequences = [trees.sequences[seq_index] for seq_index, _ in adoptions]
         self._runner.commit([(table_of(sequence), self._advance(sequence)) for sequence in sequences])
         for sequence in sequences:
             self._publish(sequence)
         self._shrink_scratch()
 
     def _text(self, sequence: DraftSequence) -> list[int]:
-        return self._readings[sequence].settled
+        return self._texts[sequence].settled
 
     def _readable(self, sequence: DraftSequence) -> int:
-        return len(self._readings[sequence].settled)
+        return len(self._texts[sequence].settled)
 
     def _advance(self, sequence: DraftSequence) -> list[int]:
         """Takes in the sequence's new tokens. Returns the slots of as much of the newly settled text as has run."""
-        before, table = self._readings[sequence], table_of(sequence)
+        before, table = self._texts[sequence], table_of(sequence)
         gained = tuple(sequence.tokens[before.verified :])
         tokens = [*before.open_tokens, *gained]
         cut, newly_settled = self._translation.settle(tokens)
@@ -107,73 +105,77 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         if not table.reserve(table.length + len(ran)):
             ran = []
         before.settled += settled
-        after = Reading(before.settled, tokens[cut:], len(sequence.tokens))
-        self._readings[sequence] = after
+        after = TranslatedText(before.settled, tokens[cut:], len(sequence.tokens))
+        self._texts[sequence] = after
         if len(ran) == len(settled):
             _carry_over(before, after, gained, settled)
         return [self._scratch.slot(slot) for slot in ran]
 
-    def _tail(self, reading: Reading, path: Tokens) -> Tokens:
-        if path not in reading.tails:
-            reading.tails[path] = tuple(self._translation.encode([*reading.open_tokens, *path]))
-        return reading.tails[path]
+    def _tail(self, text: TranslatedText, path: Tokens) -> Tokens:
+        if path not in text.tails:
+            text.tails[path] = tuple(self._translation.encode([*text.open_tokens, *path]))
+        return text.tails[path]
 
-    def _assign_slots(self, reading: Reading, wanted: Row, free_slots: Iterator[int], rows: dict[Row, int]) -> bool:
+    def _assign_slots(
+        self, text: TranslatedText, wanted: TailRow, free_slots: Iterator[int], rows: dict[TailRow, int]
+    ) -> bool:
         """Adds the rows that a tail's logits need, and says whether there was room for them."""
-        if not 0 < len(wanted.tail) < self._runner.max_positions - len(reading.settled):
+        if not 0 < len(wanted.tail) < self._runner.max_positions - len(text.settled):
             return False
         for start in _starts(wanted.tail):
-            if start not in reading.slots:
+            if start not in text.slots:
                 if (slot := next(free_slots, None)) is None:
                     return False
-                reading.slots[start] = slot
-                rows[Row(wanted.owner, start)] = len(rows)
+                text.slots[start] = slot
+                rows[TailRow(wanted.seq_index, start)] = len(rows)
         rows.setdefault(wanted, len(rows))
         return True
 
     def _reserve_slots(self) -> Iterator[int]:
         """Yields free slots, and grows the scratch table to hold each one as it is taken."""
-        in_use = {slot for reading in self._readings.values() for slot in reading.slots.values()}
+        in_use = {slot for text in self._texts.values() for slot in text.slots.values()}
         for slot in range(min(self._scratch.reach, self._runner.pool.scratch_tokens)):
             if slot not in in_use:
                 self._scratch.reserve(slot + 1)
                 yield slot
 
     def _shrink_scratch(self) -> None:
-        slots = (slot for reading in self._readings.values() for slot in reading.slots.values())
+        slots = (slot for text in self._texts.values() for slot in text.slots.values())
         self._scratch.shrink(max(slots, default=-1) + 1)
 
-    def _branch_rows(self, forest: Forest, rows: list[Row], outputs: Ints) -> BranchRows:
-        readings = [self._readings[sequence] for sequence in forest.sequences]
+    def _branch_rows(self, trees: DraftTrees, rows: list[TailRow], outputs: Ints) -> BranchRows:
+        texts = [self._texts[sequence] for sequence in trees.sequences]
         slots = np.zeros((len(rows), max(len(tail) for _, tail in rows)), np.int64)
-        for own_slots, (owner, tail) in zip(slots, rows, strict=True):
-            own_slots[: len(tail)] = [self._scratch.slot(readings[owner].slots[start]) for start in _starts(tail)][::-1]
-        tables = [table_of(sequence) for sequence in forest.sequences]
+        for own_slots, (seq_index, tail) in zip(slots, rows, strict=True):
+            own_slots[: len(tail)] = [self._scratch.slot(texts[seq_index].slots[start]) for start in _starts(tail)][
+                ::-1
+            ]
+        tables = [table_of(sequence) for sequence in trees.sequences]
         return BranchRows(
             tables=[table.pages for table in tables],
             states=np.array([table.state for table in tables]),
-            owners=np.array([owner for owner, _ in rows]),
+            seq_indices=np.array([seq_index for seq_index, _ in rows]),
             tokens=np.array([tail[-1] for _, tail in rows]),
-            shared=np.array([len(readings[owner].settled) for owner, _ in rows]),
+            shared=np.array([len(texts[seq_index].settled) for seq_index, _ in rows]),
             depths=np.array([len(tail) - 1 for _, tail in rows]),
             slots=slots,
             outputs=outputs,
         )
 
-    def _run(self, forest: Forest, batch: Batch, nodes: Ints, proposing: bool) -> Iterator[Guesses]:
+    def _run(self, trees: DraftTrees, batch: Batch, nodes: Ints, proposing: bool) -> Iterator[Candidates]:
         """Two nodes may have one text, and so one row. The batch's outputs are therefore in no order."""
         backend, parts = self._runner.backend, []
-        for index, part in enumerate(batch.split(self._most_rows)):
+        for index, part in enumerate(batch.split(self._max_rows)):
             logits = backend.spread(self._runner.run(part), self._target_tokens, self._vocab)
-            own = np.flatnonzero(batch.outputs // self._most_rows == index)
+            own = np.flatnonzero(batch.outputs // self._max_rows == index)
             if len(own):
-                parts.append((own, draw_guesses(self._coupling, backend, logits, forest, nodes[own], proposing)))
+                parts.append((own, draw_candidates(self._coupling, backend, logits, trees, nodes[own], proposing)))
         if parts:
-            found = stacked(*(guesses for _, guesses in parts))
+            found = stacked(*(candidates for _, candidates in parts))
             yield taken(found, np.concatenate([own for own, _ in parts]).argsort())
 
 
-def _carry_over(before: Reading, after: Reading, gained: Tokens, settled: Tokens) -> None:
+def _carry_over(before: TranslatedText, after: TranslatedText, gained: Tokens, settled: Tokens) -> None:
     """Keeps the rows of the branch that has become the proposal, so that a hit repeats no work."""
     for path, tail in before.tails.items():
         if path[: len(gained)] == gained and tail[: len(settled)] == settled:

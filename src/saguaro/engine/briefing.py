@@ -7,22 +7,31 @@ from saguaro.engine.sequence import Sequence
 from saguaro.speculation.messages import Open
 
 # Tokens, biases and characters of grammars in one round's messages. Each takes well under a microsecond.
-MOST_ENTRIES = 1 << 16
+MAX_ENTRIES = 1 << 16
 
 
 def due_openings(unopened: Many[Sequence]) -> Iterator[tuple[Sequence, Open]]:
     """The sequences to open now: the oldest, and whichever others fit. The rest decode plainly until their turn."""
-    left = MOST_ENTRIES
+    left = MAX_ENTRIES
     for index, sequence in enumerate(unopened):
-        rules = sequence.sampler.rules
-        parts = (sequence.tokens, rules.logit_bias, rules.end_ids, rules.suppressed_ids, rules.grammar or "")
+        sampling_params = sequence.sampler.sampling_params
+        parts = (
+            sequence.tokens,
+            sampling_params.logit_bias,
+            sampling_params.end_ids,
+            sampling_params.suppressed_ids,
+            sampling_params.grammar or "",
+        )
         entries = sum(map(len, parts))
         if index == 0:
             # The oldest goes whatever its size, and always leaves half of the allowance to the others.
-            left -= min(entries, MOST_ENTRIES // 2)
+            left -= min(entries, MAX_ENTRIES // 2)
         elif entries <= left:
             left -= entries
         else:
             continue
         output = sequence.tokens[len(sequence.prompt) : sequence.reported]
-        yield sequence, Open(sequence.number, sequence.prompt, output, rules, sequence.shape, sequence.table.salt)
+        yield (
+            sequence,
+            Open(sequence.number, sequence.prompt, output, sampling_params, sequence.tree_config, sequence.table.salt),
+        )

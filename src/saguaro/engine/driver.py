@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
 from saguaro.engine.loop import Engine
 from saguaro.engine.sequence import Sequence
 from saguaro.errors import SaguaroError

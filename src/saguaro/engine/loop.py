@@ -5,7 +5,7 @@ proposals in one pass. Each sequence then gains the path that was accepted, and 
 are the round's *outcome*, and go to the speculator with the *ask* for the next proposal.
 
 The loop is the same in every mode, since plain decoding is a round with empty proposals. In SSD the asks travel through
-speculation/remote.py and worker.py to speculation/ahead.py.
+transport/remote.py and worker.py to speculation/ahead.py.
 """
 
 import time
@@ -13,15 +13,15 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import nullcontext
 
-from saguaro.drafters.proposal import Proposal
 from saguaro.engine.briefing import due_openings
-from saguaro.engine.policy import Policy
-from saguaro.engine.record import Observer, Round, SequenceRound
 from saguaro.engine.scheduler import Schedule, Scheduler
 from saguaro.engine.sequence import Sequence
 from saguaro.engine.state_feed import due_states
-from saguaro.engine.verifier import Verdict, Verifier, Work
-from saguaro.speculation.messages import Ask, DraftParams
+from saguaro.engine.verifier import ScheduledSequence, Verifier, VerifyResult
+from saguaro.policy.policy import Policy
+from saguaro.rounds import Observer, Round, SequenceRound
+from saguaro.speculation.messages import DraftParams, DraftRequest
+from saguaro.speculation.proposal import Proposal
 from saguaro.speculation.speculator import Speculator
 
 # The draft reads this much of a prompt far sooner than the target does, and then has nothing to do.
@@ -65,28 +65,28 @@ class Engine:
 
         # Ask: send the last outcomes, and get the proposals.
         self._sync_speculator()
-        asked = [sequence for sequence in schedule.rooms if sequence in self._speculating]
-        asks = [_ask(sequence, schedule.rooms[sequence]) for sequence in asked]
+        asked = [sequence for sequence in schedule.token_budgets if sequence in self._speculating]
+        requests = [_draft_request(sequence, schedule.token_budgets[sequence]) for sequence in asked]
         prefill_rows = sum(schedule.chunks.values())
         params = self._policy.draft_params()
         asked_s = time.perf_counter()
-        proposals = self.speculator.propose(asks, params, len(schedule.rooms) + prefill_rows)
+        proposals = self.speculator.propose(requests, params, len(schedule.token_budgets) + prefill_rows)
         proposed_s = time.perf_counter()
 
         # Verify. In SSD the speculator drafts ahead meanwhile.
-        works = _works(schedule, dict(zip(asked, proposals, strict=True)))
-        is_draft_idle = not asks or prefill_rows >= _LONG_READ_ROWS
+        batch = _batch(schedule, dict(zip(asked, proposals, strict=True)))
+        is_draft_idle = not requests or prefill_rows >= _LONG_READ_ROWS
         cores = self.verifier.runner.backend.spare_cores() if is_draft_idle else nullcontext(False)
         with cores as had_spare_cores:
-            verdicts = self.verifier.verify(works) if works else []
+            results = self.verifier.verify(batch) if batch else []
         verified_s = time.perf_counter()
 
         # Commit. The speculator gets the outcomes first, so that it can answer in the meantime.
         report = self.speculator.take_report()
-        self._announce_outcomes(schedule, works, verdicts, params)
-        self._commit_all(works, verdicts, dict.fromkeys(asked, proposed_s - asked_s))
+        self._announce_outcomes(schedule, batch, results, params)
+        self._commit_all(batch, results, dict.fromkeys(asked, proposed_s - asked_s))
 
-        decoded = list(map(_record_of, works[: len(schedule.rooms)], verdicts))
+        decoded = list(map(_record_of, batch[: len(schedule.token_budgets)], results))
         round = Round(
             start_s=start_s,
             asked_s=asked_s,
@@ -101,24 +101,26 @@ class Engine:
             right=report.right,
             right_when_late=report.right_when_late,
             right_when_redone=report.right_when_redone,
-            budget=self.speculator.freedom.budget or params.budget,
+            budget=self.speculator.search_space.budget or params.budget,
             had_spare_cores=had_spare_cores,
         )
         for observer in self.observers:
             observer.observe(round)
-        return [work.sequence for work in works]
+        return [scheduled.sequence for scheduled in batch]
 
     def _schedule(self) -> Schedule:
         running = self.scheduler.running
-        self._policy.decide(running, self.speculator.freedom)
-        nodes = {sequence: self._policy.most_nodes(sequence) for sequence in self._policy.speculating(running)}
+        self._policy.decide(running, self.speculator.search_space)
+        nodes = {sequence: self._policy.max_nodes(sequence) for sequence in self._policy.speculating(running)}
         return self.scheduler.schedule(nodes, self._wait_for_mask)
 
     def _wait_for_mask(self, sequence: Sequence) -> bool:
         """Gives a sequence's grammar a short while to say which tokens may come next. Says whether that is known."""
         if sequence.guide is None:
             return True
-        sequence.owner.lane.is_alone = all(other.owner is sequence.owner for other in self.scheduler.running)
+        sequence.client.grammar_thread.is_alone = all(
+            other.client is sequence.client for other in self.scheduler.running
+        )
         return sequence.guide.wait_for_mask()
 
     def _wait_for_any_mask(self) -> None:
@@ -137,54 +139,56 @@ class Engine:
             self._speculating.add(sequence)
 
     def _announce_outcomes(
-        self, schedule: Schedule, works: list[Work], verdicts: list[Verdict], params: DraftParams
+        self, schedule: Schedule, batch: list[ScheduledSequence], results: list[VerifyResult], params: DraftParams
     ) -> None:
         kept_states = self.verifier.runner.kept_states
         if kept_states:  # the drafter is a head, which reads the target's hidden states
-            self.speculator.give_states(due_states(kept_states, self.speculator.wanted_states(), works, verdicts))
+            self.speculator.give_states(due_states(kept_states, self.speculator.wanted_states(), batch, results))
         # When rows or pages are short, the next round's rooms cannot be known before it is scheduled.
         if not schedule.is_crowded:
-            self.speculator.announce(self._coming_asks(works, verdicts), params, len(works))
+            self.speculator.announce(self._coming_requests(batch, results), params, len(batch))
 
-    def _coming_asks(self, works: list[Work], verdicts: list[Verdict]) -> Iterator[Ask]:
+    def _coming_requests(self, batch: list[ScheduledSequence], results: list[VerifyResult]) -> Iterator[DraftRequest]:
         """The next round's asks, assuming that it is not crowded and that no stop string ends a sequence first."""
-        for work, verdict in zip(works, verdicts, strict=True):
-            sequence, tokens = work.sequence, verdict.tokens
+        for scheduled, result in zip(batch, results, strict=True):
+            sequence, tokens = scheduled.sequence, result.tokens
             depth = sequence.depth_left(len(tokens))
             # It ends at its greatest length, at a token that could not be drawn, or at an end token.
             ends = depth < 0 or -1 in tokens or not sequence.sampler.end_ids.isdisjoint(tokens)
             if tokens and not ends and sequence in self._speculating:
-                room = sequence.shape.useful_nodes(self._policy.most_nodes(sequence), depth)
-                yield Ask(sequence.number, tokens, room, depth)
+                token_budget = sequence.tree_config.useful_nodes(self._policy.max_nodes(sequence), depth)
+                yield DraftRequest(sequence.number, tokens, token_budget, depth)
 
-    def _commit_all(self, works: list[Work], verdicts: list[Verdict], waits_s: dict[Sequence, float]) -> None:
+    def _commit_all(
+        self, batch: list[ScheduledSequence], results: list[VerifyResult], waits_s: dict[Sequence, float]
+    ) -> None:
         """Gives each sequence its tokens, and its page table the KV of the accepted path."""
         paths = []
-        for work, verdict in zip(works, verdicts, strict=True):
-            kept = self._commit(work, verdict, waits_s.get(work.sequence, 0.0))
-            paths.append((work.sequence.table, _slots_to_keep(work, verdict, kept)))
+        for scheduled, result in zip(batch, results, strict=True):
+            kept = self._commit(scheduled, result, waits_s.get(scheduled.sequence, 0.0))
+            paths.append((scheduled.sequence.table, _slots_to_keep(scheduled, result, kept)))
         self.verifier.runner.commit(paths)
-        for work in works:
-            sequence = work.sequence
+        for scheduled in batch:
+            sequence = scheduled.sequence
             sequence.table.publish(sequence.tokens)
             sequence.table.shrink(len(sequence.tokens))
             if sequence.finish_reason:
                 self._retire(sequence)
 
-    def _commit(self, work: Work, verdict: Verdict, waited_s: float) -> int:
+    def _commit(self, scheduled: ScheduledSequence, result: VerifyResult, waited_s: float) -> int:
         """Returns how many tokens the sequence kept."""
-        sequence, proposal = work.sequence, work.proposal
+        sequence, proposal = scheduled.sequence, scheduled.proposal
         had_output = len(sequence.tokens) > len(sequence.prompt)
         sequence.reported = len(sequence.tokens)
-        sequence.score_prompt(verdict.prompt_scored)
-        kept = sequence.commit(verdict.tokens, verdict.scored) if verdict.tokens else 0
+        sequence.score_prompt(result.prompt_scored)
+        kept = sequence.commit(result.tokens, result.scored) if result.tokens else 0
         # The first token comes from reading the prompt, which does not count as a round.
         if had_output and kept:
             stats = sequence.stats
             stats.rounds += 1
             stats.decoded_tokens += kept
             # What lies past the end of the sequence counts as neither drafted nor accepted.
-            accepted = len(verdict.tokens) - 1
+            accepted = len(result.tokens) - 1
             stats.drafted_tokens += len(proposal.tokens) if kept > accepted else kept
             stats.accepted_tokens += min(accepted, kept)
             if proposal.hit:
@@ -204,33 +208,39 @@ class Engine:
             self.speculator.close(sequence.number)
 
 
-def _ask(sequence: Sequence, room: int) -> Ask:
+def _draft_request(sequence: Sequence, token_budget: int) -> DraftRequest:
     outcome = sequence.tokens[sequence.reported :]
-    return Ask(sequence.number, outcome, room, sequence.depth_left())
+    return DraftRequest(sequence.number, outcome, token_budget, sequence.depth_left())
 
 
-def _works(schedule: Schedule, proposals: dict[Sequence, Proposal]) -> list[Work]:
+def _batch(schedule: Schedule, proposals: dict[Sequence, Proposal]) -> list[ScheduledSequence]:
     """What the target's pass runs: first the sequences that are decoding, then the chunks of prompts."""
-    works = [Work(sequence, len(sequence.tokens), proposals.get(sequence, Proposal())) for sequence in schedule.rooms]
-    works += [Work(sequence, sequence.table.length + size, Proposal()) for sequence, size in schedule.chunks.items()]
-    return works
+    batch = [
+        ScheduledSequence(sequence, len(sequence.tokens), proposals.get(sequence, Proposal()))
+        for sequence in schedule.token_budgets
+    ]
+    batch += [
+        ScheduledSequence(sequence, sequence.table.length + size, Proposal())
+        for sequence, size in schedule.chunks.items()
+    ]
+    return batch
 
 
-def _slots_to_keep(work: Work, verdict: Verdict, kept: int) -> list[int]:
+def _slots_to_keep(scheduled: ScheduledSequence, result: VerifyResult, kept: int) -> list[int]:
     """The KV slots in which a sequence's verified tokens and accepted nodes ran in this pass."""
-    table = work.sequence.table
-    verified = range(table.length, work.end)
+    table = scheduled.sequence.table
+    verified = range(table.length, scheduled.end)
     # The proposal's nodes ran in the slots after those. The last token that is kept runs in the next round.
-    accepted = [work.end + place for place in verdict.path[: max(0, kept - 1)]]
+    accepted = [scheduled.end + place for place in result.path[: max(0, kept - 1)]]
     return [table.slot(index) for index in (*verified, *accepted)]
 
 
-def _record_of(work: Work, verdict: Verdict) -> SequenceRound:
-    proposal = work.proposal
+def _record_of(scheduled: ScheduledSequence, result: VerifyResult) -> SequenceRound:
+    proposal = scheduled.proposal
     return SequenceRound(
-        sequence=work.sequence.number,
+        sequence=scheduled.sequence.number,
         drafted=len(proposal.tokens),
-        accepted=len(verdict.path),
+        accepted=len(result.path),
         hit=proposal.hit,
         from_backup=proposal.from_backup,
         depth=max(proposal.depths(), default=0),

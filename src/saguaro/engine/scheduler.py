@@ -1,8 +1,8 @@
 """Decides who runs in each round, and finds their pages.
 
-Three things are scarce. A *seat* is a place among the running sequences (`max_num_seqs`), a *page* holds some tokens'
-KV, and a *row* is one token of the target's pass. Each is shared fairly between *owners*, such as HTTP requests,
-however many sequences an owner has. A sequence that is *pre-empted* gives up its seat and its pages, and waits again.
+Three things are scarce. A *running slot* is a place among the running sequences (`max_num_seqs`), a *page* holds some tokens'
+KV, and a *row* is one token of the target's pass. Each is shared fairly between *clients*, such as HTTP requests,
+however many sequences a client has. A sequence that is *pre-empted* gives up its running slot and its pages, and waits again.
 """
 
 import itertools
@@ -11,38 +11,38 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from saguaro.engine.pass_size import PassSize
-from saguaro.engine.sequence import Owner, Sequence
+from saguaro.engine.sequence import Client, Sequence
 from saguaro.engine.shares import prompt_rows, proposal_rows
 from saguaro.engine.waiting import Waiting
 from saguaro.kv.pages import PagePool
 
 # A sequence that waits for pages lets this many smaller ones go ahead. Then all wait behind it.
-MOST_OVERTAKERS = 32
+MAX_OVERTAKERS = 32
 
 
 @dataclass
 class Schedule:
     """What one round runs."""
 
-    rooms: dict[Sequence, int] = field(default_factory=dict)  # decoding: how many nodes a proposal may have
+    token_budgets: dict[Sequence, int] = field(default_factory=dict)  # decoding: how many nodes a proposal may have
     chunks: dict[Sequence, int] = field(default_factory=dict)  # prefilling: how many tokens to read
     preempted: list[Sequence] = field(default_factory=list)
     is_crowded: bool = False  # some proposal has less room than it wanted, for lack of rows or pages
 
     @property
     def is_empty(self) -> bool:
-        return not (self.rooms or self.chunks or self.preempted)
+        return not (self.token_budgets or self.chunks or self.preempted)
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_sequences: int, max_rows: int, least_rows: int | None = None) -> None:
-        """Where passes are slow, prompts get fewer rows in each, down to `least_rows`."""
+    def __init__(self, pool: PagePool, max_sequences: int, max_rows: int, min_rows: int | None = None) -> None:
+        """Where passes are slow, prompts get fewer rows in each, down to `min_rows`."""
         self.pool = pool
         self.max_sequences = min(max_sequences, max_rows)
-        if pool.seating:
-            self.max_sequences = min(self.max_sequences, pool.seating.seats)
+        if pool.hybrid:
+            self.max_sequences = min(self.max_sequences, pool.hybrid.state_slots)
         self._max_rows = max_rows  # in a pass, speculative rows included
-        self.pass_size = PassSize(least_rows or max_rows, max_rows)
+        self.pass_size = PassSize(min_rows or max_rows, max_rows)
         self.waiting = Waiting()
         self.running: list[Sequence] = []  # oldest first
 
@@ -56,14 +56,14 @@ class Scheduler:
         """`nodes` has the size of the largest proposal for each sequence that is being drafted for.
 
         `wait_for_mask` says whether a sequence's grammar is ready for the next token. A sequence whose grammar is not
-        keeps its seat, but gets no row that would choose a token.
+        keeps its running slot, but gets no row that would choose a token.
         """
         schedule = Schedule()
         self._secure_pages(schedule)
         if self.waiting and not schedule.preempted:
-            self._fill_seats(schedule)
+            self._fill_running_slots(schedule)
         wanted = {
-            sequence: sequence.shape.useful_nodes(nodes.get(sequence, 0), sequence.depth_left())
+            sequence: sequence.tree_config.useful_nodes(nodes.get(sequence, 0), sequence.depth_left())
             for sequence in self.running
             if sequence.is_decoding and wait_for_mask(sequence)
         }
@@ -86,19 +86,19 @@ class Scheduler:
         spare = self._max_rows - len(wanted)
         for_prompts = spare - min(sum(wanted.values()), spare // 2)
         for_prompts = min(for_prompts, self.pass_size.rows_for(sum(unread.values())))
-        schedule.chunks = prompt_rows(unread, for_prompts, {sequence.owner for sequence in wanted})
+        schedule.chunks = prompt_rows(unread, for_prompts, {sequence.client for sequence in wanted})
         shares = proposal_rows(wanted, spare - sum(schedule.chunks.values()))
         for sequence in wanted:
             # A proposal only ever gets pages that are free, so nobody is pre-empted for a guess.
-            schedule.rooms[sequence] = min(shares[sequence], sequence.table.reach - len(sequence.tokens))
-            sequence.table.reserve(len(sequence.tokens) + schedule.rooms[sequence])
-        schedule.is_crowded = schedule.rooms != wanted
+            schedule.token_budgets[sequence] = min(shares[sequence], sequence.table.reach - len(sequence.tokens))
+            sequence.table.reserve(len(sequence.tokens) + schedule.token_budgets[sequence])
+        schedule.is_crowded = schedule.token_budgets != wanted
 
     def _secure_pages(self, schedule: Schedule) -> None:
         """Finds a page for every verified token. The oldest sequence is never pre-empted, so one always advances."""
         for sequence in list(self.running):
             while sequence not in schedule.preempted and not sequence.table.reserve(len(sequence.tokens)):
-                victim = _next_victim(self.running, kept_seats=1) or self.running[-1]
+                victim = _next_victim(self.running, kept_running_slots=1) or self.running[-1]
                 self._preempt(victim, schedule)
 
     def _preempt(self, sequence: Sequence, schedule: Schedule) -> None:
@@ -107,19 +107,19 @@ class Scheduler:
         self.waiting.put_back(sequence)
         schedule.preempted.append(sequence)
 
-    def _fill_seats(self, schedule: Schedule) -> None:
-        """Admits waiting sequences. The owner with the fewest seats goes first, and equals take turns."""
-        # These are enough owners to fill every seat, even if some have one already and some have to be passed over.
-        owners = list(itertools.islice(self.waiting.owners(), 2 * self.max_sequences + MOST_OVERTAKERS))
+    def _fill_running_slots(self, schedule: Schedule) -> None:
+        """Admits waiting sequences. The client with the fewest running slots goes first, and equals take turns."""
+        # These are enough clients to fill every running slot, even if some have one already and some have to be passed over.
+        clients = list(itertools.islice(self.waiting.clients(), 2 * self.max_sequences + MAX_OVERTAKERS))
         passed: list[Sequence] = []  # those that were passed over for lack of pages, each shorter than the last
-        seats = _seats(self.running)
-        while owners:
-            owner = min(owners, key=seats.__getitem__)
-            # With no seat free, one can be taken only from an owner that has at least two more.
-            if len(self.running) >= self.max_sequences and max(seats.values()) < seats[owner] + 2:
+        running_slots = _running_slots(self.running)
+        while clients:
+            client = min(clients, key=running_slots.__getitem__)
+            # With no running slot free, one can be taken only from a client that has at least two more.
+            if len(self.running) >= self.max_sequences and max(running_slots.values()) < running_slots[client] + 2:
                 return
-            owners.remove(owner)
-            sequence = self.waiting.first_of(owner)
+            clients.remove(client)
+            sequence = self.waiting.first_of(client)
             if sequence is None or sequence in schedule.preempted:
                 continue
             if passed and len(sequence.tokens) >= len(passed[-1].tokens):
@@ -132,17 +132,17 @@ class Scheduler:
                 passed.append(sequence)
             else:
                 self._admit(sequence, victims, schedule)
-                owners.append(owner)
-                seats = _seats(self.running)
+                clients.append(client)
+                running_slots = _running_slots(self.running)
                 for other in passed:
                     other.overtakers += 1
-            if any(other.overtakers >= MOST_OVERTAKERS for other in passed):
+            if any(other.overtakers >= MAX_OVERTAKERS for other in passed):
                 return
 
     def _admit(self, sequence: Sequence, victims: list[Sequence], schedule: Schedule) -> None:
         for victim in victims:
             self._preempt(victim, schedule)
-        if victims and not sequence.table.pages:  # some caches can be resumed only from a seat
+        if victims and not sequence.table.pages:  # some caches can be resumed only from a running slot
             sequence.table.release()
             _share_prefix(sequence)
         is_reserved = sequence.table.reserve(len(sequence.tokens))
@@ -152,16 +152,16 @@ class Scheduler:
         self.running.append(sequence)
 
     def _victims_for(self, sequence: Sequence) -> list[Sequence] | None:
-        """The sequences to pre-empt so that this one has a seat and its pages, or None if that would be unfair.
+        """The sequences to pre-empt so that this one has a running slot and its pages, or None if that would be unfair.
 
-        An owner gives up a seat only if it still has as many afterwards as the newcomer's owner.
+        A client gives up a running slot only if it still has as many afterwards as the newcomer's client.
         """
         lacking = self.pool.pages_for(len(sequence.tokens)) - len(sequence.table.pages) - self.pool.free_pages
         staying = list(self.running)
         victims = []
-        seats = _seats(staying)[sequence.owner] + 1
+        running_slots = _running_slots(staying)[sequence.client] + 1
         while lacking > 0 or len(staying) >= self.max_sequences:
-            victim = _next_victim(staying, seats, for_pages=lacking > 0)
+            victim = _next_victim(staying, running_slots, for_pages=lacking > 0)
             if victim is None:
                 return None
             staying.remove(victim)
@@ -187,15 +187,15 @@ def _share_prefix(sequence: Sequence) -> None:
         sequence.table.share_prefix(sequence.tokens)
 
 
-def _seats(running: list[Sequence]) -> Counter[Owner]:
-    return Counter(sequence.owner for sequence in running)
+def _running_slots(running: list[Sequence]) -> Counter[Client]:
+    return Counter(sequence.client for sequence in running)
 
 
-def _next_victim(running: list[Sequence], kept_seats: int, for_pages: bool = True) -> Sequence | None:
-    """The newest sequence of the owner with the most pages, or seats, among those with more than `kept_seats`."""
-    seats = _seats(running)
-    held: Counter[Owner] = Counter()
+def _next_victim(running: list[Sequence], kept_running_slots: int, for_pages: bool = True) -> Sequence | None:
+    """The newest sequence of the client with the most pages, or running slots, among those with more than `kept_running_slots`."""
+    running_slots = _running_slots(running)
+    held: Counter[Client] = Counter()
     for sequence in running:
-        held[sequence.owner] += len(sequence.table.pages) if for_pages else 1
-    spare = [sequence for sequence in reversed(running) if seats[sequence.owner] > kept_seats]
-    return max(spare, key=lambda sequence: held[sequence.owner], default=None)
+        held[sequence.client] += len(sequence.table.pages) if for_pages else 1
+    spare = [sequence for sequence in reversed(running) if running_slots[sequence.client] > kept_running_slots]
+    return max(spare, key=lambda sequence: held[sequence.client], default=None)

@@ -4,28 +4,28 @@ import time
 from collections.abc import Sequence as Many
 from functools import cached_property
 
+from saguaro.grammars.guide import Guide
+from saguaro.grammars.thread import GrammarThread
 from saguaro.kv.table import PageTable
 from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, Logprob, Stats
-from saguaro.sampling.guide import Guide
-from saguaro.sampling.lane import Lane
 from saguaro.sampling.logprobs import Scored
 from saguaro.sampling.state import Sampler
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
-from saguaro.theory.trees import Shape
+from saguaro.theory.trees import TreeConfig
 
 _NO_TOKEN = "no token could be drawn: the logits are NaN, or every token is banned"
 _ALL_BANNED = "no token could be drawn: all that the grammar allows here is banned, as by min_tokens past its end"
 
 
-class Owner:
-    """Whoever asked for some sequences. The engine is shared between owners, however many sequences each has."""
+class Client:
+    """Whoever asked for some sequences. The engine is shared between clients, however many sequences each has."""
 
     @cached_property
-    def lane(self) -> Lane:
+    def grammar_thread(self) -> GrammarThread:
         """The thread in which its sequences' grammars are followed."""
-        return Lane()
+        return GrammarThread()
 
 
 class Sequence:
@@ -36,20 +36,20 @@ class Sequence:
         params: SamplingParams,
         sampler: Sampler,
         max_length: int,
-        shape: Shape,
+        tree_config: TreeConfig,
         table: PageTable,
         tokenizer: Tokenizer,
         transcript: Transcript,
-        owner: Owner,
+        client: Client,
         guide: Guide | None = None,
     ) -> None:
         self.number = number  # unique in its engine
-        self.owner = owner  # it may be replaced until the sequence is added to an engine
+        self.client = client  # it may be replaced until the sequence is added to an engine
         self.prompt = prompt
         self.params = params
         self.max_length = max_length
-        self.shape = shape  # of its proposals
-        self.tokens = prompt  # the samples share that list until they have a seat
+        self.tree_config = tree_config  # of its proposals
+        self.tokens = prompt  # the samples share that list until they have a running slot
         self.sampler = sampler
         self.guide = guide
         self._tokenizer = tokenizer
@@ -86,7 +86,7 @@ class Sequence:
 
     def depth_left(self, gained: int = 0) -> int:
         """The deepest proposal that would still fit, with its bonus token, after `gained` more tokens."""
-        return min(self.shape.depth, self.max_length - len(self.tokens) - gained - 1)
+        return min(self.tree_config.depth, self.max_length - len(self.tokens) - gained - 1)
 
     def admit(self, shared: int) -> None:
         """Starts it, or starts it again, with that many tokens from the prefix cache."""
@@ -94,7 +94,7 @@ class Sequence:
         self.reported = len(self.tokens)
         self.overtakers = 0
         if self.guide is not None:
-            self.guide.start(self.owner.lane)
+            self.guide.start(self.client.grammar_thread)
         if self.is_scoring:
             del self.prompt_logprobs[1:]
         if not self.queued_s:
@@ -150,7 +150,7 @@ class Sequence:
 
     @property
     def _may_stop(self) -> bool:
-        return len(self.tokens) > self.sampler.rules.first_end
+        return len(self.tokens) > self.sampler.sampling_params.first_end
 
     def _why_no_token(self) -> str:
         if self.guide is None:
@@ -162,7 +162,7 @@ class Sequence:
 
     @property
     def _may_end_next(self) -> bool:
-        return len(self.tokens) >= self.sampler.rules.first_end
+        return len(self.tokens) >= self.sampler.sampling_params.first_end
 
     def _check_end(self, token: int) -> None:
         if token in self.sampler.end_ids:

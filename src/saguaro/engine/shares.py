@@ -1,10 +1,10 @@
-"""Divides the rows of a pass between owners, so that one with many sequences gets no more than one with few."""
+"""Divides the rows of a pass between clients, so that one with many sequences gets no more than one with few."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
-from saguaro.engine.sequence import Owner, Sequence
+from saguaro.engine.sequence import Client, Sequence
 
 # Prompt rows in one pass that want logprobs. Each holds the logits of a whole vocabulary.
 SCORED_ROWS = 128
@@ -15,29 +15,29 @@ _Claimant = TypeVar("_Claimant")
 
 
 def proposal_rows(wanted: Mapping[Sequence, int], rows: int) -> dict[Sequence, int]:
-    """Equal shares for the owners, and within each share for its sequences."""
-    by_owner: dict[Owner, dict[Sequence, int]] = defaultdict(dict)
+    """Equal shares for the clients, and within each share for its sequences."""
+    by_client: dict[Client, dict[Sequence, int]] = defaultdict(dict)
     for sequence, nodes in wanted.items():
-        by_owner[sequence.owner][sequence] = nodes
-    totals = {owner: sum(own.values()) for owner, own in by_owner.items()}
+        by_client[sequence.client][sequence] = nodes
+    totals = {client: sum(own.values()) for client, own in by_client.items()}
     given: dict[Sequence, int] = {}
-    for owner, share in _equal_shares(totals, rows).items():
-        given |= _equal_shares(by_owner[owner], share)
+    for client, share in _equal_shares(totals, rows).items():
+        given |= _equal_shares(by_client[client], share)
     return given
 
 
-def prompt_rows(unread: Mapping[Sequence, int], rows: int, decoding: set[Owner]) -> dict[Sequence, int]:
+def prompt_rows(unread: Mapping[Sequence, int], rows: int, decoding: set[Client]) -> dict[Sequence, int]:
     """How many tokens each prompt reads. `unread` has the oldest first.
 
-    The owner with the least to read goes first. While another waits for a token from this pass,
+    The client with the least to read goes first. While another waits for a token from this pass,
     the prompts that do not end in it fill only half the rows, which keeps the pass short.
     """
     if not unread:
         return {}
-    load: Counter[Owner] = Counter()
+    load: Counter[Client] = Counter()
     for sequence, tokens in unread.items():
-        load[sequence.owner] += tokens
-    order = sorted(unread, key=lambda sequence: load[sequence.owner])
+        load[sequence.client] += tokens
+    order = sorted(unread, key=lambda sequence: load[sequence.client])
 
     chunks = _Chunks(unread, rows)
     chunks.extend(next(iter(unread)), max(1, rows // _OLDEST_ONE_IN))
@@ -46,8 +46,8 @@ def prompt_rows(unread: Mapping[Sequence, int], rows: int, decoding: set[Owner])
             chunks.extend(sequence, rows)
 
     unfinished = [sequence for sequence in order if chunks.lacking(sequence)]
-    answered = decoding | {sequence.owner for sequence in order if not chunks.lacking(sequence)}
-    is_awaited = any(answered - {sequence.owner} for sequence in unfinished)
+    answered = decoding | {sequence.client for sequence in order if not chunks.lacking(sequence)}
+    is_awaited = any(answered - {sequence.client} for sequence in unfinished)
     left = rows // 2 - sum(chunks.sizes.values()) if is_awaited else rows
     for sequence in unfinished:
         left -= chunks.extend(sequence, max(0, left))

@@ -2,29 +2,31 @@
 
 from collections.abc import Mapping
 
-from saguaro.engine.verifier import Verdict, Work
+from saguaro.engine.verifier import ScheduledSequence, VerifyResult
 from saguaro.runtime.states import KeptStates
 from saguaro.speculation.messages import States
 
 # The most that is sent after one pass. A drafter that lacks more, as after a restart, gets the rest in later rounds.
-MOST_BYTES = 8 << 20
+MAX_BYTES = 8 << 20
 
 
-def due_states(kept: KeptStates, wanted: Mapping[int, int], works: list[Work], verdicts: list[Verdict]) -> list[States]:
+def due_states(
+    kept: KeptStates, wanted: Mapping[int, int], batch: list[ScheduledSequence], results: list[VerifyResult]
+) -> list[States]:
     """The states of each sequence's verified positions, from the one in `wanted` on. Call it before the commit."""
     lacking = []
-    for work, verdict in zip(works, verdicts, strict=True):
-        start = wanted.get(work.sequence.number)
-        if start is not None and start < work.end + len(verdict.path):
+    for scheduled, result in zip(batch, results, strict=True):
+        start = wanted.get(scheduled.sequence.number)
+        if start is not None and start < scheduled.end + len(result.path):
             # The accepted nodes still lie where they ran, after the verified tokens.
-            accepted = [work.end + place for place in verdict.path][max(0, start - work.end) :]
-            lacking.append((work.sequence, start, [*range(start, work.end), *accepted]))
+            accepted = [scheduled.end + place for place in result.path][max(0, start - scheduled.end) :]
+            lacking.append((scheduled.sequence, start, [*range(start, scheduled.end), *accepted]))
     due = []
-    rows_left = max(1, MOST_BYTES // kept.row_bytes)
+    rows_left = max(1, MAX_BYTES // kept.row_bytes)
     # A sequence that is decoding lacks only a few, and must not wait behind a prompt.
     for sequence, start, places in sorted(lacking, key=lambda one: len(one[2])):
         if slots := [sequence.table.slot(place) for place in places[:rows_left]]:
-            pages = list(sequence.table.pages) if kept.taps.reads_cache else []
+            pages = list(sequence.table.pages) if kept.aux_layers.reads_cache else []
             due.append(States(sequence.number, start, kept.read(slots).tobytes(), pages))
             rows_left -= len(slots)
     return due

@@ -1,10 +1,10 @@
-"""A timeline in the Trace Event format, which Perfetto opens: the verifier and the speculator as two lanes."""
+"""A timeline in the Trace Event format, which Perfetto opens: the verifier and the speculator as two tracks."""
 
 import json
 import re
 from typing import Any
 
-from saguaro.engine.record import Round
+from saguaro.rounds import Round
 from saguaro.writing import Journal
 
 _VERIFIER, _SPECULATOR = 1, 2
@@ -18,7 +18,7 @@ class Trace:
 
     def __init__(self, path: str) -> None:
         self._journal = Journal(path, "trace", _OPENING)
-        self._write("[\n", [_lane(_VERIFIER, "verifier"), _lane(_SPECULATOR, "speculator")])
+        self._write("[\n", [_track(_VERIFIER, "verifier"), _track(_SPECULATOR, "speculator")])
 
     def observe(self, round: Round) -> None:
         counts = {
@@ -43,10 +43,10 @@ class Trace:
         self._journal.write(opening + ",\n".join(json.dumps({"pid": 1, **event}) for event in events))
 
 
-def _lane(lane: int, name: str) -> _Event:
-    return {"ph": "M", "name": "thread_name", "tid": lane, "args": {"name": name}}
+def _track(track: int, name: str) -> _Event:
+    return {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": name}}
 
 
-def _slice(lane: int, name: str, start_s: float, end_s: float, details: dict[str, int]) -> _Event:
+def _slice(track: int, name: str, start_s: float, end_s: float, details: dict[str, int]) -> _Event:
     start_us, end_us = int(start_s * 1e6), int(end_s * 1e6)
-    return {"ph": "X", "name": name, "tid": lane, "ts": start_us, "dur": end_us - start_us, "args": details}
+    return {"ph": "X", "name": name, "tid": track, "ts": start_us, "dur": end_us - start_us, "args": details}

@@ -40,7 +40,7 @@ class BranchRows(NamedTuple):
 
     tables: Sequence[list[int]]
     states: Ints  # [tables]: the recurrent state after each one's prefix
-    owners: Ints  # [rows]: each row's table
+    seq_indices: Ints  # [rows]: each row's table
     tokens: Ints
     shared: Ints  # the length of the prefix
     depths: Ints  # the number of ancestors
@@ -48,7 +48,7 @@ class BranchRows(NamedTuple):
     outputs: Ints  # the rows that want logits
 
 
-class Block(NamedTuple):
+class MaskedBlock(NamedTuple):
     """Tokens that follow a page table's verified positions, in private slots that each of them can see."""
 
     tokens: list[int]
@@ -116,7 +116,7 @@ class Batch(NamedTuple):
         return Batch(table_of_rows, flat[rows_end:pages_end], flat[pages_end:slots_end], flat[slots_end:], page_size)
 
     @staticmethod
-    def of_blocks(blocks: Sequence[Block], page_size: int) -> "Batch":
+    def of_blocks(blocks: Sequence[MaskedBlock], page_size: int) -> "Batch":
         rows: list[int] = []
         pages: list[int] = []
         slots: list[int] = []
@@ -139,9 +139,9 @@ class Batch(NamedTuple):
         rows[:, TOKEN] = branches.tokens
         rows[:, POSITION] = branches.shared + branches.depths
         rows[:, SLOT] = branches.slots[:, 0]
-        rows[:, PAGES_AT] = table_starts[branches.owners]
+        rows[:, PAGES_AT] = table_starts[branches.seq_indices]
         rows[:, SHARED] = rows[:, SETTLED] = branches.shared
-        rows[:, STATE] = branches.states[branches.owners]
+        rows[:, STATE] = branches.states[branches.seq_indices]
         rows[:, SAVE] = -1
         # Reversed, a row of slots ends with the ancestors and the row itself, in order of position.
         rows[:, PRIVATE_AT] = np.arange(width - 1, count * width, width) + len(self.slots) - branches.depths
@@ -154,13 +154,13 @@ class Batch(NamedTuple):
             self.page_size,
         )
 
-    def split(self, most_rows: int) -> list["Batch"]:
+    def split(self, max_rows: int) -> list["Batch"]:
         """Passes to run in order. A row sees only those before it, so they compute the same."""
-        if 0 < len(self.rows) <= most_rows:
+        if 0 < len(self.rows) <= max_rows:
             return [self]
         parts = []
-        for start in range(0, len(self.rows), most_rows):
-            own = slice(start, start + most_rows)
+        for start in range(0, len(self.rows), max_rows):
+            own = slice(start, start + max_rows)
             outputs = self.outputs[(self.outputs >= own.start) & (self.outputs < own.stop)] - start
             states = None if self.states is None else self.states[own]
             parts.append(self._replace(rows=self.rows[own], outputs=outputs, states=states))

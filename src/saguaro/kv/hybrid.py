@@ -5,7 +5,7 @@ smaller memory of *recent pages*. A page is given one when it is first written, 
 has left the window. Recurrent layers keep one *state* for each sequence, and use recent pages only
 to log the rows that are not yet verified.
 
-A sequence takes a *seat*, which stands for a state and a window's worth of recent pages, so neither
+A sequence takes a *state slot*, which stands for a state and a window's worth of recent pages, so neither
 can run out in mid-round. It can resume from a cached prefix only at a *resume point*: a page boundary
 whose state was saved and whose window was kept.
 """
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import POSITION, SETTLED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes, Fold
-from saguaro.kv.pages import PagePool, Seating
+from saguaro.kv.pages import HybridConfig, PagePool
 from saguaro.kv.table import NO_SALT, PageTable
 
 # A later prompt may lack the end of this one, so resume points are made these many tokens before it, the most useful
@@ -33,20 +33,20 @@ _NOWHERE = 0
 
 
 class HybridPool(PagePool):
-    seating: Seating
+    hybrid: HybridConfig
 
     def __init__(
-        self, pages: int, page_size: int, idle_limit: int | None, seating: Seating, affordable: Affordable
+        self, pages: int, page_size: int, idle_limit: int | None, hybrid: HybridConfig, affordable: Affordable
     ) -> None:
         super().__init__(pages, page_size, idle_limit, affordable)
-        self.seating = seating
-        self.scratch_tokens = seating.scratch_tokens
-        self.free_seats = seating.seats
+        self.hybrid = hybrid
+        self.scratch_tokens = hybrid.scratch_tokens
+        self.free_state_slots = hybrid.state_slots
         # States are counted, indexed and evicted just as pages are.
-        self.states = PagePool(seating.states, idle_limit=seating.resume_points, affordable=affordable)
+        self.states = PagePool(hybrid.states, idle_limit=hybrid.resume_points, affordable=affordable)
         self.restores: dict[int, int] = {}  # for the runner to carry out: by state, the saved one that it starts as
-        self._most_kept = seating.kept_pages(page_size)
-        recent_pages = 1 + min(pages, seating.recent_pages(page_size))
+        self._max_kept = hybrid.kept_pages(page_size)
+        recent_pages = 1 + min(pages, hybrid.recent_pages(page_size))
         self.recent_slots, self.state_count = recent_pages * page_size, self.states.pages
         self._recent_of = np.full(pages, _NOWHERE, np.int32)
         self._recent_allowance = Allowance(recent_pages, affordable)
@@ -60,7 +60,7 @@ class HybridPool(PagePool):
         return HybridTable(self, salt)
 
     def locate(self, batch: Batch) -> Batch:
-        written = batch.rows if self.seating.window else batch.rows[batch.rows[:, POSITION] >= batch.rows[:, SETTLED]]
+        written = batch.rows if self.hybrid.window else batch.rows[batch.rows[:, POSITION] >= batch.rows[:, SETTLED]]
         self.attach(written[:, SLOT].tolist())
         rows = batch.rows.copy()
         rows[:, SLOT] = self.recent_slots_of(rows[:, SLOT])
@@ -100,7 +100,7 @@ class HybridPool(PagePool):
                 self._unread[page] = None
             else:
                 self.detach(page)
-        while len(self._unread) > self._most_kept:
+        while len(self._unread) > self._max_kept:
             self.detach(next(iter(self._unread)))
 
     def keep(self, pages: Iterable[int]) -> None:
@@ -127,7 +127,7 @@ class HybridPool(PagePool):
         self.detach(page)
 
     def _is_better(self, page: int, indexed: int) -> bool:
-        return self.has_recent(page) and not self.has_recent(indexed) and bool(self.seating.window)
+        return self.has_recent(page) and not self.has_recent(indexed) and bool(self.hybrid.window)
 
 
 class HybridTable(PageTable):
@@ -135,8 +135,8 @@ class HybridTable(PageTable):
 
     def __init__(self, pool: HybridPool, salt: bytes) -> None:
         super().__init__(pool, salt)
-        self._seating = pool.seating
-        self._is_seated = False
+        self._hybrid = pool.hybrid
+        self._has_state_slot = False
         self._folded = 0  # positions that the state holds
         self._reading = range(0)  # its pages that it counts as a reader of, by their place in the table
         self._resume_points: set[int] = set()  # those that it has yet to make
@@ -144,23 +144,23 @@ class HybridTable(PageTable):
 
     @property
     def reach(self) -> int:
-        return super().reach if self._is_seated or self._pool.free_seats else 0
+        return super().reach if self._has_state_slot or self._pool.free_state_slots else 0
 
     def reserve(self, tokens: int) -> bool:
-        return super().reserve(tokens) and self._take_seat()
+        return super().reserve(tokens) and self._take_state_slot()
 
     def release(self) -> None:
         pool = self._pool
         # The next turn of a chat starts with this one. Without a state to save, that costs nothing to prepare for.
-        if not self._seating.is_recurrent:
+        if not self._hybrid.is_recurrent:
             pool.keep(self._window_before(self._indexed * pool.page_size))
         pool.stop_reading(self.pages[self._reading.start : self._reading.stop])
         self._reading = range(0)
-        if self._is_seated:
-            pool.free_seats += 1
+        if self._has_state_slot:
+            pool.free_state_slots += 1
             pool.restores.pop(self.state, None)
             pool.states.release([self.state, *self._saving.values()])
-        self._is_seated = False
+        self._has_state_slot = False
         self._folded = 0
         self._resume_points = set()
         self._saving = {}
@@ -172,7 +172,7 @@ class HybridTable(PageTable):
         One is where these tokens part from the cache, as after a system prompt. The others lie before their end.
         """
         pool, size = self._pool, self._pool.page_size
-        if not self._take_seat():
+        if not self._take_state_slot():
             return 0
         names = self._acquire_prefix(tokens)
         count = len(names)
@@ -184,29 +184,29 @@ class HybridTable(PageTable):
         self._reading = range(self._window_start(self.length), count)
         pool.start_reading(self._window_before(self.length))
         if pool.caches_prefixes:
-            distances = _DROPPED_TOKENS[: max(1, self._seating.resume_points // _PROMPTS_KEPT)]
+            distances = _DROPPED_TOKENS[: max(1, self._hybrid.resume_points // _PROMPTS_KEPT)]
             lengths = [self.matched, *((len(tokens) - distance) // size * size for distance in distances)]
             self._resume_points = {length for length in lengths if length > self.length}
         return self.length
 
     def span(self, tokens: list[int], outputs: int, parents: Sequence[int] = ()) -> Span:
-        assert self._is_seated and self._folded == self.length
+        assert self._has_state_slot and self._folded == self.length
         span = super().span(tokens, outputs, parents)
         self._folded = span.settled
-        if self._seating.is_recurrent:
+        if self._hybrid.is_recurrent:
             reached = [length for length in self._resume_points if self.length < length <= span.settled]
-            # A state is always left for each free seat.
-            for length in reached[: self._pool.states.free_pages - self._pool.free_seats]:
+            # A state is always left for each free state slot.
+            for length in reached[: self._pool.states.free_pages - self._pool.free_state_slots]:
                 span.saves[length - 1] = self._saving[length] = self._pool.states.allocate()
         return span
 
     def advance(self, slots: Sequence[int], changes: Changes) -> None:
         pool, start = self._pool, self.length
-        if self._seating.is_recurrent and (unfolded := slots[self._folded - start :]):
+        if self._hybrid.is_recurrent and (unfolded := slots[self._folded - start :]):
             changes.folds.append(Fold(self.state, self._folded, pool.recent_slots_of(unfolded).tolist()))
         moves = self._moves(slots)
         changes.moves += moves
-        if self._seating.window and moves:
+        if self._hybrid.window and moves:
             sources, destinations = zip(*moves, strict=True)
             pool.attach(destinations)
             recent_sources = pool.recent_slots_of(sources).tolist()
@@ -226,19 +226,19 @@ class HybridTable(PageTable):
         super().publish(tokens)
         self._slide()
 
-    def _take_seat(self) -> bool:
-        if not self._is_seated and self._pool.free_seats:
-            self._pool.free_seats -= 1
-            self._is_seated = True
+    def _take_state_slot(self) -> bool:
+        if not self._has_state_slot and self._pool.free_state_slots:
+            self._pool.free_state_slots -= 1
+            self._has_state_slot = True
             self.state = self._pool.states.allocate()
-        return self._is_seated
+        return self._has_state_slot
 
     def _try_resume(self, pages: int, prefix: int) -> bool:
         """Starts from the end of that many pages if a resume point is there, and says whether one was."""
         pool = self._pool
         if not all(map(pool.has_recent, self._window_before(pages * pool.page_size))):
             return False
-        if self._seating.is_recurrent:
+        if self._hybrid.is_recurrent:
             if (found := pool.states.acquire(prefix, ())) is None:
                 return False
             # The copy is made before any pass, so the saved state cannot be overwritten first.
@@ -248,7 +248,7 @@ class HybridTable(PageTable):
 
     def _window_start(self, length: int) -> int:
         """The first page that the token at `length` sees."""
-        return max(0, length - max(0, self._seating.window - 1)) // self._pool.page_size
+        return max(0, length - max(0, self._hybrid.window - 1)) // self._pool.page_size
 
     def _window_before(self, length: int) -> list[int]:
         return self.pages[self._window_start(length) : length // self._pool.page_size]
@@ -264,8 +264,8 @@ class HybridTable(PageTable):
 
 
 def pool_of(
-    pages: int, page_size: int, idle_limit: int | None, seating: Seating | None, affordable: Affordable = everything
+    pages: int, page_size: int, idle_limit: int | None, hybrid: HybridConfig | None, affordable: Affordable = everything
 ) -> PagePool:
-    if seating:
-        return HybridPool(pages, page_size, idle_limit, seating, affordable)
+    if hybrid:
+        return HybridPool(pages, page_size, idle_limit, hybrid, affordable)
     return PagePool(pages, page_size, idle_limit, affordable)

@@ -18,21 +18,21 @@ _Key = tuple[PrefixName, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Seating:
+class HybridConfig:
     """What a pool holds for windows and recurrent layers. kv/hybrid.py explains the words."""
 
     window: int  # the widest; 0 if no layer has one
     is_recurrent: bool
-    seats: int
+    state_slots: int
     resume_points: int  # that stay once their sequences have left
     pass_rows: int  # the most that run between two commits, outside the scratch slots
     scratch_tokens: int = 0  # the most slots that a draft's branches may take
 
     @property
     def states(self) -> int:
-        return self.seats + self.resume_points + 1
+        return self.state_slots + self.resume_points + 1
 
-    def seat_pages(self, page_size: int) -> int:
+    def window_pages(self, page_size: int) -> int:
         """A window may start and end inside a page, and so may the rows of a pass."""
         return self.window // page_size + 3
 
@@ -40,7 +40,7 @@ class Seating:
         """The most recent pages that can be in use at once."""
         # A window's rows are copied out of the scratch slots when they are accepted.
         loose_tokens = self.pass_rows + self.scratch_tokens * (2 if self.window else 1)
-        return self.seats * self.seat_pages(page_size) + loose_tokens // page_size + 2
+        return self.state_slots * self.window_pages(page_size) + loose_tokens // page_size + 2
 
     def recent_pages(self, page_size: int) -> int:
         return self.live_pages(page_size) + self.kept_pages(page_size)
@@ -58,7 +58,7 @@ class PagePool:
     With a limit of None nothing is indexed.
     """
 
-    seating: Seating | None = None
+    hybrid: HybridConfig | None = None
 
     def __init__(
         self, pages: int, page_size: int = PAGE_SIZE, idle_limit: int | None = None, affordable: Affordable = everything

@@ -8,7 +8,7 @@ from typing import Self
 
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
-from saguaro.engine.intake import Intake
+from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
 from saguaro.engine.trace import Trace
 from saguaro.errors import RankError
@@ -16,7 +16,7 @@ from saguaro.forks import left_alone_by_forks
 from saguaro.launch.build import build
 from saguaro.launch.fitting import Machine, fits_of
 from saguaro.launch.loader import Loader, StartTarget
-from saguaro.launch.models import Model, Shelf
+from saguaro.launch.models import Model, ModelCache
 from saguaro.launch.plan import Plan, make_plan
 from saguaro.launch.rank_info import RankInfo
 from saguaro.launch.resolve import resolve
@@ -32,7 +32,7 @@ class Assembly:
     """A running engine, with the plan that it was built from."""
 
     engine: Engine
-    intake: Intake
+    input_processor: InputProcessor
     driver: Driver
     settings: Settings
     plan: Plan
@@ -58,7 +58,7 @@ def _log_loss(error: RankError) -> None:
     logger.error("%s", error)
 
 
-def assemble(settings: Settings, shelf: Shelf | None = None, on_loss: OnLoss = _log_loss) -> Assembly:
+def assemble(settings: Settings, model_cache: ModelCache | None = None, on_loss: OnLoss = _log_loss) -> Assembly:
     """`on_loss` is called from another thread if a tensor-parallel rank is lost, even while the engine is idle."""
     info = RankInfo.of(settings)
     if info.rank > 0:
@@ -68,7 +68,7 @@ def assemble(settings: Settings, shelf: Shelf | None = None, on_loss: OnLoss = _
 
     with ExitStack() as stack:
         # 1. Resolve.
-        resolved = stack.enter_context(resolve(settings, {} if shelf is None else shelf))
+        resolved = stack.enter_context(resolve(settings, {} if model_cache is None else model_cache))
         settings = resolved.settings
         suppressed = resolved.target.suppressed_tokens()
         machine = Machine.detect(settings, info.local_size)
@@ -83,16 +83,18 @@ def assemble(settings: Settings, shelf: Shelf | None = None, on_loss: OnLoss = _
             logger.warning("%s", warning)
 
         # 3. Build.
-        engine, intake = build(plan, resolved, loader, stack)
-        intake = replace(intake, suppressed_ids=suppressed.always, suppressed_first_ids=suppressed.first)
+        engine, input_processor = build(plan, resolved, loader, stack)
+        input_processor = replace(
+            input_processor, suppressed_ids=suppressed.always, suppressed_first_ids=suppressed.first
+        )
         engine.observers += traces
         logger.info("%s", plan.summary)
-        return Assembly(engine, intake, Driver(engine), settings, plan, left_alone_by_forks(stack.pop_all()))
+        return Assembly(engine, input_processor, Driver(engine), settings, plan, left_alone_by_forks(stack.pop_all()))
 
 
 def _target_starter(settings: Settings, info: RankInfo, on_loss: OnLoss, stack: ExitStack) -> StartTarget:
     if info.size == 1:
         return Model.runner
-    from saguaro.launch.ranks import Team
+    from saguaro.launch.ranks import TensorParallelGroup
 
-    return stack.enter_context(closing(Team(settings, info, on_loss))).runner
+    return stack.enter_context(closing(TensorParallelGroup(settings, info, on_loss))).runner

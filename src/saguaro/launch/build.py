@@ -4,27 +4,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 
-from saguaro.engine.intake import Intake
+from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
-from saguaro.engine.policy import Policy
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
+from saguaro.grammars.compiler import Grammars
+from saguaro.grammars.sandbox import sandbox
 from saguaro.launch.drafting import make_coupling
 from saguaro.launch.loader import Loader
 from saguaro.launch.plan import Plan
 from saguaro.launch.resolve import Resolved
 from saguaro.launch.speculators import local_speculator
+from saguaro.policy.policy import Policy
 from saguaro.runtime.runner import Runner
-from saguaro.sampling.grammar import Grammars
-from saguaro.sampling.sandbox import sandbox
-from saguaro.speculation.remote import RemoteSpeculator
+from saguaro.transport.remote import RemoteSpeculator
 
 
-def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> tuple[Engine, Intake]:
+def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> tuple[Engine, InputProcessor]:
     """Whatever must be closed with the engine is put on `stack`."""
     stack.callback(sandbox.close)
     layout, capacity = plan.layout, plan.capacity
-    target = replace(resolved.target_on(layout.target.device), taps=plan.taps)
+    target = replace(resolved.target_on(layout.target.device), aux_layers=plan.aux_layers)
     pool = target.pool(capacity)
     start_target = cache(partial(loader.start_target, target, layout.target_with_spare_cores(), pool))
 
@@ -33,30 +33,30 @@ def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> t
         local_speculator(plan.speculator, plan.draft, loader.take_draft(layout.draft.device), start_target)
     )
     runner = start_target()
-    intake = _intake(plan, resolved, runner)
+    input_processor = _input_processor(plan, resolved, runner)
     if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
         speculator.wait_until_ready()
 
-    scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows, plan.least_pass_rows)
+    scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows, plan.min_pass_rows)
     verifier = Verifier(runner, make_coupling(resolved.settings))
     policy = Policy(plan.costs, may_pause=plan.may_pause)
     engine = Engine(scheduler, verifier, speculator, policy)
     engine.observers += loader.timing_checks(layout)
-    return engine, intake
+    return engine, input_processor
 
 
-def _intake(plan: Plan, resolved: Resolved, runner: Runner) -> Intake:
+def _input_processor(plan: Plan, resolved: Resolved, runner: Runner) -> InputProcessor:
     tokenizer = resolved.tokenizer.result()
     eos_ids = resolved.target.eos_ids
     if tokenizer.eos_id is not None:
         eos_ids |= {tokenizer.eos_id}
-    return Intake(
+    return InputProcessor(
         tokenizer,
         runner.pool,
         runner.vocab,
         eos_ids=eos_ids,
         max_length=plan.capacity.max_length,
-        shape=plan.shape,
+        tree_config=plan.tree_config,
         defaults=resolved.target.sampling_defaults,
         grammars=Grammars(tokenizer.as_json),
         allow_control_tokens=resolved.settings.allow_control_tokens,

@@ -7,7 +7,7 @@ from saguaro.config import Settings
 from saguaro.errors import CapacityError, OptionError
 from saguaro.kv.allowance import Affordable, everything
 from saguaro.kv.hybrid import pool_of
-from saguaro.kv.pages import PAGE_SIZE, PagePool, Seating
+from saguaro.kv.pages import PAGE_SIZE, HybridConfig, PagePool
 from saguaro.machine.hardware import available_memory_bytes
 from saguaro.machine.placement import is_gpu
 
@@ -24,13 +24,13 @@ GPU_WORKSPACE_BYTES = 2 << 30
 # Rows in a pass. The products gain nothing from more, and sequences that decode would wait longer.
 CPU_ROWS, GPU_ROWS = 256, 2048
 # A draft's pass has no more than the largest CUDA graph. A larger step is cut into several, which all run as graphs.
-MOST_DRAFT_PASS_ROWS = 512
+MAX_DRAFT_PASS_ROWS = 512
 # Resume points that stay at least: a system prompt's, and those of the last two turns.
-LEAST_RESUME_POINTS = 3
+MIN_RESUME_POINTS = 3
 # The most, for each full context that the pool has.
 RESUME_POINTS_PER_CONTEXT = 4
 # The most slots for the branches of a draft with windows or states, where a slot may take a megabyte.
-MOST_HYBRID_BRANCH_TOKENS = 2048
+MAX_HYBRID_BRANCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -51,24 +51,24 @@ class Footprint:
     def resume_point_bytes(self) -> int:
         return -(-self.window // PAGE_SIZE) * PAGE_SIZE * self.recent_bytes_per_token + self.state_bytes
 
-    def seating(self, seats: int, pass_rows: int, points: int) -> Seating | None:
+    def hybrid(self, running_slots: int, pass_rows: int, points: int) -> HybridConfig | None:
         if not (self.window or self.state_bytes):
             return None
-        scratch_tokens = min(self.branch_tokens, MOST_HYBRID_BRANCH_TOKENS)
-        return Seating(self.window, self.state_bytes > 0, seats, points, pass_rows, scratch_tokens)
+        scratch_tokens = min(self.branch_tokens, MAX_HYBRID_BRANCH_TOKENS)
+        return HybridConfig(self.window, self.state_bytes > 0, running_slots, points, pass_rows, scratch_tokens)
 
-    def fixed_bytes(self, seats: int, length: int) -> int:
+    def fixed_bytes(self, running_slots: int, length: int) -> int:
         """All but the pages of verified tokens. A GPU takes its memory at once, and a CPU only what is written."""
         own = replace(self, window=min(self.window, length))
         if is_gpu(self.device):
-            seating = own.seating(seats, GPU_ROWS, LEAST_RESUME_POINTS)
+            hybrid = own.hybrid(running_slots, GPU_ROWS, MIN_RESUME_POINTS)
         else:
             own = replace(own, branch_tokens=0)
-            seating = own.seating(seats, pass_rows=0, points=0)
+            hybrid = own.hybrid(running_slots, pass_rows=0, points=0)
         total = own.weight_bytes + own.branch_tokens * own.kv_bytes_per_token
-        if seating:
-            total += seating.recent_pages(PAGE_SIZE) * PAGE_SIZE * own.recent_bytes_per_token
-            total += seating.states * own.state_bytes
+        if hybrid:
+            total += hybrid.recent_pages(PAGE_SIZE) * PAGE_SIZE * own.recent_bytes_per_token
+            total += hybrid.states * own.state_bytes
         return total
 
 
@@ -103,17 +103,17 @@ class Capacity:
 
     def pool(self, model: Footprint) -> PagePool:
         tokens, retention = self.kv_tokens + model.branch_tokens, self.retention
-        seating = model.seating(self.max_sequences, self.max_rows, retention.resume_points if retention else 0)
+        hybrid = model.hybrid(self.max_sequences, self.max_rows, retention.resume_points if retention else 0)
         if retention is None:
-            return make_pool(tokens, None, seating)
-        return make_pool(tokens, tokens, seating, everything if is_gpu(model.device) else retention.affordable)
+            return make_pool(tokens, None, hybrid)
+        return make_pool(tokens, tokens, hybrid, everything if is_gpu(model.device) else retention.affordable)
 
 
 def make_pool(
-    tokens: int, idle_tokens: int | None, seating: Seating | None = None, affordable: Affordable = everything
+    tokens: int, idle_tokens: int | None, hybrid: HybridConfig | None = None, affordable: Affordable = everything
 ) -> PagePool:
     idle_pages = None if idle_tokens is None else idle_tokens // PAGE_SIZE
-    return pool_of(-(-tokens // PAGE_SIZE), PAGE_SIZE, idle_pages, seating, affordable)
+    return pool_of(-(-tokens // PAGE_SIZE), PAGE_SIZE, idle_pages, hybrid, affordable)
 
 
 def free_bytes(device: str, settings: Settings) -> int:
@@ -126,15 +126,15 @@ def free_bytes(device: str, settings: Settings) -> int:
     return max(0, int(free - (1 - settings.gpu_memory_utilization) * total) - GPU_WORKSPACE_BYTES)
 
 
-def _bytes_left(models: list[Footprint], free_bytes: dict[str, int], seats: int, length: int) -> dict[str, int]:
+def _bytes_left(models: list[Footprint], free_bytes: dict[str, int], running_slots: int, length: int) -> dict[str, int]:
     """On each device, for pages."""
     left = {model.device: free_bytes[model.device] for model in models}
     for model in models:
-        left[model.device] -= model.fixed_bytes(seats, length)
+        left[model.device] -= model.fixed_bytes(running_slots, length)
     return left
 
 
-def _seats(settings: Settings, length: int, models: list[Footprint], free_bytes: dict[str, int]) -> int:
+def _running_slots(settings: Settings, length: int, models: list[Footprint], free_bytes: dict[str, int]) -> int:
     """How many sequences may run at once. Their windows and states take at most a quarter of what one would leave."""
     for count, model in enumerate(models, 1):
         loaded = [one for one in models[:count] if one.device == model.device]
@@ -148,15 +148,17 @@ def _seats(settings: Settings, length: int, models: list[Footprint], free_bytes:
             )
     beside_one = _bytes_left(models, free_bytes, 1, length)
 
-    def fits(seats: int, share: float) -> bool:
-        left = _bytes_left(models, free_bytes, seats, length)
+    def fits(running_slots: int, share: float) -> bool:
+        left = _bytes_left(models, free_bytes, running_slots, length)
         return all(left[device] >= (1 - share) * beside_one[device] for device in left)
 
     if settings.max_num_seqs and not fits(settings.max_num_seqs, 0.99):
         raise CapacityError(
             f"max_num_seqs is {settings.max_num_seqs}, but the free memory cannot hold so many windows and states"
         )
-    return settings.max_num_seqs or next(seats for seats in range(DEFAULT_MAX_SEQUENCES, 0, -1) if fits(seats, 0.25))
+    return settings.max_num_seqs or next(
+        running_slots for running_slots in range(DEFAULT_MAX_SEQUENCES, 0, -1) if fits(running_slots, 0.25)
+    )
 
 
 def _resume_points(models: list[Footprint], spare_bytes: dict[str, int], contexts: int) -> int:
@@ -164,7 +166,7 @@ def _resume_points(models: list[Footprint], spare_bytes: dict[str, int], context
     points = RESUME_POINTS_PER_CONTEXT * contexts
     for device, spare in spare_bytes.items():
         if each := sum(model.resume_point_bytes for model in models if model.device == device):
-            points = min(points, LEAST_RESUME_POINTS + int(RESUME_SHARE * max(0, spare)) // each)
+            points = min(points, MIN_RESUME_POINTS + int(RESUME_SHARE * max(0, spare)) // each)
     return points
 
 
@@ -184,7 +186,7 @@ def fit(settings: Settings, max_positions: int, models: list[Footprint], free_by
     if (settings.max_model_len or 0) > max_positions:
         raise OptionError(f"max_model_len is {settings.max_model_len}, but the model has {max_positions} positions")
     length = settings.max_model_len or max_positions
-    max_sequences = _seats(settings, length, models, free_bytes)
+    max_sequences = _running_slots(settings, length, models, free_bytes)
     left = _bytes_left(models, free_bytes, max_sequences, length)
     per_token: Counter[str] = Counter()
     for model in models:
@@ -207,7 +209,7 @@ def fit(settings: Settings, max_positions: int, models: list[Footprint], free_by
         points = _resume_points(models, spare, contexts)
         for model in models:
             if is_gpu(model.device):
-                left[model.device] -= (points - LEAST_RESUME_POINTS) * model.resume_point_bytes
+                left[model.device] -= (points - MIN_RESUME_POINTS) * model.resume_point_bytes
 
     usual = min(int(left[device] // per_token[device] * (1 if is_gpu(device) else KV_SHARE)) for device in left)
     room = max(usual, settings.max_model_len or PAGE_SIZE)

@@ -12,7 +12,7 @@ import time
 import weakref
 from typing import Any
 
-from saguaro.speculation.channel import ChannelClosed, SocketChannel
+from saguaro.transport.channel import ChannelClosed, SocketChannel
 
 _WATCH_INTERVAL_S = 0.2
 

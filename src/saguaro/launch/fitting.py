@@ -12,7 +12,7 @@ from saguaro.launch.resolve import Resolved
 from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices
-from saguaro.models.taps import HALF_BYTES
+from saguaro.models.aux_states import HALF_BYTES
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Fit:
 def fits_of(resolved: Resolved, machine: Machine) -> dict[Devices, Fit]:
     """The placements that fit, or CapacityError. All have the target on the first device that holds it."""
     allowed = machine.placements
-    if resolved.taps.reads_cache:
+    if resolved.aux_layers.reads_cache:
         allowed = list(dict.fromkeys(Devices(on.target, on.target) for on in allowed))
     fits: dict[Devices, Fit] = {}
     errors = []
@@ -76,9 +76,9 @@ def _fit(resolved: Resolved, machine: Machine, on: Devices) -> Fit:
 def _capacity(resolved: Resolved, machine: Machine, target: Footprint, draft_device: str) -> Capacity:
     architecture = resolved.target.architecture
     needs = [target]
-    if resolved.taps:
+    if resolved.aux_layers:
         # The tapped states lie in the host's memory, wherever the target runs.
-        row_bytes = resolved.taps.width(architecture.hidden) * HALF_BYTES
+        row_bytes = resolved.aux_layers.width(architecture.hidden) * HALF_BYTES
         needs.append(Footprint(target.name, "cpu", weight_bytes=0, kv_bytes_per_token=row_bytes))
     if draft := resolved.draft_on(draft_device):
         needs.append(draft.footprint(branch_tokens=drafting.branch_tokens(resolved.settings)))

@@ -9,16 +9,16 @@ from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Capacity
 from saguaro.launch.models import Model
 from saguaro.launch.resolve import Resolved
-from saguaro.machine.placement import Layout, Place, device_name
+from saguaro.machine.placement import Layout, Placement, device_name
 from saguaro.models.heads.dflash import DFlash
+from saguaro.policy.forecast import USUAL_PICK_S, Costs
 from saguaro.runtime.runner import Runner
-from saguaro.theory.forecast import USUAL_PICK_S, Costs
 from saguaro.tuning import probe, stored
 
 logger = logging.getLogger(__name__)
 
 # Makes a runner for the target, on one rank or on several.
-StartTarget = Callable[[Model, Place, PagePool], Runner]
+StartTarget = Callable[[Model, Placement, PagePool], Runner]
 
 
 class Loader:
@@ -56,7 +56,7 @@ class Loader:
         return draft
 
     def _time(self, layout: Layout, target: Model, draft: Model | None) -> probe.Timing:
-        capacity = Capacity.for_one(probe.MOST_ROWS)
+        capacity = Capacity.for_one(probe.MAX_ROWS)
         target_runner = self.start_target(target, layout.target, target.pool(capacity))
         draft_runner = draft.runner(layout.draft, draft.pool(capacity), target_runner) if draft else None
         # The tokenizer's thread must be done, since nothing else may run beside the probe.

@@ -11,7 +11,8 @@ from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Capacity, Footprint
-from saguaro.machine.placement import Place, is_gpu, make_backend
+from saguaro.machine.placement import Placement, is_gpu, make_backend
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
 from saguaro.models.files import first_bytes
@@ -21,7 +22,6 @@ from saguaro.models.loader import load_decoder
 from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.sources import open_model
-from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
@@ -32,7 +32,7 @@ from saguaro.text.translation import Translation
 from saguaro.text.vocabulary import Vocabulary, read_vocabulary
 
 # Loaded weights. Engines that are given the same shelf share them.
-Shelf = dict[tuple[object, ...], Decoder]
+ModelCache = dict[tuple[object, ...], Decoder]
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Model:
     precision: Precision
     device: str
     backend: str
-    shelf: Shelf
+    model_cache: ModelCache
     shard: Shard = WHOLE
-    taps: Taps = NO_TAPS  # what its drafter needs of a target
+    aux_layers: AuxLayers = NO_AUX_LAYERS  # what its drafter needs of a target
 
     @property
     def _key(self) -> tuple[object, ...]:
@@ -53,7 +53,7 @@ class Model:
         """Ranks on a CPU share its memory. Those on GPUs are taken to have as much as the first."""
         ranks = 1 if is_gpu(self.device) else local_ranks
         size = self.precision.weight_bytes(self.checkpoint, is_gpu(self.device)) // self.shard.size
-        weight_bytes = 0 if self._key in self.shelf else ranks * size
+        weight_bytes = 0 if self._key in self.model_cache else ranks * size
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
         mapped = int(ranks * size * (1 - self.pageable_share())) if self._is_mapped else 0
@@ -93,20 +93,22 @@ class Model:
         )
         return repr((sizes, self.checkpoint.dtype, self.precision, self.backend))
 
-    def loaded(self, place: Place) -> tuple[Decoder, Backend]:
-        backend = make_backend(place, self.backend)
-        if self._key not in self.shelf:
+    def loaded(self, placement: Placement) -> tuple[Decoder, Backend]:
+        backend = make_backend(placement, self.backend)
+        if self._key not in self.model_cache:
             with progress(
                 f"Loading {self.checkpoint.name}", self.checkpoint.architecture.parameters // self.shard.size
             ) as advance:
-                self.shelf[self._key] = load_decoder(self.checkpoint, backend, self.precision, advance, self.shard)
-        return self.shelf[self._key], backend
+                self.model_cache[self._key] = load_decoder(
+                    self.checkpoint, backend, self.precision, advance, self.shard
+                )
+        return self.model_cache[self._key], backend
 
-    def runner(self, place: Place, pool: PagePool, target: Runner | None = None) -> Runner:
+    def runner(self, placement: Placement, pool: PagePool, target: Runner | None = None) -> Runner:
         """`target` is needed by a head that reads its cache."""
         if isinstance(self.checkpoint.architecture, Head):
-            return head_runner(*self.loaded(place), pool, target)
-        return Runner(*self.loaded(place), pool, taps=self.taps)
+            return head_runner(*self.loaded(placement), pool, target)
+        return Runner(*self.loaded(placement), pool, aux_layers=self.aux_layers)
 
 
 def open_target(settings: Settings) -> Checkpoint:
@@ -129,8 +131,8 @@ def _as_asked(settings: Settings, checkpoint: Checkpoint) -> Checkpoint:
     return DummyCheckpoint(checkpoint)
 
 
-def taps_of(draft: Checkpoint) -> Taps:
-    return draft.architecture.taps if isinstance(draft.architecture, Head) else NO_TAPS
+def aux_layers_of(draft: Checkpoint) -> AuxLayers:
+    return draft.architecture.aux_layers if isinstance(draft.architecture, Head) else NO_AUX_LAYERS
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
@@ -151,7 +153,7 @@ def load_translation(target: Vocabulary, draft: Checkpoint) -> Translation:
 
 def foreign_vocabulary(target: Checkpoint, draft: Checkpoint) -> Vocabulary | None:
     """The target's, if the draft has another. Siblings mostly have the very same file, and a head has none."""
-    if taps_of(draft) or filecmp.cmpfiles(target.location, draft.location, ["tokenizer.json"], shallow=False)[0]:
+    if aux_layers_of(draft) or filecmp.cmpfiles(target.location, draft.location, ["tokenizer.json"], shallow=False)[0]:
         return None
     vocabulary = load_vocabulary(target)
     return None if vocabulary.agrees_with(load_vocabulary(draft)) else vocabulary
@@ -169,7 +171,9 @@ def _reading_tokenizer(checkpoint: Checkpoint) -> Iterator[None]:
         raise ModelError(f"cannot read the tokenizer in {checkpoint.location}: {error}") from None
 
 
-def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf: Shelf, rank: int = 0) -> Model:
+def target_model(
+    settings: Settings, checkpoint: Checkpoint, device: str, model_cache: ModelCache, rank: int = 0
+) -> Model:
     shard = Shard(rank, settings.tensor_parallel_size)
     checkpoint.architecture.check_ranks(shard.size)
     precision = _precision(settings, checkpoint, settings.quantization, "none")
@@ -177,7 +181,7 @@ def target_model(settings: Settings, checkpoint: Checkpoint, device: str, shelf:
         if (device, settings.backend) != ("cpu", "auto"):
             raise OptionError(f"kv_cache_dtype {settings.kv_cache_dtype!r} needs the CPU kernels; leave it at 'auto'")
         precision = replace(precision, kv_cache_dtype=settings.kv_cache_dtype)
-    return Model(checkpoint, precision, device, settings.backend, shelf, shard)
+    return Model(checkpoint, precision, device, settings.backend, model_cache, shard)
 
 
 def draft_model(settings: Settings, checkpoint: Checkpoint, device: str) -> Model:

@@ -6,17 +6,17 @@ Nothing here loads a model, but the `measure` that it is given may (loader.py).
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from saguaro.engine.pass_size import least_efficient_rows
+from saguaro.engine.pass_size import min_efficient_rows
 from saguaro.launch.capacity import Capacity
 from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.fitting import Machine, fits_of
 from saguaro.launch.resolve import Resolved
 from saguaro.launch.speculators import SpeculatorKind
 from saguaro.machine.placement import Layout, is_gpu
-from saguaro.models.taps import NO_TAPS, Taps
-from saguaro.theory.forecast import Costs
-from saguaro.theory.search import proposal_shape
-from saguaro.theory.trees import Shape
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
+from saguaro.policy.forecast import Costs
+from saguaro.policy.search import tree_config_of
+from saguaro.theory.trees import TreeConfig
 from saguaro.tuning.choice import choose
 
 
@@ -28,10 +28,10 @@ class Plan:
     capacity: Capacity
     speculator: SpeculatorKind
     draft: DraftSetup  # all that the speculator is built from
-    shape: Shape  # the limits of a proposal
-    taps: Taps  # the hidden states that the target emits
+    tree_config: TreeConfig  # the limits of a proposal
+    aux_layers: AuxLayers  # the hidden states that the target emits
     may_pause: bool  # whether the engine stops drafting while that does not pay
-    least_pass_rows: int | None  # A slow pass over prompts is cut down to this. None keeps passes at their full size.
+    min_pass_rows: int | None  # A slow pass over prompts is cut down to this. None keeps passes at their full size.
     warnings: tuple[str, ...]
 
     @property
@@ -39,10 +39,10 @@ class Plan:
         return f"Mode {self.layout.mode} on {self.layout}: {self.reason}."
 
     def __str__(self) -> str:
-        capacity, shape = self.capacity, self.shape
+        capacity, tree_config = self.capacity, self.tree_config
         lines = (
             self.summary,
-            f"Speculator: {self.speculator}, with proposals of up to {shape.nodes} tokens, {shape.depth} deep.",
+            f"Speculator: {self.speculator}, with proposals of up to {tree_config.nodes} tokens, {tree_config.depth} deep.",
             f"KV cache: {capacity.kv_tokens} tokens, for {capacity.max_sequences} sequences "
             f"of up to {capacity.max_length}.",
             *self.warnings,
@@ -54,7 +54,7 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
     """`measure` gives the times of a layout's passes. It is asked only where the settings leave a choice."""
     settings = resolved.settings
     fits = fits_of(resolved, machine)
-    choice = choose(settings, machine.hardware, list(fits), measure, resolved.taps)
+    choice = choose(settings, machine.hardware, list(fits), measure, resolved.aux_layers)
     layout = choice.layout
     # A draft on another host takes no memory here, so the target's first placement stands.
     fit = next(iter(fits.values())) if resolved.remote else fits[layout.devices]
@@ -65,7 +65,7 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
     draft = DraftSetup(
         settings=settings,
         source=resolved.draft_source,
-        place=layout.draft,
+        placement=layout.draft,
         capacity=fit.capacity,
         vocab=resolved.target.architecture.vocab,
         tokenizer=str(resolved.target.location),
@@ -79,10 +79,10 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
         capacity=fit.capacity,
         speculator=speculator,
         draft=draft,
-        shape=proposal_shape(settings) if drafts else Shape(),
-        taps=resolved.taps if drafts else NO_TAPS,
+        tree_config=tree_config_of(settings) if drafts else TreeConfig(),
+        aux_layers=resolved.aux_layers if drafts else NO_AUX_LAYERS,
         may_pause=is_automatic,
-        least_pass_rows=None if is_gpu(layout.target.device) else least_efficient_rows(resolved.target.architecture),
+        min_pass_rows=None if is_gpu(layout.target.device) else min_efficient_rows(resolved.target.architecture),
         warnings=fit.warnings,
     )
 

@@ -16,18 +16,18 @@ from saguaro.config import Settings
 from saguaro.errors import RankError, SaguaroError
 from saguaro.kv.changes import Changes
 from saguaro.kv.hybrid import pool_of
-from saguaro.kv.pages import PAGE_SIZE, PagePool, Seating
+from saguaro.kv.pages import PAGE_SIZE, HybridConfig, PagePool
 from saguaro.launch.child import ChildChannel
-from saguaro.launch.models import Model, Shelf, open_target, target_model
+from saguaro.launch.models import Model, ModelCache, open_target, target_model
 from saguaro.launch.rank_info import RankInfo
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Devices, Place
-from saguaro.models.taps import Taps
+from saguaro.machine.placement import Devices, Placement
+from saguaro.models.aux_states import AuxLayers
 from saguaro.parallel.group import Group
 from saguaro.parallel.runner import Pass, ShardRunner
 from saguaro.runtime.runner import Runner
-from saguaro.speculation.channel import ChannelClosed
+from saguaro.transport.channel import ChannelClosed
 
 logger = logging.getLogger(__name__)
 
@@ -43,13 +43,13 @@ class Invitation(msgspec.Struct):
 class NewRunner(msgspec.Struct, tag=True):
     """Replaces a rank's runner."""
 
-    place: Place  # of all the ranks on rank 0's host
+    place: Placement  # of all the ranks on rank 0's host
     pages: int
-    seating: Seating | None
-    taps: Taps
+    hybrid: HybridConfig | None
+    aux_layers: AuxLayers
 
 
-class Team:
+class TensorParallelGroup:
     """The other ranks, as rank 0 commands them. `on_loss` is called from another thread."""
 
     def __init__(self, settings: Settings, info: RankInfo, on_loss: Callable[[RankError], None]) -> None:
@@ -77,10 +77,10 @@ class Team:
     def close(self) -> None:
         self._close()
 
-    def runner(self, model: Model, place: Place, pool: PagePool) -> Runner:
+    def runner(self, model: Model, place: Placement, pool: PagePool) -> Runner:
         """It takes the place of any earlier one."""
-        self._group.broadcast(msgspec.msgpack.encode(NewRunner(place, pool.pages, pool.seating, model.taps)))
-        return ShardRunner(*model.loaded(place.of_rank(0, self._info.local_size)), pool, self._group, model.taps)
+        self._group.broadcast(msgspec.msgpack.encode(NewRunner(place, pool.pages, pool.hybrid, model.aux_layers)))
+        return ShardRunner(*model.loaded(place.of_rank(0, self._info.local_size)), pool, self._group, model.aux_layers)
 
 
 def _close(group: Group, owner: int) -> None:
@@ -136,18 +136,18 @@ def follow(settings: Settings, info: RankInfo, port: int = 0) -> NoReturn:
 
 def _obey(settings: Settings, info: RankInfo, group: Group) -> NoReturn:
     orders = msgspec.msgpack.Decoder(NewRunner | Pass | Changes)
-    shelf = Shelf()
+    model_cache = ModelCache()
     runner = None
     while True:
         match orders.decode(group.broadcast()):
-            case NewRunner(place, pages, seating, taps):
+            case NewRunner(place, pages, hybrid, aux_layers):
                 if info.rank != info.local_rank:  # another host, with cores of its own
                     on = Devices(place.device, place.device)
                     place = placement.taking_turns(settings, Hardware.detect(), on).target
                 own = place.of_rank(info.local_rank, info.local_size)
                 runner = None  # frees the old cache before the new one is made
-                model = target_model(settings, open_target(settings), own.device, shelf, info.rank)
-                runner = ShardRunner(*model.loaded(own), pool_of(pages, PAGE_SIZE, None, seating), group, taps)
+                model = target_model(settings, open_target(settings), own.device, model_cache, info.rank)
+                runner = ShardRunner(*model.loaded(own), pool_of(pages, PAGE_SIZE, None, hybrid), group, aux_layers)
             case order:
                 assert runner is not None
                 runner.follow(order)

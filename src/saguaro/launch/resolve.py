@@ -17,21 +17,21 @@ from saguaro.launch import drafting, speculators
 from saguaro.launch.background import in_background
 from saguaro.launch.models import (
     Model,
-    Shelf,
+    ModelCache,
+    aux_layers_of,
     draft_model,
     foreign_vocabulary,
     load_tokenizer,
     open_draft,
     open_target,
-    taps_of,
     target_model,
 )
 from saguaro.launch.siblings import sibling_of
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.taps import NO_TAPS, Taps
-from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.vocabulary import Vocabulary
+from saguaro.transport.remote import RemoteSpeculator
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,12 @@ class Resolved:
     """What is to run, before it is known where."""
 
     settings: Settings  # in which draft="auto" has become a name
-    shelf: Shelf
+    model_cache: ModelCache
     target: Checkpoint
     tokenizer: Future[Tokenizer]  # Its imports take a second, so it is read while the weights load.
     draft: Checkpoint | None = None  # only where the draft is a model on this host
     remote: RemoteSpeculator | None = None  # the connection to a speculator on another host
-    taps: Taps = NO_TAPS  # the target's hidden states that the drafter needs
+    aux_layers: AuxLayers = NO_AUX_LAYERS  # the target's hidden states that the drafter needs
     foreign: Vocabulary | None = None  # the target's vocabulary, where the draft has another
 
     @property
@@ -57,8 +57,8 @@ class Resolved:
         return self.settings.draft or ""
 
     def target_on(self, device: str) -> Model:
-        model = target_model(self.settings, self.target, device, self.shelf)
-        return replace(model, taps=self.taps)
+        model = target_model(self.settings, self.target, device, self.model_cache)
+        return replace(model, aux_layers=self.aux_layers)
 
     def draft_on(self, device: str) -> Model | None:
         return draft_model(self.settings, self.draft, device) if self.draft else None
@@ -70,19 +70,19 @@ class Resolved:
 
 
 @contextmanager
-def resolve(settings: Settings, shelf: Shelf) -> Iterator[Resolved]:
+def resolve(settings: Settings, model_cache: ModelCache) -> Iterator[Resolved]:
     """Leaving the context hangs up on a speculator on another host."""
     drafting.check_plugins(settings)
     target = open_target(settings)
     with ExitStack() as stack:
         tokenizer = stack.enter_context(in_background(partial(_tokenizer, target, settings.chat_template)))
-        resolved = Resolved(settings, shelf, target, tokenizer)
+        resolved = Resolved(settings, model_cache, target, tokenizer)
         if settings.mode == "ar":
             yield resolved
         elif settings.speculator:
             # Only that host knows which states its draft needs.
             remote = stack.enter_context(speculators.distant_speculator(settings, target))
-            yield replace(resolved, remote=remote, taps=remote.taps)
+            yield replace(resolved, remote=remote, aux_layers=remote.aux_layers)
         else:
             yield _with_local_draft(resolved)
 
@@ -94,13 +94,13 @@ def _with_local_draft(resolved: Resolved) -> Resolved:
     if not (settings.draft and drafting.is_model(settings.draft)):
         return replace(resolved, settings=settings)
     draft = open_draft(settings, settings.draft)
-    taps = taps_of(draft)
-    if taps.reads_cache:
+    aux_layers = aux_layers_of(draft)
+    if aux_layers.reads_cache:
         _check_sharing_cache(settings, draft)
     foreign = foreign_vocabulary(resolved.target, draft)
     if foreign is not None:
         logger.info("The tokenizer of %s differs from the target's, so text is carried between the two.", draft.name)
-    return replace(resolved, settings=settings, draft=draft, taps=taps, foreign=foreign)
+    return replace(resolved, settings=settings, draft=draft, aux_layers=aux_layers, foreign=foreign)
 
 
 def _check_sharing_cache(settings: Settings, draft: Checkpoint) -> None:

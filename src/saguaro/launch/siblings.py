@@ -11,7 +11,7 @@ from saguaro.models.heads.opening import has_mtp_head
 logger = logging.getLogger(__name__)
 
 # A draft that is nearer to the target's size than this cannot pay for itself.
-LEAST_RATIO = 2.5
+MIN_RATIO = 2.5
 
 
 def sibling_of(target: Checkpoint, settings: Settings) -> str:
@@ -23,7 +23,7 @@ def sibling_of(target: Checkpoint, settings: Settings) -> str:
     try:
         if not name:
             raise ModelError("no small sibling of this model is known")
-        if target.architecture.active_parameters < LEAST_RATIO * parameters:
+        if target.architecture.active_parameters < MIN_RATIO * parameters:
             raise ModelError(f"{name} is not small enough beside this model")
         draft = open_draft(settings, name)
         draft.fetch(before_download=lambda: logger.info("Fetching the draft %s.", name))

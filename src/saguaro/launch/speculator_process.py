@@ -15,16 +15,16 @@ def main() -> None:
 
     from saguaro.launch.drafting import DraftSetup, make_ahead
     from saguaro.speculation.messages import ToSpeculator
-    from saguaro.speculation.worker import reporting_failure, serve
+    from saguaro.transport.worker import reporting_failure, serve
 
     with reporting_failure(channel):
         channel.expect(DraftSetup)
         setup = channel.receive(None)
-        if setup.place.cpus:
+        if setup.placement.cpus:
             with contextlib.suppress(OSError):  # a refusal costs speed alone
-                os.sched_setaffinity(0, setup.place.cpus)
+                os.sched_setaffinity(0, setup.placement.cpus)
         # It sizes the pool of torch, which a warm start on a CPU never imports.
-        os.environ["OMP_NUM_THREADS"] = str(setup.place.threads)
+        os.environ["OMP_NUM_THREADS"] = str(setup.placement.threads)
         speculator = make_ahead(setup)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)

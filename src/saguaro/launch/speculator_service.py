@@ -9,16 +9,16 @@ from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit, free_bytes
-from saguaro.launch.models import draft_model, load_vocabulary, open_draft, taps_of
+from saguaro.launch.models import aux_layers_of, draft_model, load_vocabulary, open_draft
 from saguaro.machine import placement
 from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.sources import open_model
-from saguaro.speculation import worker
-from saguaro.speculation.network import Listener
-from saguaro.speculation.protocol import Hello, SpeculatorEnd
+from saguaro.transport import worker
+from saguaro.transport.network import Listener
+from saguaro.transport.protocol import Hello, SpeculatorEnd
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Service:
         self._capacity = Capacity(0, 0, 0, None)
         if drafting.is_model(settings.model):
             checkpoint = open_draft(settings, settings.model, self._target_of_head)
-            if taps_of(checkpoint).reads_cache:
+            if aux_layers_of(checkpoint).reads_cache:
                 raise OptionError(f"{checkpoint.name} reads the target's cache, so it cannot draft on another host")
             self._vocabulary = load_vocabulary(checkpoint)
             self._model = draft_model(settings, checkpoint, device)
@@ -51,7 +51,7 @@ class Service:
         foreign = None
         if self._model is not None:
             draft = self._model.checkpoint
-            if taps_of(draft):
+            if aux_layers_of(draft):
                 self._check_target(hello)
             elif hello.vocabulary.agrees_with(self._vocabulary):
                 tokenizer = draft

@@ -20,10 +20,10 @@ from saguaro.machine.placement import make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.runtime.runner import Runner
 from saguaro.speculation import protocol, worker
-from saguaro.speculation.channel import Channel, SocketChannel
 from saguaro.speculation.messages import FromSpeculator, ToSpeculator
-from saguaro.speculation.remote import RemoteSpeculator
 from saguaro.speculation.speculator import NoSpeculator, Speculator
+from saguaro.transport.channel import Channel, SocketChannel
+from saguaro.transport.remote import RemoteSpeculator
 
 # A thread cannot be killed. One that has not noticed its channel close by then is left to itself.
 _THREAD_END_S = 5.0
@@ -67,7 +67,7 @@ def local_speculator(
 @contextlib.contextmanager
 def distant_speculator(settings: Settings, target: Checkpoint) -> Iterator[RemoteSpeculator]:
     require("remote", "a speculator on another host")
-    from saguaro.speculation.network import EngineChannel, Keys, numeric
+    from saguaro.transport.network import EngineChannel, Keys, numeric
 
     assert settings.speculator is not None
     keys = Keys.needed_for(settings.speculator)
@@ -108,7 +108,7 @@ class _ThreadChannel(SocketChannel):
     def __init__(self, setup: DraftSetup, draft: Model | None) -> None:
         # Built here, as a process may capture only one graph at a time.
         speculator = drafting.make_ahead(setup, draft)
-        stream = make_backend(setup.place, setup.settings.backend).own_stream()
+        stream = make_backend(setup.placement, setup.settings.backend).own_stream()
         ours, theirs = socket.socketpair()
         super().__init__(ours, FromSpeculator)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from saguaro.config import Settings
 from saguaro.launch.models import Model, draft_model, open_draft, open_target, target_model
 from saguaro.models.architecture import Architecture
-from saguaro.theory.cards import Workload
+from saguaro.policy.cards import Workload
 
 
 class Workloads(NamedTuple):

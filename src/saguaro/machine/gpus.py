@@ -6,12 +6,12 @@ from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.machine import placement
 from saguaro.machine.hardware import gpu_count
-from saguaro.machine.placement import Devices, Place
+from saguaro.machine.placement import Devices, Placement
 
 logger = logging.getLogger(__name__)
 
 # The Triton kernels need bfloat16 products, which came with Ampere.
-LEAST_CAPABILITY = (8, 0)
+MIN_CAPABILITY = (8, 0)
 
 
 def usable_devices(settings: Settings, local_ranks: int = 1) -> list[Devices]:
@@ -19,8 +19,8 @@ def usable_devices(settings: Settings, local_ranks: int = 1) -> list[Devices]:
     allowed = placement.devices(settings, gpu_count(), local_ranks)
 
     def used_by(on: Devices) -> list[str]:
-        ranks = [Place(on.target, 1).of_rank(rank, local_ranks) for rank in range(local_ranks)]
-        return [*(place.device for place in ranks), on.draft]
+        ranks = [Placement(on.target, 1).of_rank(rank, local_ranks) for rank in range(local_ranks)]
+        return [*(placement.device for placement in ranks), on.draft]
 
     gpus = sorted({device for on in allowed for device in used_by(on) if placement.is_gpu(device)})
     problems = {gpu: problem for gpu in gpus if (problem := problem_of(gpu, settings.backend))}
@@ -43,7 +43,7 @@ def problem_of(gpu: str, backend: str) -> str | None:
         torch.ones(1, device=gpu).add(1).item()
     except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA raises the second
         return str(error).strip().partition("\n")[0].rstrip(".")
-    if capability < LEAST_CAPABILITY and backend != "torch":
+    if capability < MIN_CAPABILITY and backend != "torch":
         major, minor = capability
         return f"its compute capability is {major}.{minor}, and the kernels need 8.0 (backend 'torch' does not)"
     return None

@@ -13,10 +13,10 @@ from saguaro.machine.hardware import Hardware, cpu_name
 from saguaro.ops.backend import Backend
 
 # A draft's products are small, and more threads would only wait for each other.
-_MOST_DRAFT_THREADS = 16
+_MAX_DRAFT_THREADS = 16
 
 
-class Place(msgspec.Struct, frozen=True):
+class Placement(msgspec.Struct, frozen=True):
     device: str  # or a remote speculator's address
     threads: int
     cpus: tuple[int, ...] = ()  # those it is pinned to; none leaves it to the system
@@ -27,12 +27,12 @@ class Place(msgspec.Struct, frozen=True):
             return self.device
         return "1 core" if self.threads == 1 else f"{self.threads} cores"
 
-    def of_rank(self, rank: int, ranks: int) -> "Place":
+    def of_rank(self, rank: int, ranks: int) -> "Placement":
         """The ranks of a host take consecutive GPUs, or equal shares of the cores."""
         if is_gpu(self.device):
-            return Place(f"cuda:{_index(self.device) + rank}", 1)
+            return Placement(f"cuda:{_index(self.device) + rank}", 1)
         share = len(self.cpus) // ranks
-        return Place(self.device, max(1, self.threads // ranks), self.cpus[rank * share : (rank + 1) * share])
+        return Placement(self.device, max(1, self.threads // ranks), self.cpus[rank * share : (rank + 1) * share])
 
 
 class Devices(NamedTuple):
@@ -46,8 +46,8 @@ ON_CPU = Devices("cpu", "cpu")
 @dataclass(frozen=True)
 class Layout:
     mode: str  # ar, sd or ssd
-    target: Place
-    draft: Place
+    target: Placement
+    draft: Placement
     ranks: int = 1
 
     def __str__(self) -> str:
@@ -69,7 +69,7 @@ class Layout:
         """Whether the two models run at the same time."""
         return self.mode == "ssd"
 
-    def target_with_spare_cores(self) -> Place:
+    def target_with_spare_cores(self) -> Placement:
         """The target's place, with the cores that it may borrow from a draft beside it."""
         target, draft = self.target, self.draft
         if not self.is_side_by_side or self.ranks > 1 or self.devices != ON_CPU or not draft.cpus:
@@ -125,7 +125,9 @@ def taking_turns(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
     """For ar and sd: whichever model is running has all the cores."""
     threads = settings.threads or hardware.usable
     cpus = _pins(hardware, 0, len(hardware.cores), threads)
-    return Layout("sd", Place(on.target, threads, cpus), Place(on.draft, threads, cpus), settings.tensor_parallel_size)
+    return Layout(
+        "sd", Placement(on.target, threads, cpus), Placement(on.draft, threads, cpus), settings.tensor_parallel_size
+    )
 
 
 def side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
@@ -136,19 +138,19 @@ def side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
     if on.draft != "cpu":
         draft = 1
     elif settings.threads or on.target != "cpu":
-        draft = max(1, min(usable - (settings.threads or ranks), _MOST_DRAFT_THREADS))
+        draft = max(1, min(usable - (settings.threads or ranks), _MAX_DRAFT_THREADS))
     else:
         draft = max(1, usable // 4)
     draft = settings.draft_threads or draft
     target = settings.threads or max(1, usable - draft)
     if target + draft > count:
-        return Layout("ssd", Place(on.target, target), Place(on.draft, draft), ranks)
+        return Layout("ssd", Placement(on.target, target), Placement(on.draft, draft), ranks)
     # Cores that neither needs are shared out, so that two engines do not crowd the same few.
     border = count - count * draft // (target + draft)
     return Layout(
         "ssd",
-        Place(on.target, target, _pins(hardware, 0, border, target)),
-        Place(on.draft, draft, _pins(hardware, border, count, draft)),
+        Placement(on.target, target, _pins(hardware, 0, border, target)),
+        Placement(on.draft, draft, _pins(hardware, border, count, draft)),
         ranks,
     )
 
@@ -161,22 +163,22 @@ def _pins(hardware: Hardware, start: int, end: int, threads: int) -> tuple[int, 
     return tuple(core.cpus[0] for core in (fast if len(fast) >= threads else cores))
 
 
-def uses_triton(place: Place, kind: str) -> bool:
-    return kind == "triton" or (kind == "auto" and is_gpu(place.device))
+def uses_triton(placement: Placement, kind: str) -> bool:
+    return kind == "triton" or (kind == "auto" and is_gpu(placement.device))
 
 
-def make_backend(place: Place, kind: str) -> Backend:
-    if uses_triton(place, kind):
+def make_backend(placement: Placement, kind: str) -> Backend:
+    if uses_triton(placement, kind):
         require("cuda", "running on a GPU")
-        if not is_gpu(place.device) and os.environ.get("TRITON_INTERPRET") != "1":
+        if not is_gpu(placement.device) and os.environ.get("TRITON_INTERPRET") != "1":
             raise OptionError("the triton back end needs a CUDA device, or TRITON_INTERPRET=1")
         from saguaro.ops.cuda.backend import CudaBackend
 
-        return CudaBackend(place.device)
-    if kind == "torch" or place.device != "cpu":
+        return CudaBackend(placement.device)
+    if kind == "torch" or placement.device != "cpu":
         from saguaro.ops.reference import TorchBackend
 
-        return TorchBackend(place.device)
+        return TorchBackend(placement.device)
     from saguaro.ops.cpu import CpuBackend
 
-    return CpuBackend(place.threads, place.cpus, with_spare=place.with_spare)
+    return CpuBackend(placement.threads, placement.cpus, with_spare=placement.with_spare)

@@ -16,7 +16,7 @@ from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.rules import KvShape, StateShape
 
 # No model has enough heads for more ranks than this.
-_MOST_RANKS = 256
+_MAX_RANKS = 256
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,6 @@ class Architecture:
         mixers = dict.fromkeys(layer.mixer for layer in self.layers)
         for mixer in mixers:
             if not mixer.divides_among(ranks):
-                sizes = [size for size in range(1, _MOST_RANKS + 1) if all(one.divides_among(size) for one in mixers)]
+                sizes = [size for size in range(1, _MAX_RANKS + 1) if all(one.divides_among(size) for one in mixers)]
                 possible = ", ".join(map(str, sizes))
                 raise OptionError(f"{mixer} do not divide among {ranks} ranks; tensor_parallel_size can be {possible}")

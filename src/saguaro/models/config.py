@@ -8,7 +8,7 @@ from saguaro.json_types import Json, JsonMapping, JsonObject
 from saguaro.options import is_whole
 
 # Far above any real count of layers, heads or experts, and low enough that a damaged file is refused at once.
-MOST_PARTS = 4096
+MAX_PARTS = 4096
 
 
 class Config:
@@ -40,7 +40,7 @@ class Config:
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         """A small whole number, such as that of the layers, heads or experts."""
-        return self.size(key, default, least, MOST_PARTS)
+        return self.size(key, default, least, MAX_PARTS)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

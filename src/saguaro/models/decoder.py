@@ -56,17 +56,19 @@ def build(architecture: "Architecture", weights: Weights, map_layers: MapLayers)
 
     def forward(run: Run) -> Value:
         ops = run.ops
-        taps = run.taps
+        aux_layers = run.aux_layers
         # Rows that want no logits are needed until the last cache is written, and until the last tap is passed.
-        last_with_all_rows = last_caching_layer if taps.reads_cache else max([last_caching_layer, *taps.layers])
-        tapped: dict[int, Value] = {}
+        last_with_all_rows = (
+            last_caching_layer if aux_layers.reads_cache else max([last_caching_layer, *aux_layers.layers])
+        )
+        aux_states: dict[int, Value] = {}
 
         def output_rows(x: Value) -> Value:
             return x if run.has_only_output_rows else ops.outputs(x)
 
         def tap(index: int, x: Value) -> None:
-            if index in taps.layers:
-                tapped[index] = output_rows(x) if taps.reads_cache else x
+            if index in aux_layers.layers:
+                aux_states[index] = output_rows(x) if aux_layers.reads_cache else x
 
         x = run.scale(run.all_reduce(ops.embed(embedding, first_token)), embedding_scale)
         token_vectors = token_inputs(run, x) if token_inputs else None
@@ -75,8 +77,8 @@ def build(architecture: "Architecture", weights: Weights, map_layers: MapLayers)
             x = layer(run, x, token_vectors, outputs_only=index == last_with_all_rows)
         x = final_norm(run, x)
         tap(len(layers), x)
-        for index in taps.layers:
-            ops.emit(tapped[index])
+        for index in aux_layers.layers:
+            ops.emit(aux_states[index])
         return to_logits(run, output_rows(x))
 
     return Steps(forward)

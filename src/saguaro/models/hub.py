@@ -33,7 +33,7 @@ ID = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*(?:/\w[\w.-
 
 # A header is mostly its vocabulary, which takes up to about 15 MB.
 _HEADER_STEP_BYTES = 4 << 20
-_MOST_HEADER_BYTES = 128 << 20
+_MAX_HEADER_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Repository:
                 raise ModelError(self._gated_message())
             for chunk in reply.raise_for_status().iter_bytes(_HEADER_STEP_BYTES):
                 data += chunk
-                if not data.startswith(MAGIC) or len(data) >= _MOST_HEADER_BYTES:
+                if not data.startswith(MAGIC) or len(data) >= _MAX_HEADER_BYTES:
                     break
                 header = parse_header(Path(name), data)
                 if header:

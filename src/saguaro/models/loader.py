@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 # How many layers are converted at once. More would gain little, since most of the time goes to touching new memory,
 # and each holds temporary copies.
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 
 Advance = Callable[[int], None]
 ToNumbers = Callable[["Converter"], ArrayLike]
@@ -150,7 +150,7 @@ class _Loading:
         return entry.open()
 
     def build(self, store: _Store) -> Steps:
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
             return self.checkpoint.architecture.build(
                 _LoadedWeights(self, store), threads.map if store.converts else map
             )

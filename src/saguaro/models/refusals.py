@@ -27,15 +27,15 @@ def refuse_adapter(name: str, folder: Path, is_on_hub: bool) -> None:
     if has_base and not is_on_hub and not any(folder.glob("adapter_model.*")):
         return
     if is_on_hub:
-        recipe = ["from huggingface_hub import snapshot_download", f"adapter = snapshot_download({name!r})"]
+        config = ["from huggingface_hub import snapshot_download", f"adapter = snapshot_download({name!r})"]
     else:
-        recipe = [f"adapter = {str(folder)!r}"]
+        config = [f"adapter = {str(folder)!r}"]
     if has_base:
-        recipe += _BASE_WITHOUT_ADAPTER
+        config += _BASE_WITHOUT_ADAPTER
     else:
-        recipe += [f"base = {read_json(folder / ADAPTER_CONFIG).get('base_model_name_or_path') or 'BASE'!r}"]
+        config += [f"base = {read_json(folder / ADAPTER_CONFIG).get('base_model_name_or_path') or 'BASE'!r}"]
     tokenizer = "adapter" if (folder / "tokenizer.json").exists() else "base"
-    recipe += [
+    config += [
         "from peft import PeftModel",
         "from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast",
         "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)",
@@ -45,7 +45,7 @@ def refuse_adapter(name: str, folder: Path, is_on_hub: bool) -> None:
     holds = "a LoRA adapter beside its base weights" if has_base else "only a LoRA adapter"
     raise ModelError(
         f"{name} holds {holds}, and adapters are not applied. Merge the two in Python, and run the folder merged:\n"
-        + "\n".join(recipe)
+        + "\n".join(config)
     )
 
 

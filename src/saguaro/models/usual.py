@@ -19,7 +19,7 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 QKV = ("attn_q", "attn_k", "attn_v")
 # The largest kernel size that the CPU's convolution takes.
-MOST_TAPS = 16
+MAX_TAPS = 16
 
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU, "gelu_new": GELU}
 _BIAS_SWITCHES = {"attention_bias": (*QKV, "attn_output"), "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down")}

@@ -68,7 +68,7 @@ class Draws(NamedTuple):
 class Penalties(NamedTuple):
     """A row is penalised for its sequence's history and for its own path. Both are padded with -1."""
 
-    owners: Ints  # [rows]: each row's sequence
+    seq_indices: Ints  # [rows]: each row's sequence
     paths: Paths  # the tokens between the history and each row
     tokens: NDArray[np.int32]  # [sequences, width]: the distinct tokens of each history
     counts: NDArray[np.float32]  # how often each was generated; 0 if it is only in the prompt
@@ -76,7 +76,7 @@ class Penalties(NamedTuple):
 
 
 class Biases(NamedTuple):
-    owners: Ints  # [rows]: each row's list, or -1 for none
+    seq_indices: Ints  # [rows]: each row's list, or -1 for none
     tokens: Ints  # [lists, width]: distinct, and padded with -1
     amounts: NDArray[np.float32]
 

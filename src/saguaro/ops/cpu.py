@@ -136,8 +136,8 @@ class CpuBackend:
         return out
 
     def bias(self, logits: Floats, biases: Biases) -> None:
-        for owner, (tokens, amounts) in enumerate(zip(biases.tokens, biases.amounts, strict=True)):
-            rows = np.flatnonzero(biases.owners == owner)
+        for seq_index, (tokens, amounts) in enumerate(zip(biases.tokens, biases.amounts, strict=True)):
+            rows = np.flatnonzero(biases.seq_indices == seq_index)
             # Adding a whole row takes about as long as picking out one token in thirty.
             if 30 * len(tokens) < logits.shape[1]:
                 is_entry = tokens >= 0

@@ -183,10 +183,12 @@ class TorchBackend:
         return blank.scatter_reduce_(1, columns, logits, "amax")[:, :vocab]
 
     def bias(self, logits: Tensor, biases: Biases) -> None:
-        owners, tokens, amounts = self._on_device(*biases)
+        seq_indices, tokens, amounts = self._on_device(*biases)
         # Padding, and the rows that have no list, add zero to token 0.
-        is_entry = (tokens[owners] >= 0) & (owners >= 0)[:, None]
-        logits.scatter_add_(1, tokens[owners].masked_fill(~is_entry, 0), amounts[owners].masked_fill(~is_entry, 0))
+        is_entry = (tokens[seq_indices] >= 0) & (seq_indices >= 0)[:, None]
+        logits.scatter_add_(
+            1, tokens[seq_indices].masked_fill(~is_entry, 0), amounts[seq_indices].masked_fill(~is_entry, 0)
+        )
 
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         logits.copy_(_penalized(logits, *self._on_device(*penalties)))
@@ -233,17 +235,17 @@ def _chosen(scores: Tensor, groups: Tensor, quotas: Tensor) -> Tensor:
 
 
 def _penalized(
-    logits: Tensor, owners: Tensor, paths: Tensor, tokens: Tensor, counts: Tensor, amounts: Tensor
+    logits: Tensor, seq_indices: Tensor, paths: Tensor, tokens: Tensor, counts: Tensor, amounts: Tensor
 ) -> Tensor:
     vocab = logits.shape[1]
-    listed = torch.cat([tokens[owners], paths], 1)
-    times = torch.cat([counts[owners], torch.ones_like(paths)], 1)
+    listed = torch.cat([tokens[seq_indices], paths], 1)
+    times = torch.cat([counts[seq_indices], torch.ones_like(paths)], 1)
     # Padding goes to one more column, which is then dropped.
     listed = listed.masked_fill((listed < 0) | (listed >= vocab), vocab)
     blank = logits.new_zeros(len(logits), vocab + 1)
     generated = blank.scatter_add(1, listed, times)[:, :vocab]
     is_seen = blank.bool().scatter(1, listed, True)[:, :vocab]
-    repetition, frequency, presence = amounts[owners].split(1, 1)
+    repetition, frequency, presence = amounts[seq_indices].split(1, 1)
     scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
     return torch.where(is_seen, scaled - frequency * generated - presence * generated.sign(), logits)
 

@@ -11,9 +11,9 @@ import torch
 from saguaro.kv.batch import FIELDS, Batch
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.decoder import Decoder
 from saguaro.models.shard import Shard
-from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.ops.backend import Backend, Logits, Outputs
 from saguaro.parallel.group import Group
 from saguaro.runtime.runner import Runner
@@ -42,10 +42,12 @@ class Pass(msgspec.Struct, tag=True):
 
 
 class ShardRunner(Runner):
-    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool, group: Group, taps: Taps = NO_TAPS) -> None:
-        """Every rank has the same `taps`, since those decide which rows go through the last layers."""
+    def __init__(
+        self, decoder: Decoder, backend: Backend, pool: PagePool, group: Group, aux_layers: AuxLayers = NO_AUX_LAYERS
+    ) -> None:
+        """Every rank has the same `aux_layers`, since those decide which rows go through the last layers."""
         group.barrier()  # ranks load at their own pace, and capturing a graph already needs them all
-        super().__init__(decoder, backend, pool, group.all_reduce, taps)
+        super().__init__(decoder, backend, pool, group.all_reduce, aux_layers)
         if group.rank:  # every rank has the whole residual stream, so only rank 0 needs to keep it
             self.kept_states = None
         self._group = group

@@ -10,7 +10,7 @@ from saguaro.ops.rules import Cache, StateShape
 class Caches:
     def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool) -> None:
         architecture = decoder.architecture
-        assert pool.seating or not (architecture.window or architecture.is_recurrent), "this model needs a hybrid pool"
+        assert pool.hybrid or not (architecture.window or architecture.is_recurrent), "this model needs a hybrid pool"
         self._backend = backend
         self.by_layer: dict[int, Cache] = {}
         self._full: list[Cache] = []

@@ -6,7 +6,7 @@ import numpy as np
 
 from saguaro.arrays import Floats, Ints
 from saguaro.errors import ModelError
-from saguaro.kv.batch import Batch, Block, Span
+from saguaro.kv.batch import Batch, MaskedBlock, Span
 from saguaro.kv.pages import PagePool
 from saguaro.models.blocks.run import Run
 from saguaro.models.blocks.weights import HEAD
@@ -30,7 +30,7 @@ class HeadRunner(Runner):
         self._read_states: Callable[[Batch], Outputs] | None = None
         if read_states := decoder.steps.read_states:
             by_layer = self.caches.by_layer
-            self._read_states = backend.compile(lambda ops: read_states(Run(ops, by_layer)), self.head.tapped_width)
+            self._read_states = backend.compile(lambda ops: read_states(Run(ops, by_layer)), self.head.aux_width)
 
     def _zero_states(self, rows: int) -> Floats:
         return np.zeros((rows, self.head.state_width), np.float32)
@@ -48,15 +48,15 @@ class SteppingRunner(HeadRunner):
                 raise ModelError(f"the head was made for another target: its d2t leaves this one's {self.vocab} tokens")
             self._drafted_tokens = tokens[None]
 
-    def own_states(self, tapped: Floats) -> Floats:
+    def own_states(self, aux_states: Floats) -> Floats:
         """Turns the states that were tapped from the target into those that a step takes."""
         if self._read_states is None:
-            return tapped
+            return aux_states
         # These rows use no cache, so they may all name one slot.
-        rows = [Span([0], 0, [0], 0)] * len(tapped)
-        states = self._read_states(Batch.of(rows, self.pool.page_size)._replace(states=tapped)).states
+        rows = [Span([0], 0, [0], 0)] * len(aux_states)
+        states = self._read_states(Batch.of(rows, self.pool.page_size)._replace(states=aux_states)).states
         assert states is not None
-        return states[: len(tapped)]
+        return states[: len(aux_states)]
 
     def step(self, batch: Batch) -> tuple[Logits, Floats]:
         """For each row that wants them: logits over the target's vocabulary, and the next step's state."""
@@ -83,7 +83,7 @@ class BlockRunner(HeadRunner):
         assert self._read_states is not None
         return self._read_states(self.prepare(batch)).logits
 
-    def draft(self, blocks: list[Block]) -> tuple[Ranking, Floats | None]:
+    def draft(self, blocks: list[MaskedBlock]) -> tuple[Ranking, Floats | None]:
         """The best tokens of each masked row, and its vector for the selector."""
         logits, vectors = self._run_blocks(blocks)
         count = self.head.selector.top_k if self.head.selector else min(KEPT_LOGITS, self.vocab)
@@ -95,17 +95,17 @@ class BlockRunner(HeadRunner):
         terms: Floats = np.einsum("rd,rkd->rk", wanted, self.tables[dflash.SUCCESSORS][candidates])
         return terms
 
-    def rehearse(self, rows: int) -> Logits:
+    def dummy_run(self, rows: int) -> Logits:
         """A pass over that many made-up blocks, to be timed. They all use the same few slots."""
         size = self.head.block_size
         table = self.pool.table()
         table.reserve(size)
-        block = Block([self.head.mask_token] * size, 0, table.pages, list(map(table.slot, range(size))), size - 1)
+        block = MaskedBlock([self.head.mask_token] * size, 0, table.pages, list(map(table.slot, range(size))), size - 1)
         logits = self._run_blocks([block] * rows).logits
         table.release()
         return logits
 
-    def _run_blocks(self, blocks: list[Block]) -> Outputs:
+    def _run_blocks(self, blocks: list[MaskedBlock]) -> Outputs:
         return self.compute(self.prepare(Batch.of_blocks(blocks, self.pool.page_size)))
 
 
@@ -124,7 +124,7 @@ class AssistantRunner(HeadRunner):
         for token, (length, pages) in zip(tokens, contexts, strict=True):
             # A row has to name a slot, though it writes none. That of the last verified position is sure to exist.
             page, offset = divmod(length - 1, size)
-            blocks.append(Block([token], length, pages, [pages[page] * size + offset], 1))
+            blocks.append(MaskedBlock([token], length, pages, [pages[page] * size + offset], 1))
         batch = Batch.of_blocks(blocks, size)._replace(states=states)
         scores, emitted = self.compute(self.prepare(batch))
         assert emitted is not None
@@ -132,7 +132,7 @@ class AssistantRunner(HeadRunner):
         logits = self._logits_in_clusters(scores, normed) if self.head.clusters else scores
         return logits, next_states
 
-    def rehearse(self, rows: int) -> Logits:
+    def dummy_run(self, rows: int) -> Logits:
         table = self.pool.table()
         table.reserve(1)
         logits, _ = self.step([0] * rows, self._zero_states(rows), [(1, table.pages)] * rows)

@@ -7,9 +7,9 @@ from saguaro.kv.batch import TOKEN, Batch, Span
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.kv.table import PageTable
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.blocks.run import Run
 from saguaro.models.decoder import Decoder
-from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.ops.backend import Backend, Logits, Outputs, Reduce
 from saguaro.runtime.caches import Caches
 from saguaro.runtime.states import KeptStates
@@ -26,7 +26,7 @@ class Runner:
         backend: Backend,
         pool: PagePool,
         reduce: Reduce | None = None,
-        taps: Taps = NO_TAPS,
+        aux_layers: AuxLayers = NO_AUX_LAYERS,
         caches: Caches | None = None,
     ) -> None:
         """`caches` are another runner's, for a model that only reads those."""
@@ -36,12 +36,14 @@ class Runner:
         self.vocab = architecture.vocab
         self.max_positions = architecture.max_positions
         self.caches = caches or Caches(decoder, backend, pool)
-        if taps:
-            self.kept_states = KeptStates(taps, architecture.hidden, pool.pages * pool.page_size)
+        if aux_layers:
+            self.kept_states = KeptStates(aux_layers, architecture.hidden, pool.pages * pool.page_size)
         # The compiled pass must not refer to the runner, or the cycle would keep the weights alive after it is dropped.
         by_layer = self.caches.by_layer
         forward = decoder.steps.forward
-        self._run = backend.compile(lambda ops: forward(Run(ops, by_layer, reduce, taps)), architecture.state_width)
+        self._run = backend.compile(
+            lambda ops: forward(Run(ops, by_layer, reduce, aux_layers)), architecture.state_width
+        )
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""
@@ -54,7 +56,7 @@ class Runner:
             self.kept_states.write(batch, emitted)
         return logits
 
-    def rehearse(self, rows: int) -> Logits:
+    def dummy_run(self, rows: int) -> Logits:
         """A pass over a made-up text, to be timed."""
         table = self.pool.table()
         table.reserve(rows)

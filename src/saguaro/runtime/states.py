@@ -10,18 +10,18 @@ import numpy as np
 
 from saguaro.arrays import Floats
 from saguaro.kv.batch import SLOT, Batch
-from saguaro.models.taps import HALF_BYTES, Halves, Taps, to_halves
+from saguaro.models.aux_states import HALF_BYTES, AuxLayers, Halves, to_halves
 from saguaro.ops.cpu_memory import zeros
 
 
 class KeptStates:
-    def __init__(self, taps: Taps, hidden: int, slots: int) -> None:
-        self.taps = taps
-        self.row_bytes = taps.width(hidden) * HALF_BYTES
+    def __init__(self, aux_layers: AuxLayers, hidden: int, slots: int) -> None:
+        self.aux_layers = aux_layers
+        self.row_bytes = aux_layers.width(hidden) * HALF_BYTES
         self._by_slot: Halves = zeros(slots * self.row_bytes).view(np.uint16).reshape(slots, -1)
 
     def write(self, batch: Batch, emitted: Floats) -> None:
-        rows = batch.rows[batch.outputs] if self.taps.reads_cache else batch.rows
+        rows = batch.rows[batch.outputs] if self.aux_layers.reads_cache else batch.rows
         self._by_slot[rows[:, SLOT]] = to_halves(emitted[: len(rows)])
 
     def move(self, moves: Sequence[tuple[int, int]]) -> None:

@@ -29,18 +29,18 @@ class Ban(Bias):
         self.until = until if tokens else 0
 
 
-def add_biases(backend: Backend, logits: Logits, owners: Ints, by_owner: Sequence[Bias]) -> None:
-    """`owners` has each row's place in `by_owner`, or -1. Lists are padded only to others of about their size."""
+def add_biases(backend: Backend, logits: Logits, seq_indices: Ints, by_sequence: Sequence[Bias]) -> None:
+    """`seq_indices` has each row's place in `by_sequence`, or -1. Lists are padded only to others of about their size."""
     by_size: dict[int, dict[Bias, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for owner, bias in enumerate(by_owner):
+    for seq_index, bias in enumerate(by_sequence):
         if bias:
-            by_size[len(bias).bit_length() // 3][bias].append(owner)
+            by_size[len(bias).bit_length() // 3][bias].append(seq_index)
     for group in by_size.values():
         shape = (len(group), max(map(len, group)))
         tokens, amounts = np.full(shape, -1), np.zeros(shape, np.float32)
-        places = np.full(len(by_owner) + 1, -1)  # the last entry is for the rows without an owner
-        for place, (bias, its_owners) in enumerate(group.items()):
+        places = np.full(len(by_sequence) + 1, -1)  # the last entry is for the rows without an owner
+        for place, (bias, its_indices) in enumerate(group.items()):
             tokens[place, : len(bias)], amounts[place, : len(bias)] = bias.tokens, bias.amounts
-            places[its_owners] = place
+            places[its_indices] = place
         tokens[tokens >= logits.shape[1]] = -1  # a draft may lack the target's padding tokens
-        backend.bias(logits, Biases(places[owners], tokens, amounts))
+        backend.bias(logits, Biases(places[seq_indices], tokens, amounts))

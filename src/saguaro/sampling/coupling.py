@@ -41,7 +41,7 @@ class Drafted(NamedTuple):
     q: Sparse | None
 
 
-class Guesses(NamedTuple):
+class Candidates(NamedTuple):
     """A drafter's guesses in several rows. A row has its choice first, and then its rivals, likeliest first."""
 
     tokens: Ints  # [rows, candidates], padded with -1; all -1 where it has no guess
@@ -49,12 +49,12 @@ class Guesses(NamedTuple):
     q: NDArray[np.object_]  # [rows]: the Sparse that the choice was drawn from, or None
 
     @staticmethod
-    def none(rows: int, candidates: int) -> "Guesses":
-        shape = (rows, candidates)
-        return Guesses(np.full(shape, -1), np.full(shape, -np.inf, np.float32), np.full(rows, None))
+    def none(rows: int, num_candidates: int) -> "Candidates":
+        shape = (rows, num_candidates)
+        return Candidates(np.full(shape, -1), np.full(shape, -np.inf, np.float32), np.full(rows, None))
 
     @staticmethod
-    def choosing(choices: Ints, ranking: Ranking) -> "Guesses":
+    def choosing(choices: Ints, ranking: Ranking) -> "Candidates":
         """Puts each row's choice before its ranking. One that is not ranked scores just below the last that is."""
         tokens, scores = ranking
         for row in np.flatnonzero(choices != tokens[:, 0]).tolist():
@@ -70,7 +70,7 @@ class Guesses(NamedTuple):
                 score = scores[row][tokens[row] >= 0].min(initial=1) - 1
             tokens[row, : place + 1] = [choice, *ranked[:place]]
             scores[row, : place + 1] = [score, *scores[row, :place]]
-        return Guesses(tokens, scores, np.full(len(tokens), None))
+        return Candidates(tokens, scores, np.full(len(tokens), None))
 
 
 class Proposing(NamedTuple):
@@ -85,9 +85,14 @@ class Coupling(Protocol):
 
     allows_trees: bool  # the target's token does not depend on what was proposed
 
-    def guess(
-        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
-    ) -> Guesses:
+    def draft(
+        self,
+        backend: Backend,
+        logits: Logits,
+        metadata: SamplingMetadata,
+        num_candidates: int,
+        proposing: Proposing | None,
+    ) -> Candidates:
         """The draft's choice in each row. Without `proposing` only the ranking is wanted, to plan with."""
 
     def decide(

@@ -14,7 +14,7 @@ from saguaro.kv.trees import lineage
 from saguaro.ops.backend import NO_FILTER, Backend, Draws, Filter, Logits, Paths, Penalties
 from saguaro.ops.noise import derive_each
 from saguaro.sampling.bias import Ban, add_biases
-from saguaro.sampling.state import Rules, Sampler, Stream
+from saguaro.sampling.state import ResolvedSamplingParams, Sampler, Stream
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class SamplingMetadata:
     """Each row follows a node of a tree, whose root is its sequence's last verified token."""
 
     samplers: Sequence[Sampler]
-    owners: Ints  # [rows]: each row's sampler
+    seq_indices: Ints  # [rows]: each row's sampler
     depths: Ints  # [rows]: the tokens between the verified ones and the row
     nodes: Ints  # [rows]: each row's node, as an index into `parents` and `tokens`
     parents: Ints  # [nodes]; a root is its own parent
@@ -47,15 +47,15 @@ class SamplingMetadata:
         return tokens[::-1]
 
     def position(self, row: int) -> int:
-        return self.samplers[int(self.owners[row])].position + int(self.depths[row])
+        return self.samplers[int(self.seq_indices[row])].position + int(self.depths[row])
 
     def key(self, row: int, stream: Stream) -> int:
-        return self.samplers[int(self.owners[row])].rules.key_at(self.position(row), stream)
+        return self.samplers[int(self.seq_indices[row])].sampling_params.key_at(self.position(row), stream)
 
 
 def process_logits(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
     """Applies bias, then penalties, then bans, in place. Returns the draws that sample each row as the target does."""
-    add_biases(backend, logits, metadata.owners, [sampler.bias for sampler in metadata.samplers])
+    add_biases(backend, logits, metadata.seq_indices, [sampler.bias for sampler in metadata.samplers])
     if any(sampler.history is not None for sampler in metadata.samplers):
         backend.penalize(logits, _penalties(metadata))
     if any(sampler.parsed is not None for sampler in metadata.samplers):
@@ -69,27 +69,29 @@ def _apply_bans(backend: Backend, logits: Logits, metadata: SamplingMetadata, ba
     """`bans` has one for each sampler."""
     tokens_left = [ban.until - sampler.position for ban, sampler in zip(bans, metadata.samplers, strict=True)]
     if max(tokens_left) > 0:
-        is_banned = metadata.depths < np.array(tokens_left)[metadata.owners]
-        add_biases(backend, logits, np.where(is_banned, metadata.owners, -1), bans)
+        is_banned = metadata.depths < np.array(tokens_left)[metadata.seq_indices]
+        add_biases(backend, logits, np.where(is_banned, metadata.seq_indices, -1), bans)
 
 
 def _follow_grammars(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> None:
     masks = {}
-    for row, owner in enumerate(metadata.owners.tolist()):
-        sampler = metadata.samplers[owner]
+    for row, seq_index in enumerate(metadata.seq_indices.tolist()):
+        sampler = metadata.samplers[seq_index]
         if sampler.parsed is not None:
-            masks[row] = sampler.parsed.along(metadata.path(row)).allowed(logits.shape[1], sampler.rules.end_ids)
+            masks[row] = sampler.parsed.along(metadata.path(row)).allowed(
+                logits.shape[1], sampler.sampling_params.end_ids
+            )
     if masks:
         backend.keep(logits, np.array(list(masks)), np.stack(list(masks.values())))
 
 
 def _penalties(metadata: SamplingMetadata) -> Penalties:
     # The rows of a sequence share one history. Under a window, only those of one depth do.
-    windows = np.array([sampler.rules.repeat_last_n for sampler in metadata.samplers])[metadata.owners]
+    windows = np.array([sampler.sampling_params.repeat_last_n for sampler in metadata.samplers])[metadata.seq_indices]
     depths = np.where(windows < 0, 0, metadata.depths)
-    keys = list(zip(metadata.owners.tolist(), depths.tolist(), strict=True))
+    keys = list(zip(metadata.seq_indices.tolist(), depths.tolist(), strict=True))
     indices = {key: index for index, key in enumerate(dict.fromkeys(keys))}
-    histories = [metadata.samplers[owner].history_at(depth) for owner, depth in indices]
+    histories = [metadata.samplers[seq_index].history_at(depth) for seq_index, depth in indices]
 
     width = max((len(history.tokens) for history in histories if history is not None), default=0)
     tokens = np.full((len(histories), max(1, width)), -1, np.int32)
@@ -98,31 +100,35 @@ def _penalties(metadata: SamplingMetadata) -> Penalties:
         if history is not None:
             tokens[index, : len(history.tokens)] = history.tokens
             counts[index, : len(history.counts)] = history.counts
-    rules = [metadata.samplers[owner].rules for owner, _ in indices]
-    amounts = [(one.repetition_penalty, one.frequency_penalty, one.presence_penalty) for one in rules]
+    sampling_params = [metadata.samplers[seq_index].sampling_params for seq_index, _ in indices]
+    amounts = [(one.repetition_penalty, one.frequency_penalty, one.presence_penalty) for one in sampling_params]
     rows = np.array([indices[key] for key in keys], np.int64)
     return Penalties(rows, metadata.paths_within(windows), tokens, counts, np.array(amounts, np.float32))
 
 
 def _draws(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
-    rules = [sampler.rules for sampler in metadata.samplers]
-    owners = metadata.owners
-    if not any(one.temperature for one in rules):
-        return Draws.greedy(len(owners))
-    floors = np.full(len(owners), -np.inf)
-    if any(one.filters for one in rules):
-        filters = [_filter_of(one) for one in rules]
-        floors = backend.cutoffs(logits, [filters[owner] for owner in owners.tolist()])
+    sampling_params = [sampler.sampling_params for sampler in metadata.samplers]
+    seq_indices = metadata.seq_indices
+    if not any(one.temperature for one in sampling_params):
+        return Draws.greedy(len(seq_indices))
+    floors = np.full(len(seq_indices), -np.inf)
+    if any(one.filters for one in sampling_params):
+        filters = [_filter_of(one) for one in sampling_params]
+        floors = backend.cutoffs(logits, [filters[seq_index] for seq_index in seq_indices.tolist()])
     # These keys are those of Rules.key_at, for all rows at once.
-    positions = np.array([sampler.position for sampler in metadata.samplers])[owners] + metadata.depths
-    sequence_keys = np.array([one.key for one in rules], np.uint64)[owners]
+    positions = np.array([sampler.position for sampler in metadata.samplers])[seq_indices] + metadata.depths
+    sequence_keys = np.array([one.key for one in sampling_params], np.uint64)[seq_indices]
     keys = derive_each(sequence_keys, len(Stream) * positions + Stream.TARGET)
-    temperatures = np.array([one.temperature for one in rules], np.float64)[owners]
+    temperatures = np.array([one.temperature for one in sampling_params], np.float64)[seq_indices]
     return Draws(temperatures, floors, keys)
 
 
-def _filter_of(rules: Rules) -> Filter:
-    return Filter(rules.temperature, rules.top_k, rules.top_p, rules.min_p) if rules.filters else NO_FILTER
+def _filter_of(sampling_params: ResolvedSamplingParams) -> Filter:
+    return (
+        Filter(sampling_params.temperature, sampling_params.top_k, sampling_params.top_p, sampling_params.min_p)
+        if sampling_params.filters
+        else NO_FILTER
+    )
 
 
 def rows_of(logits: Logits, rows: list[int]) -> Logits:

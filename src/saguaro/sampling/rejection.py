@@ -12,7 +12,7 @@ import numpy as np
 from saguaro.ops.backend import Backend, Draws, Logits, Ranking
 from saguaro.ops.noise import derive, uniform
 from saguaro.sampling import saguaro_sampling
-from saguaro.sampling.coupling import Drafted, Guesses, Proposing, Sparse
+from saguaro.sampling.coupling import Candidates, Drafted, Proposing, Sparse
 from saguaro.sampling.metadata import SamplingMetadata, process_logits, rows_of
 from saguaro.sampling.state import Stream
 
@@ -26,20 +26,27 @@ class Rejection:
     def __init__(self, saguaro_c: float = 1.0) -> None:
         self._c = saguaro_c
 
-    def guess(
-        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
-    ) -> Guesses:
+    def draft(
+        self,
+        backend: Backend,
+        logits: Logits,
+        metadata: SamplingMetadata,
+        num_candidates: int,
+        proposing: Proposing | None,
+    ) -> Candidates:
         draws = process_logits(backend, logits, metadata)
         if proposing is None:
-            return Guesses(*backend.draw(logits, Draws.greedy(len(logits)), candidates), np.full(len(logits), None))
-        count = max(candidates, SUPPORT) if draws.temperatures.any() else candidates
+            return Candidates(
+                *backend.draw(logits, Draws.greedy(len(logits)), num_candidates), np.full(len(logits), None)
+            )
+        count = max(num_candidates, SUPPORT) if draws.temperatures.any() else num_candidates
         tokens, scores = backend.draw(logits, Draws.greedy(len(logits)), count)
         floors = draws.floors.tolist()
         choices = tokens[:, 0].copy()
         distributions = np.full(len(logits), None)
         for row in np.flatnonzero((draws.temperatures > 0) & (choices >= 0)).tolist():
             level = int(proposing.levels[row])
-            fan_outs = proposing.fan_outs[metadata.owners[row]]
+            fan_outs = proposing.fan_outs[metadata.seq_indices[row]]
             fan_out = fan_outs[level] if level < len(fan_outs) else 0
             is_allowed = (scores[row] >= floors[row]) & (tokens[row] >= 0)
             kept = scores[row][is_allowed][:SUPPORT].astype(np.float64)
@@ -51,14 +58,14 @@ class Rejection:
             reached = q.cumsum()
             choices[row] = tokens[row, reached.searchsorted(point * reached[-1])]
             distributions[row] = Sparse(tokens[row, : len(q)].tolist(), q.tolist())
-        guesses = Guesses.choosing(choices, Ranking(tokens, scores))
-        return Guesses(guesses.tokens[:, :candidates], guesses.scores[:, :candidates], distributions)
+        candidates = Candidates.choosing(choices, Ranking(tokens, scores))
+        return Candidates(candidates.tokens[:, :candidates], candidates.scores[:, :candidates], distributions)
 
     def decide(
         self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
     ) -> list[int]:
         draws = process_logits(backend, logits, metadata)
-        rules = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))
+        sampling_params = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))
         tested = {row: one for row, one in drafted.items() if draws.temperatures[row]}
         # It ranks one token more than any q has, so that the best token outside q is among them.
         q_sizes = [len(one.q.tokens) if one.q else 1 for one in tested.values()]
@@ -67,12 +74,12 @@ class Rejection:
         chosen: list[int] = ranking.tokens[:, 0].tolist()
         if not tested:
             return chosen
-        totals = backend.normalizers(rows_of(logits, list(tested)), [rules[row] for row in tested])
+        totals = backend.normalizers(rows_of(logits, list(tested)), [sampling_params[row] for row in tested])
         for (row, (token, sparse)), total in zip(tested.items(), totals, strict=True):
             if chosen[row] < 0:
                 continue
             q = dict(zip(sparse.tokens, sparse.probabilities, strict=True)) if sparse else {token: 1.0}
-            temperature, floor = rules[row]
+            temperature, floor = sampling_params[row]
             own = zip(q, logits[row, list(q)].tolist(), strict=True)
             p = {other: math.exp((logit - total) / temperature) if logit >= floor else 0.0 for other, logit in own}
             if uniform(metadata.key(row, Stream.ACCEPTANCE)) * q[token] < p[token]:

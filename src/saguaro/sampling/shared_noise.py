@@ -9,21 +9,26 @@ from collections.abc import Mapping
 import numpy as np
 
 from saguaro.ops.backend import Backend, Logits
-from saguaro.sampling.coupling import Drafted, Guesses, Proposing
+from saguaro.sampling.coupling import Candidates, Drafted, Proposing
 from saguaro.sampling.metadata import SamplingMetadata, process_logits
 
 
 class SharedNoise:
     allows_trees = True
 
-    def guess(
-        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, candidates: int, proposing: Proposing | None
-    ) -> Guesses:
+    def draft(
+        self,
+        backend: Backend,
+        logits: Logits,
+        metadata: SamplingMetadata,
+        num_candidates: int,
+        proposing: Proposing | None,
+    ) -> Candidates:
         draws = process_logits(backend, logits, metadata)
-        if not any(sampler.rules.filters for sampler in metadata.samplers):
-            return Guesses(*backend.draw(logits, draws, candidates), np.full(len(logits), None))
+        if not any(sampler.sampling_params.filters for sampler in metadata.samplers):
+            return Candidates(*backend.draw(logits, draws, num_candidates), np.full(len(logits), None))
         # The target's filters keep other tokens than the draft's, so candidates are ranked unfiltered.
-        return Guesses.choosing(*backend.draw_and_rank(logits, draws, candidates))
+        return Candidates.choosing(*backend.draw_and_rank(logits, draws, num_candidates))
 
     def decide(
         self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]

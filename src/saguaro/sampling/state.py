@@ -9,9 +9,9 @@ from functools import cached_property
 
 import msgspec
 
+from saguaro.grammars.prefix import Prefix
 from saguaro.ops.noise import derive
 from saguaro.sampling.bias import Ban, Bias
-from saguaro.sampling.prefix import Prefix
 
 
 class Stream(enum.IntEnum):
@@ -22,7 +22,7 @@ class Stream(enum.IntEnum):
     ACCEPTANCE = 2
 
 
-class Rules(msgspec.Struct, frozen=True):
+class ResolvedSamplingParams(msgspec.Struct, frozen=True):
     """What holds for a whole sequence. The speculator gets a copy, so that it guesses by the same rules."""
 
     key: int = 0  # from the seed and the sample's index
@@ -54,7 +54,7 @@ class Rules(msgspec.Struct, frozen=True):
         return derive(self.key, len(Stream) * position + stream)
 
 
-class History:
+class TokenCounts:
     """A sequence's distinct tokens, and how often it generated each. It grows in place."""
 
     def __init__(self, prompt: Iterable[int]) -> None:
@@ -73,29 +73,31 @@ class History:
 class Sampler:
     """A sequence's state after its verified tokens. Proposals and branches add only their own few tokens to it."""
 
-    def __init__(self, rules: Rules, prompt: Sequence[int], parsed: Prefix | None = None) -> None:
+    def __init__(
+        self, sampling_params: ResolvedSamplingParams, prompt: Sequence[int], parsed: Prefix | None = None
+    ) -> None:
         """`parsed` holds a draft to the grammar. The target has a Guide instead, which the verifier follows."""
-        self.rules = rules
+        self.sampling_params = sampling_params
         self.position = len(prompt)  # of the next token
         self.parsed = parsed
-        self.bias = Bias(rules.logit_bias | dict.fromkeys(rules.suppressed_ids, -math.inf))
-        self.end_ids = frozenset(rules.end_ids)
-        self.ban_on_ends = Ban(rules.end_ids, until=rules.first_end)
-        self.ban_at_start = Ban(rules.suppressed_first_ids, until=len(prompt) + 1)
+        self.bias = Bias(sampling_params.logit_bias | dict.fromkeys(sampling_params.suppressed_ids, -math.inf))
+        self.end_ids = frozenset(sampling_params.end_ids)
+        self.ban_on_ends = Ban(sampling_params.end_ids, until=sampling_params.first_end)
+        self.ban_at_start = Ban(sampling_params.suppressed_first_ids, until=len(prompt) + 1)
         self._prompt = prompt
         self._output: list[int] = []
 
     @cached_property
-    def history(self) -> History | None:
-        """Made when it is first needed, so a sample that waits for a seat has none."""
-        return History(self._prompt) if self.rules.penalizes else None
+    def history(self) -> TokenCounts | None:
+        """Made when it is first needed, so a sample that waits for a running slot has none."""
+        return TokenCounts(self._prompt) if self.sampling_params.penalizes else None
 
-    def history_at(self, depth: int) -> History | None:
+    def history_at(self, depth: int) -> TokenCounts | None:
         """The verified tokens that are penalised in a row that lies `depth` tokens after them."""
-        if self.history is None or self.rules.repeat_last_n < 0:
+        if self.history is None or self.sampling_params.repeat_last_n < 0:
             return self.history
-        start = min(self.position, max(0, self.position + depth - self.rules.repeat_last_n))
-        window = History(self._prompt[start:])
+        start = min(self.position, max(0, self.position + depth - self.sampling_params.repeat_last_n))
+        window = TokenCounts(self._prompt[start:])
         for token in self._output[max(0, start - len(self._prompt)) :]:
             window.add(token)
         return window
@@ -104,7 +106,7 @@ class Sampler:
         """Another sample's, from one that has not been used. They share all that never changes."""
         sibling = copy.copy(self)
         sibling._output = []
-        sibling.rules = msgspec.structs.replace(self.rules, key=key)
+        sibling.sampling_params = msgspec.structs.replace(self.sampling_params, key=key)
         return sibling
 
     def close(self) -> None:

@@ -13,16 +13,16 @@ from starlette.types import Scope
 from saguaro.errors import SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.server import tokens
+from saguaro.server.async_engine import AsyncEngine
 from saguaro.server.encoding import JsonResponse
 from saguaro.server.gate import Gate
 from saguaro.server.metrics import Metrics
 from saguaro.server.origins import OriginCheck
+from saguaro.server.preprocessing import PreprocessingPool
 from saguaro.server.protocols import chat_completions, completions, messages, ollama, responses
-from saguaro.server.pump import Pump
 from saguaro.server.refusal import Refusal, refuse
 from saguaro.server.request_log import RequestLog
 from saguaro.server.service import ServerSettings, Service
-from saguaro.server.workshop import Workshop
 
 _STATIC = Path(__file__).with_name("static")
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'"
@@ -37,7 +37,7 @@ class _PageFiles(StaticFiles):
         return response
 
 
-def make_app(parts: Assembly, settings: ServerSettings, pump: Pump, metrics: Metrics) -> FastAPI:
+def make_app(parts: Assembly, settings: ServerSettings, async_engine: AsyncEngine, metrics: Metrics) -> FastAPI:
     # The usual pages of documentation would load scripts from other hosts.
     app = FastAPI(title="Saguaro", docs_url=None, redoc_url=None, default_response_class=JsonResponse)
     # A request meets these from the last to the first. A browser's preflight has no key, so CORS comes before the gate.
@@ -48,15 +48,15 @@ def make_app(parts: Assembly, settings: ServerSettings, pump: Pump, metrics: Met
         )
     app.add_middleware(OriginCheck, allowed=settings.allowed_origins, has_key=settings.api_key is not None)
     app.add_middleware(RequestLog, is_on=settings.logs_requests)
-    app.state.workshop = Workshop()
+    app.state.preprocessing_pool = PreprocessingPool()
     for kind in (Refusal, SaguaroError, HTTPException):
         app.add_exception_handler(kind, refuse)
 
-    service = Service(parts.intake, settings, pump)
+    service = Service(parts.input_processor, settings, async_engine)
     for module in (chat_completions, completions, responses, messages, ollama, tokens):
         app.include_router(module.routes(service))
     app.include_router(_models(service))
-    app.include_router(_operation(parts, pump, metrics))
+    app.include_router(_operation(parts, async_engine, metrics))
     app.mount("/static", _PageFiles(directory=_STATIC))
     return app
 
@@ -69,7 +69,7 @@ def _models(service: Service) -> APIRouter:
         "created": service.started_at,
         "owned_by": "saguaro",
         "root": service.settings.root,
-        "max_model_len": service.intake.max_length,
+        "max_model_len": service.input_processor.max_length,
     }
 
     @router.get("/v1/models")
@@ -84,15 +84,15 @@ def _models(service: Service) -> APIRouter:
     return router
 
 
-def _operation(parts: Assembly, pump: Pump, metrics: Metrics) -> APIRouter:
+def _operation(parts: Assembly, async_engine: AsyncEngine, metrics: Metrics) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
     async def health() -> JsonResponse:
-        speculator = pump.speculator.state
-        status = "failed" if pump.is_dead else "degraded" if speculator == "restarting" else "ok"
+        speculator = async_engine.speculator.state
+        status = "failed" if async_engine.is_dead else "degraded" if speculator == "restarting" else "ok"
         state = {"status": status, "speculator": speculator, "mode": parts.layout.mode}
-        return JsonResponse(state, 503 if pump.is_dead else 200)
+        return JsonResponse(state, 503 if async_engine.is_dead else 200)
 
     @router.get("/metrics")
     def scrape() -> Response:

@@ -26,8 +26,8 @@ class Connection(H11Protocol):
             timeout_ms = round(2000 * limits.STALL_S)
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
         self._watch_headers()
-        most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < most_files < len(self.connections) + min(_SPARE_FILES, most_files // 2):
+        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < max_files < len(self.connections) + min(_SPARE_FILES, max_files // 2):
             self._drop_the_longest_silent()
 
     def data_received(self, data: bytes) -> None:

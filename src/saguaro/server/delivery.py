@@ -8,8 +8,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from saguaro.server import limits
+from saguaro.server.async_engine import AsyncEngine, Job, Update
 from saguaro.server.encoding import JsonResponse
-from saguaro.server.pump import Job, Pump, Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.replies import Reply
 
@@ -17,14 +17,14 @@ _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"
 
 
 class Delivery(Response):
-    def __init__(self, reply: Reply, pump: Pump) -> None:
+    def __init__(self, reply: Reply, async_engine: AsyncEngine) -> None:
         super().__init__()
         self._reply = reply
-        self._pump = pump
+        self._async_engine = async_engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = Job(self._reply.sequences, self._reply.streams)
-        self._pump.submit(job)
+        self._async_engine.submit(job)
         scope["state"]["reply"] = self._reply  # for the log
         delivering = asyncio.create_task(
             self._stream(job, send) if job.streams else self._whole(job, scope, receive, send)
@@ -39,7 +39,7 @@ class Delivery(Response):
         finally:
             delivering.cancel()
             leaving.cancel()
-            self._pump.release(job)
+            self._async_engine.release(job)
 
     async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -4,9 +4,9 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from saguaro.engine.record import Round
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.sequence import Sequence
+from saguaro.rounds import Round
 from saguaro.speculation.speculator import Status
 
 _SECONDS = [scale * 10.0**power for power in range(-3, 4) for scale in (1, 2.5, 5)]

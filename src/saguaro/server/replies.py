@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from saguaro.chat.blocks import Block, Event
 from saguaro.chat.parser import Reading, ReplyParser
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
+from saguaro.server.async_engine import Update
 from saguaro.server.bodies import Object
 from saguaro.server.encoding import compact
-from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 
 

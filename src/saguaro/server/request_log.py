@@ -8,8 +8,8 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from saguaro.server.preprocessing import CLIENT_LEFT
 from saguaro.server.replies import Reply
-from saguaro.server.workshop import CLIENT_LEFT
 
 logger = logging.getLogger(__name__)
 

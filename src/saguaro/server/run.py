@@ -14,9 +14,9 @@ from saguaro.errors import OptionError, SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.server import limits
 from saguaro.server.app import make_app
+from saguaro.server.async_engine import AsyncEngine
 from saguaro.server.connections import Connection, OncePerMinute
 from saguaro.server.metrics import Metrics
-from saguaro.server.pump import Pump
 from saguaro.server.service import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -62,8 +62,10 @@ class Server:
     def __init__(self, parts: Assembly, settings: ServerSettings) -> None:
         metrics = Metrics(settings.model)
         self._site = settings
-        self._pump = Pump(parts.engine, metrics, parts.engine.scheduler.max_sequences + settings.max_queue, self.stop)
-        app = make_app(parts, settings, self._pump, metrics)
+        self._async_engine = AsyncEngine(
+            parts.engine, metrics, parts.engine.scheduler.max_sequences + settings.max_queue, self.stop
+        )
+        app = make_app(parts, settings, self._async_engine, metrics)
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -83,12 +85,12 @@ class Server:
         if threading.current_thread() is threading.main_thread():
             # Having drained, uvicorn sends the signal again. By default that would skip our own clean-up.
             signal.signal(signal.SIGTERM, self.stop)
-        with _sharing_the_process(), closing(self._pump):
+        with _sharing_the_process(), closing(self._async_engine):
             try:
                 listener.listen()
             except OSError as error:
                 raise OptionError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
             logger.info("Serving %s on http://%s:%d", self._site.model, f"[{host}]" if ":" in host else host, port)
             self._uvicorn.run([listener])
-        if self._pump.is_dead:
+        if self._async_engine.is_dead:
             raise SaguaroError("the engine failed; the log above has the cause")

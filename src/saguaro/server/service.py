@@ -8,14 +8,14 @@ from typing import Any
 from starlette.responses import Response
 
 from saguaro.chat.template import Chat
-from saguaro.engine.intake import Intake, Prompt, Request
+from saguaro.engine.input_processor import InputProcessor, Prompt, Request
 from saguaro.errors import PromptTooLong
 from saguaro.request import SamplingParams
 from saguaro.server import limits
+from saguaro.server.async_engine import AsyncEngine
 from saguaro.server.bodies import check_schemas
 from saguaro.server.delivery import Delivery
 from saguaro.server.parsing import check_calls
-from saguaro.server.pump import Pump
 from saguaro.server.refusal import Overflow, Refusal
 from saguaro.server.replies import Reply
 
@@ -35,9 +35,9 @@ class ServerSettings:
 
 @dataclass(frozen=True)
 class Service:
-    intake: Intake
+    input_processor: InputProcessor
     settings: ServerSettings
-    pump: Pump
+    async_engine: AsyncEngine
     started_at: int = field(default_factory=lambda: int(time.time()))
 
     def check_model(self, name: str | None) -> None:
@@ -48,8 +48,8 @@ class Service:
 
     def respond(self, model: str | None, prepare: Callable[[], Reply]) -> Response:
         self.check_model(model)
-        self.pump.check_room(1)
-        return Delivery(prepare(), self.pump)
+        self.async_engine.check_room(1)
+        return Delivery(prepare(), self.async_engine)
 
     def params(self, **given: Any) -> SamplingParams:
         """What is not given comes from the checkpoint."""
@@ -57,16 +57,18 @@ class Service:
         given["stop"] = given.get("stop") or None
         if given.get("top_p") == 0:  # the APIs allow it, for the likeliest token alone
             given["top_p"] = 1e-9
-        return replace(self.intake.defaults, **{name: value for name, value in given.items() if value is not None})
+        return replace(
+            self.input_processor.defaults, **{name: value for name, value in given.items() if value is not None}
+        )
 
     def tokenize(self, prompt: str | Chat, special_tokens: bool = True) -> list[int]:
         """The tokens that a request would have, whether or not they fit the context."""
         try:
             if isinstance(prompt, Chat):
                 _check_size(prompt)
-                tokens = self.intake.template.render(prompt, limits.TOKENIZED).tokens
+                tokens = self.input_processor.template.render(prompt, limits.TOKENIZED).tokens
             else:
-                tokens = self.intake.tokenizer.encode(prompt, special_tokens, limits.TOKENIZED)
+                tokens = self.input_processor.tokenizer.encode(prompt, special_tokens, limits.TOKENIZED)
             if len(tokens) <= limits.TOKENIZED:
                 return tokens
         except PromptTooLong:
@@ -79,8 +81,8 @@ class Service:
         scores = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
         requests: list[Request] = []
         tokens = 0
-        for request in self.intake.each_request(prompts, [params] * len(prompts)):
-            length, limit = len(request.sequences[0].prompt), self.intake.max_length
+        for request in self.input_processor.each_request(prompts, [params] * len(prompts)):
+            length, limit = len(request.sequences[0].prompt), self.input_processor.max_length
             if length + (room_for or 0) > limit:
                 raise Overflow(length, limit, f"the prompt has {length} and max_tokens is {room_for}", "max_tokens")
             tokens += length * params.n
@@ -94,7 +96,7 @@ class Service:
     def _check_before_expanding(self, prompts: list[Prompt], params: SamplingParams) -> None:
         if len(prompts) * params.n > limits.SEQUENCES:
             raise Refusal(400, f"the prompts times n make more than {limits.SEQUENCES} sequences", "prompt")
-        self.pump.check_room(len(prompts) * params.n)
+        self.async_engine.check_room(len(prompts) * params.n)
         shared = sum(map(len, params.stop or ())) + _BIAS_CHARACTERS * len(params.logit_bias or ())
         shared += len(str(params.structured_outputs))
         if len(prompts) * shared > limits.SHARED_CHARACTERS:

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from saguaro.engine.sequence import Sequence
-from saguaro.server.pump import Update
+from saguaro.server.async_engine import Update
 
 # By whether the round's proposal was in the speculation cache. In `sd` there is none.
 _ORIGINS = {True: "hit", False: "miss", None: "drafted"}

@@ -8,10 +8,10 @@ from pydantic import Field
 from saguaro.server import fields, limits
 from saguaro.server.bodies import Body, Many, Messages, Object
 from saguaro.server.encoding import JsonResponse
+from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.chat_completions import Conversation
 from saguaro.server.refusal import Refusal
 from saguaro.server.service import Service
-from saguaro.server.workshop import WorkshopRoute
 
 
 class Tokenize(Conversation):
@@ -27,8 +27,8 @@ class Detokenize(Body):
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter(route_class=WorkshopRoute)
-    intake = service.intake
+    router = APIRouter(route_class=PreprocessingRoute)
+    input_processor = service.input_processor
 
     @router.post("/tokenize")
     def tokenize(body: Tokenize) -> JsonResponse:
@@ -37,19 +37,19 @@ def routes(service: Service) -> APIRouter:
         if body.messages is None:
             tokens = service.tokenize(body.prompt or "", body.add_special_tokens is not False)
         else:
-            added = intake.tokenizer.encode("") if body.add_special_tokens else []
+            added = input_processor.tokenizer.encode("") if body.add_special_tokens else []
             tokens = added + service.tokenize(body.chat(body.messages))
-        return JsonResponse({"tokens": tokens, "count": len(tokens), "max_model_len": intake.max_length})
+        return JsonResponse({"tokens": tokens, "count": len(tokens), "max_model_len": input_processor.max_length})
 
     @router.post("/detokenize")
     def detokenize(body: Detokenize) -> JsonResponse:
-        if not all(0 <= token < intake.vocab for token in body.tokens):
-            raise Refusal(400, f"token ids run from 0 to {intake.vocab - 1}", "tokens")
-        return JsonResponse({"prompt": intake.tokenizer.decode_long(body.tokens)})
+        if not all(0 <= token < input_processor.vocab for token in body.tokens):
+            raise Refusal(400, f"token ids run from 0 to {input_processor.vocab - 1}", "tokens")
+        return JsonResponse({"prompt": input_processor.tokenizer.decode_long(body.tokens)})
 
     @router.get("/tokenizer_info")
     def tokenizer_info() -> JsonResponse:
         names = ("eos_token", "bos_token", "pad_token", "chat_template")
-        return JsonResponse({name: getattr(intake.tokenizer.wrapped, name) for name in names})
+        return JsonResponse({name: getattr(input_processor.tokenizer.wrapped, name) for name in names})
 
     return router

@@ -22,13 +22,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from saguaro.arrays import Flags, Ints
-from saguaro.drafters.drafter import NodeDrafter
-from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, DraftParams, Open, Report, States
+from saguaro.policy.search import SearchSpace
+from saguaro.speculation.drafter import NodeDrafter
+from saguaro.speculation.messages import DraftParams, DraftRequest, Open, Report, States
 from saguaro.speculation.planners.planner import NodePlanner
+from saguaro.speculation.proposal import Proposal
 from saguaro.speculation.proposer import CHUNK, Answer, Outcomes, Proposer
 from saguaro.speculation.speculator import Status
-from saguaro.theory.search import Freedom
 
 
 class AheadSpeculator:
@@ -37,36 +37,36 @@ class AheadSpeculator:
         proposer: Proposer,
         planner: NodePlanner,
         fast_backup: NodeDrafter | None,
-        freedom: Freedom,
-        most_rows: int,
+        search_space: SearchSpace,
+        max_rows: int,
         prefill_tokens: int = CHUNK,
     ) -> None:
         self._proposer = proposer
         self._planner = planner
         self._fast_backup = fast_backup
-        self.freedom = freedom
-        self._most_rows = most_rows  # in one draft step
+        self.search_space = search_space
+        self._max_rows = max_rows  # in one draft step
         self.prefill_tokens = prefill_tokens  # how many of a prompt it reads between two looks at the channel
         self._params = DraftParams()
         self._unadopted: Answer | None = None  # the last answer, until the forest has been brought up to date
         self._outcome_due_s = math.inf  # when the next outcome is expected, by time.perf_counter
 
     def propose(
-        self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0, states: Sequence[States] = ()
+        self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0, states: Sequence[States] = ()
     ) -> list[Proposal]:
         """Takes each sequence's outcome, and returns its next proposal."""
         proposer = self._proposer
         self._adopt_last_answer()
-        if not self.freedom.interruptible:
+        if not self.search_space.interruptible:
             # As in the paper, every cached branch is drafted in full before the outcome is looked at.
             while self._draft_ahead():
                 pass
         self._params = params
         proposer.give_states(states)
-        if not asks:
+        if not requests:
             return []
 
-        outcomes = proposer.look_up(asks, params, other_rows)
+        outcomes = proposer.look_up(requests, params, other_rows)
         self._finish_with_primary(outcomes)
         from_fast_backup = self._draft_with_fast_backup(outcomes)
         answer = proposer.answer(outcomes, self._reported_hits(outcomes), from_fast_backup)
@@ -82,21 +82,21 @@ class AheadSpeculator:
     def plan(self) -> bool:
         """Caches the likely outcomes of each proposal that has none cached yet. Says whether there was one."""
         self._adopt_last_answer()
-        proposer, forest = self._proposer, self._proposer.forest
-        if not self._budget or all(sequence.is_planned for sequence in forest.sequences):
+        proposer, trees = self._proposer, self._proposer.trees
+        if not self._budget or all(sequence.is_planned for sequence in trees.sequences):
             return False
-        is_unplanned = np.array([not sequence.is_planned for sequence in forest.sequences], np.bool_)
+        is_unplanned = np.array([not sequence.is_planned for sequence in trees.sequences], np.bool_)
         is_due = is_unplanned & proposer.is_ready()
         if not is_due.any():
             return False
-        proposed = forest.proposed()
-        proposed = proposed[is_due[forest.nodes.owner[proposed]]]
+        proposed = trees.proposed()
+        proposed = proposed[is_due[trees.nodes.seq_index[proposed]]]
         self._score_bonus_tokens(proposed)
-        proposer.cache.add(self._planner.plan(forest, proposed, self._budget))
-        for owner in np.flatnonzero(is_due).tolist():
-            sequence = forest.sequences[owner]
+        proposer.cache.add(self._planner.plan(trees, proposed, self._budget))
+        for seq_index in np.flatnonzero(is_due).tolist():
+            sequence = trees.sequences[seq_index]
             sequence.is_planned = True
-            sequence.fan_outs = self._planner.fan_outs(sequence.shape.depth, self._budget)
+            sequence.fan_outs = self._planner.fan_outs(sequence.tree_config.depth, self._budget)
         return True
 
     def catch_up(self) -> bool:
@@ -132,72 +132,72 @@ class AheadSpeculator:
     @property
     def _budget(self) -> int:
         """The paper's B: how many outcomes to cache for each sequence. The user's setting goes before the policy's."""
-        return self.freedom.budget or self._params.budget
+        return self.search_space.budget or self._params.budget
 
     def _score_bonus_tokens(self, proposed: Ints) -> None:
         """Makes sure that the primary has ranked the tokens after each of these nodes, for the planner to pick from."""
-        forest, grower = self._proposer.forest, self._proposer.grower
-        owners = forest.nodes.owner[proposed]
+        trees, builder = self._proposer.trees, self._proposer.builder
+        seq_indices = trees.nodes.seq_index[proposed]
         # The primary has not yet seen the position after a leaf, nor any position in a fast backup's proposal.
-        from_backup = np.array([sequence.proposal.from_backup for sequence in forest.sequences])
-        unseen = proposed[(forest.nodes.guess[proposed] < 0) | from_backup[owners]]
+        from_backup = np.array([sequence.proposal.from_backup for sequence in trees.sequences])
+        unseen = proposed[(trees.nodes.candidate_row[proposed] < 0) | from_backup[seq_indices]]
         if len(unseen):
-            grower.score(self.primary, unseen)
-        # A head that drafted before the target's states came (drafters/head.py) has just scored all its nodes anew.
-        was_late = np.array([bool(sequence.late_choices) for sequence in forest.sequences]) & ~from_backup
+            builder.score(self.primary, unseen)
+        # A head that drafted before the target's states came (drafters/heads/stepping.py) has just scored all its nodes anew.
+        was_late = np.array([bool(sequence.late_choices) for sequence in trees.sequences]) & ~from_backup
         if was_late.any():
-            grower.revise_chances(proposed[was_late[owners]])
+            builder.revise_path_probs(proposed[was_late[seq_indices]])
 
     def _draft_ahead(self) -> bool:
         """Runs one draft step for the cached branches, and says whether any had a node to expand."""
-        grower = self._proposer.grower
-        free_depth_sequences = int((~grower.limits.fixed_depth).sum())
-        rows = min(self._most_rows, self._budget * free_depth_sequences)
+        builder = self._proposer.builder
+        free_depth_sequences = int((~builder.limits.fixed_depth).sum())
+        rows = min(self._max_rows, self._budget * free_depth_sequences)
         left_s = self._outcome_due_s - time.perf_counter()
-        return grower.grow_ahead(self.primary, left_s, rows, self._most_rows)
+        return builder.grow_ahead(self.primary, left_s, rows, self._max_rows)
 
     def _worth_waiting_for(self, outcomes: Outcomes) -> Flags:
         """The fallback rule: for which outcomes the verifier waits while the primary drafts."""
-        if "draft" not in self.freedom.backups:
+        if "draft" not in self.search_space.backups:
             # The user chose a fast backup. The primary finishes the hits, and leaves the misses to it.
             return outcomes.is_hit
         if self._fast_backup is None or self._params.backup == "draft":
             # The user or the policy chose the slow backup, so the primary also drafts for the misses.
-            return np.ones(len(outcomes.asks), np.bool_)
+            return np.ones(len(outcomes.requests), np.bool_)
         # The policy found that waiting does not pay. Even a hit goes out as it is, unless its depth is fixed.
-        return outcomes.is_hit & outcomes.limits.fixed_depth[outcomes.owners]
+        return outcomes.is_hit & outcomes.limits.fixed_depth[outcomes.seq_indices]
 
     def _finish_with_primary(self, outcomes: Outcomes) -> None:
         """Completes the branches of the hits, and of the misses too if the primary is the backup."""
         proposer, primary = self._proposer, self.primary
-        if primary.taps:
-            proposer.forest.retry_empty_guesses(outcomes.starts)
+        if primary.aux_layers:
+            proposer.trees.reopen_empty_branches(outcomes.starts)
         is_awaited = self._worth_waiting_for(outcomes)
         if not is_awaited.any():
             return
-        growing = outcomes.starts[is_awaited & proposer.is_ready()[outcomes.owners]]
+        growing = outcomes.starts[is_awaited & proposer.is_ready()[outcomes.seq_indices]]
         # The first step is taken whatever it costs if nothing else would draft. So is that of a block drafter,
         # whose one pass yields a whole proposal and is worth more than a single step seems to be.
         force_first_step = self._fast_backup is None or not self._budget or primary.drafts_blocks
-        proposer.grower.finish(primary, growing, outcomes.starts, outcomes.limits, force_first_step)
+        proposer.builder.finish(primary, growing, outcomes.starts, outcomes.limits, force_first_step)
 
     def _draft_with_fast_backup(self, outcomes: Outcomes) -> Flags:
         """Drafts for the outcomes that the primary has not begun, and returns which they are."""
         if self._fast_backup is None:
-            return np.zeros(len(outcomes.asks), np.bool_)
-        is_empty = self._proposer.forest.nodes.guess[outcomes.starts] < 0
-        self._proposer.grower.grow_chains(self._fast_backup, outcomes.starts[is_empty], outcomes.limits)
+            return np.zeros(len(outcomes.requests), np.bool_)
+        is_empty = self._proposer.trees.nodes.candidate_row[outcomes.starts] < 0
+        self._proposer.builder.grow_chains(self._fast_backup, outcomes.starts[is_empty], outcomes.limits)
         return is_empty
 
     def _reported_hits(self, outcomes: Outcomes) -> list[bool | None]:
         """An outcome is neither a hit nor a miss if nothing had been cached for its sequence."""
-        sequences = self._proposer.forest.sequences
-        each = zip(outcomes.owners.tolist(), outcomes.is_hit.tolist(), strict=True)
-        return [is_hit if sequences[owner].is_planned else None for owner, is_hit in each]
+        sequences = self._proposer.trees.sequences
+        each = zip(outcomes.seq_indices.tolist(), outcomes.is_hit.tolist(), strict=True)
+        return [is_hit if sequences[seq_index].is_planned else None for seq_index, is_hit in each]
 
     def _next_outcome_due_s(self, pass_rows: int) -> float:
         """There is no deadline until a verification has been timed."""
-        verify_s = self._proposer.grower.prices.verify_s(pass_rows)
+        verify_s = self._proposer.builder.prices.verify_s(pass_rows)
         if not verify_s:
             return math.inf
         # About half of a round's overhead passes before the outcome is sent.
@@ -209,6 +209,6 @@ class AheadSpeculator:
         if answer is None:
             return
         self._unadopted = None
-        for owner, ask in zip(answer.outcomes.owners.tolist(), answer.outcomes.asks, strict=True):
-            self._planner.observe(self._proposer.forest.sequences[owner], ask.verified)
+        for seq_index, request in zip(answer.outcomes.seq_indices.tolist(), answer.outcomes.requests, strict=True):
+            self._planner.observe(self._proposer.trees.sequences[seq_index], request.verified)
         self._proposer.adopt(answer)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Doubles, Flags, Ints
-from saguaro.sampling.coupling import Guesses
+from saguaro.sampling.coupling import Candidates
 
 # AdaGrad's first step, and the decay that keeps later steps from vanishing as the text changes.
 _STEP, _MEMORY = 0.15, 0.998
@@ -39,14 +39,14 @@ class _Weights:
         self.values += np.clip(step, -2 * _STEP, 2 * _STEP)
 
 
-class _WithRivals:
+class _TopKModel:
     """For a guess with rivals: a softmax over its choice, each rival, and all unlisted tokens together."""
 
     def __init__(self) -> None:
         # The columns are a bias and a scale for the choice, a scale for the rivals, and a bias for the unlisted.
         self._weights = _Weights(3, 0.3, 0.9, 1.0, 1.5)
 
-    def chances(self, scores: Scores, kinds: Ints) -> Scores:
+    def probs(self, scores: Scores, kinds: Ints) -> Scores:
         """[rows, candidates + 1], with the unlisted tokens last."""
         weights = self._weights.values.astype(np.float32)[kinds]
         gaps = _gaps(scores)
@@ -61,7 +61,7 @@ class _WithRivals:
     def learn(self, scores: Scores, kinds: Ints, picked: Ints) -> None:
         """`picked` is the column of the target's token."""
         # The gradient by each logit is 1 for the picked column, less the chance that the column was given.
-        by_logit = -self.chances(scores, kinds).astype(np.float64)
+        by_logit = -self.probs(scores, kinds).astype(np.float64)
         by_logit[np.arange(len(picked)), picked] += 1
         by_scale = by_logit * _gaps(scores)
         gradients = np.stack([by_logit[:, 0], by_scale[:, 0], by_scale[:, 1:].sum(1), by_logit[:, -1]], 1)
@@ -76,19 +76,19 @@ def _gaps(scores: Scores) -> Scores:
     return np.fmax(np.fmin(gaps, _WIDEST_GAP), -_WIDEST_GAP)
 
 
-class _WithoutRivals:
+class _SingleTokenModel:
     """For a guess without rivals, such as an n-gram's. The primary's guesses are one kind, and a backup's another."""
 
     def __init__(self) -> None:
         self._weights = _Weights(2, -1.5, 1.2)
 
-    def chances(self, scores: Scores, kinds: Ints) -> Doubles:
+    def probs(self, scores: Scores, kinds: Ints) -> Doubles:
         log_odds = (self._weights.values[kinds] * _features(scores)).sum(1)
-        chances: Doubles = 0.5 + 0.5 * np.tanh(log_odds / 2)  # the logistic function, in a form that cannot overflow
-        return chances
+        probs: Doubles = 0.5 + 0.5 * np.tanh(log_odds / 2)  # the logistic function, in a form that cannot overflow
+        return probs
 
     def learn(self, scores: Scores, kinds: Ints, accepted: Flags) -> None:
-        errors = accepted - self.chances(scores, kinds)
+        errors = accepted - self.probs(scores, kinds)
         self._weights.ascend(kinds, errors[:, None] * _features(scores))
 
 
@@ -98,38 +98,38 @@ def _features(scores: Scores) -> Doubles:
 
 class Calibration:
     def __init__(self) -> None:
-        self._with_rivals = _WithRivals()
-        self._without_rivals = _WithoutRivals()
+        self._top_k = _TopKModel()
+        self._single_token = _SingleTokenModel()
 
-    def odds(self, guesses: Guesses, sampled: Flags, from_backup: bool) -> Scores:
+    def token_probs(self, candidates: Candidates, sampled: Flags, from_backup: bool) -> Scores:
         """The chance that the target picks each listed token. `sampled` marks the rows with a temperature above 0."""
-        has_rivals = guesses.tokens[:, 1] >= 0
-        kinds = _kinds(guesses, sampled)
-        if has_rivals.all():
-            return self._with_rivals.chances(guesses.scores, kinds)[:, :-1]
-        odds = np.zeros(guesses.scores.shape, np.float32)
-        lone = self._without_rivals.chances(guesses.scores[:, 0], np.full(len(odds), int(from_backup)))
-        odds[:, 0] = np.where(guesses.tokens[:, 0] >= 0, lone, 0)
-        if has_rivals.any():
-            odds[has_rivals] = self._with_rivals.chances(guesses.scores[has_rivals], kinds[has_rivals])[:, :-1]
-        return odds
+        has_top_k = candidates.tokens[:, 1] >= 0
+        kinds = _kinds(candidates, sampled)
+        if has_top_k.all():
+            return self._top_k.probs(candidates.scores, kinds)[:, :-1]
+        token_probs = np.zeros(candidates.scores.shape, np.float32)
+        lone = self._single_token.probs(candidates.scores[:, 0], np.full(len(token_probs), int(from_backup)))
+        token_probs[:, 0] = np.where(candidates.tokens[:, 0] >= 0, lone, 0)
+        if has_top_k.any():
+            token_probs[has_top_k] = self._top_k.probs(candidates.scores[has_top_k], kinds[has_top_k])[:, :-1]
+        return token_probs
 
-    def learn(self, guesses: Guesses, sampled: Flags, from_backup: Flags, tokens: Ints) -> None:
+    def learn(self, candidates: Candidates, sampled: Flags, from_backup: Flags, tokens: Ints) -> None:
         """`tokens` are the target's, at the positions of these guesses."""
-        has_rivals = guesses.tokens[:, 1] >= 0
-        matches = guesses.tokens == tokens[:, None]
-        if has_rivals.any():
+        has_top_k = candidates.tokens[:, 1] >= 0
+        matches = candidates.tokens == tokens[:, None]
+        if has_top_k.any():
             unlisted = matches.shape[1]
             picked = np.where(matches.any(1), matches.argmax(1), unlisted)
-            kinds = _kinds(guesses, sampled)
-            self._with_rivals.learn(guesses.scores[has_rivals], kinds[has_rivals], picked[has_rivals])
-        is_lone = ~has_rivals & (guesses.tokens[:, 0] >= 0)
+            kinds = _kinds(candidates, sampled)
+            self._top_k.learn(candidates.scores[has_top_k], kinds[has_top_k], picked[has_top_k])
+        is_lone = ~has_top_k & (candidates.tokens[:, 0] >= 0)
         if is_lone.any():
             kinds = from_backup[is_lone].astype(np.int64)
-            self._without_rivals.learn(guesses.scores[is_lone, 0], kinds, matches[is_lone, 0])
+            self._single_token.learn(candidates.scores[is_lone, 0], kinds, matches[is_lone, 0])
 
 
-def _kinds(guesses: Guesses, sampled: Flags) -> Ints:
+def _kinds(candidates: Candidates, sampled: Flags) -> Ints:
     kinds = np.where(sampled, _NOISED, _GREEDY)
-    kinds[guesses.q.astype(np.bool_)] = _DRAWN_FROM_Q
+    kinds[candidates.q.astype(np.bool_)] = _DRAWN_FROM_Q
     return kinds

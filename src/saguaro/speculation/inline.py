@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, DraftParams, Open, Report, States
+from saguaro.policy.search import SearchSpace
+from saguaro.speculation.messages import DraftParams, DraftRequest, Open, Report, States
+from saguaro.speculation.proposal import Proposal
 from saguaro.speculation.proposer import CHUNK, Proposer
 from saguaro.speculation.speculator import Status
-from saguaro.theory.search import Freedom
 
 
 class InlineSpeculator:
     def __init__(self, proposer: Proposer, prefill_tokens: int) -> None:
         self._proposer = proposer
         self._prefill_tokens = prefill_tokens  # in a round: as many as the target reads, so that the draft keeps up
-        self.freedom = Freedom("sd", trees=proposer.grows_trees)
+        self.search_space = SearchSpace("sd", trees=proposer.grows_trees)
 
     def open(self, message: Open) -> None:
         self._proposer.open(message)
@@ -32,19 +32,19 @@ class InlineSpeculator:
     def give_states(self, states: Sequence[States]) -> None:
         self._proposer.give_states(states)
 
-    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
+    def announce(self, requests: Iterable[DraftRequest], params: DraftParams, other_rows: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         proposer = self._proposer
         # A sequence that is decoding has a few tokens unread at most, and its first step takes those.
         proposer.catch_up(self._prefill_tokens, leave=CHUNK // 2)
-        if not asks:
+        if not requests:
             return []
-        outcomes = proposer.look_up(asks, params, other_rows)
-        ready = outcomes.starts[proposer.is_ready()[outcomes.owners]]
-        proposer.grower.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, force_first_step=True)
-        answer = proposer.answer(outcomes, hits=[None] * len(asks), from_backup=np.zeros(len(asks), np.bool_))
+        outcomes = proposer.look_up(requests, params, other_rows)
+        ready = outcomes.starts[proposer.is_ready()[outcomes.seq_indices]]
+        proposer.builder.finish(proposer.primary, ready, outcomes.starts, outcomes.limits, force_first_step=True)
+        answer = proposer.answer(outcomes, hits=[None] * len(requests), from_backup=np.zeros(len(requests), np.bool_))
         proposer.adopt(answer)
         return answer.proposals
 

@@ -1,20 +1,20 @@
 """All that passes between the engine and a speculator.
 
 The speculator starts with `Ready`. The engine sends `Open` and `Close` as sequences come and go. In a round it sends
-`Propose`, with an `Ask` for each sequence, and gets a `Reply` with a proposal for each.
+`Propose`, with an `DraftRequest` for each sequence, and gets a `Proposed` with a proposal for each.
 
 These classes are also the protocol between hosts, which has their tags and their fields' names; see protocol.py.
 """
 
 import msgspec
 
-from saguaro.drafters.proposal import Proposal
 from saguaro.kv.table import NO_SALT
-from saguaro.models.taps import NO_TAPS, Taps
-from saguaro.sampling.state import Rules
-from saguaro.theory.forecast import Rates
-from saguaro.theory.search import Freedom
-from saguaro.theory.trees import Shape
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
+from saguaro.policy.forecast import Rates
+from saguaro.policy.search import SearchSpace
+from saguaro.sampling.state import ResolvedSamplingParams
+from saguaro.speculation.proposal import Proposal
+from saguaro.theory.trees import TreeConfig
 
 
 class Open(msgspec.Struct, tag=True):
@@ -23,8 +23,8 @@ class Open(msgspec.Struct, tag=True):
     sequence: int
     prompt: list[int]
     output: list[int]
-    rules: Rules
-    shape: Shape
+    sampling_params: ResolvedSamplingParams
+    tree_config: TreeConfig
     salt: bytes = NO_SALT  # of the prefix cache
 
 
@@ -32,12 +32,12 @@ class Close(msgspec.Struct, tag=True):
     sequence: int
 
 
-class Ask(msgspec.Struct, array_like=True):
+class DraftRequest(msgspec.Struct, array_like=True):
     """A sequence's outcome, and the request for its next proposal."""
 
     sequence: int
     verified: list[int]  # since the last ask: the accepted tokens, then the bonus token
-    room: int  # the most nodes that the verifier can take this round
+    token_budget: int  # the most nodes that the verifier can take this round
     depth: int  # the most tokens that the sequence can take, beside a bonus token
 
 
@@ -46,7 +46,7 @@ class States(msgspec.Struct, array_like=True):
 
     sequence: int
     start: int
-    data: bytes  # as in models/taps.py
+    data: bytes  # as in models/aux_states.py
     pages: list[int] = []  # the sequence's page table, for a drafter that reads the target's cache
 
 
@@ -67,7 +67,7 @@ class Propose(msgspec.Struct, tag=True):
     """One round's asks."""
 
     round: int  # the reply repeats it, so that a stale one can be dropped
-    asks: list[Ask]
+    requests: list[DraftRequest]
     params: DraftParams = msgspec.field(name="pace")  # its key in the protocol
     other_rows: int  # of the coming pass, beside the proposals' nodes
     states: list[States] = []
@@ -103,7 +103,7 @@ class Report(msgspec.Struct):
         return Report(*(earlier + added for earlier, added in pairs))
 
 
-class Reply(msgspec.Struct, tag=True):
+class Proposed(msgspec.Struct, tag=True):
     round: int
     proposals: list[Proposal]  # one for each ask
     report: Report
@@ -117,8 +117,8 @@ class Closed(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     steps: list[DraftStep]  # of its warm-up, from which the engine sets the first deadlines
-    freedom: Freedom
-    taps: Taps = NO_TAPS
+    search_space: SearchSpace
+    aux_layers: AuxLayers = NO_AUX_LAYERS
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -126,4 +126,4 @@ class Failed(msgspec.Struct, tag=True):
 
 
 ToSpeculator = Open | Close | Propose
-FromSpeculator = Reply | Closed | Ready | Failed
+FromSpeculator = Proposed | Closed | Ready | Failed

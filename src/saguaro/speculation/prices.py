@@ -10,7 +10,7 @@ import numpy as np
 
 from saguaro.arrays import Doubles
 from saguaro.speculation.messages import DraftParams
-from saguaro.theory.estimates import Curve
+from saguaro.theory.curves import Curve
 
 # A pass's time may jump at some row and then stay level. So a row's price is the lowest average over the next rows,
 # up to this many, and the row at the jump does not bear all of it.
@@ -51,17 +51,17 @@ class Prices:
         self._cover(rows)
         return self.params.tokens_per_s * float(self._pick_s[rows])
 
-    def buy_rows(self, chances: Doubles, taken: int) -> Purchase:
-        """How many nodes are worth verifying, in a pass that has `taken` rows already. `chances` are descending."""
-        self._cover(taken + len(chances))
+    def buy_rows(self, path_probs: Doubles, taken: int) -> Purchase:
+        """How many nodes are worth verifying, in a pass that has `taken` rows already. `path_probs` are descending."""
+        self._cover(taken + len(path_probs))
         # The profit of sending the first n nodes is the tokens that they yield, less the price of the pass.
-        profits = -self._pass_prices[taken : taken + len(chances) + 1]
-        profits[1:] += chances.cumsum()
+        profits = -self._pass_prices[taken : taken + len(path_probs) + 1]
+        profits[1:] += path_probs.cumsum()
         rows = int(profits.argmax())
         # A further node either takes a new row, or the row of the weakest node.
         price = self.row(taken + rows)
         if rows:
-            price = min(price, float(chances[rows - 1]))
+            price = min(price, float(path_probs[rows - 1]))
         return Purchase(rows, price)
 
     def rows_within(self, seconds: float, most: int) -> int:

@@ -8,9 +8,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from saguaro.drafters.proposal import Proposal
-from saguaro.speculation.messages import Ask, DraftParams, Open, Report, States
-from saguaro.theory.search import Freedom
+from saguaro.policy.search import SearchSpace
+from saguaro.speculation.messages import DraftParams, DraftRequest, Open, Report, States
+from saguaro.speculation.proposal import Proposal
 
 
 class Status(NamedTuple):
@@ -19,7 +19,7 @@ class Status(NamedTuple):
 
 
 class Speculator(Protocol):
-    freedom: Freedom  # which settings the engine's policy may choose for it
+    search_space: SearchSpace  # which settings the engine's policy may choose for it
 
     def open(self, message: Open) -> None:
         """Starts drafting for a sequence."""
@@ -33,13 +33,13 @@ class Speculator(Protocol):
     def give_states(self, states: Sequence[States]) -> None:
         """Hands over the target's hidden states. It is called after a pass, before the asks that follow from it."""
 
-    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
+    def announce(self, requests: Iterable[DraftRequest], params: DraftParams, other_rows: int) -> None:
         """Passes on the coming asks early, so that it can answer them while the engine commits the round.
 
         Each of these sequences will be asked about or closed. Its room may then turn out smaller.
         """
 
-    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
+    def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         """Returns a proposal for each ask. It is called before every target pass, even with no asks.
 
         `other_rows` is how many rows that pass has beside the proposals' nodes.
@@ -57,7 +57,7 @@ class Speculator(Protocol):
 class NoSpeculator:
     """Plain decoding."""
 
-    freedom = Freedom("ar")
+    search_space = SearchSpace("ar")
 
     def open(self, message: Open) -> None:
         pass
@@ -71,11 +71,11 @@ class NoSpeculator:
     def give_states(self, states: Sequence[States]) -> None:
         pass
 
-    def announce(self, asks: Iterable[Ask], params: DraftParams, other_rows: int) -> None:
+    def announce(self, requests: Iterable[DraftRequest], params: DraftParams, other_rows: int) -> None:
         pass
 
-    def propose(self, asks: Sequence[Ask], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
-        return [Proposal() for _ in asks]
+    def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
+        return [Proposal() for _ in requests]
 
     def take_report(self) -> Report:
         return Report()

@@ -10,8 +10,8 @@ from saguaro.json_types import Json, JsonObject
 from saguaro.text.rows import Row
 
 # Far more than any schema or record has, and few enough for every step that recurses over a value.
-MOST_LEVELS = 200
-TOO_DEEP = f"it is nested more than {MOST_LEVELS} deep"
+MAX_LEVELS = 200
+TOO_DEEP = f"it is nested more than {MAX_LEVELS} deep"
 
 _DECODER = json.JSONDecoder(strict=False)
 _VALUE_START = re.compile(r"[^\s,]")
@@ -24,7 +24,7 @@ _MARGIN = 16
 
 def is_too_deep(value: Json) -> bool:
     level = [value]
-    for _ in range(MOST_LEVELS):
+    for _ in range(MAX_LEVELS):
         groups = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
         level = [item for group in groups for item in group if isinstance(item, dict | list)]
         if not level:
@@ -103,7 +103,7 @@ def _broken(error: ValueError | RecursionError, line: str | None) -> _Broken:
     """`line` is the value's own, if it has just one."""
     if isinstance(error, RecursionError):
         # If the depth is not this line's own, then line after line leaves a bracket open.
-        return _Broken(TOO_DEEP, line is not None and line.count("[") + line.count("{") > MOST_LEVELS)
+        return _Broken(TOO_DEEP, line is not None and line.count("[") + line.count("{") > MAX_LEVELS)
     if not isinstance(error, json.JSONDecodeError):
         return _Broken(str(error), line is not None)
     if error.doc.startswith(("'", "True", "False", "None"), error.pos):

@@ -20,7 +20,7 @@ _SEPARATORS = ",;\t|"
 # A table of one column has no separator, and its commas may stand unquoted. This one is in no text.
 _NO_SEPARATOR = "\x1f"
 # A title, notes or Excel's "sep=;" may stand above the header.
-_MOST_LINES_ABOVE = 20
+_MAX_LINES_ABOVE = 20
 # At the end of a line, after a quote that is not doubled. The strict reader would refuse them.
 _SPACES_AFTER_A_CELL = re.compile(r'(?<!")((?:"")*+") ++$', re.MULTILINE)
 
@@ -66,7 +66,7 @@ def table_rows(text: str, source: str, prompt_field: str, data_fields: Collectio
 
 def _find_header(text: str, source: str, prompt_field: str) -> tuple[int, str]:
     """The number of lines above the header, and the separator."""
-    for above, line in enumerate(itertools.islice(io.StringIO(text), _MOST_LINES_ABOVE + 1)):
+    for above, line in enumerate(itertools.islice(io.StringIO(text), _MAX_LINES_ABOVE + 1)):
         if separator := _separator_of(line, prompt_field):
             return above, separator
     first = text.lstrip().partition("\n")[0]

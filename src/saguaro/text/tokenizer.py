@@ -26,8 +26,8 @@ _OVERLAP = 512
 # That may miscount a longer word by a token, so a text that is this near to its limit is encoded whole.
 _MARGIN_TOKENS = 256
 # Counting takes about a second for 3 MB. A text past either of these is counted only until it is plainly too long.
-_MOST_COUNTED_BYTES = 4 << 20
-_MOST_COUNTED_TOKENS = 1 << 20
+_MAX_COUNTED_BYTES = 4 << 20
+_MAX_COUNTED_TOKENS = 1 << 20
 # Time and memory go by characters, which a limit on tokens does not bound: one token may be 128 spaces.
 # Prose and code have under five characters for each token.
 _CHARACTERS_PER_TOKEN = 5
@@ -144,7 +144,7 @@ def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool,
     except UnicodeEncodeError as error:
         raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
     if most is not None and size_bytes > max(most, _UNCOUNTED_BYTES):
-        _refuse_too_long(core, text, special_tokens, most, counts_all=size_bytes <= _MOST_COUNTED_BYTES)
+        _refuse_too_long(core, text, special_tokens, most, counts_all=size_bytes <= _MAX_COUNTED_BYTES)
     # The batch form lets other threads run meanwhile.
     ids: list[int] = core.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
     return ids
@@ -163,7 +163,7 @@ def _refuse_too_long(
         piece = text[start : start + _PIECE]
         tokens += count(before + piece) - count(before)
         if tokens > most + _MARGIN_TOKENS:
-            if not counts_all or tokens > _MOST_COUNTED_TOKENS:
+            if not counts_all or tokens > _MAX_COUNTED_TOKENS:
                 raise PromptTooLong(f"the prompt is too long: it has more than {most} tokens").measuring(None, most)
         elif start + len(piece) > _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * tokens:
             raise PromptError(

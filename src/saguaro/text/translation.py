@@ -18,7 +18,7 @@ _STRAY_BYTES = re.compile("([\udc80-\udcff]+)")
 # as in Chinese, the text before them is settled all the same.
 _OPEN_TOKENS = 6
 # Where the two tokenizers share no boundary for this many tokens, one is forced.
-_MOST_OPEN_TOKENS = 24
+_MAX_OPEN_TOKENS = 24
 
 
 class Translation:
@@ -68,12 +68,12 @@ class Translation:
         The last word is always left open, since the draft may have one token for it and what follows.
         """
         whole = self.encode(tokens)
-        for cut in range(len(tokens) - 1, max(0, len(tokens) - _MOST_OPEN_TOKENS), -1):
+        for cut in range(len(tokens) - 1, max(0, len(tokens) - _MAX_OPEN_TOKENS), -1):
             if self._starts_word(tokens[cut]) or cut <= len(tokens) - _OPEN_TOKENS:
                 rest = self.encode(tokens[cut:])
                 if rest and whole[-len(rest) :] == rest:
                     return cut, whole[: -len(rest)]
-        cut = len(tokens) - _OPEN_TOKENS if len(tokens) > _MOST_OPEN_TOKENS else 0
+        cut = len(tokens) - _OPEN_TOKENS if len(tokens) > _MAX_OPEN_TOKENS else 0
         return cut, self.encode(tokens[:cut])
 
     def _starts_word(self, token: int) -> bool:

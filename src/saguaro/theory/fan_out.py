@@ -23,12 +23,12 @@ def geometric_fan_out(budget: int, lookahead: int, acceptance: float, power: flo
     The law holds from F = 1, so each length first gets one, the likeliest first. Gains then
     diminish, which makes it optimal to give each further outcome to the length that gains most.
     """
-    chances = length_probabilities(acceptance, lookahead)
-    likeliest = sorted(range(lookahead + 1), key=lambda k: -chances[k])[:budget]
+    probs = length_probabilities(acceptance, lookahead)
+    likeliest = sorted(range(lookahead + 1), key=lambda k: -probs[k])[:budget]
     counts = [int(k in likeliest) for k in range(lookahead + 1)]
 
     def loss(k: int) -> tuple[float, int]:
-        return chances[k] * ((counts[k] + 1) ** -power - counts[k] ** -power), k
+        return probs[k] * ((counts[k] + 1) ** -power - counts[k] ** -power), k
 
     heap = sorted(map(loss, likeliest))
     for _ in range(budget - len(likeliest)):

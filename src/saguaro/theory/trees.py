@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-# A number, or an array with one for each of many recipes that are weighed at once. The formulas return whichever
+# A number, or an array with one for each of many configurations that are weighed at once. The formulas return whichever
 # they are given, which a union could not tell the type checker.
 Numbers = Any
 
@@ -16,7 +16,7 @@ Numbers = Any
 POWER = 0.5
 
 
-class Shape(msgspec.Struct, frozen=True):
+class TreeConfig(msgspec.Struct, frozen=True):
     """The limits of a sequence's proposals. A limit that is not fixed is a maximum, and each round uses what pays."""
 
     depth: int = 0  # the paper's lookahead, K
@@ -26,12 +26,12 @@ class Shape(msgspec.Struct, frozen=True):
     is_chain: bool = True
 
     @staticmethod
-    def chain(length: int, fixed: bool = True) -> "Shape":
-        return Shape(length, length, fixed, fixed)
+    def chain(length: int, fixed: bool = True) -> "TreeConfig":
+        return TreeConfig(length, length, fixed, fixed)
 
     @staticmethod
-    def tree(nodes: int, depth: int, fixed_depth: bool = True, fixed_size: bool = True) -> "Shape":
-        return Shape(min(depth, nodes), nodes, fixed_depth, fixed_size, is_chain=False)
+    def tree(nodes: int, depth: int, fixed_depth: bool = True, fixed_size: bool = True) -> "TreeConfig":
+        return TreeConfig(min(depth, nodes), nodes, fixed_depth, fixed_size, is_chain=False)
 
     @property
     def width(self) -> int:
@@ -77,10 +77,10 @@ def miss_share(nodes: Numbers, budget: Numbers) -> Numbers:
 _SURE, _UNSURE = 0.98, np.array([0.45, 0.2, 0.09, 0.05])
 
 
-def expansion_gain(chances: NDArray[np.float64], prices: Numbers, acceptance: float, children: Numbers) -> Numbers:
+def expansion_gain(path_probs: NDArray[np.float64], prices: Numbers, acceptance: float, children: Numbers) -> Numbers:
     """The tokens that expanding each node is expected to add, if a child is sent only where it beats the price."""
     sure_share = min(1.0, max(0.0, (acceptance - _UNSURE[0]) / (_SURE - _UNSURE[0])))
     unsure = _UNSURE * min(1.0, acceptance / _UNSURE[0])
     may_be_child = np.arange(len(unsure))[:, None] < children  # [ranks, nodes]
-    surplus = np.where(may_be_child, np.maximum(0, chances * unsure[:, None] - prices), 0)
-    return sure_share * np.maximum(0, chances * _SURE - prices) + (1 - sure_share) * surplus.sum(0)
+    surplus = np.where(may_be_child, np.maximum(0, path_probs * unsure[:, None] - prices), 0)
+    return sure_share * np.maximum(0, path_probs * _SURE - prices) + (1 - sure_share) * surplus.sum(0)

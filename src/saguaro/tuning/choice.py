@@ -8,11 +8,11 @@ import msgspec
 from saguaro.config import Settings
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import ON_CPU, Devices, Layout, Place
-from saguaro.models.taps import NO_TAPS, Taps
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import USUAL_LATE_SHARE, Costs, Rates, tokens_per_second
-from saguaro.theory.search import best_recipe, freedom_of, proposal_shape
+from saguaro.machine.placement import ON_CPU, Devices, Layout, Placement
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
+from saguaro.policy.forecast import USUAL_LATE_SHARE, Costs, Rates, tokens_per_second
+from saguaro.policy.search import best_config, search_space_of, tree_config_of
+from saguaro.theory.curves import Curve
 
 USUAL = Rates()
 # A draft is left out only if it would lose even at this rate. Otherwise the engine finds out as it runs.
@@ -78,15 +78,15 @@ def choose(
     hardware: Hardware,
     options: Sequence[Devices],
     measure: Callable[[Layout], Costs],
-    taps: Taps = NO_TAPS,
+    aux_layers: AuxLayers = NO_AUX_LAYERS,
 ) -> Choice:
-    """`taps` are the drafter's."""
+    """`aux_layers` are the drafter's."""
     turns = placement.taking_turns(settings, hardware, options[0])
     plain = replace(turns, mode="ar")
     if settings.mode == "ar":
         return Choice(plain, None, "as asked")
     if settings.speculator:
-        remote = replace(turns, mode="ssd", draft=Place(settings.speculator, 0))
+        remote = replace(turns, mode="ssd", draft=Placement(settings.speculator, 0))
         costs = None if settings.lookahead else replace(measure(plain), draft_s=_UNKNOWN_STEP)
         return Choice(remote, costs, "as asked")
     if not settings.draft:
@@ -98,21 +98,21 @@ def choose(
         return Choice(placement.side_by_side(settings, hardware, likeliest_for_ssd(options)), None, "as asked")
 
     layouts = candidates(settings, hardware, options)
-    if taps.reads_cache:
+    if aux_layers.reads_cache:
         layouts = [layout for layout in layouts if not layout.is_side_by_side]
-    return _fastest(settings, {layout: measure(layout) for layout in layouts}, taps, plain)
+    return _fastest(settings, {layout: measure(layout) for layout in layouts}, aux_layers, plain)
 
 
-def _fastest(settings: Settings, costs: dict[Layout, Costs], taps: Taps, plain: Layout) -> Choice:
-    speeds = {layout: _speed(settings, layout.mode, own, USUAL, taps) for layout, own in costs.items()}
+def _fastest(settings: Settings, costs: dict[Layout, Costs], aux_layers: AuxLayers, plain: Layout) -> Choice:
+    speeds = {layout: _speed(settings, layout.mode, own, USUAL, aux_layers) for layout, own in costs.items()}
     simplest = best = next(iter(speeds))
     for layout, speed in speeds.items():
         if speed > MARGIN * speeds[best]:
             best = layout
     if settings.mode != "auto":
         return Choice(best, costs[best], "as asked")
-    predicted = {"ar": _speed(settings, "ar", costs[simplest], USUAL, taps)}
-    if _speed(settings, best.mode, costs[best], HOPEFUL, taps) < predicted["ar"]:
+    predicted = {"ar": _speed(settings, "ar", costs[simplest], USUAL, aux_layers)}
+    if _speed(settings, best.mode, costs[best], HOPEFUL, aux_layers) < predicted["ar"]:
         return Choice(plain, None, "this draft is too slow to pay, even if nine guesses in ten were right")
     for layout, speed in speeds.items():
         predicted[layout.mode] = max(speed, predicted.get(layout.mode, 0))
@@ -120,11 +120,11 @@ def _fastest(settings: Settings, costs: dict[Layout, Costs], taps: Taps, plain: 
     return Choice(best, costs[best], f"timed passes predict {figures} tokens/s if 3 guesses in 4 are right")
 
 
-def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates, taps: Taps) -> float:
-    freedom = freedom_of(settings, mode, trees=settings.draft != "ngram", reads_states=bool(taps))
-    if taps:
+def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates, aux_layers: AuxLayers) -> float:
+    search_space = search_space_of(settings, mode, trees=settings.draft != "ngram", reads_states=bool(aux_layers))
+    if aux_layers:
         # In ssd a head may choose to wait for the target's states, which is sd. Here it is judged as drafting ahead.
-        freedom = msgspec.structs.replace(freedom, may_wait=False)
+        search_space = msgspec.structs.replace(search_space, may_wait=False)
         rates = replace(rates, late_share=USUAL_LATE_SHARE)
-    recipe = best_recipe(freedom, proposal_shape(settings), 1, costs, rates)
-    return float(tokens_per_second(recipe, costs, rates))
+    config = best_config(search_space, tree_config_of(settings), 1, costs, rates)
+    return float(tokens_per_second(config, costs, rates))

@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from saguaro.ops.backend import Draws
+from saguaro.policy.forecast import Costs
 from saguaro.runtime.runner import Runner
-from saguaro.theory.estimates import Curve
-from saguaro.theory.forecast import Costs
+from saguaro.theory.curves import Curve
 
 # Closest together around where a CPU turns from waiting for memory to multiplying. Larger batches
 # follow the slope of the last half, so the sizes go on doubling until they are past that turn.
 TARGET_ROWS = (1, 2, 4, 6, 8, 10, 12, 16, 32)
 DRAFT_ROWS = (1, 4, 16)
-MOST_ROWS = 512
+MAX_ROWS = 512
 _PAST_THE_TURN = 1.5  # times one row's time
 _REPEATS = 5
 # A large model gets fewer repeats.
@@ -46,7 +46,7 @@ def measure(target: Runner, draft: Runner | None, together: bool) -> Timing:
 
 def _pass(runner: Runner, rows: int) -> float:
     start = time.perf_counter()
-    logits = runner.rehearse(rows)
+    logits = runner.dummy_run(rows)
     runner.backend.draw(logits, Draws.greedy(len(logits)), 1)  # which also waits for a GPU
     return time.perf_counter() - start
 
@@ -54,7 +54,7 @@ def _pass(runner: Runner, rows: int) -> float:
 def _time(runner: Runner, sizes: Sequence[int]) -> dict[int, float]:
     _pass(runner, sizes[0])
     times = _best_times(runner, sizes)
-    while max(times) < MOST_ROWS and times[max(times)] < _PAST_THE_TURN * times[1]:
+    while max(times) < MAX_ROWS and times[max(times)] < _PAST_THE_TURN * times[1]:
         times |= _best_times(runner, [2 * max(times)])
     return Curve.never_falling(times).points
 

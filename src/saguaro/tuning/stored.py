@@ -13,9 +13,9 @@ from statistics import median
 import msgspec
 import psutil
 
-from saguaro.engine.record import Round
+from saguaro.rounds import Round
 from saguaro.storage import cache_path, keep
-from saguaro.theory.estimates import Curve
+from saguaro.theory.curves import Curve
 from saguaro.tuning.probe import Timing
 
 logger = logging.getLogger(__name__)
@@ -55,17 +55,17 @@ def _others_cpu_s() -> float:
 
 def remembered(key: object, measure: Callable[[], Timing]) -> Timing:
     stored = _read(key)
-    most_cores = float("inf")
+    max_cores = float("inf")
     if stored is not None:
         if stored.other_cores < _BUSY_CORES:
             return stored.timing
         # The target's other ranks look like other programs. This keeps them from causing a probe at every start.
-        most_cores = _other_cores_now()
-        if most_cores > stored.other_cores / 2:
+        max_cores = _other_cores_now()
+        if max_cores > stored.other_cores / 2:
             return stored.timing
     meter = LoadMeter()
     timing = measure()
-    keep(cache_path("probes", key), msgspec.json.encode(_Stored(VERSION, timing, min(most_cores, meter.other_cores()))))
+    keep(cache_path("probes", key), msgspec.json.encode(_Stored(VERSION, timing, min(max_cores, meter.other_cores()))))
     return timing
 
 

@@ -48,7 +48,7 @@ def brake(served, says, monkeypatch):
 def small(target, draft):
     """A server in mode sd, whose replies go on until its context is full."""
     with serving(Settings(target, draft, mode="sd", lookahead=3, max_model_len=160)) as served:
-        served.parts.intake.defaults.__dict__.update(seed=1, ignore_eos=True)
+        served.parts.input_processor.defaults.__dict__.update(seed=1, ignore_eos=True)
         yield served
 
 

@@ -92,7 +92,7 @@ def test_by_keyboard_with_a_key_it_shows_speculation(tab, target, draft):
     page, field = tab.page, tab.page.get_by_label("API key")
     settings = Settings(target, draft, mode="ssd", lookahead=3, cache_budget=2, backup="draft", max_model_len=400)
     with serving(settings, api_key=KEY) as served:
-        served.parts.intake.defaults.__dict__.update(seed=1, ignore_eos=True, max_tokens=150)
+        served.parts.input_processor.defaults.__dict__.update(seed=1, ignore_eos=True, max_tokens=150)
         tab.open(served.url)
         expect(field).to_have_accessible_description(re.compile("--api-key or SAGUARO_API_KEY"))
         for wrong in ("wrong", "鍵🔑", "bell\a"):

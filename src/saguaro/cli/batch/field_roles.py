@@ -13,7 +13,7 @@ from saguaro.text.table_rows import is_everyday_word
 logger = logging.getLogger(__name__)
 
 _LIKELY_MISSPELT = 0.88  # a ratio of difflib's
-_MOST_NAMES_CHECKED = 500
+_MAX_NAMES_CHECKED = 500
 
 
 def check_roles(jobs: Sequence[Job], setting_fields: Collection[str]) -> None:
@@ -40,6 +40,6 @@ def check_roles(jobs: Sequence[Job], setting_fields: Collection[str]) -> None:
 
 def _warn_of_misspellings(places: dict[str, str]) -> None:
     """Any field is legal, so a misspelt setting would be carried along without a word."""
-    for name, place in itertools.islice(places.items(), _MOST_NAMES_CHECKED):
+    for name, place in itertools.islice(places.items(), _MAX_NAMES_CHECKED):
         for meant in difflib.get_close_matches(name.lower(), KNOWN_FIELDS, n=1, cutoff=_LIKELY_MISSPELT):
             logger.warning("%s: %r is only carried to the result; did you mean %r?", place, name, meant)

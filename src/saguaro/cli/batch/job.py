@@ -13,7 +13,7 @@ from saguaro.text.rows import Row
 from saguaro.text.table_rows import is_everyday_word
 
 if TYPE_CHECKING:
-    from saguaro.engine.intake import Intake, Request
+    from saguaro.engine.input_processor import InputProcessor, Request
 
 # A result has these in its own form.
 _NOT_CARRIED = ("prompt", "messages", "tools", "seed")
@@ -75,7 +75,7 @@ class Job:
             return bool(given["response_format"] != {"type": "text"})
         return "structured_outputs" in given
 
-    def request(self, intake: "Intake") -> "Request":
+    def request(self, input_processor: "InputProcessor") -> "Request":
         """Raises PromptError or OptionError if the line cannot be run."""
         row = openai_requests.as_plain_row(self.row) if self.is_openai else self.row
         fields = self.given
@@ -84,19 +84,19 @@ class Job:
             self._check_fields(is_chat=False)
             check_raw(fields)
             sampling.setdefault("max_tokens", openai_requests.COMPLETION_TOKENS)
-            return intake.request(row.fields["prompt"], replace(intake.defaults, **sampling))
-        params = replace(intake.defaults, **sampling)
+            return input_processor.request(row.fields["prompt"], replace(input_processor.defaults, **sampling))
+        params = replace(input_processor.defaults, **sampling)
         prompt = row.prompt()
-        is_raw = isinstance(prompt, str) and (self.flags.raw or not intake.tokenizer.has_chat_template)
+        is_raw = isinstance(prompt, str) and (self.flags.raw or not input_processor.tokenizer.has_chat_template)
         self._check_fields(is_chat=not is_raw)
         options = chat_options(fields, self.flags.variables)
         system = fields.get("system") or self.flags.system
         if is_raw:
             check_raw(fields | {"system": system, "chat_template_kwargs": options["variables"]})
-            return intake.request(cast(str, prompt), params)
+            return input_processor.request(cast(str, prompt), params)
         from saguaro.chat.template import Chat
 
-        return intake.request(Chat(_messages(prompt, system), **options), params)
+        return input_processor.request(Chat(_messages(prompt, system), **options), params)
 
     def _check_fields(self, is_chat: bool) -> None:
         fields = self.given

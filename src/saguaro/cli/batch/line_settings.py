@@ -65,7 +65,7 @@ def _int_if_whole(value: Json) -> Json:
 
 
 def _structured_outputs(response_format: Json) -> JsonObject | None:
-    from saguaro.sampling.schemas import enforceable
+    from saguaro.grammars.schemas import enforceable
 
     match response_format:
         case {"type": "text"}:

@@ -10,7 +10,7 @@ from saguaro.json_types import JsonObject
 from saguaro.results import CompletionOutput, Logprob, RequestOutput
 
 if TYPE_CHECKING:
-    from saguaro.engine.intake import Request
+    from saguaro.engine.input_processor import Request
     from saguaro.engine.sequence import Sequence
     from saguaro.text.tokenizer import Tokenizer
 

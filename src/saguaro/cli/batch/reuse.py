@@ -10,7 +10,7 @@ from saguaro.cli.batch.stored import Stored
 from saguaro.errors import OptionError
 
 # A result without `made_with` is tried against this many guesses at its --max-tokens.
-_MOST_GUESSES = 3
+_MAX_GUESSES = 3
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _likely_limits(lines: list[Stored]) -> list[int]:
     lengths = [result.answer_tokens for result in lines if result.is_cut]
     named = [result.made_with.get("max_tokens") for result in lines if result.made_with]
     counts = Counter(limit for limit in lengths + named if isinstance(limit, int))
-    return [limit for limit, _ in counts.most_common(_MOST_GUESSES)]
+    return [limit for limit, _ in counts.most_common(_MAX_GUESSES)]
 
 
 def _with_guessed_provenance(stored: list[Stored], jobs: Sequence[Job], limits: list[int]) -> list[Stored]:

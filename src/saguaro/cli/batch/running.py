@@ -9,7 +9,7 @@ from saguaro.cli.batch.outcome import Outcome
 from saguaro.errors import OptionError, PromptError
 
 if TYPE_CHECKING:
-    from saguaro.engine.intake import Request
+    from saguaro.engine.input_processor import Request
     from saguaro.launch.assembly import Assembly
 
 
@@ -18,11 +18,11 @@ def run_jobs(parts: "Assembly", jobs: list[Job], deliver: Callable[[Outcome], No
     undelivered: dict[Request, Job] = {}
     for job in jobs:
         try:
-            undelivered[job.request(parts.intake)] = job
+            undelivered[job.request(parts.input_processor)] = job
         except (PromptError, OptionError) as error:
             deliver(Outcome.failure(job, "invalid_request", str(error)))
 
-    tokenizer = parts.intake.tokenizer
+    tokenizer = parts.input_processor.tokenizer
     try:
         with closing(parts.driver.finished(list(undelivered))) as finished:
             for request in finished:

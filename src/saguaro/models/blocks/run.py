@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.blocks.weights import Part, Weights
 from saguaro.models.rope import Rope
-from saguaro.models.taps import NO_TAPS, Taps
 from saguaro.ops.backend import Ops, Reduce
 from saguaro.ops.rules import Cache, Projections, Vector
 
@@ -22,7 +22,7 @@ class Run:
     ops: Ops[Value]
     caches: Mapping[int, Cache]  # by layer
     reduce: Reduce | None = None  # sums over the ranks; None if there is only one
-    taps: Taps = NO_TAPS  # the hidden states that the pass emits for a drafter
+    aux_layers: AuxLayers = NO_AUX_LAYERS  # the hidden states that the pass emits for a drafter
     has_only_output_rows: bool = False
     _cos_sin: dict[Rope, Value] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ _CONVOLUTION_ROLES = frozenset({"shortconv.in_proj", "shortconv.conv", "shortcon
 
 
 def describe(config: Config, feed_forwards: list[Mlp | Experts]) -> Architecture:
-    convolution = ShortConvolution(config.size("hidden_size"), config.size("conv_L_cache", 3, most=usual.MOST_TAPS))
+    convolution = ShortConvolution(config.size("hidden_size"), config.size("conv_L_cache", 3, most=usual.MAX_TAPS))
     mixers: dict[str, Mixer] = {FULL: usual.attention(config, has_head_norms=True), _CONVOLUTION: convolution}
     attending = config.get("full_attn_idxs", config.layers)
     listed_kinds = [FULL if index in attending else _CONVOLUTION for index in config.layers]

@@ -22,10 +22,10 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 # Far above any real file's. Without them a damaged count would read gigabytes of weights as metadata.
-_MOST_BYTES = 128 << 20
-_MOST_VALUES = 1 << 22  # in all arrays together
-_MOST_NAMES = 1 << 16  # of keys, and of tensors
-_MOST_DIMENSIONS = 8  # of a tensor, and of an array
+_MAX_BYTES = 128 << 20
+_MAX_VALUES = 1 << 22  # in all arrays together
+_MAX_NAMES = 1 << 16  # of keys, and of tensors
+_MAX_DIMENSIONS = 8  # of a tensor, and of an array
 
 
 class Header(NamedTuple):
@@ -39,8 +39,8 @@ class _Reader:
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
         self.at = len(MAGIC)
-        self._end = min(len(data), _MOST_BYTES)
-        self._values_left = _MOST_VALUES
+        self._end = min(len(data), _MAX_BYTES)
+        self._values_left = _MAX_VALUES
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{count}{code}")
@@ -67,7 +67,7 @@ class _Reader:
             return self.string()
         if kind != _ARRAY:
             return self.numbers(_SCALARS[kind])[0]
-        if depth == _MOST_DIMENSIONS:
+        if depth == _MAX_DIMENSIONS:
             raise OverflowError
         [kind] = self.numbers("I")
         count = self.count("Q", self._values_left)
@@ -78,7 +78,7 @@ class _Reader:
 
     def shape(self) -> tuple[int, ...]:
         """A file has the innermost size first."""
-        return self.numbers("Q", self.count("I", _MOST_DIMENSIONS))[::-1]
+        return self.numbers("Q", self.count("I", _MAX_DIMENSIONS))[::-1]
 
 
 def read_header(path: Path) -> Header:
@@ -97,8 +97,8 @@ def parse_header(path: Path, data: bytes | mmap.mmap) -> Header | None:
     try:
         if (version := read.numbers("I")[0]) not in (2, 3):
             raise ModelError(f"{path} is GGUF of version {version} or big-endian; only versions 2 and 3 are read")
-        tensors = read.count("Q", _MOST_NAMES)
-        keys = read.count("Q", _MOST_NAMES)
+        tensors = read.count("Q", _MAX_NAMES)
+        keys = read.count("Q", _MAX_NAMES)
         metadata = {read.string(): read.value(*read.numbers("I")) for _ in range(keys)}
         # Each tensor has a name, a shape, a type and an offset from the start of the data.
         table: list[tuple[Any, ...]] = [

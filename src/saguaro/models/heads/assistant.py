@@ -10,6 +10,7 @@ from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
 from saguaro.models import decoder, usual
 from saguaro.models.architecture import Architecture
+from saguaro.models.aux_states import AuxLayers
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.layer import Layer
 from saguaro.models.blocks.run import Run, Value, build_norm
@@ -19,7 +20,6 @@ from saguaro.models.families import gemma4
 from saguaro.models.family import Family, bad_settings_explained, find_family
 from saguaro.models.heads.head import Description, Head, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
-from saguaro.models.taps import Taps
 from saguaro.models.usual import FULL
 
 # The role of the table that lists each cluster's tokens, one cluster after another.
@@ -103,8 +103,8 @@ def describe(contents: JsonMapping, target: Architecture, family: Family) -> Des
         body = usual.model(text, layers, biased=usual.biases(text, "attention_bias"))
     require_equal("target's width", config.size("backbone_hidden_size", 1536), target.hidden)
     require_equal("vocabulary's size", body.vocab, target.vocab)
-    taps = Taps((len(target.layers),), reads_cache=True)
-    head = Assistant.of(body, target, tied=False, taps=taps, clusters=_clusters(config, body.vocab))
+    aux_layers = AuxLayers((len(target.layers),), reads_cache=True)
+    head = Assistant.of(body, target, tied=False, aux_layers=aux_layers, clusters=_clusters(config, body.vocab))
     return Description(head, _NAMES, _prefix, _SPARE)
 
 

@@ -18,7 +18,7 @@ from saguaro.models.blocks.run import Run, Step, Value, build_norm
 from saguaro.models.blocks.weights import Part, Weights
 from saguaro.models.config import Config
 from saguaro.models.family import bad_settings_explained, read_config
-from saguaro.models.heads.head import Description, Head, checked_taps, in_layers, require_equal
+from saguaro.models.heads.head import Description, Head, checked_aux_layers, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
 from saguaro.models.usual import SLIDING
 from saguaro.ops.rules import CAUSAL
@@ -26,7 +26,7 @@ from saguaro.ops.rules import CAUSAL
 # The roles of the selector's tables, which have a vector for each token.
 PREDECESSORS, SUCCESSORS = "candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook"
 
-_MOST_BLOCK = 64
+_MAX_BLOCK = 64
 _OWN_KEYS = ("auto_map", "is_causal", "output_multiplier", "final_logit_softcapping", "input_embedding_scale")
 _NAMES: Naming = {
     **SAFETENSORS,
@@ -103,7 +103,7 @@ class DFlash(Head):
 
     def _build_reading(self, weights: Weights) -> Callable[[Run], Value]:
         """The pass that makes keys and values of the target's states, and so adds rows to the context."""
-        fc = weights.projection(Part("fc", (self.hidden, self.tapped_width)))
+        fc = weights.projection(Part("fc", (self.hidden, self.aux_width)))
         norm = build_norm(weights, "hidden_norm")
         stores = [_attention(layer).build_storing(weights.of_layer(index)) for index, layer in enumerate(self.layers)]
 
@@ -171,8 +171,8 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
     # The config names layers by their outputs and taps name them by their inputs, so the numbers differ by one.
     outputs = config.get("target_layer_ids") or _spread_layers(len(target.layers), len(body.layers))
     with bad_settings_explained():
-        taps = checked_taps([layer + 1 for layer in outputs], target)
-    size = config.size("block_size", 16, least=2, most=_MOST_BLOCK)
+        aux_layers = checked_aux_layers([layer + 1 for layer in outputs], target)
+    size = config.size("block_size", 16, least=2, most=_MAX_BLOCK)
     head = DFlash.of(
         body,
         target,
@@ -183,7 +183,7 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
         scales_by_width=target.scales_by_width,
         logit_scale=config.number("output_multiplier", 1),
         logit_cap=max(0.0, config.number("final_logit_softcapping", 0)),
-        taps=taps,
+        aux_layers=aux_layers,
         block_size=size,
         mask_token=config.size("mask_token_id", least=0, most=target.vocab - 1),
         convolution=_convolution(config, body.hidden),
@@ -215,7 +215,7 @@ def _convolution(config: Config, hidden: int) -> Convolution | None:
     group_size = config.size("conv_group_size")
     if hidden % group_size:
         raise ModelError(f"the config has {hidden} channels in groups of {group_size}, which cannot be")
-    return Convolution(config.size("conv_kernel_size", most=_MOST_BLOCK), group_size)
+    return Convolution(config.size("conv_kernel_size", most=_MAX_BLOCK), group_size)
 
 
 def _selector(config: Config, vocab: int) -> Selector | None:

@@ -15,14 +15,14 @@ from saguaro.models.blocks.run import Run, Step, Value, build_norm, unchanged
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
 from saguaro.models.config import Config
 from saguaro.models.family import bad_settings_explained, read_config
-from saguaro.models.heads.head import Description, Head, checked_taps, in_layers, require_equal
+from saguaro.models.heads.head import Description, Head, checked_aux_layers, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
 from saguaro.ops.rules import Matrix
 
 # The role of the table that has, for each token that the head can draft, how much higher its id is in the target.
 OFFSETS = "d2t"
 
-_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _NAMES: Naming = {**SAFETENSORS, OFFSETS: Stored("d2t")}
 _SPARE = ("t2d", "d2t", "verifier_", "rotary_emb")
@@ -69,17 +69,17 @@ class Eagle3(Head):
     def _build_fusing(self, weights: Weights) -> Step:
         """From the target's taps to one state."""
         width = self.target_hidden
-        norm_of_all = build_norm(weights, "input_norm", self.tapped_width) if self.norm_before_fc else unchanged
+        norm_of_all = build_norm(weights, "input_norm", self.aux_width) if self.norm_before_fc else unchanged
         own_norms = []
         if self.fc_norm:
-            own_norms = [build_norm(weights, f"fc_norm.{tap}", width) for tap in range(len(self.taps.layers))]
-        fc = weights.projection(Part("fc", (self.hidden, self.tapped_width)))
+            own_norms = [build_norm(weights, f"fc_norm.{tap}", width) for tap in range(len(self.aux_layers.layers))]
+        fc = weights.projection(Part("fc", (self.hidden, self.aux_width)))
 
-        def step(run: Run, taps: Value) -> Value:
+        def step(run: Run, aux_layers: Value) -> Value:
             if own_norms:
-                parts = [run.ops.columns(taps, start, start + width) for start in range(0, self.tapped_width, width)]
-                taps = run.concatenate([norm(run, part) for norm, part in zip(own_norms, parts, strict=True)])
-            return run.project(norm_of_all(run, taps), fc)
+                parts = [run.ops.columns(aux_layers, start, start + width) for start in range(0, self.aux_width, width)]
+                aux_layers = run.concatenate([norm(run, part) for norm, part in zip(own_norms, parts, strict=True)])
+            return run.project(norm_of_all(run, aux_layers), fc)
 
         return step
 
@@ -122,19 +122,19 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
         layers=(replace(first, mixer=replace(first.mixer, input_width=2 * body.hidden)), *body.layers[1:]),
         tied=False,
         logit_scale=config.number("logit_scale", 1),
-        taps=checked_taps(_tapped_layers(contents, len(target.layers)), target),
+        aux_layers=checked_aux_layers(_aux_layers(contents, len(target.layers)), target),
         draft_vocab=config.size("draft_vocab_size", body.vocab),
         **{switch: config.flag(switch) for switch in _SWITCHES},
     )
     return Description(head, _NAMES, in_layers, _SPARE)
 
 
-def _tapped_layers(contents: JsonMapping, depth: int) -> Json:
+def _aux_layers(contents: JsonMapping, depth: int) -> Json:
     """The layers whose inputs it reads. SpecForge, which keeps its list under eagle_config, counts by outputs."""
-    if (inputs := contents.get(_TAPS_KEY)) is not None:
+    if (inputs := contents.get(_AUX_LAYERS_KEY)) is not None:
         return inputs
     with bad_settings_explained():
-        outputs = (contents.get("eagle_config") or {}).get(_TAPS_KEY)
+        outputs = (contents.get("eagle_config") or {}).get(_AUX_LAYERS_KEY)
         return (2, depth // 2, depth - 3) if outputs is None else [layer + 1 for layer in outputs]
 
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, Self
 from saguaro.errors import ModelError
 from saguaro.json_types import Json
 from saguaro.models.architecture import Architecture
+from saguaro.models.aux_states import AuxLayers
 from saguaro.models.blocks.weights import Name
 from saguaro.models.naming import Naming
-from saguaro.models.taps import Taps
 
 
 @dataclass(frozen=True, kw_only=True)
 class Head(Architecture):
     """A draft that reads the target's hidden states. Its `vocab` is the target's, whatever tokens it can draft."""
 
-    taps: Taps
+    aux_layers: AuxLayers
     target_hidden: int
 
     @classmethod
@@ -28,8 +28,8 @@ class Head(Architecture):
         return cls(**shared | from_target | changes)
 
     @property
-    def tapped_width(self) -> int:
-        return self.taps.width(self.target_hidden)
+    def aux_width(self) -> int:
+        return self.aux_layers.width(self.target_hidden)
 
 
 class Description(NamedTuple):
@@ -46,7 +46,7 @@ def require_equal(what: str, in_head: object, in_target: object) -> None:
         raise ModelError(f"it was made for another target: its {what} is {in_head}, and this target's is {in_target}")
 
 
-def checked_taps(layers: Json, target: Architecture) -> Taps:
+def checked_aux_layers(layers: Json, target: Architecture) -> AuxLayers:
     if not isinstance(layers, Collection) or not layers or not all(type(layer) is int for layer in layers):
         raise ModelError(f"the layers that it reads must be a list of numbers, not {layers!r}")
     for layer in layers:
@@ -55,7 +55,7 @@ def checked_taps(layers: Json, target: Architecture) -> Taps:
                 f"it was made for another target: it reads the input of layer {layer}, "
                 f"and this target has {len(target.layers)} layers"
             )
-    return Taps(tuple(layers))
+    return AuxLayers(tuple(layers))
 
 
 def in_layers(name: Name) -> str:

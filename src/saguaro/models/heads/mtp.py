@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from saguaro.errors import ModelError
 from saguaro.models import decoder
 from saguaro.models.architecture import Architecture
+from saguaro.models.aux_states import AuxLayers
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.run import Run, Value, build_norm
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
 from saguaro.models.family import Family
 from saguaro.models.heads.head import Description, Head, in_layers
 from saguaro.models.naming import GGUF, SAFETENSORS, Naming, plus_one
-from saguaro.models.taps import Taps
 
 _PROJECTION = "nextn.eh_proj"
 _NORMS: Naming = {
@@ -69,4 +69,4 @@ def _head(family: Family, target: Architecture) -> Mtp:
     if not family.has_mtp:
         raise ModelError(f"models of the architecture {family.model_types[0]!r} have no MTP head that is supported")
     layer = next(layer for layer in reversed(target.layers) if isinstance(layer.mixer, Attention))
-    return Mtp.of(target, target, layers=(layer,), taps=Taps((len(target.layers),)))
+    return Mtp.of(target, target, layers=(layer,), aux_layers=AuxLayers((len(target.layers),)))

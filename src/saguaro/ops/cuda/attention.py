@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from saguaro.ops.cuda.inputs import FIELDS, PAGES_AT, POSITION, PRIVATE_AT, SHARED, TILE_ROWS, Inputs
 
-_MOST_SPLITS = 16
+_MAX_SPLITS = 16
 # A few programs for each multiprocessor of a large GPU.
 _PROGRAMS = 512
 # The smallest side that tl.dot takes.
@@ -119,7 +119,7 @@ def attend(queries: Tensor, layer: Tensor, inputs: Inputs, scale: float, dtype: 
 def _attend_paged(queries: Tensor, keys: Tensor, values: Tensor, inputs: Inputs, scale: float, out: Tensor) -> None:
     count, (_, heads, dim), kv_heads = len(inputs.tiles), queries.shape, keys.shape[1]
     # A graph is captured before its tiles are known. They mostly hold a few rows each.
-    splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (kv_heads * triton.cdiv(count, 4))))
+    splits = max(1, min(_MAX_SPLITS, _PROGRAMS // (kv_heads * triton.cdiv(count, 4))))
     parts = [out.new_empty(count * heads * splits * width, dtype=torch.float32) for width in (dim, 1, 1)]
     shape = (splits, scale, kv_heads, heads // kv_heads, dim)
     block_q, block_d = (max(_SMALLEST, triton.next_power_of_2(n)) for n in (TILE_ROWS * heads // kv_heads, dim))
@@ -127,4 +127,4 @@ def _attend_paged(queries: Tensor, keys: Tensor, values: Tensor, inputs: Inputs,
     _attend_pages[(count, kv_heads, splits)](
         queries, keys, values, inputs.rows, inputs.tiles, inputs.tables, *parts, *shape, block_q, block_k, block_d
     )
-    _join[(count, heads)](queries, keys, values, inputs.rows, inputs.tables, *parts, out, *shape, _MOST_SPLITS, block_d)
+    _join[(count, heads)](queries, keys, values, inputs.rows, inputs.tables, *parts, out, *shape, _MAX_SPLITS, block_d)

@@ -15,7 +15,7 @@ BLOCK_N, BLOCK_K = 32, 128
 # A small product also splits its inputs, until there are a few programs for each multiprocessor of a large GPU.
 _PROGRAMS = 512
 # Each split takes at least this many steps, so that writing its sums costs little beside them.
-_LEAST_STEPS = 2
+_MIN_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def multiply(x: Tensor, matrix: QuantizedMatrix) -> Tensor:
     block_m = 16 if count <= 16 else 64
     tiles = (triton.cdiv(count, block_m), triton.cdiv(outputs, BLOCK_N))
     steps = triton.cdiv(matrix.inputs, BLOCK_K)
-    steps_each = min(steps, max(_LEAST_STEPS, triton.cdiv(steps * math.prod(tiles), _PROGRAMS)))
+    steps_each = min(steps, max(_MIN_STEPS, triton.cdiv(steps * math.prod(tiles), _PROGRAMS)))
     splits = triton.cdiv(steps, steps_each)
     # The splits are added afterwards, since atomic additions would come in a different order each time.
     parts = x.new_empty(splits, count, outputs, dtype=x.dtype if splits == 1 else torch.float32)

@@ -10,14 +10,14 @@ from starlette.responses import Response
 from saguaro.chat.blocks import Block, Event, as_tool_call, joined
 from saguaro.chat.parser import ReplyParser
 from saguaro.chat.template import Chat
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
 from saguaro.server import fields
+from saguaro.server.async_engine import Update
 from saguaro.server.bodies import Body, Effort, Messages, Name, Object, Tools, Variables, check_choice
+from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.choices import ChoicesReply, Generation
-from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.service import Service
-from saguaro.server.workshop import WorkshopRoute
 
 
 class Function(Body):
@@ -83,7 +83,7 @@ class ChatCompletion(Generation, Conversation):
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter(route_class=WorkshopRoute)
+    router = APIRouter(route_class=PreprocessingRoute)
 
     @router.post("/v1/chat/completions")
     def chat_completions(body: ChatCompletion) -> Response:
@@ -98,7 +98,7 @@ def _prepare(body: ChatCompletion, service: Service) -> "ChatReply":
     chat = body.chat(body.messages, one_call=body.parallel_tool_calls is False, **_choice_of_tools(body))
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     params = body.params(service, n=body.n, logprobs=logprobs)
-    [request] = service.requests([chat], params, room_for=body.most_tokens())
+    [request] = service.requests([chat], params, room_for=body.token_limit())
     return ChatReply(request, body, service)
 
 

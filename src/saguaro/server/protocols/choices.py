@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
 from saguaro.results import Stats, ratio
 from saguaro.server import limits
+from saguaro.server.async_engine import Update
 from saguaro.server.bodies import Body, Object
 from saguaro.server.encoding import compact
 from saguaro.server.protocols.logprobs import LogprobWriter
 from saguaro.server.protocols.sampling import Sampling
-from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.replies import Reply
 from saguaro.server.service import Service
@@ -45,7 +45,7 @@ class ChoicesReply(Reply):
 
     def __init__(self, requests: list[Request], body: Generation, service: Service) -> None:
         super().__init__(requests, body.stream)
-        self._tokenizer = service.intake.tokenizer
+        self._tokenizer = service.input_processor.tokenizer
         self._logprobs = LogprobWriter(self._tokenizer, names_by_id=bool(body.return_tokens_as_token_ids))
         self._returns_ids = body.return_token_ids
         self._has_timeline = body.timeline

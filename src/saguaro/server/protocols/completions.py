@@ -7,17 +7,17 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.cancellation import checkpoint
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
 from saguaro.results import Logprob
 from saguaro.server import fields, limits
+from saguaro.server.async_engine import Update
 from saguaro.server.bodies import Many, Object
+from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.choices import ChoicesReply, Generation
-from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.replies import Usage
 from saguaro.server.service import Service
 from saguaro.server.timeline import token_starts
-from saguaro.server.workshop import WorkshopRoute
 from saguaro.text.transcript import Transcript
 
 _DEFAULT_TOKENS = 16  # as OpenAI has it
@@ -33,7 +33,7 @@ class Completion(Generation):
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter(route_class=WorkshopRoute)
+    router = APIRouter(route_class=PreprocessingRoute)
 
     @router.post("/v1/completions")
     def completions(body: Completion) -> Response:
@@ -47,7 +47,7 @@ def _prepare(body: Completion, service: Service) -> "CompletionReply":
         raise Refusal(400, "best_of must equal n", "best_of")
     several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts: Any = body.prompt if several else [body.prompt]
-    asked = body.most_tokens()
+    asked = body.token_limit()
     # The engine always makes a token. Where none is wanted, the reply leaves it out.
     tokens = max(_DEFAULT_TOKENS, body.min_tokens or 0) if asked is None else asked or 1
     scoring = body.logprobs if body.echo else None
@@ -65,7 +65,7 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, requests: list[Request], body: Completion, service: Service) -> None:
         super().__init__(requests, body, service)
-        self._silent = body.most_tokens() == 0
+        self._silent = body.token_limit() == 0
         echoes = [self._echo(request) if body.echo else ("", []) for request in requests]
         self._echoes = [echo for echo, request in zip(echoes, requests, strict=True) for _ in request.sequences]
 

@@ -10,14 +10,14 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
 from saguaro.server.bodies import Object
 from saguaro.server.encoding import JsonResponse
+from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.messages_input import MessagesBody, as_chat, check_edits
 from saguaro.server.refusal import Refusal
 from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
-from saguaro.server.workshop import WorkshopRoute
 
 # For each kind of block, the type of its deltas and the field that holds their text.
 _DELTAS = {
@@ -28,7 +28,7 @@ _DELTAS = {
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter(route_class=WorkshopRoute)
+    router = APIRouter(route_class=PreprocessingRoute)
 
     @router.post("/v1/messages")
     def messages(body: MessagesBody) -> Response:
@@ -45,7 +45,7 @@ def routes(service: Service) -> APIRouter:
 
 def _prepare(body: MessagesBody, service: Service) -> "MessagesReply":
     wanted = (body.output_config.format if body.output_config else None) or body.output_format
-    tokens = body.most_tokens()
+    tokens = body.token_limit()
     only_warms = tokens == 0
     params = body.params(service, wanted, max_tokens=1 if only_warms else tokens, stop=body.stop_sequences or body.stop)
     [request] = service.requests([as_chat(body)], params)

@@ -11,16 +11,16 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event, joined
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
+from saguaro.server.async_engine import Update
 from saguaro.server.bodies import Object
 from saguaro.server.encoding import JsonResponse, compact
+from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.logprobs import LogprobWriter
 from saguaro.server.protocols.ollama_input import ChatBody, GenerateBody, Generation, ShowBody
-from saguaro.server.pump import Update
 from saguaro.server.refusal import Refusal
 from saguaro.server.replies import BlockReply
 from saguaro.server.service import Service
-from saguaro.server.workshop import WorkshopRoute
 
 # The release of Ollama whose API this is. Clients compare it with the least that they need.
 _VERSION = "0.12.11"
@@ -30,7 +30,7 @@ _NEVER = "2200-01-01T00:00:00Z"
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix="/api", route_class=WorkshopRoute)
+    router = APIRouter(prefix="/api", route_class=PreprocessingRoute)
     name = service.settings.model
     details = {"format": "", "family": _FAMILY, "families": [_FAMILY], "parent_model": ""}
     details |= {"parameter_size": "", "quantization_level": ""}
@@ -61,19 +61,19 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/ps")
     async def running() -> JsonResponse:
-        state = {"expires_at": _NEVER, "size_vram": 0, "context_length": service.intake.max_length}
+        state = {"expires_at": _NEVER, "size_vram": 0, "context_length": service.input_processor.max_length}
         return JsonResponse({"models": [listed | state]})
 
     @router.post("/show")
     def show(body: ShowBody) -> JsonResponse:
         service.check_model(body.model or body.name)
-        template = service.intake.template
+        template = service.input_processor.template
         info = {
             "general.architecture": _FAMILY,
             "general.basename": name,
-            f"{_FAMILY}.context_length": service.intake.max_length,
+            f"{_FAMILY}.context_length": service.input_processor.max_length,
         }
-        chats = service.intake.tokenizer.has_chat_template
+        chats = service.input_processor.tokenizer.has_chat_template
         capabilities = ["completion", *["tools"] * chats, *["thinking"] * (chats and template.thinks)]
         return JsonResponse(
             {**about, "model_info": info, "capabilities": capabilities, "template": "", "modelfile": ""}
@@ -106,7 +106,7 @@ class OllamaReply(BlockReply):
         self._model = service.settings.model
         self._is_chat = isinstance(body, ChatBody)
         self._gives_context = isinstance(body, GenerateBody) and not body.raw
-        self._logprobs = LogprobWriter(service.intake.tokenizer) if body.logprobs else None
+        self._logprobs = LogprobWriter(service.input_processor.tokenizer) if body.logprobs else None
 
     def whole(self, updates: list[Update]) -> Object:
         return super().whole(updates) | self._scores(updates[0])

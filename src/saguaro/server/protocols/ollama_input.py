@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from saguaro.chat.conversation import is_plain_answer
 from saguaro.chat.template import Chat
-from saguaro.engine.intake import Prompt
+from saguaro.engine.input_processor import Prompt
 from saguaro.request import SamplingParams
 from saguaro.server import fields, history, limits
 from saguaro.server.bodies import Body, Effort, Many, Messages, Name, Object, Stops, Tools, function_tool
@@ -133,7 +133,7 @@ class GenerateBody(Generation):
     def as_prompt(self, service: Service) -> Prompt:
         if self.raw and (self.system or self.context):
             raise Refusal(400, "a raw prompt cannot have system or context", "raw")
-        if not self.raw and service.intake.tokenizer.has_chat_template:
+        if not self.raw and service.input_processor.tokenizer.has_chat_template:
             system = [{"role": "system", "content": self.system}] if self.system else []
             chat = self.chat([*system, {"role": "user", "content": self.prompt}])
             return replace(chat, context=self.context) if self.context else chat

@@ -11,17 +11,17 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event
-from saguaro.engine.intake import Request
+from saguaro.engine.input_processor import Request
 from saguaro.errors import PromptTooLong
 from saguaro.server.bodies import Object
 from saguaro.server.encoding import JsonResponse, compact, with_members
+from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.responses_input import ResponsesBody, as_chat
 from saguaro.server.protocols.responses_store import ItemStore
 from saguaro.server.protocols.responses_tools import Offered, Tool
 from saguaro.server.refusal import Refusal, as_refusal
 from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
-from saguaro.server.workshop import WorkshopRoute
 
 # The type of the one part that an item of each kind has.
 _PARTS = {"text": "output_text", "reasoning": "reasoning_text"}
@@ -31,7 +31,7 @@ _REPEATED |= {"parallel_tool_calls", "tool_choice", "tools"}
 
 
 def routes(service: Service) -> APIRouter:
-    router = APIRouter(route_class=WorkshopRoute)
+    router = APIRouter(route_class=PreprocessingRoute)
     store = ItemStore()
 
     @router.post("/v1/responses")

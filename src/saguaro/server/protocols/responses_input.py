@@ -70,10 +70,10 @@ class ResponsesBody(Sampling):
         """Whether the client wants the prompt cached, and no output."""
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
-    def most_tokens(self) -> int | None:
+    def token_limit(self) -> int | None:
         if self.only_warms:
             return 1
-        return super().most_tokens() if self.max_output_tokens is None else self.max_output_tokens
+        return super().token_limit() if self.max_output_tokens is None else self.max_output_tokens
 
     def offered(self) -> dict[str, Offered]:
         loading = (item for item in self.items if item.type in ("additional_tools", "tool_search_output"))

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from saguaro.grammars.schemas import enforceable
 from saguaro.request import SamplingParams
-from saguaro.sampling.schemas import enforceable
 from saguaro.server import limits
 from saguaro.server.bodies import Body, Many, Object, Stop, Stops, check_schemas
 from saguaro.server.refusal import Refusal
@@ -83,7 +83,7 @@ class Sampling(_SameNames):
     grammar: str | None = None
     n_predict: int | None = None
 
-    def most_tokens(self) -> int | None:
+    def token_limit(self) -> int | None:
         predicted = None if (self.n_predict or 0) < 0 else self.n_predict
         given = (self.max_completion_tokens, self.max_tokens, predicted)
         return next((tokens for tokens in given if tokens is not None), None)
@@ -91,7 +91,7 @@ class Sampling(_SameNames):
     def params(self, service: Service, own_format: ResponseFormat | None = None, **more: Any) -> SamplingParams:
         """`own_format` is from the place where this protocol has its response format."""
         given = {name: getattr(self, name) for name in _SameNames.model_fields}
-        given |= {"max_tokens": self.most_tokens(), "structured_outputs": self._structure(own_format)}
+        given |= {"max_tokens": self.token_limit(), "structured_outputs": self._structure(own_format)}
         return service.params(**given | more)
 
     def _structure(self, own_format: ResponseFormat | None) -> Object | None:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from saguaro.speculation.planners.plugin import Outcome, Planner, Speculation, top_rivals
+from saguaro.speculation.planners.chain import Outcome, Planner, Speculation, top_rivals
 from saguaro.theory.fan_out import geometric_fan_out
 
 # An observation loses this share of its weight each round, so the rates follow the text.
@@ -15,7 +15,7 @@ _PRIOR_ROUNDS = 8.0
 _PROBES = (1, 2, 4, 8)
 
 
-class Rates:
+class FanOutRates:
     """The acceptance rate a, and the power r in a miss rate that falls as F^-r."""
 
     def __init__(self, acceptance: float, power: float = 0.5) -> None:
@@ -44,8 +44,8 @@ class Rates:
 class GeometricPlanner(Planner):
     def __init__(self) -> None:
         # As in the paper, the primary's rounds and the backup's have rates of their own.
-        self.primary_rates = Rates(0.75)
-        self.backup_rates = Rates(0.25)
+        self.primary_rates = FanOutRates(0.75)
+        self.backup_rates = FanOutRates(0.25)
 
     def plan(self, speculation: Speculation, budget: int) -> list[Outcome]:
         rates = self._rates_of(speculation)
@@ -58,5 +58,5 @@ class GeometricPlanner(Planner):
     def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
         return geometric_fan_out(budget, lookahead, self.primary_rates.acceptance, self.primary_rates.power)
 
-    def _rates_of(self, speculation: Speculation) -> Rates:
+    def _rates_of(self, speculation: Speculation) -> FanOutRates:
         return self.backup_rates if speculation.from_backup else self.primary_rates

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from saguaro.arrays import Doubles, Ints
-from saguaro.drafters.forest import DraftSequence, Forest
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 
-class Plan(NamedTuple):
+class PredictedOutcomes(NamedTuple):
     """Outcomes. Each is the last accepted node, and the bonus token after it."""
 
     nodes: Ints
@@ -18,7 +18,7 @@ class Plan(NamedTuple):
 class NodePlanner(Protocol):
     sees_trees: bool
 
-    def plan(self, forest: Forest, proposed: Ints, budget: int) -> Plan:
+    def plan(self, trees: DraftTrees, proposed: Ints, budget: int) -> PredictedOutcomes:
         """At most `budget` outcomes for each sequence. `proposed` are the roots and nodes of whole proposals."""
 
     def observe(self, sequence: DraftSequence, verified: list[int]) -> None:

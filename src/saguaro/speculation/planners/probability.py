@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from saguaro.arrays import Ints
-from saguaro.drafters.forest import DraftSequence, Forest
 from saguaro.ops.backend import Backend
-from saguaro.speculation.planners.planner import Plan, even_fan_outs
+from saguaro.speculation.planners.planner import PredictedOutcomes, even_fan_outs
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 # Rounding must not make an outcome impossible.
 _LEAST = 1e-12
@@ -22,10 +22,10 @@ class ProbabilityPlanner:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def plan(self, forest: Forest, proposed: Ints, budget: int) -> Plan:
-        nodes = forest.nodes
-        rows = nodes.guess[proposed]
-        tokens, odds = forest.guesses.tokens[rows], forest.odds[rows]  # [proposed, candidates]
+    def plan(self, trees: DraftTrees, proposed: Ints, budget: int) -> PredictedOutcomes:
+        nodes = trees.nodes
+        rows = nodes.candidate_row[proposed]
+        tokens, token_probs = trees.candidates.tokens[rows], trees.token_probs[rows]  # [proposed, candidates]
         children = proposed[nodes.depth[proposed] > 0]
         parents = proposed.searchsorted(nodes.parent[children])  # as places in `proposed`
 
@@ -35,15 +35,15 @@ class ProbabilityPlanner:
         is_possible[parents[matches], ranks] = False
 
         # The accepted path ends at a node if it reaches the node and none of its children.
-        ends_here = nodes.chance[proposed] - np.bincount(parents, nodes.chance[children], len(proposed))
+        ends_here = nodes.path_prob[proposed] - np.bincount(parents, nodes.path_prob[children], len(proposed))
         # The bonus token is then one of those that were not sent.
-        unsent = np.maximum(_LEAST, 1 - np.where(is_possible, 0, odds).sum(1, np.float64))
-        bonus_chances = np.minimum(1, odds / unsent[:, None])
-        weights = np.where(is_possible, np.maximum(_LEAST, bonus_chances * ends_here[:, None]), 0).ravel()
+        unsent = np.maximum(_LEAST, 1 - np.where(is_possible, 0, token_probs).sum(1, np.float64))
+        bonus_probs = np.minimum(1, token_probs / unsent[:, None])
+        weights = np.where(is_possible, np.maximum(_LEAST, bonus_probs * ends_here[:, None]), 0).ravel()
 
-        owners = nodes.owner[proposed].repeat(forest.candidates)
-        best = np.flatnonzero(self._backend.choose(weights, owners, np.full(len(forest.sequences), budget)))
-        return Plan(proposed[best // forest.candidates], tokens.ravel()[best], weights[best])
+        seq_indices = nodes.seq_index[proposed].repeat(trees.num_candidates)
+        best = np.flatnonzero(self._backend.choose(weights, seq_indices, np.full(len(trees.sequences), budget)))
+        return PredictedOutcomes(proposed[best // trees.num_candidates], tokens.ravel()[best], weights[best])
 
     def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
         """There is nothing to learn here, since speculation/calibration.py has already corrected the odds."""

@@ -1,6 +1,6 @@
 """The paper's baseline: as many bonus tokens at each accepted length."""
 
-from saguaro.speculation.planners.plugin import Outcome, Planner, Speculation, top_rivals
+from saguaro.speculation.planners.chain import Outcome, Planner, Speculation, top_rivals
 
 
 class UniformPlanner(Planner):

@@ -1,0 +1,1 @@
+"""Drafting on a GPU, where whole branches run before the host looks at them."""

@@ -1,0 +1,190 @@
+"""Drafts on a GPU. A *rollout* runs every step of some branches on the device, and the host reads it once.
+
+Step by step, the host would wait for each draw before it could name the next step's nodes. Here the device names
+them, by a beam search (ops/cuda/beam.py). A *lane* is one row of a branch's beam, and the host knows all but its token
+beforehand: its depth, its noise and its slot. The forest is then grown as usual, but finds its guesses ready and its
+nodes already run.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from saguaro.arrays import Ints
+from saguaro.drafters.model import ModelDrafter
+from saguaro.drafters.rollout.slots import RolledSlots
+from saguaro.kv.batch import Chosen
+from saguaro.ops import transfers
+from saguaro.ops.backend import Logits, Ranking
+from saguaro.ops.cuda.backend import CudaBackend
+from saguaro.ops.cuda.beam import Beam
+from saguaro.ops.cuda.draw import as_ranking
+from saguaro.runtime.runner import Runner
+from saguaro.sampling.coupling import Candidates
+from saguaro.sampling.metadata import SamplingMetadata, process_logits
+from saguaro.sampling.shared_noise import SharedNoise
+from saguaro.speculation.trees import DraftTrees
+
+
+class Step(NamedTuple):
+    """One that has been launched and not yet read."""
+
+    slots: Ints
+    parent_slots: Ints  # those of the step before
+    edges: Tensor  # [rows, 2]: a row of that step, and the token after it
+    ranked: Tensor
+
+
+@dataclass(frozen=True)
+class BeamMetadata(SamplingMetadata):
+    """For rows that lie below the nodes that it names, along paths of tokens that only the device knows."""
+
+    whole_paths: Tensor
+
+    @property
+    def paths(self) -> Tensor:
+        return self.whole_paths
+
+    def paths_within(self, windows: Ints) -> Tensor:
+        """A window that is shorter than a path is rare, and a draft is free to penalise more than the target."""
+        return self.whole_paths
+
+
+class RolloutDrafter(ModelDrafter[Runner]):
+    """A guess that no rollout has made takes a step of its own, as in any draft model."""
+
+    rolls_out = True
+
+    def __init__(self, runner: Runner, vocab: int, max_rows: int, num_candidates: int) -> None:
+        super().__init__(runner, SharedNoise(), vocab, max_rows)
+        assert isinstance(runner.backend, CudaBackend)
+        self._backend = runner.backend
+        self._num_candidates = num_candidates
+        self._rolled = RolledSlots(num_candidates)
+        self._unread: list[Step] = []
+        self._last_launch = transfers.Marker(self._backend.device)
+
+    def roll_out(self, trees: DraftTrees, starts: Ints, steps: int, beam_width: int) -> list[int]:
+        """Launches a step for these starts of branches, and up to `steps` more. Returns the rows of each."""
+        starts = starts[trees.nodes.seq_index[starts].argsort(kind="stable")][: self._max_rows]
+        batch, reads, starts = self._prepare_pass(trees, starts)
+        ranked, done = [], 0
+        for part in batch.split(self._max_rows):
+            logits = self._runner.run(part)
+            own = starts[done : done + len(part.outputs)]
+            done += len(own)
+            if len(own):
+                ranked.append(self._rank(logits, trees.sampling_metadata(own)))
+        self._commit_reads(reads)
+        if not len(starts):
+            return []
+
+        slots = self._beam_slots(trees, starts, steps, beam_width)
+        start_slots = trees.nodes.slot[starts]
+        self._rolled.claim(start_slots, start_slots, len(slots))
+        with self._backend.working():
+            no_edges = torch.zeros(len(starts), 2, dtype=torch.int64, device=self._backend.device)
+            self._unread.append(Step(start_slots, np.array([-1]), no_edges, torch.cat(ranked)))
+        if len(slots):
+            self._run_beams(trees, starts, slots)
+        with self._backend.working():
+            self._last_launch = transfers.Marker(self._backend.device)
+        return [len(starts), *map(len, slots)]
+
+    def is_running(self) -> bool:
+        """Whether `read` would have to wait."""
+        with self._backend.working():
+            return bool(self._unread) and not self._last_launch.is_passed()
+
+    def read(self) -> None:
+        """Takes in all that has been launched, in one copy."""
+        if not self._unread:
+            return
+        steps, self._unread = self._unread, []
+        with self._backend.working():
+            parts = [torch.cat([step.edges[:, None].double(), step.ranked], 1) for step in steps]
+            table = transfers.download(torch.cat(parts))
+        # In order of launch, since a later rollout may have taken over the slots of a dead one.
+        for step, own in zip(steps, np.split(table, np.cumsum([len(step.slots) for step in steps])), strict=False):
+            parents, tokens = own[:, 0].astype(np.int64).T
+            ranking = as_ranking(own[:, 1:])
+            candidates = Candidates.choosing(
+                ranking.tokens[:, 0], Ranking(ranking.tokens[:, 1:], ranking.scores[:, 1:])
+            )
+            self._rolled.fill(step.slots, step.parent_slots[parents], tokens, candidates)
+
+    def steps_below(self, trees: DraftTrees, nodes: Ints) -> Ints:
+        """How many more steps a rollout has run after each node's, or -1 if none has run the node."""
+        return self._rolled.steps_below(trees.nodes.slot[nodes])
+
+    def find_slots(self, trees: DraftTrees, children: Ints) -> None:
+        """Gives new nodes the slots in which a rollout has run them, if one has."""
+        nodes = trees.nodes
+        nodes.slot[children] = self._rolled.children(nodes.slot[nodes.parent[children]], nodes.token[children])
+
+    def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
+        slots = trees.nodes.slot[nodes]
+        is_rolled = self._rolled.has(slots)
+        if is_rolled.any():
+            self.read()
+        candidates = self._rolled.candidates(slots)
+        if not is_rolled.all():
+            others = super().candidates_after(trees, nodes[~is_rolled], proposing)
+            candidates.tokens[~is_rolled], candidates.scores[~is_rolled] = others.tokens, others.scores
+        return candidates
+
+    def _sweep_slots(self, trees: DraftTrees) -> Ints:
+        return np.concatenate([trees.nodes.slot, self._rolled.keep_branches(trees.nodes.slot)])
+
+    def _reserve_slots(self, trees: DraftTrees, count: int) -> Ints:
+        free = super()._reserve_slots(trees, count)
+        self._rolled.cover(self._scratch.capacity)
+        return free
+
+    def _beam_slots(self, trees: DraftTrees, starts: Ints, steps: int, beam_width: int) -> Ints:
+        """[steps, starts * lanes]. Where room is short, a rollout gets narrower before it gets shorter."""
+        nodes = trees.nodes
+        lengths = np.array([sequence.abridged_length for sequence in trees.sequences])
+        last_position = int((lengths[nodes.seq_index[starts]] + nodes.depth[starts]).max())
+        steps = max(0, min(steps, self._runner.max_positions - 1 - last_position))
+        beam_width = min(beam_width, self._max_rows // len(starts))
+        free = self._reserve_slots(trees, steps * len(starts) * beam_width)
+        beam_width = max(1, len(free) // max(1, steps * len(starts)))
+        rows = len(starts) * beam_width
+        steps = len(free) // rows
+        return free[: steps * rows].reshape(steps, rows)
+
+    def _run_beams(self, trees: DraftTrees, starts: Ints, slots: Ints) -> None:
+        beam_width = slots.shape[1] // len(starts)
+        above = starts.repeat(beam_width)  # the start of each lane's branch
+        metadata = trees.sampling_metadata(above)
+        with self._backend.working():
+            beam = Beam(len(starts), beam_width, self._backend.device)
+            paths_above = transfers.upload(metadata.paths, self._backend.device)
+        for level in range(1, len(slots) + 1):
+            before = self._unread[-1]
+            with self._backend.working():
+                edges = beam.advance(before.ranked)
+                chosen = Chosen(beam.tokens[:, -1] % self._runner.vocab, beam.ancestors)
+                paths = torch.cat([paths_above, beam.tokens], 1)
+            # The host lays each lane out as if it went straight on, and the device corrects that.
+            straight = np.concatenate([slots[:level][::-1].T, trees.nodes.slot[trees.lineage(above)]], 1)
+            rows = self._branch_rows(trees, above, straight, np.arange(len(above)))
+            batch = self._batch_of([]).with_branches(rows._replace(depths=rows.depths + level))
+            logits = self._runner.run(batch._replace(chosen=chosen))
+            depths = metadata.depths + level
+            below = BeamMetadata(
+                metadata.samplers, metadata.seq_indices, depths, above, metadata.parents, metadata.tokens, paths
+            )
+            ranked = self._rank(logits, below)
+            self._rolled.claim(slots[level - 1], trees.nodes.slot[above], len(slots) - level)
+            self._unread.append(Step(slots[level - 1], before.slots, edges, ranked))
+
+    def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:
+        logits = logits[:, : self._vocab]
+        return self._backend.choose_and_rank(
+            logits, process_logits(self._backend, logits, metadata), self._num_candidates
+        )

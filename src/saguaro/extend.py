@@ -1,7 +1,0 @@
-"""The classes for writing a drafter, a backup or a planner. docs/algorithm.md shows how."""
-
-from saguaro.drafters.plugin import Branch, Drafter
-from saguaro.sampling.coupling import Guess
-from saguaro.speculation.planners.plugin import Outcome, Planner, Speculation
-
-__all__ = ["Branch", "Drafter", "Guess", "Outcome", "Planner", "Speculation"]

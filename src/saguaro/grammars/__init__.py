@@ -1,0 +1,1 @@
+"""Structured output: compiles schemas and grammars, and holds both models to them."""

@@ -1,0 +1,1 @@
+"""Steers speculation: measures the rounds, forecasts each configuration's speed, and takes the fastest."""

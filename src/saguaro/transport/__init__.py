@@ -1,0 +1,1 @@
+"""Carries the speculator's calls to another thread, process or host."""
