@@ -6,7 +6,7 @@ Saguaro sampling is the exception, since it reshapes q by the planner's fan-out:
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -18,18 +18,18 @@ from saguaro.arrays import Ints
 from saguaro.drafters.model import ModelDrafter
 from saguaro.launch.capacity import CPU_ROWS
 from saguaro.launch.drafting import PLANNERS, make_planner
-from saguaro.policy.search import SearchSpace
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.messages import DraftParams, DraftRequest, Open
-from saguaro.speculation.planners.planner import Plan
+from saguaro.speculation.config import DraftParams, SearchSpace, TreeConfig
+from saguaro.speculation.inline import InlineSpeculator
+from saguaro.speculation.messages import DraftRequest, Open
+from saguaro.speculation.planners.planner import PredictedOutcomes
 from saguaro.speculation.proposal import Proposal
 from saguaro.speculation.proposer import Proposer
 from saguaro.speculation.trees import DraftSequence, DraftTrees
 from saguaro.theory.speedup import ssd_speedup
-from saguaro.theory.trees import TreeConfig
 
 LOOKAHEAD, BUDGET = 5, 18
 BUDGETS = (6, 12, 18, 24, 36, 48)
@@ -47,12 +47,12 @@ class Witness:
         self._hits: defaultdict[tuple[str, int], list[bool]] = defaultdict(list)
         self._tokens: list[int] = []
 
-    def plan(self, trees: DraftTrees, proposed: Ints, budget: int) -> Plan:
+    def plan(self, trees: DraftTrees, proposed: Ints, budget: int) -> PredictedOutcomes:
         for key, planner in self._planners.items():
             nodes, tokens, _ = planner.plan(trees, proposed, key[1])
             for node, token in zip(nodes.tolist(), tokens.tolist(), strict=True):
                 self._cached[trees.sequences[trees.nodes.seq_index[node]]].add((key, *trees.path(node), token))
-        return Plan(proposed[:0], proposed[:0], np.empty(0))
+        return PredictedOutcomes(proposed[:0], proposed[:0], np.empty(0))
 
     def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
         cached = self._cached.pop(sequence, set())
@@ -77,22 +77,22 @@ class Witness:
         return points
 
 
-class Unhurried(AheadSpeculator):
+class Unhurried(InlineSpeculator):
     """Plans every round, and drafts only the branch that comes true."""
 
     def __init__(self, draft: Runner, coupling: Coupling) -> None:
+        super().__init__(Proposer(ModelDrafter(draft, coupling, draft.vocab, CPU_ROWS), max(BUDGETS) + 1), CPU_ROWS)
         self.witness = Witness(draft.vocab)
-        proposer = Proposer(ModelDrafter(draft, coupling, draft.vocab, CPU_ROWS), max(BUDGETS) + 1)
-        super().__init__(proposer, self.witness, None, SearchSpace("ssd", budget=BUDGET, backups=("draft",)), CPU_ROWS)
-
-    def announce(self, requests: Iterable[DraftRequest], params: DraftParams, other_rows: int) -> None:
-        pass
+        self.search_space = SearchSpace("ssd", budget=BUDGET, backups=("draft",))
+        self._ahead = AheadSpeculator(self.proposer, self.witness, None, self.search_space, CPU_ROWS)
 
     def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
-        while self.catch_up():
+        while self._ahead.catch_up():
             pass
-        self.plan()
-        return super().propose(requests, params, other_rows)
+        self._ahead.plan()
+        proposals: list[Proposal] = []
+        self._ahead.run_round(requests, params, other_rows, proposals.extend, is_interrupted=lambda: True)
+        return proposals
 
 
 def draft_along(draft: Runner, texts: list[Text], tree_config: TreeConfig) -> list[dict[str, Any]]:

@@ -13,11 +13,11 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.inside_s = 0.0
-        for seq_index, name in [
+        for owner, name in [
             (_native.Program, "run"),
             *((_native.Machine, name) for name in ("draw", "copy_slots", "fold", "penalize")),
         ]:
-            setattr(seq_index, name, self._timed(getattr(seq_index, name)))
+            setattr(owner, name, self._timed(getattr(owner, name)))
 
     def _timed(self, function: Any) -> Any:
         def timed(*arguments: Any) -> Any:

@@ -13,7 +13,7 @@ from benchmarks.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedBackend, P
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.drafters.heads.block import BlockDrafter
-from saguaro.drafters.heads.stepping import HeadDrafter
+from saguaro.drafters.heads.stepping import SteppingDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.engine.driver import Driver
 from saguaro.engine.input_processor import InputProcessor
@@ -31,9 +31,9 @@ from saguaro.policy.policy import Policy
 from saguaro.policy.search import tree_config_of
 from saguaro.request import SamplingParams
 from saguaro.sampling.shared_noise import SharedNoise
+from saguaro.speculation.config import TreeConfig
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.theory.curves import Curve
-from saguaro.theory.trees import TreeConfig
 from saguaro.transport.remote import RemoteSpeculator
 from saguaro.tuning import probe
 
@@ -47,7 +47,7 @@ class PacedDrafter(ModelDrafter):
         super().__init__(runner, SharedNoise(), replay.vocab, GPU_ROWS)
 
 
-class PacedHeadDrafter(heads.LosesWhenLate, HeadDrafter):
+class PacedHeadDrafter(heads.LosesWhenLate, SteppingDrafter):
     def __init__(self) -> None:
         runner = heads.PacedHead(_replay())
         super().__init__(runner, SharedNoise(), runner.vocab, GPU_ROWS)

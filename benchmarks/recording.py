@@ -25,10 +25,10 @@ from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import ResolvedSamplingParams, Stream
+from saguaro.speculation.config import TreeConfig
 from saguaro.speculation.speculator import NoSpeculator, Speculator
 from saguaro.text.prompt_file import Prompt
 from saguaro.text.tokenizer import Tokenizer
-from saguaro.theory.trees import TreeConfig
 
 POOL_TOKENS = 32768
 

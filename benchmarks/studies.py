@@ -21,9 +21,9 @@ from benchmarks.recording import Pair, Scored, Text
 from benchmarks.stand_in import Latency, PacedBackend, PacedRunner, Replay
 from saguaro.models.sources import open_model
 from saguaro.sampling.rejection import Rejection
+from saguaro.speculation.config import TreeConfig
 from saguaro.text.prompt_file import read_prompts
 from saguaro.text.tokenizer import Tokenizer
-from saguaro.theory.trees import TreeConfig
 
 TEMPERATURES = (0.0, 0.7, 1.0)
 SAGUARO_CS = (0.5, 0.2)

@@ -23,13 +23,13 @@ from saguaro.ops.cpu import CpuBackend
 from saguaro.policy.policy import Policy
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.shared_noise import SharedNoise
+from saguaro.speculation.config import DraftParams, TreeConfig
 from saguaro.speculation.inline import InlineSpeculator
-from saguaro.speculation.messages import DraftParams, FromSpeculator, Ready, ToSpeculator
 from saguaro.speculation.proposer import Proposer
 from saguaro.text.tokenizer import Tokenizer
-from saguaro.theory.trees import TreeConfig
 from saguaro.transport import worker
 from saguaro.transport.channel import ChannelClosed
+from saguaro.transport.messages import FromSpeculator, Ready, ToSpeculator
 from saguaro.transport.remote import RemoteSpeculator
 from tests import tiny
 
@@ -108,7 +108,7 @@ class Loopback:
 
     def __init__(self, speculator, rng):
         self.speculator, self.rng = speculator, rng
-        self.inbox = deque([Ready([], speculator.search_space, speculator.primary.aux_layers)])
+        self.inbox = deque([Ready([], speculator.search_space, speculator.proposer.primary.aux_layers)])
         self.replies = []
         self.paused = self.dead = False
 
@@ -116,7 +116,7 @@ class Loopback:
         if not (self.paused or self.dead):
             for _ in range(self.rng.randrange(5)):
                 self.speculator.work()
-            worker.handle(self.speculator, _Far(self), _carried(message, ToSpeculator))
+            worker.handle(self.speculator, _Far(self), _carried(message, ToSpeculator), lambda: True)
 
     def receive(self, timeout_s):
         if self.dead:

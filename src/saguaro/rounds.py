@@ -4,7 +4,7 @@ from typing import Protocol
 
 import msgspec
 
-from saguaro.speculation.messages import DraftStep
+from saguaro.speculation.messages import Accuracy, DraftStep
 
 
 class SequenceRound(msgspec.Struct):
@@ -13,7 +13,7 @@ class SequenceRound(msgspec.Struct):
     accepted: int
     hit: bool | None
     from_backup: bool
-    depth: int = 0  # of the proposal; a log of version 1 has only chains, and does not say
+    depth: int = 0  # of the proposal
 
 
 class Round(msgspec.Struct):
@@ -28,12 +28,14 @@ class Round(msgspec.Struct):
     sequences: list[SequenceRound]  # those that were decoding
     draft_steps: list[DraftStep]  # since the last round's proposals
     preempted: int = 0
-    tested: int = 0  # first choices of the draft that were judged, and those that were right
-    right: int = 0
+    accuracy: Accuracy = Accuracy()
     budget: int = 0  # of the speculation cache, for this round's proposals
     had_spare_cores: bool = False  # the target ran on the draft's cores too
-    right_when_late: int = 0  # of the choices that a head made twice; see Report
-    right_when_redone: int = 0
+
+    @property
+    def only_decoded(self) -> bool:
+        """It read no prompt, and the target had only its own cores. The times of other rounds would mislead."""
+        return bool(self.sequences) and not self.prefill_rows and not self.had_spare_cores
 
     @property
     def verify_s(self) -> float:

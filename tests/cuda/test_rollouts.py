@@ -12,11 +12,12 @@ from saguaro.launch.drafting import ahead_of, num_candidates_of
 from saguaro.ops.transfers import Marker
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import ResolvedSamplingParams
-from saguaro.speculation.messages import DraftParams, DraftRequest, Open
-from saguaro.theory.trees import TreeConfig
+from saguaro.speculation.config import DraftParams, TreeConfig
+from saguaro.speculation.messages import DraftRequest, Open
 from tests import tiny
 from tests.cuda.marks import slow_if_interpreted
 from tests.families.cases import model_of
+from tests.speculation.by_hand import propose
 
 SAMPLING = {"top_k": 9, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "logit_bias": {3: 1.0}}
 RULES = [
@@ -53,11 +54,11 @@ def ahead(folder, backend, shape, budget=2, sampling_params=RULES):
     runner.pool.scratch_tokens = 128
     speculator = ahead_of(RolloutDrafter(runner, tiny.VOCAB, 64, num_candidates_of(settings)), settings, tiny.VOCAB, 64)
     for number, own in enumerate(sampling_params):
-        speculator.open(Open(number, [1, 2 + number], [], own, shape))
+        speculator.proposer.open(Open(number, [1, 2 + number], [], own, shape))
     return speculator
 
 
-def assert_guesses_are_the_cpus(trees, folder):
+def assert_candidates_are_the_cpus(trees, folder):
     """Every guess is made again from its node's whole text, with nothing cached."""
     checked = 0
     for node in np.flatnonzero(trees.nodes.candidate_row >= 0):
@@ -68,14 +69,14 @@ def assert_guesses_are_the_cpus(trees, folder):
             table.reserve(len(text))
             logits = runner.forward([table.span(text, 1)])
             metadata = trees.sampling_metadata(np.array([node]))
-            expected = SharedNoise().guess(runner.backend, logits, metadata, trees.num_candidates, None)
+            expected = SharedNoise().draft(runner.backend, logits, metadata, trees.num_candidates, None)
             assert trees.candidates.tokens[row, 0] == expected.tokens[0, 0]
             np.testing.assert_allclose(trees.candidates.scores[row], expected.scores[0], atol=5e-3)
             checked += 1
     return checked
 
 
-def asks_after(trees, hits):
+def requests_after(trees, hits):
     """The likeliest cached outcome of each sequence, or else a token that nobody guessed."""
     requests, nodes = [], trees.nodes
     for seq_index, is_hit in enumerate(hits):
@@ -91,16 +92,16 @@ def test_a_rollout_guesses_what_single_steps_would(backend, small, case, tmp_pat
     folder = tiny.save(model_of(case), tmp_path) if case else small
     sampling_params = RULES[: 1 if case else 2]
     speculator = ahead(folder, backend, TreeConfig.tree(3, 2), budget=1, sampling_params=sampling_params)
-    trees = speculator._proposer.trees
+    trees = speculator.proposer.trees
     for hits in [(False, False), (True, False)]:
-        proposals = speculator.propose(asks_after(trees, hits[: len(sampling_params)]), DraftParams())
+        proposals = propose(speculator, requests_after(trees, hits[: len(sampling_params)]), DraftParams())
         assert [len(proposal.tokens) for proposal in proposals] == [3] * len(sampling_params)
         while speculator.work():
             pass
-        assert assert_guesses_are_the_cpus(trees, folder) >= 7 * len(sampling_params)
+        assert assert_candidates_are_the_cpus(trees, folder) >= 7 * len(sampling_params)
     for number in range(len(sampling_params)):
-        speculator.close(number)
-    assert speculator.poll().held_pages == 0
+        speculator.proposer.close(number)
+    assert speculator.proposer.primary.held_pages() == 0
 
 
 @pytest.mark.parametrize("tree_nodes", [None, slow_if_interpreted(4)])
@@ -128,11 +129,11 @@ def test_in_turns_the_host_waits_once_on_each_side(backend, small, device, tree_
 def test_ahead_the_host_waits_once_however_slow_the_device(backend, small, monkeypatch, shape):
     monkeypatch.setattr(Marker, "is_passed", lambda marker: False)
     speculator = ahead(small, backend, shape, budget=1)
-    trees = speculator._proposer.trees
+    trees = speculator.proposer.trees
     for hits in [(False, False), (True, True), (True, False)]:
-        requests = asks_after(trees, hits)
+        requests = requests_after(trees, hits)
         with Waits() as waits:
-            proposals = speculator.propose(requests, DraftParams(acceptance=0.99))
+            proposals = propose(speculator, requests, DraftParams(acceptance=0.99))
             for _ in range(5):
                 speculator.work()
         assert waits.sides == ["draft"]

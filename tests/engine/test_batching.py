@@ -8,7 +8,7 @@ import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.launch.drafting import PLANNERS
-from saguaro.speculation.proposer import CHUNK
+from saguaro.speculation.drafter import PREFILL_CHUNK
 from tests import tiny
 from tests.rig import Rig, solo
 
@@ -76,7 +76,7 @@ def test_a_long_prompt_starves_nobody_and_then_speculates_itself():
     assert short.result().stats.rounds == 100
     assert max(rig.draft.passes) < 50
     # It decodes plainly for at most as many rounds as its prompt has chunks.
-    assert long.result().stats.rounds <= 1500 // (CHUNK - 1) + 300 // 4
+    assert long.result().stats.rounds <= 1500 // (PREFILL_CHUNK - 1) + 300 // 4
     assert [one.accepted for round in rig.rounds[-6:-1] for one in round.sequences][-5:] == [3] * 5
 
 

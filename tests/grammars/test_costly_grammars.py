@@ -71,8 +71,8 @@ def test_nested_repeats_are_refused_and_nothing_is_kept(plain, matchers):
     assert [made() for made in matchers] == [None]
 
 
-def test_only_so_many_verdicts_are_kept(matchers, monkeypatch):
-    monkeypatch.setattr(grammar, "MAX_VERDICTS", 2)
+def test_only_so_many_checks_are_kept(matchers, monkeypatch):
+    monkeypatch.setattr(grammar, "MAX_CHECKS", 2)
     grammars = Grammars(TOKENIZER.as_json)
     for letter in "abbca":
         grammars.guides(f'start: "{letter}"')

@@ -15,8 +15,8 @@ from saguaro.grammars import sandbox
 from saguaro.grammars.schemas import as_lark, enforceable
 from saguaro.grammars.thread import GrammarThread
 from saguaro.sampling.state import ResolvedSamplingParams
+from saguaro.speculation.config import TreeConfig
 from saguaro.speculation.messages import Open
-from saguaro.theory.trees import TreeConfig
 from saguaro.transport.protocol import SpeculatorEnd
 from tests import tiny
 from tests.fuzzing import fuzz, fuzzer

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.speculation import network
+from saguaro.transport import network
 from tests import tiny
 from tests.heads.oracles import KINDS
 from tests.processes import wait_for

@@ -14,7 +14,7 @@ from saguaro import SamplingParams
 from saguaro.config import Settings
 from saguaro.drafters.heads.assistant import AssistantDrafter
 from saguaro.drafters.heads.block import BlockDrafter
-from saguaro.drafters.heads.stepping import HeadDrafter
+from saguaro.drafters.heads.stepping import SteppingDrafter
 from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import HybridConfig
 from saguaro.launch.models import aux_layers_of, draft_model, open_draft, open_target, target_model
@@ -79,8 +79,8 @@ def rig_of(oracle, spy=None, pages=200, backend="auto", device="cpu", **options)
         if isinstance(runner, AssistantRunner):
             made = AssistantDrafter(runner, coupling)
         else:
-            made = (BlockDrafter if isinstance(runner, BlockRunner) else HeadDrafter)(runner, coupling, vocab, rows)
-        candidates_after = made.guess
+            made = (BlockDrafter if isinstance(runner, BlockRunner) else SteppingDrafter)(runner, coupling, vocab, rows)
+        candidates_after = made.candidates_after
 
         def noting_the_trees(trees, nodes, proposing):
             coupling.trees = trees
@@ -176,7 +176,7 @@ def test_after_pre_emption_and_a_prompt_in_chunks(oracle_of, kind):
 def test_drafting_ahead_uses_late_states_and_then_the_targets(oracle_of, kind):
     rig, seen = spied(oracle_of(kind), [PROMPTS], in_turns=False, budget=12)
     assert sum(bool(one.hit) for round in rig.rounds for one in round.sequences) > 5
-    assert sum(round.right_when_redone for round in rig.rounds) > 0
+    assert sum(round.accuracy.right_when_redone for round in rig.rounds) > 0
     cached = errors(oracle_of(kind), [one for one in seen if one.late])
     assert cached.min(1).max() < TOLERANCE
     assert (cached[:, 1] < TOLERANCE).any()

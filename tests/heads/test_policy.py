@@ -9,7 +9,8 @@ from saguaro.policy.forecast import Costs
 from saguaro.policy.policy import Policy
 from saguaro.policy.search import AUTOMATIC, search_space_of
 from saguaro.rounds import Round, SequenceRound
-from saguaro.speculation.messages import DraftParams
+from saguaro.speculation.config import DraftParams
+from saguaro.speculation.messages import Accuracy
 from saguaro.theory.curves import Curve
 from tests.heads.test_logits import PROMPTS, spied
 
@@ -22,8 +23,8 @@ def budgets(late_share, draft_s, search_space=FREE, rounds=200):
     for _ in range(rounds):
         policy.decide([SimpleNamespace(tree_config=AUTOMATIC)], search_space)
         found.append(policy.draft_params().budget)
-        late = {"right_when_late": round(10 * late_share), "right_when_redone": 10} if found[-1] else {}
-        policy.observe(Round(0, 0, 0, 0.02, 0.02, 0, [SequenceRound(0, 4, 2, None, False)], [], **late))
+        accuracy = Accuracy(right_when_late=round(10 * late_share), right_when_redone=10) if found[-1] else Accuracy()
+        policy.observe(Round(0, 0, 0, 0.02, 0.02, 0, [SequenceRound(0, 4, 2, None, False)], [], accuracy=accuracy))
     return found
 
 

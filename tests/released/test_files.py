@@ -10,8 +10,8 @@ import pytest
 from saguaro import SaguaroError
 from saguaro.cli.batch.weights import weights_name
 from saguaro.config import Settings
-from saguaro.speculation import protocol
 from saguaro.storage import cache_path
+from saguaro.transport import protocol
 from saguaro.tuning import probe
 from saguaro.tuning.stored import remembered
 

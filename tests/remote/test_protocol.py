@@ -18,25 +18,12 @@ from saguaro.models.sources import open_model
 from saguaro.policy.policy import Policy
 from saguaro.sampling.rejection import Rejection
 from saguaro.sampling.state import ResolvedSamplingParams
-from saguaro.speculation import protocol, worker
-from saguaro.speculation.messages import (
-    Close,
-    Closed,
-    DraftParams,
-    DraftRequest,
-    DraftStep,
-    Failed,
-    FromSpeculator,
-    Open,
-    Propose,
-    Proposed,
-    Ready,
-    States,
-    ToSpeculator,
-)
+from saguaro.speculation.config import DraftParams, TreeConfig
+from saguaro.speculation.messages import DraftRequest, DraftStep, Open, States
 from saguaro.text.vocabulary import Vocabulary
-from saguaro.theory.trees import TreeConfig
+from saguaro.transport import protocol, worker
 from saguaro.transport.channel import ChannelClosed, decode
+from saguaro.transport.messages import Close, Closed, Failed, FromSpeculator, Propose, Proposed, Ready, ToSpeculator
 from tests import tiny
 from tests.fuzzing import fuzz, fuzzer, with_bytes_changed
 from tests.heads.oracles import HEADS
@@ -120,7 +107,7 @@ class CheckedLink:
         self.near.send(message)
         try:
             while self.is_serving and (message := self.far.receive(0)):
-                worker.handle(self.speculator, self.far, message)
+                worker.handle(self.speculator, self.far, message, lambda: True)
                 for _ in range(self.rng.randrange(5)):
                     self.speculator.work()
         except (ChannelClosed, SaguaroError) as error:
@@ -269,7 +256,7 @@ def test_a_greeting_of_another_version():
 
 @pytest.mark.parametrize("token", [-1, 2**63])
 def test_a_greeting_with_an_impossible_token(token):
-    hello = protocol.Hello(protocol.VERSION, "e", Vocabulary({token: "a"}, frozenset()), VOCAB, "gumbel", 1.0)
+    hello = protocol.Hello(protocol.VERSION, "e", Vocabulary({token: "a"}, frozenset()), VOCAB, "gumbel", 1.0, 8, 2)
     with pytest.raises(SpeculatorError, match="an impossible token in the vocabulary"):
         protocol.read_hello(msgspec.msgpack.encode(hello))
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.speculation import network, protocol
+from saguaro.transport import network, protocol
 from saguaro.transport.channel import ChannelClosed
 from tests import tiny
 from tests.processes import SAGUARO, announced, running, two_hosts, wait_for

@@ -7,12 +7,13 @@ import sys
 import pytest
 
 from saguaro.policy.forecast import Costs, Rates, SpeculationConfig, round_kinds, tokens_per_second
-from saguaro.policy.search import AUTOMATIC, SearchSpace, best_config
+from saguaro.policy.search import AUTOMATIC, best_config
+from saguaro.speculation.config import SearchSpace, TreeConfig
 from saguaro.theory.curves import Curve
 from saguaro.theory.fallback import critical_batch_size
 from saguaro.theory.fan_out import geometric_fan_out, geometric_shares, length_probabilities
 from saguaro.theory.speedup import long_run_hit_rate, sd_speedup, ssd_speedup, tokens_per_round
-from saguaro.theory.trees import TreeConfig, tree_tokens
+from saguaro.theory.trees import tree_tokens
 from tests.theory.simulation import RoundKind, Simulation
 
 GPU = Costs(Curve({1: 1.0}), Curve({1: 0.15}))
@@ -105,6 +106,18 @@ def test_the_critical_batch_size_agrees_with_the_simulation(step, backup_hits):
     hits = long_run_hit_rate(0.85, backup_hits)
     critical = critical_batch_size(0.85, 5 * step, tokens(hit), hits * tokens(hit) + (1 - hits) * tokens(miss))
     assert abs(crossing - math.ceil(critical)) <= 1
+
+
+@pytest.mark.parametrize("step", [0.03, 0.05])
+def test_the_policy_changes_the_backup_at_the_critical_batch_size(step):
+    costs, fast = Costs(Curve({1: 1}), Curve({1: step})), chain(1, 5, 18, "ngram")
+    hit, miss = round_kinds(fast, RATES)
+    hits = long_run_hit_rate(hit.hit_rate, miss.hit_rate)
+    critical = critical_batch_size(hit.hit_rate, 5 * step, hit.tokens, hits * hit.tokens + (1 - hits) * miss.tokens)
+    allowed = SearchSpace("ssd", budget=18)
+    backups = [best_config(allowed, TreeConfig.chain(5), batch, costs, RATES).backup for batch in range(1, 9)]
+    assert backups == ["draft" if batch < critical else "ngram" for batch in range(1, 9)]
+    assert set(backups) == {"draft", "ngram"}
 
 
 def test_a_quick_draft_is_always_the_better_backup():

@@ -14,16 +14,16 @@ from saguaro.kv.pages import PagePool
 from saguaro.machine.hardware import Hardware
 from saguaro.policy.forecast import Costs
 from saguaro.policy.policy import Policy
-from saguaro.policy.search import AUTOMATIC, SearchSpace
+from saguaro.policy.search import AUTOMATIC
 from saguaro.rounds import Round, SequenceRound
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import ResolvedSamplingParams
+from saguaro.speculation.config import DraftParams, SearchSpace, TreeConfig
 from saguaro.speculation.inline import InlineSpeculator
-from saguaro.speculation.messages import DraftParams, DraftRequest, DraftStep, Open
+from saguaro.speculation.messages import Accuracy, DraftRequest, DraftStep, Open
 from saguaro.speculation.proposer import Proposer
 from saguaro.theory.curves import Curve
-from saguaro.theory.trees import TreeConfig
 from tests import tiny
 from tests.rig import Rig, TableRunner, logits_after
 
@@ -38,7 +38,7 @@ class Scripted(Drafter):
         self.gaps, self.q = gaps, q
 
     def guess(self, branches):
-        return [Guess(1, [1, 2], [self.gaps[len(branch.candidates)], 0], self.q) for branch in branches]
+        return [Guess(1, [1, 2], [self.gaps[len(branch.guesses)], 0], self.q) for branch in branches]
 
 
 def proposal(drafter, tree_config, prices, step_price=0.0):
@@ -150,7 +150,9 @@ def run_ahead(policy, rounds, verify_s, step_s, batch=1, stall_s=0.0):
         steps = [DraftStep("plan", batch, -9, step_s(batch) - 9), *[DraftStep("ahead", rows, -9, step_s(rows) - 9)] * 3]
         steps += [DraftStep("draft", 1, -9, stall_s - 9)] * (stall_s > 0)
         each = [SequenceRound(s.number, 3, 2, (index + s.number) % 9 > 0, False) for s in running]
-        policy.observe(Round(0, 0, 0, verify_s, verify_s, 0, each, steps, tested=4, right=3, budget=params.budget))
+        policy.observe(
+            Round(0, 0, 0, verify_s, verify_s, 0, each, steps, accuracy=Accuracy(4, 3), budget=params.budget)
+        )
     return history
 
 

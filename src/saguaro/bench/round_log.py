@@ -13,12 +13,12 @@ from saguaro.policy.estimates import Estimates
 from saguaro.policy.forecast import Costs, Rates, SpeculationConfig
 from saguaro.request import MAX_LOOKAHEAD
 from saguaro.rounds import Round
+from saguaro.speculation.config import TreeConfig
+from saguaro.speculation.messages import Accuracy
 from saguaro.text.prompt_file import read_text
-from saguaro.theory.trees import TreeConfig
 from saguaro.writing import Journal
 
-# Version 2 added fields. Their defaults are what version 1 meant, or all that can be said of it.
-VERSION = 2
+VERSION = 3
 _OPENING = re.compile(rb'\{"version":\d+,"engine":\{"name":')
 
 
@@ -44,8 +44,20 @@ class _Line(msgspec.Struct):
     round: Round
 
 
-class _Versioned(msgspec.Struct):
+class _StoredLine(msgspec.Struct):
+    """A line of any version."""
+
     version: int
+    engine: object = None
+    round: dict[str, object] = {}
+
+
+def _upgraded(line: _StoredLine) -> _StoredLine:
+    """Version 3 gathered the counts of right choices. The fields that version 2 added have defaults that suit 1."""
+    if line.version < 3:
+        counts = line.round.keys() & set(Accuracy.__struct_fields__)
+        line.round["accuracy"] = {name: line.round.pop(name) for name in counts}
+    return line
 
 
 def open_round_log(path: Path) -> Journal:
@@ -68,7 +80,7 @@ class Recording:
     rounds: list[Round] = field(default_factory=list)
 
     def observe(self, round: Round) -> None:
-        if round.sequences and not round.prefill_rows and not round.had_spare_cores:
+        if round.only_decoded:
             self.rounds.append(round)
 
     def at_batch(self, batch: int) -> "Recording":
@@ -83,8 +95,12 @@ class Recording:
         return any(one.drafted for round in self.rounds for one in round.sequences)
 
     @property
+    def accuracy(self) -> Accuracy:
+        return sum((round.accuracy for round in self.rounds), Accuracy())
+
+    @property
     def has_late_choices(self) -> bool:
-        return any(round.right_when_redone for round in self.rounds)
+        return self.accuracy.right_when_redone > 0
 
     @property
     def hits(self) -> list[bool]:
@@ -102,10 +118,10 @@ class Recording:
     def rates(self, source: Source) -> Rates:
         """The rates that these rounds show. The hit rate is 0 if nothing was drafted ahead."""
         # A chain's acceptance follows from its accepted tokens. That of a tree does not, nor that of a head, which
-        # drafts partly on late states. For those the engine counts the right guesses itself.
+        # drafts partly on late states. For those the engine counts the right choices itself.
+        accuracy = self.accuracy
         if source.tree_nodes or self.has_late_choices:
-            right = sum(round.right for round in self.rounds)
-            tested = sum(round.tested for round in self.rounds)
+            right, tested = accuracy.right, accuracy.tested
         else:
             primary = [one for round in self.rounds for one in round.sequences if not one.from_backup]
             right = sum(one.accepted for one in primary)
@@ -114,9 +130,7 @@ class Recording:
         rates = Rates(right / max(1, tested), hit_rate, source.tree_config.nodes, max(1, source.budget))
         if not self.has_late_choices:
             return rates
-        late = sum(round.right_when_late for round in self.rounds)
-        redone = sum(round.right_when_redone for round in self.rounds)
-        return replace(rates, late_share=min(1.0, late / redone))
+        return replace(rates, late_share=min(1.0, accuracy.right_when_late / accuracy.right_when_redone))
 
     def config(self, source: Source) -> SpeculationConfig:
         """What the engine did in these rounds, which are of one batch size."""
@@ -140,9 +154,12 @@ def read_round_log(path: Path) -> dict[Source, Recording]:
         if not text.strip():
             continue
         try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) not in (1, VERSION):
-                raise OptionError(f"{path} is a round log of version {version}; this release reads 1 and {VERSION}")
-            line = msgspec.json.decode(text, type=_Line)
+            stored = msgspec.json.decode(text, type=_StoredLine)
+            if not 1 <= stored.version <= VERSION:
+                raise OptionError(
+                    f"{path} is a round log of version {stored.version}; this release reads up to {VERSION}"
+                )
+            line = msgspec.convert(_upgraded(stored), _Line, from_attributes=True)
         except msgspec.DecodeError as error:
             raise OptionError(f"{path}, line {number}: not a round from bench --round-log: {error}") from None
         if not _is_possible(line.engine, line.round):
@@ -153,13 +170,13 @@ def read_round_log(path: Path) -> dict[Source, Recording]:
 
 def _is_possible(source: Source, round: Round) -> bool:
     counts = [source.lookahead, source.budget, source.tree_nodes, round.prefill_rows, round.budget]
-    counts += [round.right, round.tested - round.right, round.right_when_late, round.right_when_redone]
     counts += [step.rows - 1 for step in round.draft_steps]
     counts += [count for one in round.sequences for count in (one.accepted, one.drafted - one.accepted)]
     return (
         source.mode in ("ar", "sd", "ssd")
         and (source.mode == "ar" or source.lookahead > 0)
         and all(0 <= count < 1e9 for count in counts)
+        and round.accuracy.is_possible
         and round.start_s <= round.asked_s <= round.proposed_s < round.verified_s <= round.end_s
         and all(step.seconds >= 0 for step in round.draft_steps)
     )

@@ -9,7 +9,8 @@ from saguaro.errors import OptionError
 from saguaro.json_types import JsonObject
 from saguaro.policy.cards import CARDS, Card, pass_times
 from saguaro.policy.forecast import USUAL_LATE_SHARE, Costs, Rates, SpeculationConfig, tokens_per_second
-from saguaro.policy.search import AUTOMATIC, SearchSpace, best_config
+from saguaro.policy.search import AUTOMATIC, best_config
+from saguaro.speculation.config import SearchSpace
 from saguaro.theory.curves import Curve
 
 # The engine's own time, which a model's time leaves out, as the paced benchmark shows it on one Zen 4 core.

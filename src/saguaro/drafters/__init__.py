@@ -1,1 +1,1 @@
-"""Ways to guess tokens."""
+"""Ways to draft tokens. Each implements `NodeDrafter` of speculation/drafter.py."""

@@ -4,7 +4,7 @@ from saguaro.arrays import Ints
 from saguaro.ops.noise import derive
 from saguaro.sampling.coupling import Candidates
 from saguaro.sampling.state import Stream
-from saguaro.speculation.drafter import NodeDrafter, single_candidates
+from saguaro.speculation.drafter import NodeDrafter
 from saguaro.speculation.trees import DraftTrees
 
 
@@ -20,7 +20,7 @@ class RandomDrafter(NodeDrafter):
         for row, level in enumerate(trees.nodes.level[nodes].tolist()):
             proposal_start = metadata.position(row) - level
             tokens.append(derive(metadata.key(row, Stream.DRAFT), proposal_start) % self._vocab)
-        return single_candidates(trees, tokens)
+        return Candidates.single(tokens, trees.num_candidates)
 
 
 class SilentDrafter(NodeDrafter):

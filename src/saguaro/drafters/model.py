@@ -1,6 +1,6 @@
 """Drafts with a small model.
 
-The KV of a sequence's verified tokens lies in its page table. Each node of the forest that has run has a *slot* of its
+The KV of a sequence's verified tokens lies in its page table. Each drafted node that has run has a *slot* of its
 own, which is a position in the *scratch* table that all sequences share. A node's row attends to its sequence's table
 and to its ancestors' slots, so all branches run in one pass and no prefix is copied. When nodes are accepted, `adopt`
 moves their KV into the page table. A slot is free as soon as no node names it.
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from saguaro.arrays import Ints
-from saguaro.drafters.paged import AnyRunner, PagedDrafter, Read, draw_candidates, merge_candidates, table_of
+from saguaro.drafters.paged import AnyRunner, PagedDrafter, Read, draw_candidates, merge_candidates
 from saguaro.kv.batch import Batch, BranchRows
 from saguaro.ops.backend import Logits
 from saguaro.sampling.coupling import Candidates
@@ -28,7 +28,7 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         """Commits as much of each accepted path as has run. The proposal keeps its slots, so a hit repeats no work."""
         paths = []
         for seq_index, slots in adoptions:
-            table = table_of(trees.sequences[seq_index])
+            table = self._tables[trees.sequences[seq_index]]
             ran = slots[: slots.index(-1)] if -1 in slots else slots
             if table.reserve(table.length + len(ran)):
                 paths.append((table, [self._scratch.slot(slot) for slot in ran]))
@@ -44,7 +44,7 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         batch, reads, running = self._prepare_pass(trees, nodes)
         parts = list(self._run(trees, batch, running, proposing))
         self._commit_reads(reads)
-        # The nodes that found no room get no guess.
+        # The nodes that found no room get no candidates.
         has_run = np.ones(len(nodes), np.bool_) if len(running) == len(nodes) else np.isin(nodes, running)
         return merge_candidates(parts, has_run, trees.num_candidates)
 
@@ -54,7 +54,7 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         Returns the batch, the verified tokens that run in it before the nodes, and the nodes that found room.
         """
         reads, fits = self._prepare_reads(trees, nodes)
-        lengths = np.array([sequence.abridged_length for sequence in trees.sequences])
+        lengths = np.array([self._length(sequence) for sequence in trees.sequences])
         fits &= lengths[trees.nodes.seq_index[nodes]] + trees.nodes.depth[nodes] < self._runner.max_positions
         batch = self._batch_of(reads)
         rows, is_wanted = self._assign_slots(trees, nodes[fits])
@@ -62,12 +62,9 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
             batch = self._with_nodes(batch, trees, rows, is_wanted.nonzero()[0])
         return batch, reads, rows[is_wanted]
 
-    def _text(self, sequence: DraftSequence) -> list[int]:
-        return sequence.abridged
-
     def _readable(self, sequence: DraftSequence) -> int:
         """The last verified token is the root of the tree, and runs as a node."""
-        return sequence.abridged_length - 1
+        return self._length(sequence) - 1
 
     def _run(self, trees: DraftTrees, batch: Batch, nodes: Ints, proposing: bool) -> Iterator[Candidates]:
         done = 0
@@ -127,12 +124,12 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         return batch.with_branches(self._branch_rows(trees, rows, slots, outputs))
 
     def _branch_rows(self, trees: DraftTrees, rows: Ints, slots: Ints, outputs: Ints) -> BranchRows:
-        """`slots` has each row's place in the scratch table, then its parent's, and so on."""
+        """`slots` has each row's position in the scratch table, then its parent's, and so on."""
         size = self._runner.pool.page_size
         pool_slots = (np.array(self._scratch.pages)[:, None] * size + np.arange(size)).ravel()  # by scratch position
-        tables = [table_of(sequence) for sequence in trees.sequences]
+        tables = [self._tables[sequence] for sequence in trees.sequences]
         seq_indices = trees.nodes.seq_index[rows]
-        root_positions = np.array([sequence.abridged_length - 1 for sequence in trees.sequences])
+        root_positions = np.array([self._length(sequence) - 1 for sequence in trees.sequences])
         return BranchRows(
             tables=[table.pages for table in tables],
             states=np.array([table.state for table in tables]),

@@ -1,10 +1,11 @@
-"""The base of the drafters that run a model: a page table of each sequence's verified text, and the draw of a guess.
+"""The base of the drafters that run a model: a page table of each sequence's verified text, and the draw of candidates.
 
 To *read* verified tokens is to run them through the draft, so that their KV is in the table. Those that are still
 unread are the sequence's *backlog*. `catch_up` reads a long backlog, such as a prompt, in passes of its own. A short
 one runs in the same pass as the next draft step.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Generic, TypeVar
@@ -26,7 +27,7 @@ Read = tuple[DraftSequence, Span]
 
 
 class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
-    has_rivals = True
+    max_children = sys.maxsize
 
     def __init__(self, runner: AnyRunner, coupling: Coupling, vocab: int, max_rows: int) -> None:
         self._runner = runner
@@ -35,19 +36,23 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         self._max_rows = max_rows  # in a pass
         # Whatever is not verified lies at positions of this table.
         self._scratch = PageTable(runner.pool)
+        self._tables: dict[DraftSequence, PageTable] = {}
+        self._skipped: dict[DraftSequence, range] = {}  # the stretch of each prompt that its model does not read
 
     def open(self, sequence: DraftSequence) -> None:
-        sequence.table = self._runner.pool.table(sequence.salt)
-        sequence.table.share_prefix(self._prefix_key(sequence))
+        self._skipped[sequence] = self._stretch_to_skip(sequence.tokens)
+        self._tables[sequence] = self._runner.pool.table(sequence.salt)
+        self._tables[sequence].share_prefix(self._prefix_key(sequence))
 
     def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
-        table_of(sequence).release()
+        self._tables.pop(sequence).release()
+        del self._skipped[sequence]
 
     def held_pages(self) -> int:
         return self._runner.pool.pages - self._runner.pool.free_pages
 
     def backlog(self, sequence: DraftSequence) -> int:
-        return max(0, self._readable(sequence) - table_of(sequence).length)
+        return max(0, self._readable(sequence) - self._tables[sequence].length)
 
     def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
         if not self._reserve_readable(sequence):
@@ -58,9 +63,17 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
             self._commit_reads(reads)
         return True
 
-    @abstractmethod
+    def _stretch_to_skip(self, prompt: list[int]) -> range:
+        return range(0)
+
     def _text(self, sequence: DraftSequence) -> list[int]:
         """The verified tokens, as its model reads them."""
+        tokens, skipped = sequence.tokens, self._skipped[sequence]
+        return tokens[: skipped.start] + tokens[skipped.stop :] if skipped else tokens
+
+    def _length(self, sequence: DraftSequence) -> int:
+        """That of the verified tokens, without those that it skips."""
+        return len(sequence.tokens) - len(self._skipped[sequence])
 
     @abstractmethod
     def _readable(self, sequence: DraftSequence) -> int:
@@ -73,7 +86,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
     def _reserve_readable(self, sequence: DraftSequence) -> bool:
         """Grows the sequence's table to hold all that can be read. Says whether the pool and the context had room."""
         length = self._readable(sequence)
-        return length + 1 < self._runner.max_positions and table_of(sequence).reserve(length)
+        return length + 1 < self._runner.max_positions and self._tables[sequence].reserve(length)
 
     def _prepare_reads(self, trees: DraftTrees, nodes: Ints) -> tuple[list[Read], Flags]:
         """Returns the backlogs to run in one pass with these nodes, and which nodes' sequences have room.
@@ -95,7 +108,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         return reads, has_room
 
     def _read_of(self, sequence: DraftSequence, tokens: int) -> Read:
-        table = table_of(sequence)
+        table = self._tables[sequence]
         return sequence, table.span(self._text(sequence)[table.length : table.length + tokens], 0)
 
     def _batch_of(self, reads: list[Read]) -> Batch:
@@ -104,25 +117,20 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
     def _commit_reads(self, reads: list[Read]) -> None:
         if not reads:
             return
-        tables = [(table_of(sequence), range(span.start, span.settled)) for sequence, span in reads]
+        tables = [(self._tables[sequence], range(span.start, span.settled)) for sequence, span in reads]
         self._runner.commit((table, list(map(table.slot, positions))) for table, positions in tables)
         for sequence, _ in reads:
             self._publish(sequence)
 
     def _publish(self, sequence: DraftSequence) -> None:
         """Offers the sequence's full pages to the prefix cache. Call it when the table has grown."""
-        table_of(sequence).publish(self._prefix_key(sequence))
-
-
-def table_of(sequence: DraftSequence) -> PageTable:
-    assert sequence.table is not None
-    return sequence.table
+        self._tables[sequence].publish(self._prefix_key(sequence))
 
 
 def draw_candidates(
     coupling: Coupling, backend: Backend, logits: Logits, trees: DraftTrees, nodes: Ints, proposing: bool
 ) -> Candidates:
-    """Draws the guess after each node, from its row of logits over the target's vocabulary."""
+    """Draws the candidates after each node, from its row of logits over the target's vocabulary."""
     settled = None
     if proposing:
         settled = Proposing(trees.nodes.level[nodes], [sequence.fan_outs for sequence in trees.sequences])
@@ -130,7 +138,7 @@ def draw_candidates(
 
 
 def merge_candidates(parts: Iterable[Candidates], has_candidates: Flags, num_candidates: int) -> Candidates:
-    """Puts the parts' guesses, in order, into the rows that `has_candidates` marks. The other rows get no guess."""
+    """Puts the parts' rows, in order, into those that `has_candidates` marks. The others stay empty."""
     parts = list(parts)
     found = parts[0] if len(parts) == 1 else stacked(Candidates.none(0, num_candidates), *parts)
     if has_candidates.all():

@@ -1,6 +1,7 @@
 """A draft model that copies wherever the text is plainly repeating itself, and so can skim a long prompt."""
 
 import itertools
+from functools import cached_property
 
 from saguaro.arrays import Ints
 from saguaro.drafters import ngram
@@ -9,7 +10,7 @@ from saguaro.drafters.translating import TranslatingDrafter
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Candidates
 from saguaro.speculation.drafter import NodeDrafter
-from saguaro.speculation.trees import DraftSequence, DraftTrees
+from saguaro.speculation.trees import DraftTrees
 
 # From this length on, a copied token is right about as often as a small model's.
 SURE_MATCH = 5
@@ -20,16 +21,19 @@ SKIP_STEP = 1024
 
 
 class Shortcuts(NodeDrafter):
-    """For drafting in turns. A copied token has no rivals, which planning ahead would need."""
+    """For drafting in turns. A copied token has no other candidates beside it, which planning ahead would need."""
 
-    def open(self, sequence: DraftSequence) -> None:
-        middle = max(0, len(sequence.tokens) - READ_FIRST - READ_LAST)
-        sequence.skipped = range(READ_FIRST, READ_FIRST + middle // SKIP_STEP * SKIP_STEP)
-        super().open(sequence)
+    @cached_property
+    def _ngrams(self) -> ngram.NgramDrafter:
+        return ngram.NgramDrafter()
+
+    def _stretch_to_skip(self, prompt: list[int]) -> range:
+        middle = max(0, len(prompt) - READ_FIRST - READ_LAST)
+        return range(READ_FIRST, READ_FIRST + middle // SKIP_STEP * SKIP_STEP)
 
     def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
-        # A step that one node needs costs the others little, and the model is the better guesser.
-        sure = list(itertools.takewhile(lambda match: match[1] >= SURE_MATCH, ngram.matches(trees, nodes)))
+        # A step that one node needs costs the others little, and the model drafts better.
+        sure = list(itertools.takewhile(lambda match: match[1] >= SURE_MATCH, self._ngrams.matches(trees, nodes)))
         if len(sure) == len(nodes):
             return ngram.as_candidates(trees, sure)
         return super().candidates_after(trees, nodes, proposing)

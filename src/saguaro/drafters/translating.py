@@ -1,9 +1,9 @@
 """Drafts with a small model that has another tokenizer than the target.
 
-The forest stays in the target's tokens. For each node the draft reads its own tokens for the same text, and its
+The draft trees stay in the target's tokens. For each node the draft reads its own tokens for the same text, and its
 logits are moved to the target's tokens before anything is drawn. The noise is therefore keyed by those.
 
-A node's text may tokenise differently from its parent's, so the draft's rows are not the forest's nodes. They form
+A node's text may tokenise differently from its parent's, so the draft's rows are not the trees' nodes. They form
 a tree of their own, below the *settled* text, whose tokens can no longer change.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Ints, stacked, taken
-from saguaro.drafters.paged import PagedDrafter, draw_candidates, merge_candidates, table_of
+from saguaro.drafters.paged import PagedDrafter, draw_candidates, merge_candidates
 from saguaro.kv.batch import Batch, BranchRows
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Candidates, Coupling
@@ -49,7 +49,8 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         self._texts: dict[DraftSequence, TranslatedText] = {}
 
     def open(self, sequence: DraftSequence) -> None:
-        tokens = sequence.abridged
+        skipped = self._stretch_to_skip(sequence.tokens)
+        tokens = sequence.tokens[: skipped.start] + sequence.tokens[skipped.stop :]
         cut, settled = self._translation.settle(tokens)
         opening = self._translation.opening
         if self._translation.encode(tokens[:1]) != opening:
@@ -83,7 +84,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
 
     def adopt(self, trees: DraftTrees, adoptions: Sequence[Adoption]) -> None:
         sequences = [trees.sequences[seq_index] for seq_index, _ in adoptions]
-        self._runner.commit([(table_of(sequence), self._advance(sequence)) for sequence in sequences])
+        self._runner.commit([(self._tables[sequence], self._advance(sequence)) for sequence in sequences])
         for sequence in sequences:
             self._publish(sequence)
         self._shrink_scratch()
@@ -96,7 +97,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
 
     def _advance(self, sequence: DraftSequence) -> list[int]:
         """Takes in the sequence's new tokens. Returns the slots of as much of the newly settled text as has run."""
-        before, table = self._texts[sequence], table_of(sequence)
+        before, table = self._texts[sequence], self._tables[sequence]
         gained = tuple(sequence.tokens[before.verified :])
         tokens = [*before.open_tokens, *gained]
         cut, newly_settled = self._translation.settle(tokens)
@@ -150,7 +151,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
             own_slots[: len(tail)] = [self._scratch.slot(texts[seq_index].slots[start]) for start in _starts(tail)][
                 ::-1
             ]
-        tables = [table_of(sequence) for sequence in trees.sequences]
+        tables = [self._tables[sequence] for sequence in trees.sequences]
         return BranchRows(
             tables=[table.pages for table in tables],
             states=np.array([table.state for table in tables]),

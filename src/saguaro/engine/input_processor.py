@@ -25,10 +25,10 @@ from saguaro.options import is_whole
 from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, RequestOutput, Stats
 from saguaro.sampling.state import ResolvedSamplingParams, Sampler
+from saguaro.speculation.config import TreeConfig
 from saguaro.text.stops import StopStrings
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Decode, Transcript
-from saguaro.theory.trees import TreeConfig
 
 Prompt = str | Iterable[int] | Chat
 

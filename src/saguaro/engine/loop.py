@@ -2,10 +2,10 @@
 
 In a round the speculator gives each sequence a *proposal*, a chain or a tree of drafted tokens. The target verifies all
 proposals in one pass. Each sequence then gains the path that was accepted, and a *bonus token* after it. Those tokens
-are the round's *outcome*, and go to the speculator with the *ask* for the next proposal.
+are the round's *outcome*, and go to the speculator with the request for the next proposal.
 
-The loop is the same in every mode, since plain decoding is a round with empty proposals. In SSD the asks travel through
-transport/remote.py and worker.py to speculation/ahead.py.
+The loop is the same in every mode, since plain decoding is a round with empty proposals. In SSD the requests go through
+transport/ to `run_round` in speculation/ahead.py.
 """
 
 import time
@@ -20,7 +20,8 @@ from saguaro.engine.state_feed import due_states
 from saguaro.engine.verifier import ScheduledSequence, Verifier, VerifyResult
 from saguaro.policy.policy import Policy
 from saguaro.rounds import Observer, Round, SequenceRound
-from saguaro.speculation.messages import DraftParams, DraftRequest
+from saguaro.speculation.config import DraftParams
+from saguaro.speculation.messages import DraftRequest
 from saguaro.speculation.proposal import Proposal
 from saguaro.speculation.speculator import Speculator
 
@@ -57,13 +58,13 @@ class Engine:
         """Runs one round, and returns the sequences that took part."""
         start_s = time.perf_counter()
 
-        # Schedule: who runs, and how much room each proposal has.
+        # Schedule: who runs, and how many tokens each proposal may have.
         schedule = self._schedule()
         if self.scheduler.running and schedule.is_empty:
             self._wait_for_any_mask()
             return []
 
-        # Ask: send the last outcomes, and get the proposals.
+        # Send the last outcomes, and get the proposals.
         self._sync_speculator()
         asked = [sequence for sequence in schedule.token_budgets if sequence in self._speculating]
         requests = [_draft_request(sequence, schedule.token_budgets[sequence]) for sequence in asked]
@@ -97,10 +98,7 @@ class Engine:
             sequences=decoded,
             draft_steps=report.steps,
             preempted=len(schedule.preempted),
-            tested=report.tested,
-            right=report.right,
-            right_when_late=report.right_when_late,
-            right_when_redone=report.right_when_redone,
+            accuracy=report.accuracy,
             budget=self.speculator.search_space.budget or params.budget,
             had_spare_cores=had_spare_cores,
         )
@@ -144,12 +142,12 @@ class Engine:
         kept_states = self.verifier.runner.kept_states
         if kept_states:  # the drafter is a head, which reads the target's hidden states
             self.speculator.give_states(due_states(kept_states, self.speculator.wanted_states(), batch, results))
-        # When rows or pages are short, the next round's rooms cannot be known before it is scheduled.
+        # When rows or pages are short, the next round's token budgets cannot be known before it is scheduled.
         if not schedule.is_crowded:
             self.speculator.announce(self._coming_requests(batch, results), params, len(batch))
 
     def _coming_requests(self, batch: list[ScheduledSequence], results: list[VerifyResult]) -> Iterator[DraftRequest]:
-        """The next round's asks, assuming that it is not crowded and that no stop string ends a sequence first."""
+        """The next round's requests, assuming that it is not crowded and that no stop string ends a sequence first."""
         for scheduled, result in zip(batch, results, strict=True):
             sequence, tokens = scheduled.sequence, result.tokens
             depth = sequence.depth_left(len(tokens))
@@ -231,7 +229,7 @@ def _slots_to_keep(scheduled: ScheduledSequence, result: VerifyResult, kept: int
     table = scheduled.sequence.table
     verified = range(table.length, scheduled.end)
     # The proposal's nodes ran in the slots after those. The last token that is kept runs in the next round.
-    accepted = [scheduled.end + place for place in result.path[: max(0, kept - 1)]]
+    accepted = [scheduled.end + node for node in result.path[: max(0, kept - 1)]]
     return [table.slot(index) for index in (*verified, *accepted)]
 
 

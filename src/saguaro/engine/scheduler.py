@@ -1,8 +1,8 @@
 """Decides who runs in each round, and finds their pages.
 
-Three things are scarce. A *running slot* is a place among the running sequences (`max_num_seqs`), a *page* holds some tokens'
-KV, and a *row* is one token of the target's pass. Each is shared fairly between *clients*, such as HTTP requests,
-however many sequences a client has. A sequence that is *pre-empted* gives up its running slot and its pages, and waits again.
+Three things are scarce: *running slots*, of which there are `max_num_seqs`; *pages*, which hold some tokens' KV; and
+*rows*, which are the tokens of the target's pass. Each is shared fairly between *clients*, such as HTTP requests,
+however many sequences a client has. A sequence that is *pre-empted* gives up its slot and its pages, and waits again.
 """
 
 import itertools
@@ -27,7 +27,7 @@ class Schedule:
     token_budgets: dict[Sequence, int] = field(default_factory=dict)  # decoding: how many nodes a proposal may have
     chunks: dict[Sequence, int] = field(default_factory=dict)  # prefilling: how many tokens to read
     preempted: list[Sequence] = field(default_factory=list)
-    is_crowded: bool = False  # some proposal has less room than it wanted, for lack of rows or pages
+    is_crowded: bool = False  # some proposal has a smaller token budget than it wanted, for lack of rows or pages
 
     @property
     def is_empty(self) -> bool:
@@ -89,7 +89,7 @@ class Scheduler:
         schedule.chunks = prompt_rows(unread, for_prompts, {sequence.client for sequence in wanted})
         shares = proposal_rows(wanted, spare - sum(schedule.chunks.values()))
         for sequence in wanted:
-            # A proposal only ever gets pages that are free, so nobody is pre-empted for a guess.
+            # A proposal only ever gets pages that are free, so nobody is pre-empted for a drafted token.
             schedule.token_budgets[sequence] = min(shares[sequence], sequence.table.reach - len(sequence.tokens))
             sequence.table.reserve(len(sequence.tokens) + schedule.token_budgets[sequence])
         schedule.is_crowded = schedule.token_budgets != wanted
@@ -98,7 +98,7 @@ class Scheduler:
         """Finds a page for every verified token. The oldest sequence is never pre-empted, so one always advances."""
         for sequence in list(self.running):
             while sequence not in schedule.preempted and not sequence.table.reserve(len(sequence.tokens)):
-                victim = _next_victim(self.running, kept_running_slots=1) or self.running[-1]
+                victim = _next_victim(self.running, kept_slots=1) or self.running[-1]
                 self._preempt(victim, schedule)
 
     def _preempt(self, sequence: Sequence, schedule: Schedule) -> None:
@@ -108,8 +108,8 @@ class Scheduler:
         schedule.preempted.append(sequence)
 
     def _fill_running_slots(self, schedule: Schedule) -> None:
-        """Admits waiting sequences. The client with the fewest running slots goes first, and equals take turns."""
-        # These are enough clients to fill every running slot, even if some have one already and some have to be passed over.
+        """Admits waiting sequences. The client with the fewest slots goes first, and equals take turns."""
+        # These are enough clients to fill every slot, even if some have one already and some have to be passed over.
         clients = list(itertools.islice(self.waiting.clients(), 2 * self.max_sequences + MAX_OVERTAKERS))
         passed: list[Sequence] = []  # those that were passed over for lack of pages, each shorter than the last
         running_slots = _running_slots(self.running)
@@ -191,11 +191,11 @@ def _running_slots(running: list[Sequence]) -> Counter[Client]:
     return Counter(sequence.client for sequence in running)
 
 
-def _next_victim(running: list[Sequence], kept_running_slots: int, for_pages: bool = True) -> Sequence | None:
-    """The newest sequence of the client with the most pages, or running slots, among those with more than `kept_running_slots`."""
+def _next_victim(running: list[Sequence], kept_slots: int, for_pages: bool = True) -> Sequence | None:
+    """The newest sequence of the client with the most pages, or slots, among those with more than `kept_slots`."""
     running_slots = _running_slots(running)
     held: Counter[Client] = Counter()
     for sequence in running:
         held[sequence.client] += len(sequence.table.pages) if for_pages else 1
-    spare = [sequence for sequence in reversed(running) if running_slots[sequence.client] > kept_running_slots]
+    spare = [sequence for sequence in reversed(running) if running_slots[sequence.client] > kept_slots]
     return max(spare, key=lambda sequence: held[sequence.client], default=None)

@@ -11,9 +11,9 @@ from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, Logprob, Stats
 from saguaro.sampling.logprobs import Scored
 from saguaro.sampling.state import Sampler
+from saguaro.speculation.config import TreeConfig
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
-from saguaro.theory.trees import TreeConfig
 
 _NO_TOKEN = "no token could be drawn: the logits are NaN, or every token is banned"
 _ALL_BANNED = "no token could be drawn: all that the grammar allows here is banned, as by min_tokens past its end"

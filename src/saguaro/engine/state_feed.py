@@ -19,13 +19,13 @@ def due_states(
         start = wanted.get(scheduled.sequence.number)
         if start is not None and start < scheduled.end + len(result.path):
             # The accepted nodes still lie where they ran, after the verified tokens.
-            accepted = [scheduled.end + place for place in result.path][max(0, start - scheduled.end) :]
+            accepted = [scheduled.end + index for index in result.path][max(0, start - scheduled.end) :]
             lacking.append((scheduled.sequence, start, [*range(start, scheduled.end), *accepted]))
     due = []
     rows_left = max(1, MAX_BYTES // kept.row_bytes)
     # A sequence that is decoding lacks only a few, and must not wait behind a prompt.
-    for sequence, start, places in sorted(lacking, key=lambda one: len(one[2])):
-        if slots := [sequence.table.slot(place) for place in places[:rows_left]]:
+    for sequence, start, indices in sorted(lacking, key=lambda one: len(one[2])):
+        if slots := [sequence.table.slot(index) for index in indices[:rows_left]]:
             pages = list(sequence.table.pages) if kept.aux_layers.reads_cache else []
             due.append(States(sequence.number, start, kept.read(slots).tobytes(), pages))
             rows_left -= len(slots)

@@ -47,13 +47,13 @@ class VerifyResult(NamedTuple):
     """One sequence's outcome, and the logprobs that it asked for."""
 
     tokens: list[int]  # those accepted, then the bonus token
-    path: list[int]  # the places in the proposal of those accepted
+    path: list[int]  # the indices in the proposal of those accepted
     scored: list[logprobs.Scored]  # for each of the tokens
     prompt_scored: list[logprobs.Scored]
 
 
 class _Judged(NamedTuple):
-    """A work whose verdict is being filled in. Its node 0 is the root, and node n + 1 the proposal's token n."""
+    """A sequence whose result is being filled in. Its node 0 is the root, and node n + 1 the proposal's token n."""
 
     scheduled: ScheduledSequence
     root: int  # the row of the logits that belongs to its node 0
@@ -84,7 +84,7 @@ class Verifier:
         for scheduled, span, root, end, result in zip(batch, spans, roots, ends, results, strict=True):
             params = scheduled.sequence.params
             if params.logprobs is not None:
-                own_rows = [root, *[root + 1 + place for place in result.path]][: len(result.tokens)]
+                own_rows = [root, *[root + 1 + index for index in result.path]][: len(result.tokens)]
                 result.scored.extend(logprobs.score(backend, raw, own_rows, result.tokens, params.logprobs))
             if params.prompt_logprobs is not None:
                 own_rows = list(range(end - span.outputs, root))
@@ -94,10 +94,10 @@ class Verifier:
         return results
 
     def _judge(self, batch: list[ScheduledSequence], roots: list[int], logits: Logits) -> list[VerifyResult]:
-        """`roots` has the row of each work's last verified token. Those of its nodes follow.
+        """`roots` has the row of each sequence's last verified token. Those of its nodes follow.
 
         Without a grammar, all rows are decided at once. With one, a row is decided only once its node has been
-        accepted, so that the grammar does no work for a mere guess.
+        accepted, so that the grammar does no work for a token that is rejected.
         """
         results = [VerifyResult([], [], [], []) for _ in batch]
         each = zip(batch, roots, results, strict=True)
@@ -109,7 +109,7 @@ class Verifier:
             by_node = list(itertools.islice(chosen, scheduled.outputs))  # the target's token after each node
             result.path.extend(scheduled.proposal.accepted_path(by_node))
             result.tokens.append(by_node[0])
-            result.tokens.extend([by_node[place + 1] for place in result.path])
+            result.tokens.extend([by_node[index + 1] for index in result.path])
 
         guided = [(one, one.scheduled.sequence.guide) for one in judged if one.scheduled.sequence.guide is not None]
         while guided:
@@ -136,9 +136,9 @@ class Verifier:
         # All the next masks are under way before any is waited for. Where one is late, the token just chosen
         # becomes the bonus token, although the proposal had it.
         going_on = []
-        for one, guide, place in accepted:
+        for one, guide, index in accepted:
             if guide.wait_for_mask():
-                one.result.path.append(place)
+                one.result.path.append(index)
                 going_on.append((one, guide))
         return going_on
 
@@ -147,7 +147,7 @@ class Verifier:
         if not judged:
             return []
         rows: list[int] = []
-        places: list[tuple[int, int, int]] = []  # each row's sequence, its depth, and its node in the next two
+        indices: list[tuple[int, int, int]] = []  # each row's sequence, its depth, and its node in the next two
         parents: list[int] = []  # of all the proposals' trees, end to end
         tokens: list[int] = []
         drafted: dict[int, Drafted] = {}  # by row: the token that a chain proposes next, for rejection sampling
@@ -161,8 +161,8 @@ class Verifier:
                 if not self.coupling.allows_trees and node < len(proposal.tokens):
                     drafted[len(rows)] = Drafted(proposal.tokens[node], proposal.q[node] if proposal.q else None)
                 rows.append(one.root + node)
-                places.append((seq_index, depths[node], first + node))
-        row_seq_indices, row_depths, row_nodes = np.array(places, np.int64).T.copy()
+                indices.append((seq_index, depths[node], first + node))
+        row_seq_indices, row_depths, row_nodes = np.array(indices, np.int64).T.copy()
         metadata = SamplingMetadata(
             samplers=[one.scheduled.sequence.sampler for one in judged],
             seq_indices=row_seq_indices,

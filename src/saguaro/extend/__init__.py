@@ -1,4 +1,4 @@
-"""The classes for writing a drafter, a backup or a planner. docs/algorithm.md shows how."""
+"""The classes for writing a drafter, a backup or a planner. docs/extending.md shows how."""
 
 from saguaro.extend.drafter import Branch, Drafter
 from saguaro.sampling.coupling import Guess

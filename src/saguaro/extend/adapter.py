@@ -1,4 +1,4 @@
-"""Runs a user's `Drafter` on the forest. It sees each branch as a chain, in an object that grows a guess at a time."""
+"""Runs a user's `Drafter` on the draft trees. It sees each branch as a chain, which grows a guess at a time."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from typing import SupportsIndex
 
 from saguaro.arrays import Ints
 from saguaro.errors import SpeculatorError
-from saguaro.extend.drafter import Branch, Context, Drafter, SamplerState
+from saguaro.extend.drafter import Branch, Context, Drafter
 from saguaro.sampling.coupling import Candidates, Guess, Sparse
 from saguaro.speculation.drafter import Adoption, NodeDrafter
 from saguaro.speculation.trees import DraftSequence, DraftTrees
@@ -21,7 +21,7 @@ class PluginDrafter(NodeDrafter):
         self._branches: dict[DraftSequence, dict[tuple[int, ...], Branch]] = {}
 
     def open(self, sequence: DraftSequence) -> None:
-        self._contexts[sequence] = Context(list(sequence.tokens), SamplerState.of(sequence.sampler))
+        self._contexts[sequence] = Context(list(sequence.tokens), len(sequence.tokens))
         self._branches[sequence] = {}
         self._plugin.open(self._contexts[sequence])
 
@@ -55,9 +55,7 @@ class PluginDrafter(NodeDrafter):
         answers = self._ask(branches)
         guesses = Candidates.none(len(nodes), trees.num_candidates)
         for row, (branch, guess) in enumerate(zip(branches, answers, strict=True)):
-            if guess is None:
-                branch.ended = True
-            else:
+            if guess is not None:
                 self._write(guess, guesses, row)
                 if proposing:
                     branch.append(guess)
@@ -75,7 +73,7 @@ class PluginDrafter(NodeDrafter):
                 for token in sent:
                     branch.append(Guess(token))
             self._branches[sequence].clear()
-            context.state = SamplerState.of(sequence.sampler)
+            context.verified = len(sequence.tokens)
             context.tokens[branch.fork :] = branch.tail
             self._plugin.adopt(branch)
 
@@ -102,8 +100,7 @@ class PluginDrafter(NodeDrafter):
             if proposed != on_path:
                 break
             shared += 1
-        state = context.state.along(path)[-1]
-        return Branch(context, context.verified + shared, path[shared:], state, sequence.fan_outs)
+        return Branch(context, context.verified + shared, path[shared:])
 
     def _write(self, guess: Guess, guesses: Candidates, row: int) -> None:
         """Copies a plug-in's guess into a row, as plain numbers whatever kind it used."""

@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _END = "<|end of grammar|>"
-# Only the verdict on a grammar is kept, under its digest: at most 2 kB each.
-MAX_VERDICTS = 1024
+# Only the result of checking a grammar is kept, under its digest: at most 2 kB each.
+MAX_CHECKS = 1024
 # A check follows the grammar for up to this many tokens, as long as it leaves no choice.
 _CHECKED_TOKENS = 4
 # Each sample has a parser of its own. This is for those of one request together.
 MAX_REQUEST_BYTES = 1 << 30
 
 
-class _Verdict(NamedTuple):
+class _Check(NamedTuple):
     problem: str | None
     peak_bytes: int  # of compiling it
 
@@ -42,24 +42,24 @@ class Grammars:
         self._read_tokenizer = functools.cache(lambda: _for_llguidance(tokenizer_json()))
         self._reading = threading.Lock()
         self._compiling_large = threading.Lock()
-        self._verdicts: OrderedDict[bytes, _Verdict] = OrderedDict()
+        self._checks: OrderedDict[bytes, _Check] = OrderedDict()
 
     def guides(self, lark: str, samples: int = 1) -> list[Guide]:
         """For the target, one for each sample. It refuses a grammar with which every sample would fail."""
         digest = hashlib.sha256(lark.encode(errors="surrogatepass")).digest()
-        verdict = self._verdicts.get(digest)
-        if verdict is None:
-            verdict = self._verdicts[digest] = self._check(lark)
-            if len(self._verdicts) > MAX_VERDICTS:
-                self._verdicts.popitem(last=False)
-        if verdict.problem is not None:
-            raise OptionError(f"the schema or grammar cannot be used: {verdict.problem}")
-        if samples * verdict.peak_bytes > MAX_REQUEST_BYTES:
+        check = self._checks.get(digest)
+        if check is None:
+            check = self._checks[digest] = self._check(lark)
+            if len(self._checks) > MAX_CHECKS:
+                self._checks.popitem(last=False)
+        if check.problem is not None:
+            raise OptionError(f"the schema or grammar cannot be used: {check.problem}")
+        if samples * check.peak_bytes > MAX_REQUEST_BYTES:
             raise OptionError(
-                f"the schema or grammar takes {verdict.peak_bytes >> 20} MiB for each sample, "
-                f"so n can be at most {MAX_REQUEST_BYTES // verdict.peak_bytes}"
+                f"the schema or grammar takes {check.peak_bytes >> 20} MiB for each sample, "
+                f"so n can be at most {MAX_REQUEST_BYTES // check.peak_bytes}"
             )
-        return [Guide(functools.partial(self._compile, lark, verdict.peak_bytes)) for _ in range(samples)]
+        return [Guide(functools.partial(self._compile, lark, check.peak_bytes)) for _ in range(samples)]
 
     def start(self, lark: str, thread: GrammarThread | None = None) -> Prefix:
         """For a draft. The grammar must have passed a sandbox. Its size is unknown here, so it counts as large."""
@@ -75,13 +75,13 @@ class Grammars:
         with self._compiling_large if peak_bytes >= LARGE_BYTES else contextlib.nullcontext():
             return Matcher(self._tokenizer(), lark)
 
-    def _check(self, lark: str) -> _Verdict:
+    def _check(self, lark: str) -> _Check:
         # The sandbox's child starts while the first grammar has the vocabulary indexed.
         sandbox.warm_up()
         self._tokenizer()
         peak_bytes = sandbox.run("compile", lark).peak_bytes
         problem = GrammarThread().submit(lambda: _first_failure(self._compile(lark, peak_bytes))).result()
-        return _Verdict(problem, peak_bytes)
+        return _Check(problem, peak_bytes)
 
 
 def _first_failure(matcher: Matcher) -> str | None:

@@ -90,7 +90,7 @@ class Walker:
             ahead.append(fork)
             fork = fork.parent
         back = len(path) - fork.length
-        # Start afresh if the matcher cannot go back to the fork, or has failed. A mere guess may have caused that.
+        # Start afresh if the matcher cannot go back to the fork, or has failed. A drafted token may have caused that.
         if matcher is None or (back and not matcher.take_back(back)) or matcher.failure is not None:
             matcher = self._matcher = self._new_matcher()
             ahead += reversed(path[: fork.length])

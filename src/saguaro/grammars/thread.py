@@ -22,7 +22,7 @@ _SLOW_NICENESS = 10
 # A thread that has had nothing to do for this long ends. The next task starts another.
 _IDLE_S = 0.1
 
-# Whatever has compiled in the sandbox's stack has room to spare in a thread's.
+# Whatever has compiled in the sandbox's stack has room to spare in this one.
 _STACK_BYTES = STACK_BYTES + (2 << 20)
 _setting_stack_size = threading.Lock()
 

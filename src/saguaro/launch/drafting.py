@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
 
 import msgspec
 
@@ -10,32 +9,33 @@ from saguaro.config import Settings
 from saguaro.drafters.blind import RandomDrafter, SilentDrafter
 from saguaro.drafters.heads.assistant import AssistantDrafter
 from saguaro.drafters.heads.block import BlockDrafter
-from saguaro.drafters.heads.stepping import HeadDrafter
+from saguaro.drafters.heads.stepping import SteppingDrafter
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.ngram import NgramDrafter
-from saguaro.drafters.rollout.tree_builder import RolloutTreeBuilder
+from saguaro.drafters.rollout.tree_builder import RolloutTreeBuilder, RollsOut
 from saguaro.drafters.shortcut import ShortcutDrafter, ShortcutTranslatingDrafter
 from saguaro.drafters.translating import TranslatingDrafter
 from saguaro.extend.adapter import PluginDrafter
 from saguaro.extend.drafter import Drafter
 from saguaro.grammars.compiler import Grammars
+from saguaro.grammars.drafts import DraftGrammars
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch import plugins
 from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, MAX_DRAFT_PASS_ROWS, Capacity
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
 from saguaro.machine.placement import Placement, is_gpu, uses_triton
 from saguaro.models.sources import open_model
-from saguaro.ops.backend import Backend
 from saguaro.ops.cpu import CpuBackend
 from saguaro.options import names_class
-from saguaro.policy.search import MAX_BUDGET, search_space_of, tree_config_of
+from saguaro.policy.search import search_space_of, tree_config_of
 from saguaro.runtime.heads import AssistantRunner, BlockRunner, SteppingRunner
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.rejection import Rejection
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.ahead import AheadSpeculator
-from saguaro.speculation.drafter import NodeDrafter
+from saguaro.speculation.config import MAX_BUDGET
+from saguaro.speculation.drafter import PREFILL_CHUNK, NodeDrafter
 from saguaro.speculation.inline import InlineSpeculator
 from saguaro.speculation.planners.chain import Planner
 from saguaro.speculation.planners.chain_adapter import ChainPlanner
@@ -43,16 +43,13 @@ from saguaro.speculation.planners.geometric import GeometricPlanner
 from saguaro.speculation.planners.planner import NodePlanner
 from saguaro.speculation.planners.probability import ProbabilityPlanner
 from saguaro.speculation.planners.uniform import UniformPlanner
-from saguaro.speculation.proposer import CHUNK, Proposer
+from saguaro.speculation.proposer import Proposer
 from saguaro.speculation.tree_builder import TreeBuilder
 from saguaro.speculation.trees import DraftTrees
 from saguaro.text.tokenizer import tokenizer_json
 from saguaro.text.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from saguaro.drafters.rollout.drafter import RolloutDrafter
-
-# Each guess ranks this many tokens, for trees and planners to draw on. Later ones are hardly ever the target's.
+# A drafter ranks this many tokens after each node. Later ones are hardly ever the target's.
 NUM_CANDIDATES = 16
 # The draft's KV has slots for the branches of this many outcomes a sequence, unless the budget is given.
 USUAL_BUDGET = 24
@@ -131,15 +128,15 @@ def ahead_of(
     settings: Settings,
     vocab: int,
     max_rows: int,
-    prefill_tokens: int = CHUNK,
-    grammars: Grammars | None = None,
+    prefill_tokens: int = PREFILL_CHUNK,
+    grammars: DraftGrammars | None = None,
 ) -> AheadSpeculator:
     planner = make_planner(settings.fan_out, vocab)
     fast_name = "ngram" if settings.backup == "auto" else settings.backup
     fast = None if fast_name == "draft" else _modelless(fast_name, vocab)
-    others = [fast] if fast else []
+    backups = [fast] if fast else []
     builder = _builder_for(drafter, plans=True)
-    proposer = Proposer(drafter, num_candidates_of(settings), others, grammars, planner.sees_trees, builder)
+    proposer = Proposer(drafter, num_candidates_of(settings), backups, grammars, planner.sees_trees, builder)
     search_space = search_space_of(settings, "ssd", trees=proposer.grows_trees, reads_states=bool(drafter.aux_layers))
     return AheadSpeculator(proposer, planner, fast, search_space, max_rows, prefill_tokens)
 
@@ -149,9 +146,9 @@ def num_candidates_of(settings: Settings) -> int:
     return max(NUM_CANDIDATES, tree_config_of(settings).children, (settings.cache_budget or 0) + 1)
 
 
-def _builder_for(drafter: NodeDrafter, plans: bool) -> Callable[[DraftTrees, Backend], TreeBuilder]:
-    if drafter.rolls_out:
-        return partial(RolloutTreeBuilder, drafter=cast("RolloutDrafter", drafter), plans=plans)
+def _builder_for(drafter: NodeDrafter, plans: bool) -> Callable[[DraftTrees], TreeBuilder]:
+    if isinstance(drafter, RollsOut):
+        return partial(RolloutTreeBuilder, drafter=drafter, plans=plans)
     return TreeBuilder
 
 
@@ -166,7 +163,7 @@ def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = Non
     max_rows = min(capacity.max_rows, MAX_DRAFT_PASS_ROWS)
     match runner:
         case SteppingRunner():
-            return HeadDrafter(runner, coupling, vocab, max_rows)
+            return SteppingDrafter(runner, coupling, vocab, max_rows)
         case BlockRunner():
             return BlockDrafter(runner, coupling, vocab, max_rows)
         case AssistantRunner():
@@ -182,11 +179,12 @@ def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = Non
     return translating(runner, coupling, vocab, max_rows, load_translation(setup.foreign, model.checkpoint))
 
 
-def _grammars(setup: DraftSetup) -> Grammars | None:
+def _grammars(setup: DraftSetup) -> DraftGrammars | None:
     name = setup.tokenizer
     if not name:
         return None
-    return Grammars(lambda: tokenizer_json(open_model(name, token=setup.settings.hf_token).tokenizer_source))
+    token = setup.settings.hf_token
+    return DraftGrammars(Grammars(lambda: tokenizer_json(open_model(name, token=token).tokenizer_source)))
 
 
 def _modelless(name: str, vocab: int) -> NodeDrafter:

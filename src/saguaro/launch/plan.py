@@ -16,7 +16,7 @@ from saguaro.machine.placement import Layout, is_gpu
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.policy.forecast import Costs
 from saguaro.policy.search import tree_config_of
-from saguaro.theory.trees import TreeConfig
+from saguaro.speculation.config import TreeConfig
 from saguaro.tuning.choice import choose
 
 
@@ -42,7 +42,8 @@ class Plan:
         capacity, tree_config = self.capacity, self.tree_config
         lines = (
             self.summary,
-            f"Speculator: {self.speculator}, with proposals of up to {tree_config.nodes} tokens, {tree_config.depth} deep.",
+            f"Speculator: {self.speculator}, with proposals of up to {tree_config.nodes} tokens, "
+            f"{tree_config.depth} deep.",
             f"KV cache: {capacity.kv_tokens} tokens, for {capacity.max_sequences} sequences "
             f"of up to {capacity.max_length}.",
             *self.warnings,

@@ -14,7 +14,7 @@ def main() -> None:
     channel = join_parent()
 
     from saguaro.launch.drafting import DraftSetup, make_ahead
-    from saguaro.speculation.messages import ToSpeculator
+    from saguaro.transport.messages import ToSpeculator
     from saguaro.transport.worker import reporting_failure, serve
 
     with reporting_failure(channel):

@@ -64,7 +64,7 @@ class Service:
         )
         logger.info("Drafting for an engine, on %s.", self._place)
         speculator = drafting.make_ahead(setup, self._model)
-        worker.serve(speculator, SpeculatorEnd(listener, hello.vocab, speculator.primary.state_width))
+        worker.serve(speculator, SpeculatorEnd(listener, hello.vocab, speculator.proposer.primary.aux_width))
 
     def _target_of_head(self) -> Checkpoint:
         if self._target is None:

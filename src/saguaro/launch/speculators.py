@@ -19,10 +19,10 @@ from saguaro.launch.models import Model, load_vocabulary
 from saguaro.machine.placement import make_backend
 from saguaro.models.checkpoint import Checkpoint
 from saguaro.runtime.runner import Runner
-from saguaro.speculation import protocol, worker
-from saguaro.speculation.messages import FromSpeculator, ToSpeculator
 from saguaro.speculation.speculator import NoSpeculator, Speculator
+from saguaro.transport import protocol, worker
 from saguaro.transport.channel import Channel, SocketChannel
+from saguaro.transport.messages import FromSpeculator, ToSpeculator
 from saguaro.transport.remote import RemoteSpeculator
 
 # A thread cannot be killed. One that has not noticed its channel close by then is left to itself.

@@ -14,7 +14,7 @@ _WORST_RATIO = 2.0
 # The passes that say how fast the machine is just now.
 _RECENT = 12
 _MODEL_STEPS = ("plan", "ahead", "draft")
-# A head that drafts ahead has to guess before the target's hidden states come. Until the loss from that is measured,
+# A head that drafts ahead has to choose before the target's hidden states come. Until the loss from that is measured,
 # it is taken to be none, with the weight of this many choices. The measurements fade round by round, so a speculator
 # that has stopped drafting ahead tries it again.
 _LATE_PRIOR, _LATE_MEMORY = 5.0, 0.998
@@ -95,12 +95,13 @@ class Estimates:
             if step.kind in _MODEL_STEPS:
                 samples = self._picks if step.is_pick else self._steps
                 samples.append((step.rows, step.seconds))
-        self._right_when_late = _LATE_MEMORY * self._right_when_late + round.right_when_late
-        self._right_when_redone = _LATE_MEMORY * self._right_when_redone + round.right_when_redone
-        if round.tested:
-            self._acceptance.add(round.right / round.tested, round.tested)
+        accuracy = round.accuracy
+        self._right_when_late = _LATE_MEMORY * self._right_when_late + accuracy.right_when_late
+        self._right_when_redone = _LATE_MEMORY * self._right_when_redone + accuracy.right_when_redone
+        if accuracy.tested:
+            self._acceptance.add(accuracy.right / accuracy.tested, accuracy.tested)
         self._observe_outcomes(round)
-        if not round.sequences or round.prefill_rows or round.had_spare_cores:
+        if not round.only_decoded:
             return
         self.rounds += 1
         self._passes.append((round.rows, round.verify_s))

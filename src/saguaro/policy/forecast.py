@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from saguaro.speculation.config import USUAL_ACCEPTANCE
 from saguaro.theory.curves import Curve
 from saguaro.theory.trees import POWER, Numbers, miss_share, tree_tokens
 
@@ -45,7 +46,7 @@ class Costs:
 class Rates:
     """The defaults are those of a small sibling, and are all that the engine assumes before it has drafted."""
 
-    acceptance: float = 0.75  # of the draft's first choice
+    acceptance: float = USUAL_ACCEPTANCE  # of the draft's first choice
     hit_rate: float = 0.87  # after a chain of this lookahead, at this budget
     lookahead: int = 5
     budget: int = 18

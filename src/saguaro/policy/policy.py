@@ -8,17 +8,15 @@ be fastest. The scheduler gets the proposals' size from it, and the speculator g
 import math
 from collections.abc import Sequence as Many
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
-from saguaro.engine.sequence import Sequence
 from saguaro.policy.estimates import Estimates
 from saguaro.policy.forecast import Costs, SpeculationConfig, tokens_per_second
 from saguaro.policy.pausing import Pausing
-from saguaro.policy.search import MAX_BUDGET, MAX_DEPTH, SearchSpace, best_config
+from saguaro.policy.search import MAX_DEPTH, best_config
 from saguaro.rounds import Round
-from saguaro.speculation.messages import DraftParams
+from saguaro.speculation.config import MAX_BUDGET, DraftParams, SearchSpace, TreeConfig
 from saguaro.theory.curves import RunningMean
-from saguaro.theory.trees import TreeConfig
 
 # A decision holds for this many rounds, or for fewer while the estimates rest on only a few.
 _REVIEW_ROUNDS = 48
@@ -29,6 +27,16 @@ _BUDGET_GROWTH = 2
 # A fixed depth is drafted whatever the clock says. A step that overruns costs far more than a few more
 # outcomes gain, so the budget leaves room for this much jitter even while the machine is quiet.
 _MIN_JITTER = 0.1
+
+
+class Sequence(Protocol):
+    """All that the policy needs to know of the engine's."""
+
+    @property
+    def tree_config(self) -> TreeConfig: ...
+
+
+_Sequence = TypeVar("_Sequence", bound=Sequence)
 
 
 class Decision(NamedTuple):
@@ -50,7 +58,7 @@ class Policy:
     def is_paused(self) -> bool:
         return self._pausing is not None and self._pausing.is_paused
 
-    def speculating(self, running: Many[Sequence]) -> Many[Sequence]:
+    def speculating(self, running: Many[_Sequence]) -> Many[_Sequence]:
         """The sequences to draft for. After a pause only some are tried, so that a useless draft reads few prompts."""
         if self.is_paused:
             return []
@@ -64,7 +72,7 @@ class Policy:
         drafted = self.speculating(running)
         if not drafted:
             return
-        tree_config = drafted[0].tree_config  # requests seldom differ in shape, so the first stands for all
+        tree_config = drafted[0].tree_config  # requests seldom differ in this, so the first stands for all
         # Batches of about one size share a decision, since sequences come and go all the time.
         key = (round(2 * math.log2(len(running))), tree_config)
         decision = self._decisions.get(key)

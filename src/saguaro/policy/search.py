@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from saguaro.config import Settings
 from saguaro.policy.forecast import Costs, Rates, SpeculationConfig, tokens_per_second
-from saguaro.theory.trees import TreeConfig, tree_width
+from saguaro.speculation.config import MAX_BUDGET, SearchSpace, TreeConfig
+from saguaro.theory.trees import tree_width
 
 # The limits of what is chosen at run time.
-MAX_DEPTH, MAX_NODES, MAX_BUDGET = 12, 127, 256
+MAX_DEPTH, MAX_NODES = 12, 127
 AUTOMATIC = TreeConfig.tree(MAX_NODES, MAX_DEPTH, fixed_depth=False, fixed_size=False)
 
 _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 12)
@@ -20,18 +20,6 @@ _BUDGETS = (1, 2, 3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 90, 128, 180, 256)
 
 # The forecast for a head that drafts ahead is about this much too hopeful: its branches seldom grow to their full size.
 _WAITING_PREMIUM = 1.1
-
-
-class SearchSpace(msgspec.Struct, frozen=True):
-    """Which configurations a speculator can follow, given the user's settings and its drafter. The policy picks among them."""
-
-    mode: str = "ar"
-    trees: bool = True  # its drafter and its planner are of use for trees
-    budget: int = 0  # the size of its cache if that is fixed, or else 0
-    backups: tuple[str, ...] = ("draft", "ngram")  # "draft" is the slow backup, and "ngram" stands for any fast one
-    interruptible: bool = True  # an outcome stops the drafting ahead
-    reads_states: bool = False  # its drafter is a head
-    may_wait: bool = False  # it may stop drafting ahead, and wait for the target's states instead
 
 
 def tree_config_of(settings: Settings) -> TreeConfig:

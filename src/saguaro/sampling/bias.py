@@ -30,7 +30,7 @@ class Ban(Bias):
 
 
 def add_biases(backend: Backend, logits: Logits, seq_indices: Ints, by_sequence: Sequence[Bias]) -> None:
-    """`seq_indices` has each row's place in `by_sequence`, or -1. Lists are padded only to others of about their size."""
+    """`seq_indices` has each row's index in `by_sequence`, or -1. A list is padded only to others of about its size."""
     by_size: dict[int, dict[Bias, list[int]]] = defaultdict(lambda: defaultdict(list))
     for seq_index, bias in enumerate(by_sequence):
         if bias:
@@ -38,7 +38,7 @@ def add_biases(backend: Backend, logits: Logits, seq_indices: Ints, by_sequence:
     for group in by_size.values():
         shape = (len(group), max(map(len, group)))
         tokens, amounts = np.full(shape, -1), np.zeros(shape, np.float32)
-        places = np.full(len(by_sequence) + 1, -1)  # the last entry is for the rows without an owner
+        places = np.full(len(by_sequence) + 1, -1)  # the last entry is for the rows without a sequence
         for place, (bias, its_indices) in enumerate(group.items()):
             tokens[place, : len(bias)], amounts[place, : len(bias)] = bias.tokens, bias.amounts
             places[its_indices] = place

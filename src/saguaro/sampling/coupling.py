@@ -22,7 +22,7 @@ class Sparse(msgspec.Struct, array_like=True, frozen=True):
 
 @dataclass(slots=True)
 class Guess:
-    """A drafter's choice at one position.
+    """A drafter's choice at one position, as a plug-in gives and sees it.
 
     `candidates` are the tokens that the target may choose instead, likeliest first, with `scores`
     on the scale of logits. They may include `token`. Without `q`, the token counts as certain.
@@ -42,9 +42,9 @@ class Drafted(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """A drafter's guesses in several rows. A row has its choice first, and then its rivals, likeliest first."""
+    """A drafter's top-k tokens in several rows. A row has its choice first, and then the others, likeliest first."""
 
-    tokens: Ints  # [rows, candidates], padded with -1; all -1 where it has no guess
+    tokens: Ints  # [rows, candidates], padded with -1; all -1 where it has no choice
     scores: NDArray[np.float32]  # on the scale of logits, padded with minus infinity
     q: NDArray[np.object_]  # [rows]: the Sparse that the choice was drawn from, or None
 
@@ -52,6 +52,14 @@ class Candidates(NamedTuple):
     def none(rows: int, num_candidates: int) -> "Candidates":
         shape = (rows, num_candidates)
         return Candidates(np.full(shape, -1), np.full(shape, -np.inf, np.float32), np.full(rows, None))
+
+    @staticmethod
+    def single(tokens: Sequence[int], num_candidates: int, scores: Sequence[float] | float = 0.0) -> "Candidates":
+        """A choice in each row, and no other candidate. A token of -1 is no choice."""
+        candidates = Candidates.none(len(tokens), num_candidates)
+        candidates.tokens[:, 0] = tokens
+        candidates.scores[:, 0] = np.where(candidates.tokens[:, 0] < 0, -np.inf, scores)
+        return candidates
 
     @staticmethod
     def choosing(choices: Ints, ranking: Ranking) -> "Candidates":
@@ -74,7 +82,7 @@ class Candidates(NamedTuple):
 
 
 class Proposing(NamedTuple):
-    """What is settled about each guess before its token is drawn."""
+    """What is settled about each row before its token is drawn."""
 
     levels: Ints  # [rows]: how many tokens of the proposal come before it
     fan_outs: Sequence[Sequence[int]]  # by sequence and level: how many bonus tokens will be cached there

@@ -115,7 +115,7 @@ def _draws(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draw
     if any(one.filters for one in sampling_params):
         filters = [_filter_of(one) for one in sampling_params]
         floors = backend.cutoffs(logits, [filters[seq_index] for seq_index in seq_indices.tolist()])
-    # These keys are those of Rules.key_at, for all rows at once.
+    # These keys are those of `key_at`, for all rows at once.
     positions = np.array([sampler.position for sampler in metadata.samplers])[seq_indices] + metadata.depths
     sequence_keys = np.array([one.key for one in sampling_params], np.uint64)[seq_indices]
     keys = derive_each(sequence_keys, len(Stream) * positions + Stream.TARGET)

@@ -59,13 +59,13 @@ class Rejection:
             choices[row] = tokens[row, reached.searchsorted(point * reached[-1])]
             distributions[row] = Sparse(tokens[row, : len(q)].tolist(), q.tolist())
         candidates = Candidates.choosing(choices, Ranking(tokens, scores))
-        return Candidates(candidates.tokens[:, :candidates], candidates.scores[:, :candidates], distributions)
+        return Candidates(candidates.tokens[:, :num_candidates], candidates.scores[:, :num_candidates], distributions)
 
     def decide(
         self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
     ) -> list[int]:
         draws = process_logits(backend, logits, metadata)
-        sampling_params = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))
+        cutoffs = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))
         tested = {row: one for row, one in drafted.items() if draws.temperatures[row]}
         # It ranks one token more than any q has, so that the best token outside q is among them.
         q_sizes = [len(one.q.tokens) if one.q else 1 for one in tested.values()]
@@ -74,12 +74,12 @@ class Rejection:
         chosen: list[int] = ranking.tokens[:, 0].tolist()
         if not tested:
             return chosen
-        totals = backend.normalizers(rows_of(logits, list(tested)), [sampling_params[row] for row in tested])
+        totals = backend.normalizers(rows_of(logits, list(tested)), [cutoffs[row] for row in tested])
         for (row, (token, sparse)), total in zip(tested.items(), totals, strict=True):
             if chosen[row] < 0:
                 continue
             q = dict(zip(sparse.tokens, sparse.probabilities, strict=True)) if sparse else {token: 1.0}
-            temperature, floor = sampling_params[row]
+            temperature, floor = cutoffs[row]
             own = zip(q, logits[row, list(q)].tolist(), strict=True)
             p = {other: math.exp((logit - total) / temperature) if logit >= floor else 0.0 for other, logit in own}
             if uniform(metadata.key(row, Stream.ACCEPTANCE)) * q[token] < p[token]:

@@ -23,7 +23,7 @@ class Stream(enum.IntEnum):
 
 
 class ResolvedSamplingParams(msgspec.Struct, frozen=True):
-    """What holds for a whole sequence. The speculator gets a copy, so that it guesses by the same rules."""
+    """What holds for a whole sequence. The speculator gets a copy, so that it drafts by the same rules."""
 
     key: int = 0  # from the seed and the sample's index
     temperature: float = 0.0

@@ -1,1 +1,1 @@
-"""When and where drafting happens."""
+"""The paper's algorithm. Start with ahead.py, which is Algorithm 1."""

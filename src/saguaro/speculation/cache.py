@@ -1,7 +1,7 @@
 """The speculation cache: for each likely outcome of a verification, the proposal that would come next.
 
 An *outcome* is the last node that the target accepts, and the bonus token after it. The cache has no storage of its
-own. Each entry is a branch of the forest (speculation/trees.py), whose first node is the bonus token and whose parent is
+own. Each entry is a branch of a draft tree (trees.py), whose first node is the bonus token and whose parent is
 the last accepted node. The nodes below it are the next proposal, as far as that has been drafted.
 """
 
@@ -13,7 +13,7 @@ from saguaro.speculation.trees import DraftTrees
 
 
 class SpeculationCache:
-    """The arguments `last_accepted`, `bonus` and `starts` have an entry for each sequence of the forest."""
+    """The arguments `last_accepted`, `bonus` and `starts` have an entry for each sequence."""
 
     def __init__(self, trees: DraftTrees) -> None:
         self._trees = trees

@@ -1,8 +1,7 @@
-"""Turns a draft's scores into the chances of what the target will choose, and learns from what it did choose.
+"""Turns a draft's scores into the probabilities of the target's next token, and learns from what the target chose.
 
-A guess is the draft's choice at one position, and perhaps its *rivals*: the tokens that it ranks next. There is one
-model for guesses with rivals and one for those without. Both are logistic regressions that are trained online, and
-the first starts near a plain softmax of the scores.
+There is one model for a position with top-k candidates, and one for a position with a single token. Both are logistic
+regressions that are trained online, and the first starts near a plain softmax of the scores.
 """
 
 import numpy as np
@@ -23,15 +22,15 @@ Scores = NDArray[np.float32]
 
 
 class _Weights:
-    """One row of weights for each kind of guess."""
+    """One row of weights for each kind of scores."""
 
     def __init__(self, kinds: int, *values: float) -> None:
         self.values = np.tile(values, (kinds, 1))
         self._squared_gradients = np.ones_like(self.values)
 
     def ascend(self, kinds: Ints, gradients: Doubles) -> None:
-        """Takes one AdaGrad step, from the kind and the log-likelihood's gradient of each guess."""
-        is_kind = kinds == np.arange(len(self.values))[:, None]  # [kinds, guesses]; a product with it sums by kind
+        """Takes one AdaGrad step, from the kind and the log-likelihood's gradient at each position."""
+        is_kind = kinds == np.arange(len(self.values))[:, None]  # [kinds, positions]; a product with it sums by kind
         decay = _MEMORY ** is_kind.sum(1, keepdims=True)
         self._squared_gradients = decay * self._squared_gradients + is_kind @ gradients**2 + (1 - decay)
         step = _STEP * (is_kind @ gradients) / np.sqrt(self._squared_gradients)
@@ -40,10 +39,10 @@ class _Weights:
 
 
 class _TopKModel:
-    """For a guess with rivals: a softmax over its choice, each rival, and all unlisted tokens together."""
+    """A softmax over the draft's choice, each other candidate, and all unlisted tokens together."""
 
     def __init__(self) -> None:
-        # The columns are a bias and a scale for the choice, a scale for the rivals, and a bias for the unlisted.
+        # The columns are a bias and a scale for the choice, a scale for the others, and a bias for the unlisted.
         self._weights = _Weights(3, 0.3, 0.9, 1.0, 1.5)
 
     def probs(self, scores: Scores, kinds: Ints) -> Scores:
@@ -54,13 +53,13 @@ class _TopKModel:
         logits[:, 0] = weights[:, 0] + weights[:, 1] * gaps[:, 0]
         logits[:, -1] += weights[:, 3]
         shares: Scores = np.exp(logits)
-        shares[:, :-1] = np.where(scores > -np.inf, shares[:, :-1], 0)  # padding has no chance
+        shares[:, :-1] = np.where(scores > -np.inf, shares[:, :-1], 0)  # padding is never chosen
         shares /= shares.sum(1, keepdims=True)
         return shares
 
     def learn(self, scores: Scores, kinds: Ints, picked: Ints) -> None:
         """`picked` is the column of the target's token."""
-        # The gradient by each logit is 1 for the picked column, less the chance that the column was given.
+        # The gradient by each logit is 1 for the picked column, less the probability that the column was given.
         by_logit = -self.probs(scores, kinds).astype(np.float64)
         by_logit[np.arange(len(picked)), picked] += 1
         by_scale = by_logit * _gaps(scores)
@@ -69,7 +68,7 @@ class _TopKModel:
 
 
 def _gaps(scores: Scores) -> Scores:
-    """Each score less the best rival's. A further column, for the unlisted tokens, repeats the last one."""
+    """Each score less the second candidate's. A further column, for the unlisted tokens, repeats the last one."""
     gaps = np.empty((len(scores), scores.shape[1] + 1), np.float32)
     np.subtract(scores, scores[:, 1:2], out=gaps[:, :-1])
     gaps[:, -1] = gaps[:, -2]
@@ -77,7 +76,7 @@ def _gaps(scores: Scores) -> Scores:
 
 
 class _SingleTokenModel:
-    """For a guess without rivals, such as an n-gram's. The primary's guesses are one kind, and a backup's another."""
+    """For a choice with no other candidate, such as an n-gram's. The primary's are one kind, and a backup's another."""
 
     def __init__(self) -> None:
         self._weights = _Weights(2, -1.5, 1.2)
@@ -102,7 +101,7 @@ class Calibration:
         self._single_token = _SingleTokenModel()
 
     def token_probs(self, candidates: Candidates, sampled: Flags, from_backup: bool) -> Scores:
-        """The chance that the target picks each listed token. `sampled` marks the rows with a temperature above 0."""
+        """The probability that the target picks each candidate. `sampled` marks the rows with a temperature above 0."""
         has_top_k = candidates.tokens[:, 1] >= 0
         kinds = _kinds(candidates, sampled)
         if has_top_k.all():
@@ -115,7 +114,7 @@ class Calibration:
         return token_probs
 
     def learn(self, candidates: Candidates, sampled: Flags, from_backup: Flags, tokens: Ints) -> None:
-        """`tokens` are the target's, at the positions of these guesses."""
+        """`tokens` are the target's, at the positions of these candidates."""
         has_top_k = candidates.tokens[:, 1] >= 0
         matches = candidates.tokens == tokens[:, None]
         if has_top_k.any():

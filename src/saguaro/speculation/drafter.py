@@ -1,14 +1,17 @@
-"""The interface of a drafter inside the engine. extend/drafter.py has the simpler one that users write to."""
+"""All that the algorithm asks of a drafter. Those in drafters/ implement it, and keep whatever state they need."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from saguaro.arrays import Ints
 from saguaro.models.aux_states import NO_AUX_LAYERS
 from saguaro.sampling.coupling import Candidates
+from saguaro.speculation.messages import Accuracy, States
 from saguaro.speculation.trees import DraftSequence, DraftTrees
+
+# A sequence's *backlog* is the verified tokens that the drafter has yet to read. Up to this many are read within its
+# next draft step. A sequence with more gets empty proposals until the drafter has caught up, so that it delays nobody.
+PREFILL_CHUNK = 32
 
 
 class Adoption(NamedTuple):
@@ -19,54 +22,55 @@ class Adoption(NamedTuple):
 
 
 class NodeDrafter:
-    """Guesses the tokens after nodes of the forest. Only `guess` is required."""
+    """Ranks the tokens after nodes of the draft trees. Only `candidates_after` is required."""
 
-    has_rivals = False  # its guesses list other tokens than its choice, and it can go on from any of them
-    drafts_blocks = False  # one pass serves a whole branch, and each later step only picks tokens
-    rolls_out = False  # it runs whole branches on a GPU; see drafters/rollout/drafter.py
-    # The layers of the target whose hidden states it needs. A drafter that has any is a *head*. It gives each sequence
-    # `states`, which the engine then fills, and it can guess after a node only once it has guessed after the parent.
-    aux_layers = NO_AUX_LAYERS
-    state_width = 0  # of all those layers' states together
+    max_children = 1  # how many of a node's candidates it can go on from
+    levels_per_pass = 1  # of a branch, that one pass of its model drafts; a step in between only picks tokens
+    aux_layers = NO_AUX_LAYERS  # the target's layers whose hidden states it wants
+    aux_width = 0  # of all those states together
 
     def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
-        """Guesses the token after each node, all in one batch. `nodes` are in order of sequence.
+        """One draft step: its choice and the top-k candidates after each node. `nodes` are in order of sequence.
 
-        Without `proposing`, the guesses serve only to plan outcomes, and no child will be made from them.
+        Without `proposing`, they serve only to predict outcomes, and no child will be made from them.
         """
         raise NotImplementedError
+
+    def split_into_steps(self, trees: DraftTrees, nodes: Ints) -> list[Ints]:
+        """The steps in which it can run these nodes, of which some may be the ancestors of others."""
+        return [nodes]
 
     def open(self, sequence: DraftSequence) -> None:
         """A sequence begins."""
 
     def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
-        """A sequence has left the forest."""
+        """A sequence has left the trees."""
+
+    def accuracy(self, trees: DraftTrees, nodes: Ints, tokens: Ints) -> Accuracy:
+        """Compares its choices after these nodes with the target's tokens. It is asked just before `adopt`."""
+        return Accuracy(tested=len(nodes), right=int((trees.first_choices(nodes) == tokens).sum()))
 
     def adopt(self, trees: DraftTrees, adoptions: Sequence[Adoption]) -> None:
-        """The forest has just been cut down to these sequences' proposals."""
+        """These sequences' trees have just been cut down to their proposals."""
 
-    def held_pages(self) -> int:
-        """KV pages in use, for the server's metrics."""
-        return 0
-
-    def has_states(self, sequence: DraftSequence) -> bool:
-        """Whether all that it needs of the target has come, for the verified tokens."""
-        return True
+    def is_ready(self, sequence: DraftSequence) -> bool:
+        """Whether it can draft for the sequence without delaying the others."""
+        return self.backlog(sequence) <= PREFILL_CHUNK
 
     def backlog(self, sequence: DraftSequence) -> int:
-        """How many verified tokens it has yet to read."""
         return 0
 
     def catch_up(self, sequence: DraftSequence, tokens: int) -> bool:
         """Reads that many of the backlog, or returns False if there is no room for them."""
         return True
 
+    def wanted_states(self) -> dict[int, int]:
+        """By a sequence's number, the first position whose hidden state it lacks."""
+        return {}
 
-def single_candidates(
-    trees: DraftTrees, tokens: Sequence[int] | Ints, scores: Sequence[float] | float = 0.0
-) -> Candidates:
-    """Guesses without rivals. A token of -1 is none."""
-    candidates = Candidates.none(len(tokens), trees.num_candidates)
-    candidates.tokens[:, 0] = tokens
-    candidates.scores[:, 0] = np.where(candidates.tokens[:, 0] < 0, -np.inf, scores)
-    return candidates
+    def give_states(self, given: Iterable[States]) -> None:
+        """Takes hidden states that it has wanted."""
+
+    def held_pages(self) -> int:
+        """KV pages in use, for the server's metrics."""
+        return 0

@@ -1,7 +1,7 @@
 """What a row of a verification and a draft step cost, counted in tokens.
 
 The *price* of some work is its time multiplied by the engine's speed: the tokens that the engine would otherwise have
-made meanwhile. A node is worth verifying if its chance of being accepted is above the price of its row.
+made meanwhile. A node is worth verifying if its path probability is above the price of its row.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Doubles
-from saguaro.speculation.messages import DraftParams
+from saguaro.speculation.config import DraftParams
 from saguaro.theory.curves import Curve
 
 # A pass's time may jump at some row and then stay level. So a row's price is the lowest average over the next rows,

@@ -2,14 +2,14 @@
 
 - `ar` has `NoSpeculator`, whose proposals are empty.
 - `sd` has `InlineSpeculator` (inline.py), which drafts in the engine's thread.
-- `ssd` has `RemoteSpeculator` (remote.py), which sends each call to an `AheadSpeculator` (ahead.py) elsewhere.
+- `ssd` has `RemoteSpeculator` (transport/remote.py), which calls an `AheadSpeculator` (ahead.py) elsewhere.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from saguaro.policy.search import SearchSpace
-from saguaro.speculation.messages import DraftParams, DraftRequest, Open, Report, States
+from saguaro.speculation.config import DraftParams, SearchSpace
+from saguaro.speculation.messages import DraftRequest, Open, Report, States
 from saguaro.speculation.proposal import Proposal
 
 
@@ -31,16 +31,16 @@ class Speculator(Protocol):
         """By sequence, the first position whose hidden state its drafter lacks. Only a head wants any."""
 
     def give_states(self, states: Sequence[States]) -> None:
-        """Hands over the target's hidden states. It is called after a pass, before the asks that follow from it."""
+        """Hands over the target's hidden states. It is called after a pass, before the requests that follow."""
 
     def announce(self, requests: Iterable[DraftRequest], params: DraftParams, other_rows: int) -> None:
-        """Passes on the coming asks early, so that it can answer them while the engine commits the round.
+        """Passes on the coming requests early, so that it can answer them while the engine commits the round.
 
-        Each of these sequences will be asked about or closed. Its room may then turn out smaller.
+        Each of these sequences will be asked about or closed. Its token budget may then turn out smaller.
         """
 
     def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
-        """Returns a proposal for each ask. It is called before every target pass, even with no asks.
+        """Returns a proposal for each request. It is called before every target pass, even with no requests.
 
         `other_rows` is how many rows that pass has beside the proposals' nodes.
         """

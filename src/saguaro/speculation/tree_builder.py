@@ -1,11 +1,11 @@
-"""Grows the forest's branches best first, and picks the nodes that are worth sending.
+"""Grows the draft trees' branches best first, and picks the nodes that are worth sending.
 
-A node's *chance* is that of its whole path being accepted, so it is also the number of tokens that the node is
-expected to yield. To *expand* a node is to run the drafter on it and add its likeliest tokens as children. A draft
+A node's *path probability* is that of its whole path being accepted, so it is also the number of tokens that the node
+is expected to yield. To *expand* a node is to run the drafter on it and add its likeliest tokens as children. A draft
 step expands the *frontier*, which is the likeliest unexpanded nodes of each branch, all in one batch.
 
 Where the user has not fixed a proposal's depth or size, it grows for as long as that pays. A *price* (prices.py) is
-the time of a row or a step, counted in tokens, so that it can be compared with a chance.
+the time of a row or a step, counted in tokens, so that it can be compared with a path probability.
 
 Every decision about a position is taken before its token is drawn, unless the token carries no q.
 Dropping a token that was drawn from a q would bias the output.
@@ -18,18 +18,19 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Doubles, Flags, Ints
-from saguaro.ops.backend import Backend
+from saguaro.ops.cpu import CpuBackend
 from saguaro.sampling.coupling import Candidates
 from saguaro.speculation.calibration import Calibration
+from saguaro.speculation.config import DraftParams, TreeConfig
 from saguaro.speculation.drafter import NodeDrafter
-from saguaro.speculation.messages import DraftParams, DraftStep
+from saguaro.speculation.messages import DraftStep
 from saguaro.speculation.prices import Prices
 from saguaro.speculation.trees import DraftTrees
-from saguaro.theory.trees import TreeConfig, expansion_gain
+from saguaro.theory.trees import expansion_gain
 
-# Where the size is free, a rival that is less likely than this does not become a node.
+# Where the size is free, a candidate that is less likely than this does not become a node.
 MIN_PATH_PROB = 0.004
-# The least chance that a node is given, since `Backend.choose` never picks a score of 0.
+# The least path probability that a node is given, since `Backend.choose` never picks a score of 0.
 _TINY = 1e-300
 
 
@@ -56,21 +57,20 @@ def _limits_of(tree_config: TreeConfig) -> tuple[int, ...]:
 
 class Selection(NamedTuple):
     sent: Ints  # the likeliest first
-    price: float  # the chance that a further node would have to beat, to get a row
+    price: float  # the path probability that a further node would have to beat, to get a row
 
 
 class TreeBuilder:
-    def __init__(self, trees: DraftTrees, backend: Backend) -> None:
-        """`backend` works where the forest's arrays lie."""
+    def __init__(self, trees: DraftTrees) -> None:
         self._trees = trees
-        self._backend = backend
+        self._backend = CpuBackend()  # the trees lie in the host's memory
         self.calibration = Calibration()
         self.prices = Prices(DraftParams())
         self._other_rows = 0  # of the coming pass, beside the proposals' nodes
         self.steps: list[DraftStep] = []
-        self.read_tree_configs()
+        self.read_sequences()
 
-    def read_tree_configs(self) -> None:
+    def read_sequences(self) -> None:
         """Brings the arrays by sequence up to date. Call it when a sequence has come or gone."""
         sequences = self._trees.sequences
         rows = np.array([_limits_of(sequence.tree_config) for sequence in sequences], np.int64)
@@ -86,20 +86,18 @@ class TreeBuilder:
 
     def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
         """Has the drafter rank the tokens after each node, to plan with. It adds no children."""
-        steps = [nodes]
-        if drafter.aux_layers and not drafter.drafts_blocks:
-            # Such a head feeds a node with its parent's output, so it goes one depth at a time.
-            depths = self._trees.nodes.depth[nodes]
-            steps = [nodes[depths == depth] for depth in np.unique(depths)]
-        for step in steps:
+        for step in drafter.split_into_steps(self._trees, nodes):
             start_s = time.perf_counter()
             self._run_drafter(drafter, step, "plan")
             self._note_step(drafter, step, "plan", start_s)
 
     def revise_path_probs(self, proposed: Ints) -> None:
-        """Recomputes the chances in proposals that have been scored anew. `proposed` has parents before children."""
+        """Follows a drafter that has scored its own proposals anew. `proposed` has parents before children."""
         trees, nodes = self._trees, self._trees.nodes
         children = proposed[nodes.depth[proposed] > 0]
+        children = children[nodes.candidate_row[nodes.parent[children]] != nodes.source_row[children]]
+        if not len(children):
+            return
         rows = nodes.candidate_row[nodes.parent[children]]
         is_own_token = trees.candidates.tokens[rows] == nodes.token[children, None]
         token_probs = np.where(is_own_token, trees.token_probs[rows], 0).sum(1)
@@ -115,12 +113,13 @@ class TreeBuilder:
         nodes = self._trees.nodes
         rows = self.prices.rows_within(seconds, rows)
         frontier = self._frontier(nodes.is_cached, self.limits)
-        if drafter.drafts_blocks and nodes.level[frontier].any():
-            # Picking takes next to no time, so the blocks that have run are used up before any more run.
-            frontier = frontier[nodes.level[frontier] > 0]
+        needs_pass = self._needs_pass(drafter, frontier)
+        if not needs_pass.all():
+            # Picking takes next to no time, so the passes that have run are used up before any more run.
+            frontier = frontier[~needs_pass]
             rows = max_rows
         is_fixed = self.limits.fixed_depth[nodes.seq_index[frontier]]
-        # A node is worth its chance less the price of its row, and that only if its outcome comes true.
+        # A node is worth its path probability less the price of its row, and that only if its outcome comes true.
         # A branch's start is the bonus token, whose row the target runs anyway.
         price = np.where(nodes.level[frontier] > 0, self.prices.row(self._other_rows), 0.0)
         worth = nodes.weight[frontier] * (nodes.path_prob[frontier] - price)
@@ -136,17 +135,18 @@ class TreeBuilder:
         """Drafts while the verifier waits, until no step is worth its time.
 
         `starts` are the branches that will be sent, and `growing` those of them that are this drafter's.
-        With `force_first_step`, each of those gets a first step whatever it costs.
+        With `force_first_step`, each of those gets a first step whatever it costs. So it does if that step's pass
+        drafts several levels, since it is then worth more than one step seems to be.
         """
         while len(growing):
             start_s = time.perf_counter()
             nodes = self._trees.nodes
             frontier = self._frontier(self._in_branches(growing), limits)
             is_forced = limits.fixed_depth[nodes.seq_index[frontier]]
-            if force_first_step:
+            if force_first_step or drafter.levels_per_pass > 1:
                 is_forced |= nodes.level[frontier] == 0
             if not is_forced.all():
-                is_pick = self._only_picks(drafter, frontier)
+                is_pick = not self._needs_pass(drafter, frontier).any()
                 frontier = self._worth_expanding(frontier, is_forced, starts, limits, is_pick)
             if not len(frontier):
                 break
@@ -188,7 +188,7 @@ class TreeBuilder:
         return Selection(np.concatenate([forced, optional[:rows]]), price)
 
     def _node_prices(self, selection: Selection, limits: Limits) -> Doubles:
-        """For each sequence, the chance that a further node must beat in order to be sent."""
+        """For each sequence, the path probability that a further node must beat in order to be sent."""
         seq_indices = self._trees.nodes.seq_index[selection.sent]
         weakest = np.ones(len(limits.nodes))
         np.minimum.at(weakest, seq_indices, self._trees.nodes.path_prob[selection.sent])
@@ -200,7 +200,7 @@ class TreeBuilder:
         return prices
 
     def _in_branches(self, starts: Ints) -> Flags:
-        """For each node of the forest, whether it lies in one of these branches."""
+        """For each node, whether it lies in one of these branches."""
         is_start = np.zeros(len(self._trees), np.bool_)
         is_start[starts] = True
         return is_start[self._trees.nodes.branch]
@@ -234,30 +234,28 @@ class TreeBuilder:
         frontier, candidates, token_probs = self._run_drafter(drafter, frontier, kind)
         nodes = trees.nodes
         seq_indices = nodes.seq_index[frontier]
-        most = min(trees.num_candidates, int(limits.children[seq_indices].max())) if drafter.has_rivals else 1
-        path_probs = nodes.path_prob[frontier, None] * token_probs[:, :most]
+        children = min(trees.num_candidates, drafter.max_children, int(limits.children[seq_indices].max()))
+        path_probs = nodes.path_prob[frontier, None] * token_probs[:, :children]
         is_child = (path_probs >= MIN_PATH_PROB) | limits.fixed_size[seq_indices, None]
         is_child[:, 0] = True  # the drafter's own choice, however unlikely
-        is_child &= (candidates.tokens[:, :most] >= 0) & (np.arange(most) < limits.children[seq_indices, None])
+        is_child &= (candidates.tokens[:, :children] >= 0) & (np.arange(children) < limits.children[seq_indices, None])
         rows, ranks = is_child.nonzero()
         nodes.steps[nodes.branch[frontier]] += 1
         trees.add_children(frontier[rows], candidates.tokens[rows, ranks], np.maximum(_TINY, path_probs[rows, ranks]))
         self._note_step(drafter, frontier, kind, start_s)
 
     def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
-        """Records a step for the engine's estimates. Where a block drafter runs its model, a block counts as a row."""
-        is_pick = self._only_picks(drafter, nodes)
-        rows = len(nodes)
-        if drafter.drafts_blocks and not is_pick:
-            rows = int((self._trees.nodes.level[nodes] == 0).sum())
-        self.steps.append(DraftStep(kind, rows, start_s, time.perf_counter(), is_pick))
+        """Records a step for the engine's estimates. If it ran the model, only the nodes that needed that count."""
+        passed = int(self._needs_pass(drafter, nodes).sum())
+        self.steps.append(DraftStep(kind, passed or len(nodes), start_s, time.perf_counter(), is_pick=not passed))
 
-    def _only_picks(self, drafter: NodeDrafter, nodes: Ints) -> bool:
-        """Whether a step for these nodes runs no model, because their branches' blocks have all been drafted."""
-        return drafter.drafts_blocks and bool(self._trees.nodes.level[nodes].all())
+    def _needs_pass(self, drafter: NodeDrafter, nodes: Ints) -> Flags:
+        """For each node, whether the drafter has to run its model, rather than pick from an earlier pass."""
+        needs_pass: Flags = self._trees.nodes.level[nodes] % drafter.levels_per_pass == 0
+        return needs_pass
 
     def _run_drafter(self, drafter: NodeDrafter, nodes: Ints, kind: str) -> tuple[Ints, Candidates, np.ndarray]:
-        """Runs the drafter. Returns the nodes in order of sequence, their guesses, and each listed token's odds."""
+        """Runs the drafter. Returns the nodes in order of sequence, their candidates, and the probability of each."""
         trees = self._trees
         nodes = nodes[trees.nodes.seq_index[nodes].argsort(kind="stable")]
         seq_indices = trees.nodes.seq_index[nodes]
@@ -269,7 +267,7 @@ class TreeBuilder:
         return nodes, candidates, token_probs
 
     def _drop_illegal(self, candidates: Candidates, nodes: Ints) -> None:
-        """Empties the guesses that a grammar forbids. A drafter without a model knows nothing of grammars."""
+        """Empties the candidates of each choice that a grammar forbids. A drafter without a model knows no grammar."""
         trees = self._trees
         for row, node in enumerate(nodes.tolist()):
             sampler = trees.sequences[trees.nodes.seq_index[node]].sampler

@@ -2,14 +2,14 @@
 
 Each sequence has one tree of *nodes*, whose root is its last verified token. A *branch* is a part of that tree which
 could become a proposal. One starts at the root, and is the proposal that the target is verifying. In SSD another starts
-at the bonus token of each cached outcome, and together those are the speculation cache (speculation/cache.py).
+at the bonus token of each cached outcome, and together those are the speculation cache (cache.py).
 
     root - the - cat - sat          the proposal
             |     `- [ran] - off    the branch of the outcome (cat, ran)
              `- [dog] - barked      the branch of the outcome (the, dog)
 
-A node is an index into the arrays of `Nodes`, and a branch is named by its first node, its *start*. A node's *owner* is
-the index of its sequence. Its *guess* is what a drafter expects after it: one choice, and perhaps some rivals.
+A node is an index into the arrays of `Nodes`, and a branch is named by its first node, its *start*. A node's
+*candidates* are the top-k tokens that a drafter expects after it, with the drafter's own choice first.
 """
 
 from collections.abc import Sequence
@@ -19,64 +19,51 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Doubles, Flags, Ints, stacked, taken
-from saguaro.drafters.heads.received import ReceivedStates
-from saguaro.kv.table import PageTable
 from saguaro.kv.trees import lineage
 from saguaro.sampling.coupling import Candidates
 from saguaro.sampling.metadata import SamplingMetadata
 from saguaro.sampling.state import Sampler
+from saguaro.speculation.config import TreeConfig
 from saguaro.speculation.proposal import Proposal
-from saguaro.theory.trees import TreeConfig
 
 
 @dataclass(eq=False)
 class DraftSequence:
     """The speculator's side of a sequence."""
 
+    number: int  # the engine's
     tokens: list[int]  # the verified ones
     sampler: Sampler
     tree_config: TreeConfig
     salt: bytes  # of the prefix cache
-    table: PageTable | None = None  # a draft model's KV
-    text: str = ""  # the n-gram drafter's form of the first tokens, a character for each
     proposal: Proposal = field(default_factory=Proposal)  # the one that the target is verifying
     is_planned: bool = False  # that proposal's outcomes are in the cache
     fan_outs: Sequence[int] = ()  # how many bonus tokens its planner expects to cache at each depth
-    skipped: range = range(0)  # a stretch of the prompt that a draft model leaves out
-    states: ReceivedStates | None = None  # for a head
-    # If a head drafted the proposal before the target's states had come: what it chose after the root and each node.
-    late_choices: list[int] = field(default_factory=list)
 
-    @property
-    def abridged(self) -> list[int]:
-        """The text as a draft model reads it."""
-        return self.tokens[: self.skipped.start] + self.tokens[self.skipped.stop :] if self.skipped else self.tokens
-
-    @property
-    def abridged_length(self) -> int:
-        return len(self.tokens) - len(self.skipped)
-
-
-def states_of(sequence: DraftSequence) -> ReceivedStates:
-    assert sequence.states is not None
-    return sequence.states
+    def advance(self, verified: list[int], proposal: Proposal) -> None:
+        """Takes an outcome, and the proposal that follows it."""
+        self.tokens += verified
+        for token in verified:
+            self.sampler.advance(token)
+        self.proposal = proposal
+        self.is_planned = False
 
 
 class Nodes(NamedTuple):
     """A column for each field, with an entry for each node. A parent comes before its children."""
 
-    seq_index: Ints  # its sequence's place in Forest.sequences
+    seq_index: Ints  # its sequence's index in DraftTrees.sequences
     parent: Ints  # a root is its own
     token: Ints
     depth: Ints  # below the root
     branch: Ints  # the node at which its branch starts
     level: Ints  # below that node
     path_prob: Doubles  # that the target accepts this node, if its branch becomes the proposal
-    weight: Doubles  # the chance of its branch's outcome; 0 for a branch that is not in the cache
+    weight: Doubles  # the probability of its branch's outcome; 0 for a branch that is not in the cache
     steps: Ints  # at the start of a branch: the draft steps that the branch has had
     slot: Ints  # where a draft model keeps its KV; -1 until it has run
-    source_row: Ints  # the row of Forest.guesses that its token came from, or -1
-    candidate_row: Ints  # the row of Forest.guesses for the position after it; -1 until it is expanded
+    source_row: Ints  # the row of DraftTrees.candidates that its token came from, or -1
+    candidate_row: Ints  # the row of DraftTrees.candidates for the position after it; -1 until it is expanded
 
     @property
     def is_cached(self) -> Flags:
@@ -86,13 +73,13 @@ class Nodes(NamedTuple):
 
 class DraftTrees:
     def __init__(self, num_candidates: int) -> None:
-        self.num_candidates = num_candidates  # tokens in each guess
+        self.num_candidates = num_candidates  # after each node
         self.sequences: list[DraftSequence] = []
         self.roots: Ints = np.empty(0, np.int64)  # by sequence; the proposal's nodes follow its root, in order
         none = np.empty(0, np.int64)
         self.nodes = _branch_starts(none, none, none, none, none, np.empty(0))
         self.candidates = Candidates.none(0, num_candidates)
-        self.token_probs = np.empty((0, num_candidates), np.float32)  # for each guess: that the target picks each token
+        self.token_probs = np.empty((0, num_candidates), np.float32)  # that the target picks each candidate
 
     def __len__(self) -> int:
         return len(self.nodes.token)
@@ -132,7 +119,7 @@ class DraftTrees:
         self.token_probs = np.concatenate([self.token_probs, token_probs])
 
     def add_children(self, parents: Ints, tokens: Ints, path_probs: Doubles) -> None:
-        """Adds a node for each token, which came from its parent's guess and joins its parent's branch."""
+        """Adds a node for each token, which came from its parent's candidates and joins its parent's branch."""
         above = taken(self.nodes, parents)
         blank = np.full(len(parents), -1)
         children = above._replace(
@@ -161,20 +148,21 @@ class DraftTrees:
         nodes.weight[adopted] = 0
         self._keep(np.concatenate([np.flatnonzero(~is_replaced[nodes.seq_index]), adopted]))
 
-    def discard_late_work(self, seq_index: int) -> None:
-        """Forgets what a head made of a sequence's proposal without the target's states, so that it runs again."""
-        nodes = self.nodes
-        own = np.flatnonzero(nodes.seq_index == seq_index)
-        choices = np.append(self.candidates.tokens[:, 0], -1)  # a node without a guess finds the last entry
-        self.sequences[seq_index].late_choices = choices[nodes.candidate_row[own]].tolist()
-        nodes.slot[own] = nodes.candidate_row[own] = -1
-
     def reopen_empty_branches(self, starts: Ints) -> None:
-        """Reopens the branches for which a head had no guess, now that the target's states have come."""
-        expanded = starts[self.nodes.candidate_row[starts] >= 0]
-        empty = expanded[self.candidates.tokens[self.nodes.candidate_row[expanded], 0] < 0]
+        """Lets the drafter try again where it had nothing to offer ahead of the outcome, as for lack of room."""
+        empty = starts[self.first_choices(starts) < 0]
         self.nodes.candidate_row[empty] = -1
         self.nodes.steps[empty] = 0
+
+    def first_choices(self, nodes: Ints) -> Ints:
+        """The drafter's choice after each node, or -1 where it has made none."""
+        choices: Ints = np.append(self.candidates.tokens[:, 0], -1)[self.nodes.candidate_row[nodes]]
+        return choices
+
+    def from_backup(self, nodes: Ints) -> Flags:
+        """For each node, whether a fast backup drafted its sequence's proposal."""
+        by_sequence = np.array([sequence.proposal.from_backup for sequence in self.sequences], np.bool_)
+        return by_sequence[self.nodes.seq_index[nodes]]
 
     def proposed(self) -> Ints:
         """The roots, and the nodes of the proposals that the target is verifying."""
@@ -206,11 +194,11 @@ class DraftTrees:
         return SamplingMetadata(samplers, seq_index, depth, nodes, self.nodes.parent, self.nodes.token)
 
     def _keep(self, kept: Ints) -> None:
-        """Drops all other nodes, and the guesses that only they used."""
+        """Drops all other nodes, and the candidates that only they used."""
         renumbered = np.empty(len(self), np.int64)
         renumbered[kept] = np.arange(len(kept))
         nodes = taken(self.nodes, kept)
-        # These two have one entry more than there are guesses. A row of -1 finds it, and so stays -1.
+        # These two have one entry more than there are rows of candidates. A row of -1 finds it, and so stays -1.
         is_used = np.zeros(len(self.token_probs) + 1, np.bool_)
         is_used[nodes.candidate_row] = is_used[nodes.source_row] = True
         used = np.flatnonzero(is_used[:-1])

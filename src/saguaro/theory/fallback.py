@@ -12,7 +12,7 @@ def critical_batch_size(hit_rate: float, draft_time: float, slow_tokens: float, 
         return math.inf
     all_hit = 1 + (1 - slow_tokens / fast_tokens) / draft_time
     if all_hit <= 0:
-        return math.inf  # waiting every round still costs less than the fast backup's poor guesses
+        return math.inf  # waiting every round still costs less than the fast backup's poor drafts
     if all_hit >= 1 or hit_rate <= 0:
         return 0.0
     return math.log(all_hit) / math.log(hit_rate)

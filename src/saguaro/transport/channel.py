@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from saguaro.speculation.messages import FromSpeculator, ToSpeculator
+from saguaro.transport.messages import FromSpeculator, ToSpeculator
 
 _LENGTH = struct.Struct("<I")
 

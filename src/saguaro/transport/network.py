@@ -17,8 +17,8 @@ from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
 from saguaro.errors import OptionError, SpeculatorError
-from saguaro.speculation.messages import Failed, FromSpeculator, ToSpeculator
 from saguaro.transport.channel import ChannelClosed, decode
+from saguaro.transport.messages import Failed, FromSpeculator, ToSpeculator
 from saguaro.transport.protocol import Hello, read_hello
 
 SECRET_VARIABLE = "SAGUARO_SPECULATOR_SECRET"

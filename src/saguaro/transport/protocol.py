@@ -10,28 +10,17 @@ from saguaro.errors import OptionError, SpeculatorError
 from saguaro.grammars.sandbox import sandbox
 from saguaro.kv.table import SALT_BYTES
 from saguaro.models.aux_states import HALF_BYTES, AuxLayers
-from saguaro.policy.search import MAX_BUDGET, SearchSpace
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse
 from saguaro.sampling.state import ResolvedSamplingParams
-from saguaro.speculation.messages import (
-    Close,
-    Closed,
-    DraftParams,
-    DraftStep,
-    FromSpeculator,
-    Open,
-    Propose,
-    Proposed,
-    Ready,
-    States,
-    ToSpeculator,
-)
+from saguaro.speculation.config import MAX_BUDGET, DraftParams, SearchSpace
+from saguaro.speculation.messages import DraftStep, Open, States
 from saguaro.speculation.proposal import Proposal
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.transport.channel import Channel, ChannelClosed, WorkerChannel
+from saguaro.transport.messages import Close, Closed, FromSpeculator, Propose, Proposed, Ready, ToSpeculator
 
-# Raise it with any change to Hello or to speculation/messages.py.
+# Raise it with any change to Hello, to messages.py, or to what those hold.
 VERSION = 4
 _MAX_TOKENS = 1 << 20  # in a vocabulary, and in a sequence
 _MAX_SEQUENCES, _MAX_ROWS = 4096, 1 << 16
@@ -48,8 +37,8 @@ class Hello(msgspec.Struct, tag=True):
     vocab: int  # the target's, with its padding
     coupling: str
     saguaro_c: float
-    hidden: int = 0  # the target's width and depth, which a head must have been made for
-    layers: int = 0
+    hidden: int  # the target's width and depth, which a head must have been made for
+    layers: int
 
 
 class _Versioned(msgspec.Struct, tag="Hello"):
@@ -117,9 +106,7 @@ class EngineEnd:
         asked, self._asked = self._asked, None
         if asked is None or (asked.round, len(asked.requests)) != (reply.round, len(reply.proposals)):
             raise SpeculatorError("protocol error: a reply that was not asked for")
-        report = reply.report
-        counts = (report.right, report.right_when_late, report.right_when_redone)
-        _require(all(0 <= count <= report.tested <= _MAX_TOKENS for count in counts), "an impossible count")
+        _require(reply.report.accuracy.is_possible, "an impossible count")
         _require(all(position >= 0 for position in reply.wanted_states.values()), "an impossible position")
         for request, proposal in zip(asked.requests, reply.proposals, strict=True):
             count, parents = len(proposal.tokens), proposal.parents
@@ -127,7 +114,7 @@ class EngineEnd:
                 len(parents) == count <= request.token_budget and len(proposal.q) in (0, count),
                 "a proposal of the wrong size",
             )
-            _require(all(-1 <= parent < place for place, parent in enumerate(parents)), "a proposal that is no tree")
+            _require(all(-1 <= parent < index for index, parent in enumerate(parents)), "a proposal that is no tree")
             _require(max(proposal.depths(), default=0) <= request.depth, "a proposal that is too deep")
             is_chain = parents == list(range(-1, count - 1))
             _require(is_chain or (self._allows_trees and not proposal.q), "a tree where only a chain is exact")
@@ -157,7 +144,7 @@ def _check_search_space(search_space: SearchSpace) -> None:
 
 def _check_aux_layers(aux_layers: AuxLayers, layers: int) -> None:
     are_layers = len(aux_layers.layers) <= _MAX_AUX_LAYERS and all(0 <= layer <= layers for layer in aux_layers.layers)
-    _require(are_layers and not aux_layers.reads_cache, "impossible taps")
+    _require(are_layers and not aux_layers.reads_cache, "impossible layers")
 
 
 def _move_to_our_clock(steps: list[DraftStep]) -> None:
@@ -174,8 +161,8 @@ def _move_to_our_clock(steps: list[DraftStep]) -> None:
 class SpeculatorEnd:
     """A channel that raises SpeculatorError for a message that the speculator could not act on."""
 
-    def __init__(self, channel: WorkerChannel, vocab: int, state_width: int = 0) -> None:
-        self._channel, self._vocab, self._state_bytes = channel, vocab, state_width * HALF_BYTES
+    def __init__(self, channel: WorkerChannel, vocab: int, aux_width: int = 0) -> None:
+        self._channel, self._vocab, self._state_bytes = channel, vocab, aux_width * HALF_BYTES
         self._lengths: dict[int, int] = {}  # by sequence
         self._sent: dict[int, Proposal] = {}
         self._asked: list[int] = []
@@ -207,7 +194,7 @@ class SpeculatorEnd:
         _require(bool(message.prompt) and _are_tokens(tokens, self._vocab), "an impossible prompt")
         tree_config = message.tree_config
         _require(
-            0 <= tree_config.depth <= MAX_LOOKAHEAD and 0 <= tree_config.nodes <= MAX_TREE_NODES, "an impossible shape"
+            0 <= tree_config.depth <= MAX_LOOKAHEAD and 0 <= tree_config.nodes <= MAX_TREE_NODES, "an impossible tree"
         )
         _require(len(message.salt) <= SALT_BYTES, "an impossible salt")
         _check_sampling_params(message.sampling_params)
@@ -226,7 +213,8 @@ class SpeculatorEnd:
             _require(len(path) == len(accepted) and 0 <= bonus < self._vocab, "an impossible outcome")
             self._lengths[request.sequence] += len(request.verified)
             _require(
-                0 <= request.token_budget <= MAX_TREE_NODES and 0 <= request.depth <= MAX_LOOKAHEAD, "too much room"
+                0 <= request.token_budget <= MAX_TREE_NODES and 0 <= request.depth <= MAX_LOOKAHEAD,
+                "too large a proposal",
             )
             _require(self._lengths[request.sequence] <= _MAX_TOKENS, "too much to hold")
         for states in message.states:
@@ -244,8 +232,8 @@ def _check_params(params: DraftParams) -> None:
     numbers = [params.overhead_s, params.tokens_per_s]
     for curve in (params.verify_s, params.draft_s, params.pick_s):
         numbers += [*curve, *curve.values()]
-    _require(len(numbers) < 1000 and all(0 <= number < 1e9 for number in numbers), "an impossible pace")
-    _require(0 <= params.acceptance <= 1 and 0 <= params.budget <= MAX_BUDGET, "an impossible pace")
+    _require(len(numbers) < 1000 and all(0 <= number < 1e9 for number in numbers), "impossible draft parameters")
+    _require(0 <= params.acceptance <= 1 and 0 <= params.budget <= MAX_BUDGET, "impossible draft parameters")
 
 
 def _check_sampling_params(sampling_params: ResolvedSamplingParams) -> None:
@@ -266,7 +254,7 @@ def _check_sampling_params(sampling_params: ResolvedSamplingParams) -> None:
         *sampling_params.suppressed_ids,
         *sampling_params.suppressed_first_ids,
     ]
-    _require(_are_tokens(named, _MAX_TOKENS), "an impossible token in the rules")
+    _require(_are_tokens(named, _MAX_TOKENS), "an impossible token in the sampling parameters")
     _require(
         sampling_params.key >= 0 and 0 <= sampling_params.first_end <= 2 * _MAX_TOKENS, "an impossible key or length"
     )

@@ -1,6 +1,6 @@
 """The engine's side of SSD: it turns each call into a message for worker.py, and waits for the proposals.
 
-`announce` usually sends a round's asks as soon as the verification has ended, and `propose` then only collects the
+`announce` usually sends a round's requests as soon as the verification has ended, and `propose` then only collects the
 reply. If the speculator dies or misses its deadline, proposals are empty until a new one has started. Decoding then
 goes on plainly, with no error.
 """
@@ -13,26 +13,13 @@ import msgspec
 
 from saguaro.errors import SpeculatorError
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
-from saguaro.policy.search import SearchSpace
-from saguaro.speculation.messages import (
-    Close,
-    Closed,
-    DraftParams,
-    DraftRequest,
-    DraftStep,
-    Failed,
-    Open,
-    Propose,
-    Proposed,
-    Ready,
-    Report,
-    States,
-    ToSpeculator,
-)
+from saguaro.speculation.config import DraftParams, SearchSpace
+from saguaro.speculation.drafter import PREFILL_CHUNK
+from saguaro.speculation.messages import DraftRequest, DraftStep, Open, Report, States
 from saguaro.speculation.proposal import Proposal
-from saguaro.speculation.proposer import CHUNK
 from saguaro.speculation.speculator import Status
 from saguaro.transport.channel import Channel, ChannelClosed
+from saguaro.transport.messages import Close, Closed, Failed, Propose, Proposed, Ready, ToSpeculator
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +112,7 @@ class RemoteSpeculator:
     def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         self._maintain()
         try:
-            self._await_reply()  # to the asks that were announced
+            self._await_reply()  # to the requests that were announced
             if self.is_ready:
                 self._request(
                     [request for request in requests if request.sequence not in self._proposals], params, other_rows
@@ -135,7 +122,7 @@ class RemoteSpeculator:
             self._give_up(str(error))
         for request in requests:
             self._sequences[request.sequence].output += request.verified
-        # A proposal may answer an announced ask, which had more room than the scheduler then found.
+        # A proposal may answer an announced request, which had a larger token budget than the scheduler then found.
         return [self._proposals.pop(request.sequence, Proposal()).cut(request.token_budget) for request in requests]
 
     def _maintain(self) -> None:
@@ -206,7 +193,10 @@ class RemoteSpeculator:
 
     def _reply_time_limit_s(self, requests: list[DraftRequest], states: list[States]) -> float:
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
-        prefill_steps = sum(min(len(self._sequences[request.sequence].prompt), CHUNK) for request in requests) / CHUNK
+        prefill_steps = (
+            sum(min(len(self._sequences[request.sequence].prompt), PREFILL_CHUNK) for request in requests)
+            / PREFILL_CHUNK
+        )
         draft_steps = max((min(request.token_budget, request.depth) for request in requests), default=0)
         drafting_s = max(MIN_DEADLINE_S, PATIENCE * (2 + draft_steps + prefill_steps) * self._step_s)
         sending_s = sum(len(one.data) for one in states) / SLOWEST_BYTES_PER_S

@@ -94,7 +94,7 @@ class TimingCheck:
         self._ratios: list[float] = []
 
     def observe(self, round: Round) -> None:
-        if not self._keys or not round.sequences or round.prefill_rows or round.had_spare_cores:
+        if not self._keys or not round.only_decoded:
             return
         self._ratios.append(float(self._verify_s(round.rows)) / round.verify_s)
         if len(self._ratios) < COMPARED_ROUNDS:

@@ -1,40 +1,34 @@
 """Drafts with Gemma 4's assistant, which attends to the target's own cache and so can only take turns with it."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 from saguaro.arrays import Floats, Ints
-from saguaro.drafters.heads.received import ReceivedStates
+from saguaro.drafters.heads.head import HeadDrafter
 from saguaro.drafters.paged import draw_candidates, merge_candidates
 from saguaro.runtime.heads import AssistantRunner
 from saguaro.sampling.coupling import Candidates, Coupling
-from saguaro.speculation.drafter import Adoption, NodeDrafter
-from saguaro.speculation.trees import DraftSequence, DraftTrees, states_of
+from saguaro.speculation.drafter import Adoption
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 
-class AssistantDrafter(NodeDrafter):
-    has_rivals = True
+class AssistantDrafter(HeadDrafter):
+    max_children = sys.maxsize
 
     def __init__(self, runner: AssistantRunner, coupling: Coupling) -> None:
+        super().__init__(runner.head)
         self._runner = runner
         self._coupling = coupling
-        self.aux_layers, self.state_width = runner.head.aux_layers, runner.head.aux_width
         self._outputs: dict[int, Floats] = {}  # by node, for the round in progress
-
-    def open(self, sequence: DraftSequence) -> None:
-        """The first state that it needs is the one that chooses the next token."""
-        sequence.states = ReceivedStates(len(sequence.tokens) - 1, self.state_width)
-
-    def has_states(self, sequence: DraftSequence) -> bool:
-        return states_of(sequence).end >= len(sequence.tokens)
 
     def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
         inputs, contexts = [], []
         has_input = np.zeros(len(nodes), np.bool_)
         for index, node in enumerate(nodes.tolist()):
             sequence = trees.sequences[trees.nodes.seq_index[node]]
-            states = states_of(sequence)
+            states = self._states(sequence)
             start = trees.nodes.branch[node]
             # The target has run every token before the start of the branch.
             length = len(sequence.tokens) - 1 + int(trees.nodes.depth[start])
@@ -55,4 +49,11 @@ class AssistantDrafter(NodeDrafter):
         self._outputs.clear()
         for seq_index, _ in adoptions:
             sequence = trees.sequences[seq_index]
-            states_of(sequence).drop_before(len(sequence.tokens) - 1)
+            self._states(sequence).drop_before(len(sequence.tokens) - 1)
+
+    def _first_wanted(self, sequence: DraftSequence) -> int:
+        """The state that chooses the next token."""
+        return len(sequence.tokens) - 1
+
+    def _has_verified_states(self, sequence: DraftSequence) -> bool:
+        return self._states(sequence).end >= len(sequence.tokens)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Floats, Ints
-from saguaro.drafters.heads.received import ReceivedStates
-from saguaro.drafters.paged import PagedDrafter, Read, draw_candidates, merge_candidates, table_of
+from saguaro.drafters.heads.head import HeadDrafter
+from saguaro.drafters.paged import PagedDrafter, Read, draw_candidates, merge_candidates
 from saguaro.kv.batch import Batch, MaskedBlock
 from saguaro.runtime.heads import BlockRunner
 from saguaro.sampling.coupling import Candidates, Coupling
 from saguaro.speculation.drafter import Adoption
-from saguaro.speculation.trees import DraftSequence, DraftTrees, states_of
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 
 class DraftedBlock(NamedTuple):
@@ -42,25 +42,20 @@ class Start(NamedTuple):
     outcome: tuple[int, ...]
 
 
-class BlockDrafter(PagedDrafter[BlockRunner]):
-    drafts_blocks = True
-
+class BlockDrafter(HeadDrafter, PagedDrafter[BlockRunner]):
     def __init__(self, runner: BlockRunner, coupling: Coupling, vocab: int, max_rows: int) -> None:
-        super().__init__(runner, coupling, vocab, max_rows)
-        self.aux_layers, self.state_width = runner.head.aux_layers, runner.head.aux_width
+        HeadDrafter.__init__(self, runner.head)
+        PagedDrafter.__init__(self, runner, coupling, vocab, max_rows)
+        self.levels_per_pass = runner.head.block_size
         self._blocks: dict[DraftSequence, DraftedBlocks] = {}
 
     def open(self, sequence: DraftSequence) -> None:
         super().open(sequence)
-        sequence.states = ReceivedStates(table_of(sequence).length, self.state_width)
         self._blocks[sequence] = DraftedBlocks(len(sequence.tokens))
 
     def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
         super().close(trees, sequence)
         del self._blocks[sequence]
-
-    def has_states(self, sequence: DraftSequence) -> bool:
-        return states_of(sequence).end >= len(sequence.tokens) - 1
 
     def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
         branches = trees.nodes.branch[nodes].tolist()
@@ -85,30 +80,32 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
             before = self._blocks[sequence]
             now = DraftedBlocks(len(sequence.tokens))
             adopted = before.by_outcome.get(tuple(sequence.tokens[before.verified :]))
-            if adopted is None or adopted.is_late:
-                trees.discard_late_work(seq_index)
-            else:
+            if adopted is not None and not adopted.is_late:
                 now.by_outcome[()] = adopted
+            self._late_choices.adopt(trees, seq_index, is_late=not now.by_outcome)
             self._blocks[sequence] = now
             self._publish(sequence)
 
-    def _text(self, sequence: DraftSequence) -> list[int]:
-        return sequence.tokens
+    def _first_wanted(self, sequence: DraftSequence) -> int:
+        return self._tables[sequence].length
+
+    def _has_verified_states(self, sequence: DraftSequence) -> bool:
+        return self._states(sequence).end >= len(sequence.tokens) - 1
 
     def _readable(self, sequence: DraftSequence) -> int:
-        return states_of(sequence).end
+        return self._states(sequence).end
 
     def _read_of(self, sequence: DraftSequence, tokens: int) -> Read:
         """The context needs no tokens, and may get ahead of those that the sequence has adopted."""
-        return sequence, table_of(sequence).span([0] * tokens, 0)
+        return sequence, self._tables[sequence].span([0] * tokens, 0)
 
     def _batch_of(self, reads: list[Read]) -> Batch:
-        aux_states = [states_of(sequence).between(span.start, span.settled) for sequence, span in reads]
+        aux_states = [self._states(sequence).between(span.start, span.settled) for sequence, span in reads]
         return super()._batch_of(reads)._replace(states=np.concatenate(aux_states))
 
     def _publish(self, sequence: DraftSequence) -> None:
-        length = table_of(sequence).length
-        states_of(sequence).drop_before(length)
+        length = self._tables[sequence].length
+        self._states(sequence).drop_before(length)
         if length <= len(sequence.tokens):
             super()._publish(sequence)
 
@@ -146,16 +143,16 @@ class BlockDrafter(PagedDrafter[BlockRunner]):
 
     def _known_tokens(self, start: Start) -> list[int]:
         """From the end of the context up to the start of the branch."""
-        tokens, length = start.sequence.tokens, table_of(start.sequence).length
+        tokens, length = start.sequence.tokens, self._tables[start.sequence].length
         return [*tokens[length:], *start.outcome[max(0, length - len(tokens)) :]]
 
     def _run(self, due: list[tuple[Start, list[int]]]) -> None:
         size, mask = self._runner.head.block_size, self._runner.head.mask_token
         blocks = []
         for index, (start, known) in enumerate(due):
-            table = table_of(start.sequence)
+            table = self._tables[start.sequence]
             masks = size - len(known)
-            slots = [self._scratch.slot(index * size + place) for place in range(size)]
+            slots = [self._scratch.slot(index * size + offset) for offset in range(size)]
             blocks.append(MaskedBlock(known + [mask] * masks, table.length, table.pages, slots, masks))
         ranking, vectors = self._runner.draft(blocks)
         first = 0

@@ -4,8 +4,7 @@ The row of a token takes the state of the position before it. That is the target
 then *true*. Otherwise it is the head's own output for the parent node. Only true rows are kept, so the accepted
 tokens run again in the next round.
 
-Drafting ahead, no state of the round that is being verified has come yet, and a branch grows on *late* states
-from its very start. On a hit it is sent as it is, and runs again afterwards, while the target verifies it.
+Drafting ahead (late.py), a branch grows on the head's own outputs from its very start.
 """
 
 from collections.abc import Sequence
@@ -13,34 +12,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from saguaro.arrays import Flags, Floats, Ints
-from saguaro.drafters.heads.received import ReceivedStates
+from saguaro.drafters.heads.head import HeadDrafter
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.paged import Read, table_of
+from saguaro.drafters.paged import Read
 from saguaro.kv.batch import Batch
 from saguaro.ops.backend import Logits
 from saguaro.runtime.heads import SteppingRunner
 from saguaro.sampling.coupling import Candidates, Coupling
 from saguaro.speculation.drafter import Adoption
-from saguaro.speculation.trees import DraftSequence, DraftTrees, states_of
+from saguaro.speculation.trees import DraftSequence, DraftTrees
 
 
-class HeadDrafter(ModelDrafter[SteppingRunner]):
+class SteppingDrafter(HeadDrafter, ModelDrafter[SteppingRunner]):
     """The first token has no state before it, and so no row. The head's position p is that of the state p."""
 
     def __init__(self, runner: SteppingRunner, coupling: Coupling, vocab: int, max_rows: int) -> None:
-        super().__init__(runner, coupling, vocab, max_rows)
-        self.aux_layers, self.state_width = runner.head.aux_layers, runner.head.aux_width
+        HeadDrafter.__init__(self, runner.head)
+        ModelDrafter.__init__(self, runner, coupling, vocab, max_rows)
         # Both by the slot of a node that has run.
         self._outputs: Floats = np.empty((0, runner.head.state_width), np.float32)
         self._is_true: Flags = np.empty(0, np.bool_)
 
-    def open(self, sequence: DraftSequence) -> None:
-        sequence.skipped = range(1)
-        super().open(sequence)
-        sequence.states = ReceivedStates(table_of(sequence).length, self.state_width)
-
-    def has_states(self, sequence: DraftSequence) -> bool:
-        return 0 < sequence.abridged_length <= states_of(sequence).end
+    def split_into_steps(self, trees: DraftTrees, nodes: Ints) -> list[Ints]:
+        """A node is fed with its parent's output, so each depth takes a step."""
+        depths = trees.nodes.depth[nodes]
+        return [nodes[depths == depth] for depth in np.unique(depths)]
 
     def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
         """A true row must not attend to rows that ran on the head's own states, so those run again with it."""
@@ -55,26 +51,34 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
         for seq_index, slots in adoptions:
             kept.append(Adoption(seq_index, np.where(self._ran_true(np.array(slots)), slots, -1).tolist()))
             root_slot = trees.nodes.slot[trees.roots[[seq_index]]]
-            if not self._ran_true(root_slot).all():
-                trees.discard_late_work(seq_index)
+            self._late_choices.adopt(trees, seq_index, is_late=not self._ran_true(root_slot).all())
         super().adopt(trees, kept)
 
+    def _stretch_to_skip(self, prompt: list[int]) -> range:
+        return range(1)
+
+    def _first_wanted(self, sequence: DraftSequence) -> int:
+        return self._tables[sequence].length
+
+    def _has_verified_states(self, sequence: DraftSequence) -> bool:
+        return 0 < self._length(sequence) <= self._states(sequence).end
+
     def _readable(self, sequence: DraftSequence) -> int:
-        return max(0, min(super()._readable(sequence), states_of(sequence).end))
+        return max(0, min(super()._readable(sequence), self._states(sequence).end))
 
     def _prefix_key(self, sequence: DraftSequence) -> list[int]:
         """The first token has no row, but every state depends on it. So it is folded into the first row's number."""
-        key = sequence.abridged
+        key = self._text(sequence)
         if key:
             key[0] += (1 + sequence.tokens[0]) * self._vocab
         return key
 
     def _publish(self, sequence: DraftSequence) -> None:
         super()._publish(sequence)
-        states_of(sequence).drop_before(table_of(sequence).length)
+        self._states(sequence).drop_before(self._tables[sequence].length)
 
     def _batch_of(self, reads: list[Read]) -> Batch:
-        aux_states = [states_of(sequence).between(span.start, span.settled) for sequence, span in reads]
+        aux_states = [self._states(sequence).between(span.start, span.settled) for sequence, span in reads]
         return super()._batch_of(reads)._replace(states=self._own_states(aux_states))
 
     def _with_nodes(self, batch: Batch, trees: DraftTrees, rows: Ints, outputs: Ints) -> Batch:
@@ -84,10 +88,10 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
         is_true = self._have_states(trees, rows)
         self._is_true[nodes.slot[rows]] = is_true
         seq_indices = nodes.seq_index[rows[is_true]]
-        shared = np.array([sequence.abridged_length - 1 for sequence in trees.sequences])
+        shared = np.array([self._length(sequence) - 1 for sequence in trees.sequences])
         positions = shared[seq_indices] + nodes.depth[rows[is_true]]
         each = zip(seq_indices.tolist(), positions.tolist(), strict=True)
-        aux_states = [states_of(trees.sequences[seq_index]).between(at, at + 1) for seq_index, at in each]
+        aux_states = [self._states(trees.sequences[seq_index]).between(at, at + 1) for seq_index, at in each]
         states[is_true] = self._own_states(aux_states)
         assert batch.states is not None
         whole = super()._with_nodes(batch, trees, rows, outputs)
@@ -102,7 +106,7 @@ class HeadDrafter(ModelDrafter[SteppingRunner]):
 
     def _have_states(self, trees: DraftTrees, nodes: Ints) -> Flags:
         """For each node, whether the target's state of the position before it has come."""
-        depths = np.array([states_of(one).end - one.abridged_length for one in trees.sequences], np.int64)
+        depths = np.array([self._states(one).end - self._length(one) for one in trees.sequences], np.int64)
         return trees.nodes.depth[nodes] <= depths[trees.nodes.seq_index[nodes]]
 
     def _ran_true(self, slots: Ints) -> Flags:

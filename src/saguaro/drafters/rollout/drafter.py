@@ -1,9 +1,8 @@
 """Drafts on a GPU. A *rollout* runs every step of some branches on the device, and the host reads it once.
 
 Step by step, the host would wait for each draw before it could name the next step's nodes. Here the device names
-them, by a beam search (ops/cuda/beam.py). A *lane* is one row of a branch's beam, and the host knows all but its token
-beforehand: its depth, its noise and its slot. The forest is then grown as usual, but finds its guesses ready and its
-nodes already run.
+them, by a beam search (ops/cuda/beam.py). Beforehand, the host knows all of a beam's row but its token: its depth,
+its noise and its slot. The draft trees are then grown as usual, but find their candidates ready and their nodes run.
 """
 
 from dataclasses import dataclass
@@ -54,9 +53,7 @@ class BeamMetadata(SamplingMetadata):
 
 
 class RolloutDrafter(ModelDrafter[Runner]):
-    """A guess that no rollout has made takes a step of its own, as in any draft model."""
-
-    rolls_out = True
+    """A node that no rollout has run takes a step of its own, as in any draft model."""
 
     def __init__(self, runner: Runner, vocab: int, max_rows: int, num_candidates: int) -> None:
         super().__init__(runner, SharedNoise(), vocab, max_rows)
@@ -145,9 +142,9 @@ class RolloutDrafter(ModelDrafter[Runner]):
         return free
 
     def _beam_slots(self, trees: DraftTrees, starts: Ints, steps: int, beam_width: int) -> Ints:
-        """[steps, starts * lanes]. Where room is short, a rollout gets narrower before it gets shorter."""
+        """[steps, starts * beam_width]. Where room is short, a rollout gets narrower before it gets shorter."""
         nodes = trees.nodes
-        lengths = np.array([sequence.abridged_length for sequence in trees.sequences])
+        lengths = np.array([self._length(sequence) for sequence in trees.sequences])
         last_position = int((lengths[nodes.seq_index[starts]] + nodes.depth[starts]).max())
         steps = max(0, min(steps, self._runner.max_positions - 1 - last_position))
         beam_width = min(beam_width, self._max_rows // len(starts))
@@ -159,7 +156,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
 
     def _run_beams(self, trees: DraftTrees, starts: Ints, slots: Ints) -> None:
         beam_width = slots.shape[1] // len(starts)
-        above = starts.repeat(beam_width)  # the start of each lane's branch
+        above = starts.repeat(beam_width)  # the start of each row's branch
         metadata = trees.sampling_metadata(above)
         with self._backend.working():
             beam = Beam(len(starts), beam_width, self._backend.device)
@@ -170,7 +167,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
                 edges = beam.advance(before.ranked)
                 chosen = Chosen(beam.tokens[:, -1] % self._runner.vocab, beam.ancestors)
                 paths = torch.cat([paths_above, beam.tokens], 1)
-            # The host lays each lane out as if it went straight on, and the device corrects that.
+            # The host lays each row out as if it went straight on, and the device corrects that.
             straight = np.concatenate([slots[:level][::-1].T, trees.nodes.slot[trees.lineage(above)]], 1)
             rows = self._branch_rows(trees, above, straight, np.arange(len(above)))
             batch = self._batch_of([]).with_branches(rows._replace(depths=rows.depths + level))

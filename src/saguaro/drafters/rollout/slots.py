@@ -1,4 +1,4 @@
-"""What rollouts have left in a draft's scratch slots: nodes that have run, before the forest has them."""
+"""What rollouts have left in a draft's scratch slots: nodes that have run, before the draft trees have them."""
 
 import numpy as np
 

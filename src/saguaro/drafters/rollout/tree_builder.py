@@ -1,38 +1,46 @@
 """Grows branches from rollouts (drafters/rollout/drafter.py), so that the host waits for a GPU once in a round.
 
-A rollout is a beam search that runs on the device. Its *lanes* are the nodes that each branch expands in a step.
-It cannot stop when a further step is no longer worth its time, so its depth and lanes are settled before it starts.
+A rollout is a beam search that runs on the device. Its *beam width* is the nodes that a branch expands in a step.
+It cannot stop when a further step is no longer worth its time, so its depth and width are settled before it starts.
 """
 
 import time
-from typing import TYPE_CHECKING
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from saguaro.arrays import Flags, Ints
-from saguaro.ops.backend import Backend
 from saguaro.sampling.coupling import Candidates
+from saguaro.speculation.config import DraftParams
 from saguaro.speculation.drafter import NodeDrafter
-from saguaro.speculation.messages import DraftParams, DraftStep
+from saguaro.speculation.messages import DraftStep
 from saguaro.speculation.tree_builder import Limits, TreeBuilder
 from saguaro.speculation.trees import DraftTrees
 from saguaro.theory.trees import acceptance_with_siblings
 
-if TYPE_CHECKING:
-    from saguaro.drafters.rollout.drafter import RolloutDrafter
-
-# Where a tree's size is free, it gets the lanes that make a step at most this much slower.
+# Where a tree's size is free, it gets the beam width that makes a step at most this much slower.
 _BEAM_SLOWDOWN = 1.25
 # Between two looks at a device that is drafting ahead.
 _POLL_S = 1e-4
 
 
+@runtime_checkable
+class RollsOut(Protocol):
+    """What this builder needs of a drafter. `RolloutDrafter` has the meanings, but importing that takes torch."""
+
+    def roll_out(self, trees: DraftTrees, starts: Ints, steps: int, beam_width: int) -> list[int]: ...
+    def is_running(self) -> bool: ...
+    def read(self) -> None: ...
+    def steps_below(self, trees: DraftTrees, nodes: Ints) -> Ints: ...
+    def find_slots(self, trees: DraftTrees, children: Ints) -> None: ...
+
+
 class RolloutTreeBuilder(TreeBuilder):
     """While any sequence has a grammar, it goes step by step: the host must see a token to know what may follow."""
 
-    def __init__(self, trees: DraftTrees, backend: Backend, drafter: "RolloutDrafter", plans: bool) -> None:
-        """With `plans`, the leaves of a proposal run too, since outcomes are planned from their guesses."""
-        super().__init__(trees, backend)
+    def __init__(self, trees: DraftTrees, drafter: RollsOut, plans: bool) -> None:
+        """With `plans`, the leaves of a proposal run too, since outcomes are planned from their candidates."""
+        super().__init__(trees)
         self._drafter = drafter
         self._leaf_steps = int(plans)
         self._untimed: list[tuple[str, int]] = []  # the kind and the rows of each step that is under way
@@ -128,7 +136,7 @@ class RolloutTreeBuilder(TreeBuilder):
         return max(1, rows // len(starts))
 
     def _depth(self, starts: Ints, limits: Limits, beam_width: int, price: float) -> int:
-        """How many levels the target is expected to reach with a chance above the price."""
+        """How many levels the target is expected to reach with a probability above the price."""
         seq_indices = self._trees.nodes.seq_index[starts]
         most = int(limits.depth[seq_indices].max())
         if limits.fixed_depth[seq_indices].any():
@@ -153,11 +161,9 @@ class RolloutTreeBuilder(TreeBuilder):
 
     def _is_beside_beam(self, nodes: Ints) -> Flags:
         trees = self._trees
-        from_backup = np.array([sequence.proposal.from_backup for sequence in trees.sequences])
         is_in_rollout = self._drafter.steps_below(trees, trees.nodes.branch[nodes]) >= 0
         has_run = self._drafter.steps_below(trees, nodes) >= 0
-        is_backups: Flags = from_backup[trees.nodes.seq_index[nodes]]
-        return is_in_rollout & ~has_run & ~is_backups
+        return is_in_rollout & ~has_run & ~trees.from_backup(nodes)
 
     def _frontier(self, among: Flags, limits: Limits) -> Ints:
         if not self._has_grammars:
@@ -167,10 +173,10 @@ class RolloutTreeBuilder(TreeBuilder):
     def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:
         first = len(self._trees)
         super()._expand(drafter, frontier, kind, start_s)
-        if drafter is self._drafter:
+        if kind != "backup":
             self._drafter.find_slots(self._trees, np.arange(first, len(self._trees)))
 
     def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
-        """Taking the guesses of a rollout runs no model, and `_read` has recorded that rollout's steps."""
-        if drafter is not self._drafter or (self._drafter.steps_below(self._trees, nodes) < 0).any():
+        """Taking the candidates of a rollout runs no model, and `_read` has recorded that rollout's steps."""
+        if kind == "backup" or (self._drafter.steps_below(self._trees, nodes) < 0).any():
             super()._note_step(drafter, nodes, kind, start_s)

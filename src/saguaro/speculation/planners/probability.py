@@ -1,6 +1,6 @@
 """Caches the likeliest outcomes of this very round, judged by the draft's own calibrated scores.
 
-An outcome's probability is the chance that the accepted path ends at its node, times that of its bonus token.
+An outcome's probability is that of the accepted path ending at its node, times that of its bonus token.
 """
 
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class ProbabilityPlanner:
         return PredictedOutcomes(proposed[best // trees.num_candidates], tokens.ravel()[best], weights[best])
 
     def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
-        """There is nothing to learn here, since speculation/calibration.py has already corrected the odds."""
+        """There is nothing to learn here, since speculation/calibration.py has already corrected the probabilities."""
 
     def fan_outs(self, lookahead: int, budget: int) -> Sequence[int]:
         return even_fan_outs(lookahead, budget)

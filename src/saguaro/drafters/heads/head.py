@@ -1,0 +1,60 @@
+"""The base of every head: a drafter that reads the target's hidden states."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from saguaro.arrays import Ints
+from saguaro.drafters.heads.late import LateChoices
+from saguaro.drafters.heads.received import ReceivedStates
+from saguaro.models.heads.head import Head
+from saguaro.speculation.drafter import NodeDrafter
+from saguaro.speculation.messages import Accuracy, States
+from saguaro.speculation.trees import DraftSequence, DraftTrees
+
+# A head can start on a prompt only once the target has read it, but then reads many times faster than a draft model.
+_MAX_BACKLOG = 256
+
+
+class HeadDrafter(NodeDrafter, ABC):
+    """It comes first among the bases of a drafter, so that the others have opened a sequence before it does."""
+
+    def __init__(self, head: Head) -> None:
+        self.aux_layers = head.aux_layers
+        self.aux_width = head.aux_width
+        self._received: dict[int, ReceivedStates] = {}  # by a sequence's number
+        self._late_choices = LateChoices()
+
+    def open(self, sequence: DraftSequence) -> None:
+        super().open(sequence)
+        self._received[sequence.number] = ReceivedStates(self._first_wanted(sequence), self.aux_width)
+
+    def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
+        super().close(trees, sequence)
+        del self._received[sequence.number]
+        self._late_choices.forget(sequence)
+
+    def accuracy(self, trees: DraftTrees, nodes: Ints, tokens: Ints) -> Accuracy:
+        return self._late_choices.added_to(super().accuracy(trees, nodes, tokens), trees, nodes, tokens)
+
+    def is_ready(self, sequence: DraftSequence) -> bool:
+        return self._has_verified_states(sequence) and self.backlog(sequence) <= _MAX_BACKLOG
+
+    def wanted_states(self) -> dict[int, int]:
+        return {number: states.end for number, states in self._received.items() if states.wants_more}
+
+    def give_states(self, given: Iterable[States]) -> None:
+        for message in given:
+            states = self._received[message.sequence]
+            states.extend(message.start, message.data)
+            states.pages = message.pages
+
+    def _states(self, sequence: DraftSequence) -> ReceivedStates:
+        return self._received[sequence.number]
+
+    @abstractmethod
+    def _first_wanted(self, sequence: DraftSequence) -> int:
+        """The position from which it needs a new sequence's states."""
+
+    @abstractmethod
+    def _has_verified_states(self, sequence: DraftSequence) -> bool:
+        """Whether all the states that it needs for the verified tokens have come."""
