@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from saguaro.checkpoints.loader import load_decoder
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.launch.models import load_tokenizer
 from saguaro.machine.hardware import Hardware
-from saguaro.models.loader import load_decoder
-from saguaro.models.precision import Precision
-from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 from saguaro.text.prompt_file import read_prompts

@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro import LLM, SamplingParams
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.loader import load_decoder
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.drafters.ngram import longest_match
 from saguaro.drafters.shortcut import SURE_MATCH
 from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
 from saguaro.models.blocks.weights import EMBEDDING, HEAD
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.loader import load_decoder
-from saguaro.models.precision import Precision
-from saguaro.models.sources import open_model
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from benchmarks.divergence import mixed_tokens, our_logits, their_logits
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.launch.models import load_tokenizer
-from saguaro.models.precision import Precision
-from saguaro.models.sources import open_model
 from saguaro.ops.blocks import Blocks
 from saguaro.text.prompt_file import read_prompts
 

@@ -6,6 +6,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from saguaro.checkpoints.loader import load_decoder
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
 from saguaro.engine.input_processor import InputProcessor
@@ -16,9 +19,6 @@ from saguaro.kv.batch import Span
 from saguaro.launch.capacity import CPU_ROWS, make_pool
 from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.models.loader import load_decoder
-from saguaro.models.precision import Precision
-from saguaro.models.sources import open_model
 from saguaro.ops.backend import Draws
 from saguaro.request import SamplingParams
 from saguaro.runtime.runner import Runner

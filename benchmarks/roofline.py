@@ -18,15 +18,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.loader import load_decoder
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.kv.batch import Span
 from saguaro.kv.pages import PAGE_SIZE, PagePool
 from saguaro.launch.capacity import CPU_ROWS
 from saguaro.machine.hardware import Hardware, cpu_name
 from saguaro.models.blocks.weights import EMBEDDING, Name
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.loader import load_decoder
-from saguaro.models.precision import Precision
-from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.cpu_memory import Arena
 from saguaro.runtime.runner import Runner

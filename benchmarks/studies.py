@@ -19,7 +19,7 @@ from benchmarks import paced, plots
 from benchmarks.hit_rates import BUDGET, BUDGETS, CHAIN, decode_with, draft_along
 from benchmarks.recording import Pair, Scored, Text
 from benchmarks.stand_in import Latency, PacedBackend, PacedRunner, Replay
-from saguaro.models.sources import open_model
+from saguaro.checkpoints.sources import open_model
 from saguaro.sampling.rejection import Rejection
 from saguaro.speculation.config import TreeConfig
 from saguaro.text.prompt_file import read_prompts

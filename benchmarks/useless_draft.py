@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from saguaro.checkpoints.files import weight_files
+from saguaro.checkpoints.sources import open_model
 from saguaro.models.blocks.weights import EMBEDDING
-from saguaro.models.files import weight_files
-from saguaro.models.sources import open_model
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.models.sources import open_model
+from saguaro.checkpoints.sources import open_model
 from tests import tiny
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]

@@ -7,14 +7,14 @@ import tokenizers
 import torch
 import transformers
 
+from saguaro.checkpoints.loader import load_decoder
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.kv.batch import Batch, BranchRows, Span
 from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import HybridConfig
 from saguaro.models.aux_states import NO_AUX_LAYERS
-from saguaro.models.loader import load_decoder
-from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE
-from saguaro.models.sources import open_model
 from saguaro.ops.backend import Draws
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner

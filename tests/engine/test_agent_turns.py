@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from saguaro import LLM, SamplingParams
-from saguaro.models.precision import Precision
-from saguaro.models.sources import open_model
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from tests import tiny
 from tests.families.cases import FULL, LINEAR, SLIDING, delta_net
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.divergence import their_logits
+from saguaro.checkpoints.gguf.header import read_header
 from saguaro.errors import ModelError
-from saguaro.models.gguf.header import read_header
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.families.cases import CASES, USUAL, YARN, logits_of, model_of, wrapped

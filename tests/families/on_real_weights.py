@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from saguaro import LLM, SamplingParams
-from saguaro.models.sources import open_model
+from saguaro.checkpoints.sources import open_model
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(3600)]
 MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"]

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from saguaro import LLM, SamplingParams
+from saguaro.checkpoints.loader import load_decoder
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.kv.batch import POSITION, SLOT
 from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import HybridConfig
-from saguaro.models.loader import load_decoder
-from saguaro.models.precision import Precision
 from saguaro.models.shard import Shard
-from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 from tests import tiny

@@ -7,7 +7,7 @@ import transformers
 from gguf import GGMLQuantizationType as Kind
 
 from saguaro import LLM, SaguaroError
-from saguaro.models.sources import open_model
+from saguaro.checkpoints.sources import open_model
 from saguaro.ops.reference import TorchBackend
 from tests import tiny
 from tests.families.cases import USUAL, logits_of, model_of

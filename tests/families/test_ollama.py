@@ -10,9 +10,9 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.models.gguf.header import read_header
-from saguaro.models.heads.opening import has_mtp_head, open_mtp
-from saguaro.models.sources import open_model
+from saguaro.checkpoints.gguf.header import read_header
+from saguaro.checkpoints.heads.opening import has_mtp_head, open_mtp
+from saguaro.checkpoints.sources import open_model
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.families.cases import CASES, USUAL, model_of

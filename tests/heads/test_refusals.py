@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from saguaro import LLM, SaguaroError
+from saguaro.checkpoints.gguf.names import pick
+from saguaro.checkpoints.heads.opening import has_mtp_head
+from saguaro.checkpoints.sources import open_model
 from saguaro.config import Settings
 from saguaro.launch.fitting import Machine, fits_of
 from saguaro.launch.resolve import resolve
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import devices
-from saguaro.models.gguf.names import pick
-from saguaro.models.heads.opening import has_mtp_head
-from saguaro.models.sources import open_model
 from tests import gguf_writer, tiny
 from tests.families import cases
 

@@ -14,8 +14,8 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 from saguaro import LLM, SamplingParams
+from saguaro.checkpoints.weight_file import WeightFile
 from saguaro.machine.placement import Layout
-from saguaro.models.weight_file import WeightFile
 from tests import tiny
 from tests.processes import SAGUARO, announced, is_gone, running, wait_for
 

@@ -10,9 +10,9 @@ import gguf
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
+from saguaro.checkpoints.gguf.header import read_header
+from saguaro.checkpoints.sources import open_model
 from saguaro.errors import ModelError
-from saguaro.models.gguf.header import read_header
-from saguaro.models.sources import open_model
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.vocabulary import read_vocabulary
 from tests import tiny

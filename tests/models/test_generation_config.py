@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.models.sources import open_model
+from saguaro.checkpoints.sources import open_model
 from tests import tiny
 from tests.gguf_writer import write
 

@@ -6,7 +6,7 @@ import torch
 from gguf import GGMLQuantizationType as Kind
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.models.number_types import TYPES, name_of
+from saguaro.checkpoints.number_types import TYPES, name_of
 from saguaro.text.gguf_tokenizer import describe
 from saguaro.text.tokenizer import Tokenizer
 from tests import tiny

@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import _tree_cache, constants, hf_api, snapshot_download
 
 from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro.checkpoints.sources import open_model
 from saguaro.models.families.llama import LLAMA
-from saguaro.models.sources import open_model
 from tests import tiny
 from tests.gguf_writer import write
 from tests.heads.oracles import Eagle3

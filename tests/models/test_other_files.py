@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from saguaro import SaguaroError
+from saguaro.checkpoints.gguf.names import pick
+from saguaro.checkpoints.sources import open_model
 from saguaro.machine.hardware import Hardware
-from saguaro.models.gguf.names import pick
-from saguaro.models.sources import open_model
 from tests import tiny
 from tests.models.test_refusals import configure
 

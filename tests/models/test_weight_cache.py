@@ -10,10 +10,10 @@ from gguf import GGMLQuantizationType as Kind
 from typer.testing import CliRunner
 
 from saguaro import LLM, SaguaroError, SamplingParams
+from saguaro.checkpoints import conversion, weight_cache, weight_file
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
 from saguaro.cli.main import app
-from saguaro.models import conversion, weight_cache, weight_file
-from saguaro.models.precision import Precision
-from saguaro.models.sources import open_model
 from saguaro.ops.quantize import quantize
 from saguaro.ops.reference import TorchBackend
 from saguaro.storage import written_atomically

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from saguaro.models.number_types import TYPES
+from saguaro.checkpoints.number_types import TYPES
 from saguaro.ops import _native
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.cpu_layout import pack

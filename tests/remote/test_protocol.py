@@ -9,12 +9,12 @@ import msgspec
 import pytest
 
 from saguaro import SamplingParams
+from saguaro.checkpoints.sources import open_model
 from saguaro.config import Settings
 from saguaro.errors import SaguaroError, SpeculatorError
 from saguaro.launch.models import load_vocabulary
 from saguaro.launch.speculator_service import Service
 from saguaro.models.aux_states import HALF_BYTES
-from saguaro.models.sources import open_model
 from saguaro.policy.policy import Policy
 from saguaro.sampling.rejection import Rejection
 from saguaro.sampling.state import ResolvedSamplingParams

@@ -22,7 +22,7 @@ def _list_by_default(context: typer.Context) -> None:
 @cache.command("list")
 def list_entries() -> None:
     """Show each model in the cache, the most recently used first."""
-    from saguaro.models import weight_cache
+    from saguaro.checkpoints import weight_cache
 
     entries = weight_cache.contents()
     limit_gb = weight_cache.limit_bytes() / 1e9
@@ -37,7 +37,7 @@ def list_entries() -> None:
 @cache.command()
 def clear(model: Annotated[str | None, typer.Argument(help="As the list shows it. By default, all.")] = None) -> None:
     """Remove one model's converted weights, or all weights, timings and digests. They are made again when needed."""
-    from saguaro.models import weight_cache
+    from saguaro.checkpoints import weight_cache
 
     if model is None:
         paths = all_entries()

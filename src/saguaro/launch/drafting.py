@@ -5,6 +5,7 @@ from functools import partial
 
 import msgspec
 
+from saguaro.checkpoints.sources import open_model
 from saguaro.config import Settings
 from saguaro.drafters.blind import RandomDrafter, SilentDrafter
 from saguaro.drafters.heads.assistant import AssistantDrafter
@@ -24,7 +25,6 @@ from saguaro.launch import plugins
 from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, MAX_DRAFT_PASS_ROWS, Capacity
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
 from saguaro.machine.placement import Placement, is_gpu, uses_triton
-from saguaro.models.sources import open_model
 from saguaro.ops.cpu import CpuBackend
 from saguaro.options import names_class
 from saguaro.policy.search import search_space_of, tree_config_of

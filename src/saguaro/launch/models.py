@@ -7,22 +7,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.files import first_bytes
+from saguaro.checkpoints.heads.opening import open_mtp
+from saguaro.checkpoints.loader import load_decoder
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.sources import open_model
+from saguaro.checkpoints.weight_cache import CacheEntry
 from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Capacity, Footprint
 from saguaro.machine.placement import Placement, is_gpu, make_backend
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder
-from saguaro.models.files import first_bytes
 from saguaro.models.heads.head import Head
-from saguaro.models.heads.opening import open_mtp
-from saguaro.models.loader import load_decoder
-from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
-from saguaro.models.sources import open_model
-from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.progress import progress
 from saguaro.runtime.heads import head_runner
@@ -126,7 +126,7 @@ def open_draft(settings: Settings, name: str, target: Callable[[], Checkpoint] |
 def _as_asked(settings: Settings, checkpoint: Checkpoint) -> Checkpoint:
     if settings.load_format != "dummy":
         return checkpoint
-    from saguaro.models.dummy import DummyCheckpoint
+    from saguaro.checkpoints.dummy import DummyCheckpoint
 
     return DummyCheckpoint(checkpoint)
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.launch import drafting, speculators
@@ -28,7 +29,6 @@ from saguaro.launch.models import (
 )
 from saguaro.launch.siblings import sibling_of
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.transport.remote import RemoteSpeculator

@@ -2,11 +2,11 @@
 
 import logging
 
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.heads.opening import has_mtp_head
 from saguaro.config import Settings
 from saguaro.errors import ModelError
 from saguaro.launch.models import open_draft
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.heads.opening import has_mtp_head
 
 logger = logging.getLogger(__name__)
 

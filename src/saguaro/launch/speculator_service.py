@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NoReturn
 
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.sources import open_model
 from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.launch import drafting
@@ -14,8 +16,6 @@ from saguaro.machine import placement
 from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.sources import open_model
 from saguaro.transport import worker
 from saguaro.transport.network import Listener
 from saguaro.transport.protocol import Hello, SpeculatorEnd

@@ -10,6 +10,7 @@ from functools import partial
 
 import msgspec
 
+from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.config import Settings
 from saguaro.extras import require
 from saguaro.launch import drafting
@@ -17,7 +18,6 @@ from saguaro.launch.child import ChildChannel
 from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.models import Model, load_vocabulary
 from saguaro.machine.placement import make_backend
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.runtime.runner import Runner
 from saguaro.speculation.speculator import NoSpeculator, Speculator
 from saguaro.transport import protocol, worker

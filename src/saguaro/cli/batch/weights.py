@@ -5,8 +5,8 @@ from saguaro.config import Settings
 
 def weights_name(settings: Settings) -> str:
     """A digest of the model's files, then each setting that changes its numbers, as in "3f9a… quantization=int8"."""
+    from saguaro.checkpoints.digest import content_digest
     from saguaro.launch.models import load_tokenizer, open_target
-    from saguaro.models.digest import content_digest
 
     checkpoint = open_target(settings)
     if settings.load_format == "dummy":

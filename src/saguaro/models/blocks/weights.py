@@ -53,7 +53,7 @@ class Part(NamedTuple):
 
 
 class Weights(ABC):
-    """Hands a block its tensors. models/loader.py loads them, and models/inventory.py only lists them."""
+    """Hands a block its tensors. checkpoints/loader.py loads them, and models/inventory.py only lists them."""
 
     def __init__(self, hidden: int, eps: float, biased: frozenset[str], shard: Shard) -> None:
         self.hidden = hidden

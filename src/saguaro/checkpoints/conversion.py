@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 import torch
 
 from saguaro.arrays import Floats
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.precision import Precision
 from saguaro.models.blocks.weights import Kind, Name, Part
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.precision import Precision
 from saguaro.models.shard import Shard
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.quantize import quantize

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from saguaro.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.gguf.config import common_config, refuse_unread
+from saguaro.checkpoints.gguf.header import Header, read_header
+from saguaro.checkpoints.gguf.names import split_names
+from saguaro.checkpoints.gguf.ollama import in_llama_cpp_layout
+from saguaro.checkpoints.tensor_index import TensorIndex
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
-from saguaro.models.checkpoint import Checkpoint, fingerprint_of
 from saguaro.models.config import Config
-from saguaro.models.entries import Entry
 from saguaro.models.family import Family, GgufFile, bad_settings_explained, describe, find_family
-from saguaro.models.gguf.config import common_config, refuse_unread
-from saguaro.models.gguf.header import Header, read_header
-from saguaro.models.gguf.names import split_names
-from saguaro.models.gguf.ollama import in_llama_cpp_layout
 from saguaro.models.naming import GGUF
-from saguaro.models.tensor_index import TensorIndex
 from saguaro.ops.blocks import Blocks, Encoding
 
 if TYPE_CHECKING:

@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.files import INDEX, SINGLE_FILE, read_json, weight_files
+from saguaro.checkpoints.folder import FolderCheckpoint
+from saguaro.checkpoints.gguf.checkpoint import GgufCheckpoint
+from saguaro.checkpoints.gguf.header import Header, read_header
+from saguaro.checkpoints.heads.checkpoint import HeadCheckpoint
+from saguaro.checkpoints.heads.files import folder_entries
+from saguaro.checkpoints.hub import Repository
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.entries import Entry
 from saguaro.models.family import bad_settings_explained
-from saguaro.models.files import INDEX, SINGLE_FILE, read_json, weight_files
-from saguaro.models.folder import FolderCheckpoint
-from saguaro.models.gguf.checkpoint import GgufCheckpoint
-from saguaro.models.gguf.header import Header, read_header
 from saguaro.models.heads import assistant, dflash, eagle3, mtp
-from saguaro.models.heads.checkpoint import HeadCheckpoint
-from saguaro.models.heads.files import folder_entries
 from saguaro.models.heads.head import require_equal
-from saguaro.models.hub import Repository
 
 
 def is_head_folder(folder: Path) -> bool:

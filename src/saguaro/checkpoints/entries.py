@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
-from saguaro.models.number_types import NumberType
+from saguaro.checkpoints.number_types import NumberType
 from saguaro.ops.blocks import Blocks
 
 if TYPE_CHECKING:

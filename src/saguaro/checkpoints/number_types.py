@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from saguaro.arrays import Bytes
+from saguaro.checkpoints import unpacking
+from saguaro.checkpoints.unpacking import Unpacked
 from saguaro.errors import ModelError
-from saguaro.models import unpacking
-from saguaro.models.unpacking import Unpacked
 from saguaro.ops.blocks import Blocks, Encoding
 
 

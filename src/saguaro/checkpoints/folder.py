@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from saguaro.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.files import SINGLE_FILE, first_bytes, has_weights, read_json, weight_files
+from saguaro.checkpoints.generation import SUPPRESSING_KEYS
+from saguaro.checkpoints.hub import Repository
+from saguaro.checkpoints.number_types import SAFETENSORS_MXFP4, safetensors_type
+from saguaro.checkpoints.refusals import has_mxfp4, refuse_adapter
+from saguaro.checkpoints.tensor_index import TensorIndex
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
-from saguaro.models.checkpoint import Checkpoint, fingerprint_of
-from saguaro.models.entries import Entry
 from saguaro.models.family import read_config
-from saguaro.models.files import SINGLE_FILE, first_bytes, has_weights, read_json, weight_files
-from saguaro.models.generation import SUPPRESSING_KEYS
-from saguaro.models.hub import Repository
 from saguaro.models.naming import SAFETENSORS
-from saguaro.models.number_types import SAFETENSORS_MXFP4, safetensors_type
-from saguaro.models.refusals import has_mxfp4, refuse_adapter
-from saguaro.models.tensor_index import TensorIndex
 from saguaro.ops.blocks import Blocks, Encoding
 
 if TYPE_CHECKING:

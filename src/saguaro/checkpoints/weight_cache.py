@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import xxhash
 
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.weight_file import Index, WeightFile, Writer
 from saguaro.errors import OptionError
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.precision import Precision
 from saguaro.models.shard import Shard
-from saguaro.models.weight_file import Index, WeightFile, Writer
 from saguaro.storage import cache_path, entries, make_private, written_atomically
 
 LIMIT_VARIABLE = "SAGUARO_CACHE_LIMIT_GB"

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from saguaro.checkpoints import hub
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.files import first_bytes
+from saguaro.checkpoints.folder import FolderCheckpoint
+from saguaro.checkpoints.gguf.checkpoint import GgufCheckpoint, read_contents
+from saguaro.checkpoints.gguf.header import MAGIC, Header, read_header
+from saguaro.checkpoints.gguf.names import pick
+from saguaro.checkpoints.heads import opening
 from saguaro.errors import ModelError
-from saguaro.models import hub
-from saguaro.models.checkpoint import Checkpoint
-from saguaro.models.files import first_bytes
-from saguaro.models.folder import FolderCheckpoint
-from saguaro.models.gguf.checkpoint import GgufCheckpoint, read_contents
-from saguaro.models.gguf.header import MAGIC, Header, read_header
-from saguaro.models.gguf.names import pick
-from saguaro.models.heads import opening
 
 
 class _Found(NamedTuple):

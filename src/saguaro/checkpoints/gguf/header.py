@@ -9,11 +9,11 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.files import first_bytes
+from saguaro.checkpoints.number_types import gguf_type
 from saguaro.errors import ModelError
 from saguaro.json_types import Json, JsonObject
-from saguaro.models.entries import Entry
-from saguaro.models.files import first_bytes
-from saguaro.models.number_types import gguf_type
 from saguaro.options import is_whole
 
 MAGIC = b"GGUF"

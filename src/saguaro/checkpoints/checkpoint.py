@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from saguaro.checkpoints import generation
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
-from saguaro.models import generation
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.family import Family

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.models.blocks.weights import Kind, Name
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.blocks import NUMBER_BYTES, Encoding
 from saguaro.ops.rules import KvShape, StateShape

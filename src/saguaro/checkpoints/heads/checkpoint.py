@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from saguaro.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.tensor_index import TensorIndex
 from saguaro.errors import ModelError
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
-from saguaro.models.checkpoint import Checkpoint, fingerprint_of
-from saguaro.models.entries import Entry
 from saguaro.models.heads.head import Description, Head
-from saguaro.models.tensor_index import TensorIndex
 from saguaro.ops.blocks import Blocks, Encoding
 
 if TYPE_CHECKING:

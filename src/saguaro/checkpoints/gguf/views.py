@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.number_types import safetensors_type
 from saguaro.errors import ModelError
-from saguaro.models.entries import Entry
-from saguaro.models.number_types import safetensors_type
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.gguf import chat_templates
+from saguaro.checkpoints.gguf.header import Header
+from saguaro.checkpoints.gguf.views import AlternateRows, PlusOne, Stack
+from saguaro.checkpoints.number_types import SAFETENSORS_MXFP4, gguf_type
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping, JsonObject
-from saguaro.models.entries import Entry
-from saguaro.models.gguf import chat_templates
-from saguaro.models.gguf.header import Header
-from saguaro.models.gguf.views import AlternateRows, PlusOne, Stack
-from saguaro.models.number_types import SAFETENSORS_MXFP4, gguf_type
 
 Entries = dict[str, Entry]
 # Changes the settings or the tensors in place. The keys have no architecture's name in front.

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import torch
 
+from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.models.blocks.weights import Cut, Name
-from saguaro.models.checkpoint import Checkpoint
 
 # Drawing billions of numbers takes minutes, so this many are repeated. It is prime, so that rows differ.
 _DRAWN = 1_000_003

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from saguaro.checkpoints.files import INDEX, has_weights, read_json, weight_files
+from saguaro.checkpoints.gguf.header import MAGIC, Header, parse_header
+from saguaro.checkpoints.gguf.names import pick, split_names
+from saguaro.checkpoints.refusals import ADAPTER_CONFIG, MODELOPT_CONFIG
 from saguaro.errors import ModelError
-from saguaro.models.files import INDEX, has_weights, read_json, weight_files
-from saguaro.models.gguf.header import MAGIC, Header, parse_header
-from saguaro.models.gguf.names import pick, split_names
-from saguaro.models.refusals import ADAPTER_CONFIG, MODELOPT_CONFIG
 
 # All but the weights. Code is never fetched.
 _SMALL_FILES = [

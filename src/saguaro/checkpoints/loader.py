@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from saguaro.arrays import Floats
-from saguaro.models import weight_file
+from saguaro.checkpoints import weight_file
+from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.weight_cache import CacheEntry
 from saguaro.models.blocks.weights import Kind, Part, Weights
-from saguaro.models.checkpoint import Checkpoint
 from saguaro.models.decoder import Decoder, Steps
-from saguaro.models.precision import Precision
 from saguaro.models.shard import WHOLE, Shard
-from saguaro.models.weight_cache import CacheEntry
 from saguaro.ops.backend import Backend
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.rules import Expert, Matrix, Projections, Vector
 
 if TYPE_CHECKING:
-    from saguaro.models.conversion import Converted, Converter
+    from saguaro.checkpoints.conversion import Converted, Converter
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class _Loading:
         self._precision = precision
 
     def converter(self) -> "Converter":
-        from saguaro.models.conversion import Converter
+        from saguaro.checkpoints.conversion import Converter
 
         return Converter(self.checkpoint, self._precision, self.shard)
 

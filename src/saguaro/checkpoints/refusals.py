@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from saguaro.checkpoints.files import has_weights, read_json
 from saguaro.errors import ModelError
 from saguaro.json_types import Json, JsonMapping
-from saguaro.models.files import has_weights, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 # NVIDIA's ModelOpt may say only here that it has quantised a model.

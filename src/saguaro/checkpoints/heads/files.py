@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
+from saguaro.checkpoints.entries import Entry
+from saguaro.checkpoints.files import first_bytes, has_weights
+from saguaro.checkpoints.folder import safetensors_in
+from saguaro.checkpoints.hub import Repository
+from saguaro.checkpoints.number_types import NumberType, safetensors_type
 from saguaro.errors import ModelError
-from saguaro.models.entries import Entry
-from saguaro.models.files import first_bytes, has_weights
-from saguaro.models.folder import safetensors_in
-from saguaro.models.hub import Repository
-from saguaro.models.number_types import NumberType, safetensors_type
 from saguaro.ops.blocks import Encoding
 
 if TYPE_CHECKING:

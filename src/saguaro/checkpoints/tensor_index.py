@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from saguaro.arrays import Ints
+from saguaro.checkpoints.entries import Entry
 from saguaro.errors import ModelError
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
-from saguaro.models.entries import Entry
 from saguaro.models.inventory import Needed
 from saguaro.models.naming import Naming, Stored
 from saguaro.ops.blocks import Blocks

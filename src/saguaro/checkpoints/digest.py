@@ -7,10 +7,10 @@ from pathlib import Path
 
 import xxhash
 
+from saguaro.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from saguaro.checkpoints.files import weight_files
+from saguaro.checkpoints.gguf.names import split_names
 from saguaro.errors import ModelError
-from saguaro.models.checkpoint import Checkpoint, fingerprint_of
-from saguaro.models.files import weight_files
-from saguaro.models.gguf.names import split_names
 from saguaro.storage import cache_path, keep
 
 # Of the digests in the cache.

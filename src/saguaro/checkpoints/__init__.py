@@ -1,0 +1,1 @@
+"""Finds, reads and converts a model's files, and loads its weights."""

@@ -1,0 +1,1 @@
+"""The files of drafting heads, which are opened for a target."""
