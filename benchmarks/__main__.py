@@ -9,10 +9,10 @@ FOLDER = Path(__file__).parent
 def scripts() -> dict[str, str]:
     """By the name that `python -m` takes. They are read rather than imported, which would take seconds."""
     found = {}
-    for path in [*FOLDER.glob("[!_]*.py"), *FOLDER.glob("*/__main__.py")]:
+    for path in [*FOLDER.glob("[!_]*.py"), *FOLDER.glob("*/[!_]*.py"), *FOLDER.glob("*/__main__.py")]:
         source = path.read_text()
         if 'if __name__ == "__main__"' in source:
-            name = path.stem if path.parent == FOLDER else path.parent.name
+            name = ".".join(path.relative_to(FOLDER).with_suffix("").parts).removesuffix(".__main__")
             found[f"benchmarks.{name}"] = (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
     return dict(sorted(found.items()))
 

@@ -18,7 +18,6 @@ class Inputs(NamedTuple):
     gguf_folder: str
     llama_cpp: str
     ik_server: str
-    release_python: str
     out: Path
 
     @property
@@ -64,7 +63,7 @@ def _against_peers(inputs: Inputs) -> Figures:
 
     def race(model: str, peers: list[str], flags: str) -> str:
         commands = shlex.join(f"{peer} -t 2 -m {model}" for peer in peers)
-        return f"benchmarks.against_llama_cpp --model {model} --peers {commands} {inputs.prompt_flag} {flags}"
+        return f"benchmarks.peers.against_llama_cpp --model {model} --peers {commands} {inputs.prompt_flag} {flags}"
 
     def without_drafts(model: str, peer_flags: str = "") -> list[str]:
         flags = "--mode ar --num-prompts 4 --tokens 32"
@@ -81,7 +80,7 @@ def _against_peers(inputs: Inputs) -> Figures:
             race(q4_k_m, [drafting[0], *repacked, mainline], "--workloads long --num-prompts 4 --tokens 32"),
             race(q4_k_m, repacked, "--workloads concurrent --tokens 48"),
         ],
-        "chart": [f"benchmarks.chart {inputs.output('peers.txt')} docs/plots/against-llama-cpp.png"],
+        "chart": [f"benchmarks.peers.chart {inputs.output('peers.txt')} docs/plots/against-llama-cpp.png"],
         "peers-other-files": [
             race(model, peers, f"--workloads {workload} --num-prompts 4 --tokens 32")
             for model in other_files
@@ -91,12 +90,7 @@ def _against_peers(inputs: Inputs) -> Figures:
         "peers-experts": without_drafts(inputs.gguf("Q4_0", EXPERTS)),
         "peers-delta-net": [inputs.write_random_qwen, *without_drafts(inputs.random_qwen, " --jinja")],
         "startup": [
-            f"benchmarks.startup --llama-cpp {starting} -- {q4_k_m} {flags}" for flags in ("", f"--draft {DRAFT}")
-        ],
-        "release": [
-            f"benchmarks.against_release --python {shlex.quote(inputs.release_python)} {inputs.prompt_flag}"
-            f" --quantization {quantization} --turns 8 --tokens 32"
-            for quantization in ("none", "int4")
+            f"benchmarks.peers.startup --llama-cpp {starting} -- {q4_k_m} {flags}" for flags in ("", f"--draft {DRAFT}")
         ],
     }
 
@@ -123,12 +117,12 @@ def _modes(inputs: Inputs) -> Figures:
                 *(f"mode=sd,lookahead={lookahead}" for lookahead in (2, 3, 5)),
             ),
             bench(TARGET, DRAFT, "--quantization int8 --num-prompts 24 --concurrency 8 --modes ar,auto"),
-            f"benchmarks.useless_draft {DRAFT} {useless}",
+            f"benchmarks.cpu.useless_draft {DRAFT} {useless}",
             bench(TARGET, useless, "--quantization int8 --num-prompts 4 --modes ar,auto"),
         ],
         "experts": [bench(inputs.gguf("Q8_0", EXPERTS), "ngram", "--num-prompts 12 --modes ar,auto")],
-        "page": ["benchmarks.screenshot docs/plots/page.png"],
-        "remote": ["benchmarks.remote_delay"],
+        "page": ["benchmarks.server.screenshot docs/plots/page.png"],
+        "remote": ["benchmarks.cpu.remote_delay"],
         "self-draft": [
             bench(TARGET, TARGET, "--draft-quantization int4 --num-prompts 4 --max-tokens 48 --modes ar,auto")
         ],
@@ -142,7 +136,7 @@ def _modes(inputs: Inputs) -> Figures:
             )
         ],
         "trained-head": [
-            f"benchmarks.train_eagle3 {head} --conversations 800",
+            f"examples.train_eagle3 {head} --conversations 800",
             bench(
                 DRAFT,
                 head,
@@ -162,25 +156,27 @@ def _costs(inputs: Inputs) -> Figures:
     python = f"--python {inputs.program('python')} {inputs.prompt_flag}"
     return {
         "divergence": [
-            f"benchmarks.divergence {python} --tokens 1024 --gguf {inputs.gguf('Q8_0')} {inputs.gguf('Q4_0')}"
+            f"benchmarks.peers.divergence {python} --tokens 1024 --gguf {inputs.gguf('Q8_0')} {inputs.gguf('Q4_0')}"
         ],
-        "gguf-fidelity": [f"benchmarks.gguf_fidelity {inputs.gguf('Q4_K_M')} {inputs.gguf('Q8_0', EXPERTS)} {python}"],
-        "roofline": [f"benchmarks.roofline {inputs.gguf('Q4_K_M')} {inputs.gguf('Q4_0')} --rows 1 8 16"],
+        "gguf-fidelity": [
+            f"benchmarks.peers.gguf_fidelity {inputs.gguf('Q4_K_M')} {inputs.gguf('Q8_0', EXPERTS)} {python}"
+        ],
+        "roofline": [f"benchmarks.cpu.roofline {inputs.gguf('Q4_K_M')} {inputs.gguf('Q4_0')} --rows 1 8 16"],
         "row-cost": [
             inputs.write_random_qwen,
-            f"benchmarks.row_cost {inputs.gguf('Q4_0')} {inputs.random_qwen} {inputs.gguf('Q4_0', EXPERTS)}",
+            f"benchmarks.cpu.row_cost {inputs.gguf('Q4_0')} {inputs.random_qwen} {inputs.gguf('Q4_0', EXPERTS)}",
         ],
-        "draft-cost": [f"benchmarks.draft_cost {inputs.prompt_flag}"],
-        "overhead": ["benchmarks.overhead --quantization int8"],
-        "http": ["benchmarks.through_http"],
-        "scaling": ["benchmarks.scaling"],
-        "fair-shares": ["benchmarks.fair_shares"],
-        "limits": ["benchmarks.limits"],
+        "draft-cost": [f"benchmarks.cpu.draft_cost {inputs.prompt_flag}"],
+        "overhead": ["benchmarks.cpu.overhead --quantization int8"],
+        "http": ["benchmarks.server.through_http"],
+        "scaling": ["benchmarks.cpu.scaling"],
+        "fair-shares": ["benchmarks.cpu.fair_shares"],
+        "limits": ["benchmarks.server.limits"],
     }
 
 
 def _studies(inputs: Inputs) -> Figures:
-    study = f"benchmarks.studies {inputs.prompt_flag} --work {inputs.output('studies')}"
+    study = f"benchmarks.paper.studies {inputs.prompt_flag} --work {inputs.output('studies')}"
     plan = "saguaro plan --verify-ms 1:18,101:21"
     model = f"{plan} --draft-ms 1:2.7,101:3"
     head = f"{plan} --batch 1 --acceptance 0.78 --hit-rate 0.91"

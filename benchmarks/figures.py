@@ -1,6 +1,6 @@
 """Regenerates every figure and plot in the docs, which takes about four hours on two cores.
 
-    python -m benchmarks.figures --prompts FILES --gguf FOLDER --llama-cpp ENV --ik SERVER --release PYTHON
+    python -m benchmarks.figures --prompts FILES --gguf FOLDER --llama-cpp ENV --ik SERVER
 
 Each figure's commands and output go to a file in --out, and the plots to docs/plots. A figure whose file is there is
 skipped, so an interrupted run goes on where it stopped. Nothing else should run on the machine meanwhile.
@@ -35,12 +35,11 @@ def main() -> None:
     parser.add_argument("--gguf", default="FOLDER", help="with files named like SmolLM2-1.7B-Instruct-Q4_K_M.gguf")
     parser.add_argument("--llama-cpp", default="ENV", help="an environment with llama-cpp-python and llama-server")
     parser.add_argument("--ik", default="SERVER", help="ik_llama.cpp's llama-server")
-    parser.add_argument("--release", default="PYTHON", help="an interpreter that has the previous release")
     parser.add_argument("--out", type=Path, default=Path("build/figures"))
     parser.add_argument("--only", nargs="+", help="the names of some figures")
     parser.add_argument("--list", action="store_true", help="print each figure's commands, and run none")
     options = parser.parse_args()
-    inputs = Inputs(options.prompts, options.gguf, options.llama_cpp, options.ik, options.release, options.out)
+    inputs = Inputs(options.prompts, options.gguf, options.llama_cpp, options.ik, options.out)
     known = figures(inputs)
     names = options.only or list(known)
     if unknown := [name for name in names if name not in known]:

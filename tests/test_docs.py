@@ -73,7 +73,7 @@ def test_every_benchmark_is_listed_and_cited_and_has_the_flags_that_its_figure_g
     text = "".join(page.read_text() for page in PAGES)
     listed = scripts()
     assert [name for name in listed if name not in text and f"{name.replace('.', '/')}.py" not in text] == []
-    inputs = Inputs(["a", "b"], "gguf", "env", "ik", "python", Path("out"))
+    inputs = Inputs(["a", "b"], "gguf", "env", "ik", Path("out"))
     for commands in figures(inputs).values():
         for module, *words in (shlex.split(command.partition(" -- ")[0]) for command in commands):
             if module.startswith("benchmarks."):

@@ -20,7 +20,8 @@ from saguaro.drafters.rollout.drafter import RolloutDrafter
 from saguaro.launch.capacity import MAX_DRAFT_PASS_ROWS, make_pool
 from saguaro.launch.drafting import branch_tokens, num_candidates_of
 from saguaro.launch.models import draft_model, open_draft
-from saguaro.machine.placement import Placement, uses_triton
+from saguaro.machine.device import device_of
+from saguaro.machine.placement import Placement
 from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
 from saguaro.runtime.runner import Runner
@@ -96,12 +97,12 @@ class RolloutReplayDrafter(RolloutDrafter):
 
 def drafter_for(settings: Settings, place: Placement) -> str:
     """Its name as a plug-in."""
-    kind = RolloutReplayDrafter if uses_triton(place, settings.backend) else ReplayDrafter
+    kind = RolloutReplayDrafter if device_of(place.device).backend_kind(settings.backend).rolls_out else ReplayDrafter
     return f"{__name__}:{kind.__name__}"
 
 
 if __name__ == "__main__":
-    from benchmarks.recording import read_scored
+    from benchmarks.paper.recording import read_scored
 
     recorded = read_scored(Path(sys.argv[1]))
     places = [place for one in recorded for place in zip(one.text.output, one.tokens, one.logits, strict=True)]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.divergence import their_logits
+from benchmarks.peers.divergence import their_logits
 from saguaro.checkpoints.gguf.header import read_header
 from saguaro.errors import ModelError
 from saguaro.text.tokenizer import Tokenizer

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from benchmarks.delay_line import DelayLine
+from benchmarks.cpu.delay_line import DelayLine
 from saguaro import LLM, SamplingParams
 
 PROMPT, PARAMS = "over the wire", SamplingParams(seed=2, max_tokens=40, ignore_eos=True)

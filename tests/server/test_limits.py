@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from benchmarks import limit_cases
+from benchmarks.server import limit_cases
 from saguaro.cancellation import checkpoint
 from saguaro.config import Settings
 from saguaro.server import limits

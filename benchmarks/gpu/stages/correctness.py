@@ -13,7 +13,7 @@ from benchmarks.gpu.sizes import Size
 from saguaro.machine.hardware import Hardware
 
 # The kernels go first, since a fault in one explains the failures of whole passes.
-_FILES = ("tests/cuda/test_kernels.py", "benchmarks/gpu/checks.py")
+_FILES = ("tests/cuda/test_kernels.py", "tests/cuda/timed_passes.py")
 # These say nothing about the device: one runs this benchmark, and the other compiles for GPUs that are absent.
 _LEFT_OUT = ("test_benchmark.py", "test_compiling.py")
 # Most of the time on a GPU goes to compiling kernels, which processes can share out. Each takes GPU memory.

@@ -13,8 +13,9 @@ from benchmarks.gpu.results import Results, Row, skipped
 from benchmarks.gpu.sizes import Size
 from benchmarks.gpu.timing import copy_bytes_per_s, seconds
 from saguaro.kv.batch import Span
-from saguaro.launch.capacity import free_bytes, make_pool
+from saguaro.launch.capacity import make_pool
 from saguaro.launch.models import Model, open_target, target_model
+from saguaro.machine.device import device_of
 from saguaro.machine.placement import Placement
 from saguaro.ops.reference import TorchBackend
 from saguaro.runtime.runner import Runner
@@ -52,7 +53,7 @@ def _against_limit(timings: Iterator[single_kernels.Timing], bandwidth: float) -
 def time_passes(name: str, size: Size, root: Path, bandwidth: float) -> Iterator[Row]:
     settings = settings_for((name, name), size, root)
     model = target_model(settings, open_target(settings), size.device, {})
-    if model.footprint().weight_bytes > free_bytes(size.device, settings):
+    if model.footprint().weight_bytes > device_of(size.device).free_bytes(settings.gpu_memory_utilization):
         yield skipped("its weights do not fit the device's free memory")
         return
     place = Placement(size.device, 1)

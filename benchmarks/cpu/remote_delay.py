@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack, closing
 from statistics import median
 
-from benchmarks.delay_line import DelayLine
+from benchmarks.cpu.delay_line import DelayLine
 from saguaro import LLM, SamplingParams
 from saguaro.transport.network import SECRET_VARIABLE
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.recording import Pair, Text
-from benchmarks.stand_in import DRAFT_STEP, VERIFY
+from benchmarks.paper.recording import Pair, Text
+from benchmarks.paper.stand_in import DRAFT_STEP, VERIFY
 from saguaro.arrays import Ints
 from saguaro.drafters.model import ModelDrafter
-from saguaro.launch.capacity import CPU_ROWS
 from saguaro.launch.drafting import PLANNERS, make_planner
+from saguaro.machine.device import Cpu
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
 from saguaro.sampling.shared_noise import SharedNoise
@@ -81,10 +81,12 @@ class Unhurried(InlineSpeculator):
     """Plans every round, and drafts only the branch that comes true."""
 
     def __init__(self, draft: Runner, coupling: Coupling) -> None:
-        super().__init__(Proposer(ModelDrafter(draft, coupling, draft.vocab, CPU_ROWS), max(BUDGETS) + 1), CPU_ROWS)
+        super().__init__(
+            Proposer(ModelDrafter(draft, coupling, draft.vocab, Cpu.max_rows), max(BUDGETS) + 1), Cpu.max_rows
+        )
         self.witness = Witness(draft.vocab)
         self.search_space = SearchSpace("ssd", budget=BUDGET, backups=("draft",))
-        self._ahead = AheadSpeculator(self.proposer, self.witness, None, self.search_space, CPU_ROWS)
+        self._ahead = AheadSpeculator(self.proposer, self.witness, None, self.search_space, Cpu.max_rows)
 
     def propose(self, requests: Sequence[DraftRequest], params: DraftParams, other_rows: int = 0) -> list[Proposal]:
         while self._ahead.catch_up():

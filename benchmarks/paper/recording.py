@@ -16,8 +16,9 @@ from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.kv.batch import Span
-from saguaro.launch.capacity import CPU_ROWS, make_pool
+from saguaro.launch.capacity import make_pool
 from saguaro.machine import placement
+from saguaro.machine.device import Cpu
 from saguaro.machine.hardware import Hardware
 from saguaro.ops.backend import Draws
 from saguaro.request import SamplingParams
@@ -78,7 +79,7 @@ class Pair:
         speculator: Speculator | None = None,
         coupling: Coupling | None = None,
     ) -> list[Text]:
-        scheduler = Scheduler(self.target.pool, len(prompts), CPU_ROWS)
+        scheduler = Scheduler(self.target.pool, len(prompts), Cpu.max_rows)
         engine = Engine(scheduler, Verifier(self.target, coupling or SharedNoise()), speculator or NoSpeculator())
         params = [
             SamplingParams(temperature=temperature, seed=seed, max_tokens=tokens, min_tokens=tokens)

@@ -24,7 +24,7 @@ from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.sources import open_model
 from saguaro.kv.batch import Span
 from saguaro.kv.pages import PAGE_SIZE, PagePool
-from saguaro.launch.capacity import CPU_ROWS
+from saguaro.machine.device import Cpu
 from saguaro.machine.hardware import Hardware, cpu_name
 from saguaro.models.blocks.weights import EMBEDDING, Name
 from saguaro.ops.cpu import CpuBackend
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 8, 16])
     parser.add_argument("--context", type=int, default=32, help="tokens before those rows")
     parser.add_argument("--prompt", type=int, default=256, help="its tokens")
-    parser.add_argument("--pass-rows", type=int, nargs="*", default=[64, CPU_ROWS], help="to read the prompt in")
+    parser.add_argument("--pass-rows", type=int, nargs="*", default=[64, Cpu.max_rows], help="to read the prompt in")
     parser.add_argument("--threads", type=int, default=Hardware.detect().usable)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
@@ -134,7 +134,7 @@ def main() -> None:
         print("                 pass ms  share  bound by   GB/s  G multiply-adds/s")
         pool = PagePool(max(case.start + case.rows for case in cases) // PAGE_SIZE + 1)
         runner = Runner(load_decoder(checkpoint, backend, precision), backend, pool)
-        run_pass(runner, 0, options.context, 0, CPU_ROWS)
+        run_pass(runner, 0, options.context, 0, Cpu.max_rows)
         integers = checkpoint.is_quantized or options.quantization != "none"
         samples: dict[Case, list[tuple[float, ...]]] = {case: [] for case in cases}
         for case in cases * options.repeats:

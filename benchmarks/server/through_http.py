@@ -7,8 +7,8 @@ from statistics import median
 
 import httpx
 
-from benchmarks.remote_delay import QUESTIONS
-from benchmarks.tune_llama_cpp import start
+from benchmarks.cpu.remote_delay import QUESTIONS
+from benchmarks.peers.tune_llama_cpp import start
 from saguaro import SamplingParams
 from saguaro.bench.contestants import Local
 from saguaro.bench.race import race

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.recording import Scored
+from benchmarks.paper.recording import Scored
 from saguaro.kv.batch import PAGES_AT, POSITION, TOKEN, Batch
 from saguaro.kv.changes import Changes
 from saguaro.launch.capacity import make_pool

@@ -4,7 +4,7 @@ The server has a cap on its memory, and a model so small that its passes cost ne
 token. Each case reports the CPU time and the rise in peak memory of the server's own process, the wait for the answer,
 and the bystander's longest gap. The first and the third leave out the model's passes. It needs Linux.
 
-    python -m benchmarks.limits [--only WORDS]
+    python -m benchmarks.server.limits [--only WORDS]
 """
 
 import argparse
@@ -23,8 +23,8 @@ from typing import NamedTuple
 import httpx
 import psutil
 
-from benchmarks.limit_cases import CASES, CONTEXT, Case, write_model
-from benchmarks.serving import running_server
+from benchmarks.server.limit_cases import CASES, CONTEXT, Case, write_model
+from benchmarks.server.serving import running_server
 
 MEMORY_CAP_BYTES = 2 << 30
 MAX_GROWTH = 15

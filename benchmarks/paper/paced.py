@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks import stand_in_heads as heads
-from benchmarks.recording import read_scored
-from benchmarks.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedBackend, PacedRunner, Replay
+from benchmarks.paper import stand_in_heads as heads
+from benchmarks.paper.recording import read_scored
+from benchmarks.paper.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedBackend, PacedRunner, Replay
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.drafters.heads.block import BlockDrafter
@@ -20,10 +20,11 @@ from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
-from saguaro.launch.capacity import GPU_ROWS, Capacity
+from saguaro.launch.capacity import Capacity
 from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.speculators import SpeculatorKind, local_speculator
 from saguaro.machine import placement
+from saguaro.machine.device import Cuda
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import ON_CPU, Placement
 from saguaro.policy.forecast import USUAL_LATE_SHARE, USUAL_PICK_S, Costs
@@ -44,19 +45,19 @@ class PacedDrafter(ModelDrafter):
     def __init__(self) -> None:
         replay = _replay()
         runner = PacedRunner(replay, replay.draft, DRAFT_STEP, PacedBackend())
-        super().__init__(runner, SharedNoise(), replay.vocab, GPU_ROWS)
+        super().__init__(runner, SharedNoise(), replay.vocab, Cuda.max_rows)
 
 
 class PacedHeadDrafter(heads.LosesWhenLate, SteppingDrafter):
     def __init__(self) -> None:
         runner = heads.PacedHead(_replay())
-        super().__init__(runner, SharedNoise(), runner.vocab, GPU_ROWS)
+        super().__init__(runner, SharedNoise(), runner.vocab, Cuda.max_rows)
 
 
 class PacedBlockDrafter(heads.LosesWhenLate, BlockDrafter):
     def __init__(self) -> None:
         runner = heads.PacedBlocks(_replay())
-        super().__init__(runner, SharedNoise(), runner.vocab, GPU_ROWS)
+        super().__init__(runner, SharedNoise(), runner.vocab, Cuda.max_rows)
 
 
 _SPECULATORS = {"ar": SpeculatorKind.NONE, "sd": SpeculatorKind.INLINE, "ssd": SpeculatorKind.PROCESS}
@@ -93,13 +94,13 @@ def measure(
     """`options` are settings of the engine. Each figure is over the rounds in which the batch was full."""
     os.environ[_PATH_VARIABLE], os.environ[heads.LATE_SHARE_VARIABLE] = str(path), str(late_share)
     recorded = read_scored(path)
-    replay, source = Replay(recorded), f"benchmarks.paced:{_DRAFTERS[drafter].__name__}"
+    replay, source = Replay(recorded), f"benchmarks.paper.paced:{_DRAFTERS[drafter].__name__}"
     settings = Settings("paced", source, threads=1, draft_threads=1, **options)
     layout = placement.side_by_side(settings, Hardware.detect(), ON_CPU)
     # The stand-in uses no device. Naming one gives the speculator a GPU's bite of prompt.
     place, capacity = (
         Placement("cuda:0", 1, layout.draft.cpus),
-        Capacity(4096, max(batches), POOL_TOKENS, None, GPU_ROWS),
+        Capacity(4096, max(batches), POOL_TOKENS, None, Cuda.max_rows),
     )
     target, costs = _target_and_costs(replay, drafter)
     tree_config = TreeConfig() if settings.mode == "ar" else tree_config_of(settings)
@@ -112,7 +113,7 @@ def measure(
         if isinstance(speculator, RemoteSpeculator):
             speculator.wait_until_ready()
         for batch in batches:
-            scheduler = Scheduler(target.pool, batch, GPU_ROWS)
+            scheduler = Scheduler(target.pool, batch, Cuda.max_rows)
             engine = Engine(scheduler, Verifier(target, SharedNoise()), speculator, Policy(costs))
             engine.observers.append(recording := Recording())
             # Plain decoding takes the same time on any text. Larger batches go round the texts more than once.

@@ -1,6 +1,6 @@
 """Regenerates the paper's studies on a real pair of models, as plots and tables.
 
-    python -m benchmarks.studies --prompts a.jsonl b.jsonl ...
+    python -m benchmarks.paper.studies --prompts a.jsonl b.jsonl ...
 
 Each stage keeps its results in --work, and is skipped while they are there.
 """
@@ -15,10 +15,10 @@ from typing import Any
 
 import msgspec
 
-from benchmarks import paced, plots
-from benchmarks.hit_rates import BUDGET, BUDGETS, CHAIN, decode_with, draft_along
-from benchmarks.recording import Pair, Scored, Text
-from benchmarks.stand_in import Latency, PacedBackend, PacedRunner, Replay
+from benchmarks.paper import paced, plots
+from benchmarks.paper.hit_rates import BUDGET, BUDGETS, CHAIN, decode_with, draft_along
+from benchmarks.paper.recording import Pair, Scored, Text
+from benchmarks.paper.stand_in import Latency, PacedBackend, PacedRunner, Replay
 from saguaro.checkpoints.sources import open_model
 from saguaro.sampling.rejection import Rejection
 from saguaro.speculation.config import TreeConfig

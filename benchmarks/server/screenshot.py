@@ -6,7 +6,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.serving import running_server
+from benchmarks.server.serving import running_server
 
 QUESTION = "In three sentences, how does a cactus survive in the desert?"
 WINDOW = {"width": 900, "height": 680}

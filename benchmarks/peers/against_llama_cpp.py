@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.tune_llama_cpp import start
+from benchmarks.peers.tune_llama_cpp import start
 from saguaro import SamplingParams
 from saguaro.bench.contestants import Local, Run
 from saguaro.bench.race import race

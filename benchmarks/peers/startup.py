@@ -1,6 +1,6 @@
 """The time from launch to the first token of a short prompt, and the peak memory of all processes.
 
-python -m benchmarks.startup -- MODEL --draft DRAFT --mode ssd
+python -m benchmarks.peers.startup -- MODEL --draft DRAFT --mode ssd
 """
 
 import argparse
@@ -14,7 +14,7 @@ from statistics import median
 
 import psutil
 
-from benchmarks.tune_llama_cpp import start
+from benchmarks.peers.tune_llama_cpp import start
 from saguaro import SamplingParams
 from saguaro.chat.template import Chat
 

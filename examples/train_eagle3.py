@@ -1,6 +1,6 @@
 """Trains a small EAGLE-3 head for a small chat model, on text that the model writes itself.
 
-    python -m benchmarks.train_eagle3 FOLDER
+    python -m examples.train_eagle3 FOLDER
 
 The model invents the questions too, so no benchmark's prompt is ever seen. The head is saved in EAGLE's own format.
 """

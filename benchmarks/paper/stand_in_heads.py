@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks.stand_in import Latency, PacedBackend, PacedRunner, Replay
+from benchmarks.paper.stand_in import Latency, PacedBackend, PacedRunner, Replay
 from saguaro.arrays import Floats, Ints
 from saguaro.kv.batch import PAGES_AT, POSITION, Batch, MaskedBlock
 from saguaro.models.aux_states import AuxLayers

@@ -1,4 +1,4 @@
-"""For `benchmarks.limits`: each field whose size a client chooses, with the largest size that the server lets in.
+"""For `benchmarks.server.limits`: each field whose size a client chooses, with the largest size that the server lets in.
 
 An input that is small and costly has no such limit. Its case is ten times the size at which the cost shows.
 """

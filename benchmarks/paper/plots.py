@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from benchmarks.hit_rates import BUDGET
+from benchmarks.paper.hit_rates import BUDGET
 
 Points = list[dict[str, Any]]
 _COLOURS = {"probability": "C0", "geometric": "C1", "uniform": "C2"}

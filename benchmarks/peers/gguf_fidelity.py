@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import torch
 
-from benchmarks.divergence import mixed_tokens, our_logits, their_logits
+from benchmarks.peers.divergence import mixed_tokens, our_logits, their_logits
 from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.sources import open_model
 from saguaro.launch.models import load_tokenizer

@@ -1,0 +1,1 @@
+"""Saguaro against llama.cpp and its forks: speed, start and fidelity."""
