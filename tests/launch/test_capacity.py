@@ -7,8 +7,9 @@ import pytest
 from saguaro.config import Settings
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PAGE_SIZE
-from saguaro.launch.capacity import CPU_ROWS, Footprint, fit
+from saguaro.launch.capacity import Footprint, fit
 from saguaro.launch.models import open_target, target_model
+from saguaro.machine.device import Cpu
 from saguaro.machine.placement import Placement
 
 GB = 10**9
@@ -40,7 +41,7 @@ def read(pool, tokens):
     table = pool.table()
     cached = table.share_prefix(tokens)
     assert table.reserve(len(tokens))
-    while chunk := tokens[table.length : table.length + CPU_ROWS]:
+    while chunk := tokens[table.length : table.length + Cpu.max_rows]:
         slots = [table.slot(position) for position in range(table.length, table.span(chunk, 0).settled)]
         if pool.hybrid and pool.hybrid.window:
             pool.attach(slots)

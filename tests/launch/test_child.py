@@ -108,7 +108,7 @@ def test_the_child_has_cores_of_its_own_and_the_caller_keeps_its_affinity(target
 
 
 def test_a_speculator_that_shares_the_device_is_a_thread(target, draft, plain, monkeypatch):
-    monkeypatch.setattr(Layout, "shares_gpu", True)
+    monkeypatch.setattr(Layout, "shares_streams", True)
     before = psutil.Process().children()
     with LLM(target, draft, mode="ssd", lookahead=3) as llm:
         [result] = llm.generate("a", LONG)
@@ -174,7 +174,7 @@ with resolve.resolve(Settings({str(target)!r}), {{}}):
 
 @pytest.mark.fallback
 def test_a_restart_that_fails_does_not_take_the_engine_with_it(target, draft, plain, monkeypatch):
-    monkeypatch.setattr(Layout, "shares_gpu", True)
+    monkeypatch.setattr(Layout, "shares_streams", True)
     with LLM(target, draft, mode="ssd", lookahead=3) as llm:
         with monkeypatch.context() as patch:
             patch.setattr("saguaro.launch.drafting.make_ahead", None)

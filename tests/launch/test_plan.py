@@ -1,5 +1,8 @@
 """Plans for described machines. The models are configs without weights, so none can have been loaded."""
 
+import subprocess
+import sys
+
 import pytest
 import transformers
 
@@ -9,7 +12,7 @@ from saguaro.launch.fitting import Machine
 from saguaro.launch.plan import make_plan
 from saguaro.launch.resolve import resolve
 from saguaro.machine.hardware import Core, Hardware
-from saguaro.machine.placement import devices
+from saguaro.machine.placement import Devices, devices
 from saguaro.policy.forecast import Costs
 from saguaro.theory.curves import Curve
 from tests import tiny
@@ -33,9 +36,10 @@ def same_times(layout):
     return Costs(Curve({1: 0.020, 100: 0.022}), Curve({1: 0.003, 100: 0.003}))
 
 
-def plan_for(settings, gpus=0, gpu_bytes=80 * GB, host_bytes=64 * GB, measure=None):
+def plan_for(settings, gpus=0, gpu_bytes=80 * GB, host_bytes=64 * GB, measure=None, placements=None):
     hardware = Hardware(tuple(Core((index,)) for index in range(16)), 16)
-    machine = Machine(hardware, devices(settings, gpus), lambda device: host_bytes if device == "cpu" else gpu_bytes)
+    placements = placements or devices(settings, gpus)
+    machine = Machine(hardware, placements, lambda device: host_bytes if device == "cpu" else gpu_bytes)
     with resolve(settings, {}) as resolved:
         return make_plan(resolved, machine, measure)
 
@@ -52,7 +56,7 @@ def plan_for(settings, gpus=0, gpu_bytes=80 * GB, host_bytes=64 * GB, measure=No
 )
 def test_a_named_mode_and_lookahead_need_no_timing(names, mode, gpus, speculator, draft_device):
     plan = plan_for(Settings(*names, mode=mode, lookahead=4), gpus)
-    assert (plan.layout.mode, plan.speculator, plan.draft.place.device) == (mode, speculator, draft_device)
+    assert (plan.layout.mode, plan.speculator, plan.draft.placement.device) == (mode, speculator, draft_device)
     assert plan.tree_config.depth == (0 if mode == "ar" else 4)
     assert not plan.may_pause
     assert not plan.draft.takes_shortcuts
@@ -76,6 +80,35 @@ def test_a_target_too_large_for_the_gpu_moves_to_the_cpu_or_is_refused(names):
     assert warning.endswith("It runs on the CPU instead.")
     with pytest.raises(CapacityError, match="too large for the memory"):
         plan_for(Settings(names[0]), gpus=1, gpu_bytes=8 * GB, host_bytes=8 * GB)
+
+
+def test_apples_gpu_is_sized_as_an_accelerator(names):
+    settings = Settings(*names, mode="ssd", lookahead=4, max_num_seqs=1, max_model_len=1024)
+    cpu, cuda, mps = (plan_for(settings, placements=[Devices(name, name)]) for name in ("cpu", "cuda:0", "mps"))
+    for plan in (cuda, mps):
+        assert plan.capacity.max_rows == 2048
+        assert plan.min_pass_rows is None
+        # It takes its memory at once, so it holds two contexts where a CPU has thirty-two.
+        assert plan.capacity.kv_tokens == cpu.capacity.kv_tokens // 16
+    assert (cuda.speculator, mps.speculator) == ("thread", "process")
+
+
+def test_planning_for_a_gpu_does_not_import_torch(names):
+    program = f"""
+import sys
+from saguaro.config import Settings
+from saguaro.launch.fitting import Machine
+from saguaro.launch.plan import make_plan
+from saguaro.launch.resolve import resolve
+from saguaro.machine.hardware import Hardware
+from saguaro.machine.placement import devices
+
+settings = Settings(*{names!r}, mode="ssd", lookahead=4)
+with resolve(settings, {{}}) as resolved:
+    plan = make_plan(resolved, Machine(Hardware.detect(), devices(settings, 2), lambda device: 80 * 10**9), None)
+print(plan.layout.draft.device, "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "cuda:1 False\n"
 
 
 def test_a_token_is_never_shown(names):

@@ -167,7 +167,7 @@ def test_a_warm_start_imports_neither_torch_nor_a_model_of_transformers(target, 
 def test_experts_may_exceed_the_memory_if_they_are_mapped(tmp_path, monkeypatch, caplog):
     folder = tiny.save(model_of("qwen3 moe"), tmp_path / "experts")
     size_bytes = Precision().weight_bytes(open_model(str(folder)))
-    monkeypatch.setattr("saguaro.launch.capacity.available_memory_bytes", lambda: int(0.9 * size_bytes))
+    monkeypatch.setattr("saguaro.machine.device.available_memory_bytes", lambda: int(0.9 * size_bytes))
     with LLM(folder) as llm:
         assert len(llm.generate("a", SamplingParams(max_tokens=5, ignore_eos=True))[0].outputs[0].token_ids) == 5
     assert caplog.text.count("experts are read from disk") == 1

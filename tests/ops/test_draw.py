@@ -15,6 +15,7 @@ from saguaro.ops import _native, noise
 from saguaro.ops.backend import Filter, Penalties
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
+from saguaro.ops.top_k import top_k_by_group
 from tests.tiny import draws
 
 
@@ -78,13 +79,13 @@ def test_keys_for_many_rows_are_those_for_one(key, counter):
     nodes=st.lists(st.tuples(st.sampled_from([-1.0, 0.0, 0.1, 0.5, 0.9]), st.integers(0, 3)), max_size=30),
     quotas=st.lists(st.integers(-1, 6), min_size=4, max_size=4),
 )
-def test_each_group_gets_its_best_positive_scores(backend, nodes, quotas):
+def test_each_group_gets_its_best_positive_scores(nodes, quotas):
     expected = []
     for group, quota in enumerate(quotas):
         members = [index for index, (score, own) in enumerate(nodes) if own == group and score > 0]
         expected += sorted(members, key=lambda index: -nodes[index][0])[: max(0, quota)]
     scores, groups = np.array([score for score, _ in nodes]), np.array([group for _, group in nodes], np.int64)
-    assert np.flatnonzero(backend.choose(scores, groups, np.array(quotas))).tolist() == sorted(expected)
+    assert np.flatnonzero(top_k_by_group(scores, groups, np.array(quotas))).tolist() == sorted(expected)
 
 
 @given(paths=st.lists(st.lists(st.integers(-1, 13), min_size=4, max_size=4), min_size=3, max_size=3))

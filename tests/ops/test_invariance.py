@@ -16,6 +16,7 @@ from saguaro.ops.blocks import Encoding
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.cpu_layout import pack
 from saguaro.ops.reference import TorchBackend
+from saguaro.ops.top_k import top_k_by_group
 from tests import tiny
 
 PRECISIONS = [
@@ -123,7 +124,7 @@ def test_other_indices_and_sizes_are_checked():
     history = (np.zeros((1, 2), np.int32), np.zeros((1, 2), np.float32), np.ones((1, 3), np.float32))
     for index in (-1, 1):
         with pytest.raises(IndexError, match="does not exist"):
-            backend.choose(np.ones(1), ints([index]), ints([1]))
+            top_k_by_group(np.ones(1), ints([index]), ints([1]))
         with pytest.raises(IndexError, match="does not exist"):
             backend.penalize(logits, Penalties(ints([index]), ints([[0]]), *history))
     with pytest.raises(ValueError, match="differ in size"):

@@ -13,7 +13,7 @@ from saguaro.checkpoints.sources import open_model
 from saguaro.config import Settings
 from saguaro.errors import SaguaroError, SpeculatorError
 from saguaro.launch.models import load_vocabulary
-from saguaro.launch.speculator_service import Service
+from saguaro.launch.speculator_service import SpeculatorService
 from saguaro.models.aux_states import HALF_BYTES
 from saguaro.policy.policy import Policy
 from saguaro.sampling.rejection import Rejection
@@ -215,11 +215,14 @@ def services(target, draft, tmp_path_factory):
     """Each with a greeting and a session that it accepts: a draft, one with another tokenizer, n-grams, and a head."""
     foreign = tiny.save(tiny.random_model(), tmp_path_factory.mktemp("foreign"), tiny.byte_tokenizer(swap=(70, 71)))
     limits = {"kv_cache_tokens": 256, "max_num_seqs": 4, "threads": 1}
-    found = [(Service(Settings(name, **limits)), hello_of(target), session(0)) for name in (draft, foreign, "ngram")]
+    found = [
+        (SpeculatorService(Settings(name, **limits)), hello_of(target), session(0))
+        for name in (draft, foreign, "ngram")
+    ]
     kind, options = HEADS["eagle3"]
     head = kind(tmp_path_factory.mktemp("head"), **options)
     shape = open_model(str(head.draft), target=lambda: open_model(str(head.model))).architecture
-    service = Service(Settings(str(head.draft), **limits), str(head.model))
+    service = SpeculatorService(Settings(str(head.draft), **limits), str(head.model))
     return [*found, (service, hello_of(head.model), session(shape.aux_width * HALF_BYTES))]
 
 

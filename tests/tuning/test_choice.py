@@ -172,7 +172,7 @@ def test_more_ranks_than_gpus():
 )
 def test_a_gpu_target_gets_its_draft_wherever_the_times_are_best(gpus, cpu_step_s, shared_slowdown, expected):
     def times(layout):
-        slowdown = shared_slowdown if layout.mode == "ssd" and layout.shares_gpu else 1
+        slowdown = shared_slowdown if layout.mode == "ssd" and layout.shares_streams else 1
         step_s = cpu_step_s if layout.draft.device == "cpu" else 0.002 * slowdown
         return Costs(Curve({1: 0.018 * slowdown}), Curve({1: step_s}))
 

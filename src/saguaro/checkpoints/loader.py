@@ -17,8 +17,7 @@ from saguaro.checkpoints.weight_cache import CacheEntry
 from saguaro.models.blocks.weights import Kind, Part, Weights
 from saguaro.models.decoder import Decoder, Steps
 from saguaro.models.shard import WHOLE, Shard
-from saguaro.ops.backend import Backend
-from saguaro.ops.cpu import CpuBackend
+from saguaro.ops.backend import ModelBackend
 from saguaro.ops.rules import Expert, Matrix, Projections, Vector
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ ToMatrices = Callable[["Converter"], "list[Converted]"]
 
 def load_decoder(
     checkpoint: Checkpoint,
-    backend: Backend,
+    backend: ModelBackend,
     precision: Precision,
     advance: Advance = lambda parameters: None,
     shard: Shard = WHOLE,
@@ -46,7 +45,7 @@ def load_decoder(
     checkpoint.fetch(before_download=lambda: None)
     loading = _Loading(checkpoint, backend, precision, shard, advance)
     file = None
-    if isinstance(backend, CpuBackend) and checkpoint.is_worth_caching:
+    if backend.kind.maps_weights and checkpoint.is_worth_caching:
         file = loading.open_or_fill_cache()
     store: _Store = _MappedStore(file) if file else _MemoryStore(loading.converter(), backend)
     steps = loading.build(store)
@@ -71,7 +70,7 @@ class _MemoryStore:
 
     converts = True
 
-    def __init__(self, converter: "Converter", backend: Backend) -> None:
+    def __init__(self, converter: "Converter", backend: ModelBackend) -> None:
         self._converter = converter
         self._backend = backend
 
@@ -123,7 +122,7 @@ class _Loading:
     """The loading of one rank's share of a checkpoint."""
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, precision: Precision, shard: Shard, advance: Advance
+        self, checkpoint: Checkpoint, backend: ModelBackend, precision: Precision, shard: Shard, advance: Advance
     ) -> None:
         self.checkpoint = checkpoint
         self.backend = backend

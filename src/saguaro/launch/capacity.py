@@ -8,21 +8,12 @@ from saguaro.errors import CapacityError, OptionError
 from saguaro.kv.allowance import Affordable, everything
 from saguaro.kv.hybrid import pool_of
 from saguaro.kv.pages import PAGE_SIZE, HybridConfig, PagePool
+from saguaro.machine.device import Cpu, device_of
 from saguaro.machine.hardware import available_memory_bytes
-from saguaro.machine.placement import is_gpu
 
 DEFAULT_MAX_SEQUENCES = 32
-# The share of the host's memory left after the weights that the KV caches may grow into.
-KV_SHARE = 0.5
 # The share of a device's memory left after the weights that resume points may take.
 RESUME_SHARE = 0.25
-# However few sequences may run, the pool has this many full contexts, memory permitting, for finished ones to stay in.
-# A CPU pays only for what is written. A GPU pays at once, so it holds just a conversation and a side request.
-CPU_CONTEXTS, GPU_CONTEXTS = 32, 2
-# Kept free on a GPU for activations, logits and graphs.
-GPU_WORKSPACE_BYTES = 2 << 30
-# Rows in a pass. The products gain nothing from more, and sequences that decode would wait longer.
-CPU_ROWS, GPU_ROWS = 256, 2048
 # A draft's pass has no more than the largest CUDA graph. A larger step is cut into several, which all run as graphs.
 MAX_DRAFT_PASS_ROWS = 512
 # Resume points that stay at least: a system prompt's, and those of the last two turns.
@@ -48,6 +39,10 @@ class Footprint:
     mapped_bytes: int = 0
 
     @property
+    def on_accelerator(self) -> bool:
+        return device_of(self.device).is_accelerator
+
+    @property
     def resume_point_bytes(self) -> int:
         return -(-self.window // PAGE_SIZE) * PAGE_SIZE * self.recent_bytes_per_token + self.state_bytes
 
@@ -58,10 +53,10 @@ class Footprint:
         return HybridConfig(self.window, self.state_bytes > 0, running_slots, points, pass_rows, scratch_tokens)
 
     def fixed_bytes(self, running_slots: int, length: int) -> int:
-        """All but the pages of verified tokens. A GPU takes its memory at once, and a CPU only what is written."""
+        """All but the pages of verified tokens. On a CPU, only what is written counts."""
         own = replace(self, window=min(self.window, length))
-        if is_gpu(self.device):
-            hybrid = own.hybrid(running_slots, GPU_ROWS, MIN_RESUME_POINTS)
+        if self.on_accelerator:
+            hybrid = own.hybrid(running_slots, device_of(self.device).max_rows, MIN_RESUME_POINTS)
         else:
             own = replace(own, branch_tokens=0)
             hybrid = own.hybrid(running_slots, pass_rows=0, points=0)
@@ -94,7 +89,7 @@ class Capacity:
     max_sequences: int
     kv_tokens: int
     retention: Retention | None  # None turns prefix caching off
-    max_rows: int = CPU_ROWS
+    max_rows: int = Cpu.max_rows
 
     @staticmethod
     def for_one(tokens: int) -> "Capacity":
@@ -106,7 +101,7 @@ class Capacity:
         hybrid = model.hybrid(self.max_sequences, self.max_rows, retention.resume_points if retention else 0)
         if retention is None:
             return make_pool(tokens, None, hybrid)
-        return make_pool(tokens, tokens, hybrid, everything if is_gpu(model.device) else retention.affordable)
+        return make_pool(tokens, tokens, hybrid, everything if model.on_accelerator else retention.affordable)
 
 
 def make_pool(
@@ -114,16 +109,6 @@ def make_pool(
 ) -> PagePool:
     idle_pages = None if idle_tokens is None else idle_tokens // PAGE_SIZE
     return pool_of(-(-tokens // PAGE_SIZE), PAGE_SIZE, idle_pages, hybrid, affordable)
-
-
-def free_bytes(device: str, settings: Settings) -> int:
-    if not is_gpu(device):
-        return available_memory_bytes()
-    import torch
-
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return max(0, int(free - (1 - settings.gpu_memory_utilization) * total) - GPU_WORKSPACE_BYTES)
 
 
 def _bytes_left(models: list[Footprint], free_bytes: dict[str, int], running_slots: int, length: int) -> dict[str, int]:
@@ -140,7 +125,7 @@ def _running_slots(settings: Settings, length: int, models: list[Footprint], fre
         loaded = [one for one in models[:count] if one.device == model.device]
         needed = sum(one.fixed_bytes(1, length) + PAGE_SIZE * one.kv_bytes_per_token for one in loaded)
         if needed > free_bytes[model.device]:
-            remedies = "quantization, tensor_parallel_size" if is_gpu(model.device) else "quantization"
+            remedies = "quantization, tensor_parallel_size" if model.on_accelerator else "quantization"
             raise CapacityError(
                 f"{model.name} is too large for the memory: the weights need {needed / 1e9:.1f} GB "
                 f"on {model.device}, and {free_bytes[model.device] / 1e9:.1f} GB are free; "
@@ -171,7 +156,7 @@ def _resume_points(models: list[Footprint], spare_bytes: dict[str, int], context
 
 
 def _retention(models: list[Footprint], capacity: Capacity, points: int) -> Retention:
-    on_host = [model for model in models if not is_gpu(model.device)]
+    on_host = [model for model in models if not model.on_accelerator]
     host_bytes = sum(
         model.fixed_bytes(capacity.max_sequences, capacity.max_length)
         - model.weight_bytes
@@ -192,29 +177,31 @@ def fit(settings: Settings, max_positions: int, models: list[Footprint], free_by
     for model in models:
         # Where every layer has a window, tokens cost nothing more.
         per_token[model.device] += max(1, model.kv_bytes_per_token)
-    most = min(left[device] // per_token[device] for device in left)
+    max_tokens = min(left[device] // per_token[device] for device in left)
     for name in ("kv_cache_tokens", "max_model_len"):
-        if (getattr(settings, name) or 0) > most:
+        if (getattr(settings, name) or 0) > max_tokens:
             raise CapacityError(
-                f"{name} is {getattr(settings, name)}, but the free memory holds the KV of {most} tokens"
+                f"{name} is {getattr(settings, name)}, but the free memory holds the KV of {max_tokens} tokens"
             )
 
+    devices = [device_of(name) for name in left]
     contexts = max_sequences
     points = 0
     if settings.enable_prefix_caching:
-        contexts = max(contexts, GPU_CONTEXTS if any(map(is_gpu, left)) else CPU_CONTEXTS)
-        # On a GPU, resume points take their memory from the pages, but never from those that were asked for.
+        contexts = max(contexts, min(device.min_contexts for device in devices))
+        # On an accelerator, resume points take their memory from the pages, but never from those that were asked for.
         asked = max(settings.kv_cache_tokens or length, settings.max_model_len or 0)
-        spare = left | {device: left[device] - asked * per_token[device] for device in left if is_gpu(device)}
+        accelerators = [device.name for device in devices if device.is_accelerator]
+        spare = left | {name: left[name] - asked * per_token[name] for name in accelerators}
         points = _resume_points(models, spare, contexts)
         for model in models:
-            if is_gpu(model.device):
+            if model.on_accelerator:
                 left[model.device] -= (points - MIN_RESUME_POINTS) * model.resume_point_bytes
 
-    usual = min(int(left[device] // per_token[device] * (1 if is_gpu(device) else KV_SHARE)) for device in left)
-    room = max(usual, settings.max_model_len or PAGE_SIZE)
-    kv_tokens = settings.kv_cache_tokens or min(room, contexts * (length + PAGE_SIZE))
-    max_rows = max(GPU_ROWS if is_gpu(models[0].device) else CPU_ROWS, 2 * max_sequences)
+    usual = min(int(left[device.name] // per_token[device.name] * device.kv_share) for device in devices)
+    affordable = max(usual, settings.max_model_len or PAGE_SIZE)
+    kv_tokens = settings.kv_cache_tokens or min(affordable, contexts * (length + PAGE_SIZE))
+    max_rows = max(device_of(models[0].device).max_rows, 2 * max_sequences)
     capacity = Capacity(min(length, kv_tokens), max_sequences, kv_tokens, None, max_rows)
     if not settings.enable_prefix_caching:
         return capacity

@@ -22,10 +22,10 @@ from saguaro.grammars.compiler import Grammars
 from saguaro.grammars.drafts import DraftGrammars
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.launch import plugins
-from saguaro.launch.capacity import CPU_ROWS, DEFAULT_MAX_SEQUENCES, GPU_ROWS, MAX_DRAFT_PASS_ROWS, Capacity
+from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, MAX_DRAFT_PASS_ROWS, Capacity
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
-from saguaro.machine.placement import Placement, is_gpu, uses_triton
-from saguaro.ops.cpu import CpuBackend
+from saguaro.machine.device import Cuda, device_of
+from saguaro.machine.placement import Placement
 from saguaro.options import names_class
 from saguaro.policy.search import search_space_of, tree_config_of
 from saguaro.runtime.heads import AssistantRunner, BlockRunner, SteppingRunner
@@ -81,7 +81,7 @@ def branch_tokens(settings: Settings) -> int:
     sequences = settings.max_num_seqs or DEFAULT_MAX_SEQUENCES
     width = tree_config.width if tree_config.fixed_depth else 1
     # A sequence on its own gets the largest budget, and no step has more rows than a pass.
-    rows = min(GPU_ROWS, max(MAX_BUDGET, sequences * (settings.cache_budget or USUAL_BUDGET) * width))
+    rows = min(Cuda.max_rows, max(MAX_BUDGET, sequences * (settings.cache_budget or USUAL_BUDGET) * width))
     return rows * (tree_config.depth + 1) + sequences * 2 * (tree_config.nodes + PAGE_SIZE)
 
 
@@ -104,7 +104,7 @@ def make_coupling(settings: Settings) -> Coupling:
 
 def make_planner(name: str, vocab: int) -> NodePlanner:
     if name == "probability":
-        return ProbabilityPlanner(CpuBackend())
+        return ProbabilityPlanner()
     planner_class = _CHAIN_PLANNERS.get(name) or plugins.load(name, Planner)
     return ChainPlanner(planner_class(), vocab)
 
@@ -118,7 +118,7 @@ def make_inline(setup: DraftSetup, model: Model | None, target: Runner | None = 
 
 def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator:
     # The draft reads prompts in small chunks, as the verifier may have to wait for one. A GPU reads more in that time.
-    prefill_tokens = (GPU_ROWS if is_gpu(setup.placement.device) else CPU_ROWS) // 8
+    prefill_tokens = device_of(setup.placement.device).max_rows // 8
     drafter = _drafter(setup, model)
     return ahead_of(drafter, setup.settings, setup.vocab, setup.capacity.max_rows, prefill_tokens, _grammars(setup))
 
@@ -168,7 +168,7 @@ def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = Non
             return BlockDrafter(runner, coupling, vocab, max_rows)
         case AssistantRunner():
             return AssistantDrafter(runner, coupling)
-    if setup.foreign is None and uses_triton(setup.placement, model.backend) and isinstance(coupling, SharedNoise):
+    if setup.foreign is None and runner.backend.kind.rolls_out and isinstance(coupling, SharedNoise):
         from saguaro.drafters.rollout.drafter import RolloutDrafter
 
         return RolloutDrafter(runner, vocab, max_rows, num_candidates_of(settings))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from saguaro.config import Settings
 from saguaro.errors import CapacityError
 from saguaro.launch import drafting
-from saguaro.launch.capacity import Capacity, Footprint, fit, free_bytes
+from saguaro.launch.capacity import Capacity, Footprint, fit
 from saguaro.launch.resolve import Resolved
+from saguaro.machine.device import device_of
 from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices
@@ -26,8 +26,10 @@ class Machine:
 
     @staticmethod
     def detect(settings: Settings, local_ranks: int = 1) -> "Machine":
-        placements = usable_devices(settings, local_ranks)
-        return Machine(Hardware.detect(), placements, partial(free_bytes, settings=settings), local_ranks)
+        def free_bytes(device: str) -> int:
+            return device_of(device).free_bytes(settings.gpu_memory_utilization)
+
+        return Machine(Hardware.detect(), usable_devices(settings, local_ranks), free_bytes, local_ranks)
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def _capacity(resolved: Resolved, machine: Machine, target: Footprint, draft_dev
     architecture = resolved.target.architecture
     needs = [target]
     if resolved.aux_layers:
-        # The tapped states lie in the host's memory, wherever the target runs.
+        # The auxiliary hidden states lie in the host's memory, wherever the target runs.
         row_bytes = resolved.aux_layers.width(architecture.hidden) * HALF_BYTES
         needs.append(Footprint(target.name, "cpu", weight_bytes=0, kv_bytes_per_token=row_bytes))
     if draft := resolved.draft_on(draft_device):

@@ -9,7 +9,8 @@ from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Capacity
 from saguaro.launch.models import Model
 from saguaro.launch.resolve import Resolved
-from saguaro.machine.placement import Layout, Placement, device_name
+from saguaro.machine.device import device_of
+from saguaro.machine.placement import Layout, Placement
 from saguaro.models.heads.dflash import DFlash
 from saguaro.policy.forecast import USUAL_PICK_S, Costs
 from saguaro.runtime.runner import Runner
@@ -32,7 +33,7 @@ class Loader:
         """The times of the layout's passes. They are kept on disk, so only a first start loads models for this."""
         target = self._resolved.target_on(layout.target.device)
         draft = self._probed_drafts.setdefault(layout.draft.device, self._resolved.draft_on(layout.draft.device))
-        devices = [device_name(device) for device in layout.devices]
+        devices = [device_of(device).description() for device in layout.devices]
         key = (devices, layout, target.workload, draft and draft.workload)
         costs = stored.remembered(key, partial(self._time, layout, target, draft)).costs()
         self._timed[layout] = (key, costs)

@@ -18,7 +18,8 @@ from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Capacity, Footprint
-from saguaro.machine.placement import Placement, is_gpu, make_backend
+from saguaro.machine.device import device_of
+from saguaro.machine.placement import Placement, make_backend
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.decoder import Decoder
 from saguaro.models.heads.head import Head
@@ -31,7 +32,7 @@ from saguaro.text.tokenizer import Tokenizer, tokenizer_json
 from saguaro.text.translation import Translation
 from saguaro.text.vocabulary import Vocabulary, read_vocabulary
 
-# Loaded weights. Engines that are given the same shelf share them.
+# Loaded weights. Engines that are given the same cache share them.
 ModelCache = dict[tuple[object, ...], Decoder]
 
 
@@ -50,9 +51,10 @@ class Model:
         return self.checkpoint.identity, self.precision, self.device, self.backend, self.shard
 
     def footprint(self, local_ranks: int = 1, branch_tokens: int = 0) -> Footprint:
-        """Ranks on a CPU share its memory. Those on GPUs are taken to have as much as the first."""
-        ranks = 1 if is_gpu(self.device) else local_ranks
-        size = self.precision.weight_bytes(self.checkpoint, is_gpu(self.device)) // self.shard.size
+        """Of all the ranks on this device. Those on other devices are taken to have as much memory as the first."""
+        device = device_of(self.device)
+        ranks = device.for_ranks(local_ranks).count(self.device)
+        size = self.precision.weight_bytes(self.checkpoint, device.is_accelerator) // self.shard.size
         weight_bytes = 0 if self._key in self.model_cache else ranks * size
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
@@ -64,7 +66,8 @@ class Model:
     @property
     def _is_mapped(self) -> bool:
         """Whether it runs from a file of the weight cache."""
-        is_cached = (self.device, self.backend) == ("cpu", "auto") and self.checkpoint.is_worth_caching
+        kind = device_of(self.device).backend_kind(self.backend)
+        is_cached = kind.maps_weights and self.checkpoint.is_worth_caching
         return is_cached and CacheEntry(self.checkpoint, self.precision, self.shard).can_be_kept()
 
     def pageable_share(self) -> float:
@@ -178,14 +181,14 @@ def target_model(
     checkpoint.architecture.check_ranks(shard.size)
     precision = _precision(settings, checkpoint, settings.quantization, "none")
     if settings.kv_cache_dtype != "auto":
-        if (device, settings.backend) != ("cpu", "auto"):
+        if not device_of(device).backend_kind(settings.backend).has_int8_kv:
             raise OptionError(f"kv_cache_dtype {settings.kv_cache_dtype!r} needs the CPU kernels; leave it at 'auto'")
         precision = replace(precision, kv_cache_dtype=settings.kv_cache_dtype)
     return Model(checkpoint, precision, device, settings.backend, model_cache, shard)
 
 
 def draft_model(settings: Settings, checkpoint: Checkpoint, device: str) -> Model:
-    precision = _precision(settings, checkpoint, settings.draft_quantization, "int5" if device == "cpu" else "none")
+    precision = _precision(settings, checkpoint, settings.draft_quantization, device_of(device).draft_quantization)
     return Model(checkpoint, precision, device, settings.backend, {})
 
 

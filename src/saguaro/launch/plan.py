@@ -12,7 +12,8 @@ from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.fitting import Machine, fits_of
 from saguaro.launch.resolve import Resolved
 from saguaro.launch.speculators import SpeculatorKind
-from saguaro.machine.placement import Layout, is_gpu
+from saguaro.machine.device import device_of
+from saguaro.machine.placement import Layout
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.policy.forecast import Costs
 from saguaro.policy.search import tree_config_of
@@ -73,6 +74,7 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
         foreign=resolved.foreign,
         takes_shortcuts=is_automatic and speculator is SpeculatorKind.INLINE,
     )
+    on_accelerator = device_of(layout.target.device).is_accelerator
     return Plan(
         layout=layout,
         reason=choice.reason,
@@ -83,7 +85,7 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
         tree_config=tree_config_of(settings) if drafts else TreeConfig(),
         aux_layers=resolved.aux_layers if drafts else NO_AUX_LAYERS,
         may_pause=is_automatic,
-        min_pass_rows=None if is_gpu(layout.target.device) else min_efficient_rows(resolved.target.architecture),
+        min_pass_rows=None if on_accelerator else min_efficient_rows(resolved.target.architecture),
         warnings=fit.warnings,
     )
 
@@ -96,4 +98,4 @@ def _speculator_kind(layout: Layout, is_remote: bool) -> SpeculatorKind:
     if is_remote:
         return SpeculatorKind.REMOTE
     # Two processes on one GPU would only take turns.
-    return SpeculatorKind.THREAD if layout.shares_gpu else SpeculatorKind.PROCESS
+    return SpeculatorKind.THREAD if layout.shares_streams else SpeculatorKind.PROCESS

@@ -10,9 +10,10 @@ from saguaro.checkpoints.sources import open_model
 from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.launch import drafting
-from saguaro.launch.capacity import Capacity, fit, free_bytes
+from saguaro.launch.capacity import Capacity, fit
 from saguaro.launch.models import aux_layers_of, draft_model, load_vocabulary, open_draft
 from saguaro.machine import placement
+from saguaro.machine.device import device_of
 from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices
@@ -23,13 +24,13 @@ from saguaro.transport.protocol import Hello, SpeculatorEnd
 logger = logging.getLogger(__name__)
 
 
-class Service:
+class SpeculatorService:
     def __init__(self, settings: Settings, target: str | None = None) -> None:
         """`settings.model` is the draft, and `device` and `threads` are its own. A head needs its `target`."""
         self._settings = settings = replace(settings, draft=settings.model, draft_revision=settings.revision)
         drafting.check_plugins(settings)
         device = usable_devices(settings)[0].target
-        self._place = placement.taking_turns(settings, Hardware.detect(), Devices(device, device)).draft
+        self._placement = placement.taking_turns(settings, Hardware.detect(), Devices(device, device)).draft
         self._target = open_model(target, token=settings.hf_token) if target else None
         self._model = None
         self._capacity = Capacity(0, 0, 0, None)
@@ -40,9 +41,9 @@ class Service:
             self._vocabulary = load_vocabulary(checkpoint)
             self._model = draft_model(settings, checkpoint, device)
             needs = self._model.footprint(branch_tokens=drafting.branch_tokens(settings))
-            free = {device: free_bytes(device, settings)}
+            free = {device: device_of(device).free_bytes(settings.gpu_memory_utilization)}
             self._capacity = fit(settings, checkpoint.architecture.max_positions, [needs], free)
-            self._model.loaded(self._place)
+            self._model.loaded(self._placement)
 
     def draft_for(self, hello: Hello, listener: Listener) -> NoReturn:
         settings = replace(self._settings, coupling=hello.coupling, saguaro_c=hello.saguaro_c)
@@ -60,9 +61,9 @@ class Service:
                 foreign = hello.vocabulary
         location = str(tokenizer.location) if tokenizer else None
         setup = drafting.DraftSetup(
-            settings, settings.model, self._place, self._capacity, hello.vocab, location, foreign
+            settings, settings.model, self._placement, self._capacity, hello.vocab, location, foreign
         )
-        logger.info("Drafting for an engine, on %s.", self._place)
+        logger.info("Drafting for an engine, on %s.", self._placement)
         speculator = drafting.make_ahead(setup, self._model)
         worker.serve(speculator, SpeculatorEnd(listener, hello.vocab, speculator.proposer.primary.aux_width))
 
@@ -88,7 +89,7 @@ class Service:
 
 def run_service(settings: Settings, address: str, target: str | None = None) -> NoReturn:
     with closing(Listener(address)) as listener:
-        service = Service(settings, target)
+        service = SpeculatorService(settings, target)
         logger.info("Listening on %s", listener.address)
         while True:
             hello = listener.accept()

@@ -5,13 +5,11 @@ import logging
 from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.machine import placement
+from saguaro.machine.device import device_of
 from saguaro.machine.hardware import gpu_count
-from saguaro.machine.placement import Devices, Placement
+from saguaro.machine.placement import Devices
 
 logger = logging.getLogger(__name__)
-
-# The Triton kernels need bfloat16 products, which came with Ampere.
-MIN_CAPABILITY = (8, 0)
 
 
 def usable_devices(settings: Settings, local_ranks: int = 1) -> list[Devices]:
@@ -19,31 +17,16 @@ def usable_devices(settings: Settings, local_ranks: int = 1) -> list[Devices]:
     allowed = placement.devices(settings, gpu_count(), local_ranks)
 
     def used_by(on: Devices) -> list[str]:
-        ranks = [Placement(on.target, 1).of_rank(rank, local_ranks) for rank in range(local_ranks)]
-        return [*(placement.device for placement in ranks), on.draft]
+        return [*device_of(on.target).for_ranks(local_ranks), on.draft]
 
-    gpus = sorted({device for on in allowed for device in used_by(on) if placement.is_gpu(device)})
-    problems = {gpu: problem for gpu in gpus if (problem := problem_of(gpu, settings.backend))}
+    names = sorted({name for on in allowed for name in used_by(on)})
+    problems = {name: problem for name in names if (problem := device_of(name).problem(settings.backend))}
     usable = [on for on in allowed if problems.keys().isdisjoint(used_by(on))]
     said = "; ".join(f"{gpu} cannot be used: {problem}" for gpu, problem in problems.items())
     if not usable:
         raise OptionError(f"{said}; leave device and draft_device out to run without it")
     if problems:
-        instead = "It is left out" if placement.is_gpu(usable[0].target) else "The target runs on the CPU instead"
+        has_gpu = device_of(usable[0].target).is_accelerator
+        instead = "It is left out" if has_gpu else "The target runs on the CPU instead"
         logger.warning("%s. %s.", said, instead)
     return usable
-
-
-def problem_of(gpu: str, backend: str) -> str | None:
-    """torch also lists a card that it has no kernels for, one that is full, and one whose driver is too old."""
-    import torch
-
-    try:
-        capability = torch.cuda.get_device_capability(gpu)
-        torch.ones(1, device=gpu).add(1).item()
-    except (RuntimeError, AssertionError) as error:  # a build of torch without CUDA raises the second
-        return str(error).strip().partition("\n")[0].rstrip(".")
-    if capability < MIN_CAPABILITY and backend != "torch":
-        major, minor = capability
-        return f"its compute capability is {major}.{minor}, and the kernels need 8.0 (backend 'torch' does not)"
-    return None

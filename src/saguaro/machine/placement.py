@@ -9,8 +9,10 @@ import msgspec
 from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.extras import require
-from saguaro.machine.hardware import Hardware, cpu_name
+from saguaro.machine.device import device_of
+from saguaro.machine.hardware import Hardware
 from saguaro.ops.backend import Backend
+from saguaro.ops.kinds import TORCH, TRITON
 
 # A draft's products are small, and more threads would only wait for each other.
 _MAX_DRAFT_THREADS = 16
@@ -29,8 +31,9 @@ class Placement(msgspec.Struct, frozen=True):
 
     def of_rank(self, rank: int, ranks: int) -> "Placement":
         """The ranks of a host take consecutive GPUs, or equal shares of the cores."""
-        if is_gpu(self.device):
-            return Placement(f"cuda:{_index(self.device) + rank}", 1)
+        device = device_of(self.device)
+        if device.is_accelerator:
+            return Placement(device.for_ranks(ranks)[rank], 1)
         share = len(self.cpus) // ranks
         return Placement(self.device, max(1, self.threads // ranks), self.cpus[rank * share : (rank + 1) * share])
 
@@ -53,7 +56,7 @@ class Layout:
     def __str__(self) -> str:
         text = str(self.target)
         if self.ranks > 1:
-            if is_gpu(self.target.device):
+            if device_of(self.target.device).is_accelerator:
                 text += " and the next GPUs"
             text += f" ({self.ranks} ranks)"
         if self.is_side_by_side:
@@ -70,55 +73,31 @@ class Layout:
         return self.mode == "ssd"
 
     def target_with_spare_cores(self) -> Placement:
-        """The target's place, with the cores that it may borrow from a draft beside it."""
+        """The target's placement, with the cores that it may borrow from a draft beside it."""
         target, draft = self.target, self.draft
         if not self.is_side_by_side or self.ranks > 1 or self.devices != ON_CPU or not draft.cpus:
             return target
         return msgspec.structs.replace(target, with_spare=(target.threads + draft.threads, target.cpus + draft.cpus))
 
     @property
-    def shares_gpu(self) -> bool:
-        return self.target.device == self.draft.device and is_gpu(self.draft.device)
-
-
-def is_gpu(device: str) -> bool:
-    return device.startswith("cuda")
-
-
-def _index(gpu: str) -> int:
-    return int(gpu.partition(":")[2])
-
-
-def device_name(device: str) -> str:
-    if is_gpu(device):
-        import torch
-
-        return torch.cuda.get_device_name(device)
-    return f"{device} {cpu_name()} {os.environ.get('SAGUARO_CPU_ISA', '')}"
+    def shares_streams(self) -> bool:
+        """Whether both models are on one device, where each can have a stream of its own."""
+        return self.target.device == self.draft.device and device_of(self.target.device).has_streams
 
 
 def devices(settings: Settings, gpus: int, local_ranks: int = 1) -> list[Devices]:
     """Every placement that the settings allow among this many GPUs. For each target, the plainest comes first."""
-    first_choice = ["cuda:0"] if gpus >= local_ranks else []
+    all_gpus = [f"cuda:{index}" for index in range(gpus)]
+    first_choice = all_gpus[:1] if gpus >= local_ranks else []
     found: list[Devices] = []
     for target in [settings.device] if settings.device else [*first_choice, "cpu"]:
-        taken = range(_index(target), _index(target) + local_ranks) if is_gpu(target) else range(0)
-        spare = [f"cuda:{index}" for index in range(gpus) if index not in taken]
+        taken = device_of(target).for_ranks(local_ranks)
+        spare = [gpu for gpu in all_gpus if gpu not in taken]
         drafts = [settings.draft_device] if settings.draft_device else dict.fromkeys([target, *spare[:1], "cpu"])
-        _check_present([*(f"cuda:{index}" for index in taken), target, *drafts], gpus)
+        for name in (*taken, *drafts):
+            device_of(name).check_present(gpus)
         found += [Devices(target, draft) for draft in drafts]
     return found
-
-
-def _check_present(names: list[str], gpus: int) -> None:
-    for device in names:
-        if is_gpu(device) and _index(device) >= gpus:
-            raise OptionError(f"there is no device {device}: torch sees {gpus} CUDA GPUs")
-        if device == "mps":
-            import torch
-
-            if not torch.backends.mps.is_available():
-                raise OptionError("there is no device mps on this machine")
 
 
 def taking_turns(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
@@ -135,9 +114,9 @@ def side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
     usable = hardware.usable
     count = len(hardware.cores)
     ranks = settings.tensor_parallel_size
-    if on.draft != "cpu":
+    if device_of(on.draft).is_accelerator:
         draft = 1
-    elif settings.threads or on.target != "cpu":
+    elif settings.threads or device_of(on.target).is_accelerator:
         draft = max(1, min(usable - (settings.threads or ranks), _MAX_DRAFT_THREADS))
     else:
         draft = max(1, usable // 4)
@@ -163,19 +142,17 @@ def _pins(hardware: Hardware, start: int, end: int, threads: int) -> tuple[int, 
     return tuple(core.cpus[0] for core in (fast if len(fast) >= threads else cores))
 
 
-def uses_triton(placement: Placement, kind: str) -> bool:
-    return kind == "triton" or (kind == "auto" and is_gpu(placement.device))
-
-
-def make_backend(placement: Placement, kind: str) -> Backend:
-    if uses_triton(placement, kind):
+def make_backend(placement: Placement, setting: str) -> Backend:
+    device = device_of(placement.device)
+    kind = device.backend_kind(setting)
+    if kind is TRITON:
         require("cuda", "running on a GPU")
-        if not is_gpu(placement.device) and os.environ.get("TRITON_INTERPRET") != "1":
+        if device.default_backend is not TRITON and os.environ.get("TRITON_INTERPRET") != "1":
             raise OptionError("the triton back end needs a CUDA device, or TRITON_INTERPRET=1")
         from saguaro.ops.cuda.backend import CudaBackend
 
         return CudaBackend(placement.device)
-    if kind == "torch" or placement.device != "cpu":
+    if kind is TORCH:
         from saguaro.ops.reference import TorchBackend
 
         return TorchBackend(placement.device)

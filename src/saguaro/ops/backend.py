@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from saguaro.arrays import Doubles, Flags, Floats, Ints
 from saguaro.kv.batch import Batch
 from saguaro.ops.blocks import Blocks
+from saguaro.ops.kinds import BackendKind
 from saguaro.ops.rules import (
     Activation,
     Attending,
@@ -156,8 +157,10 @@ class Ops(Protocol[T]):
 Forward = Callable[[Ops[Any]], Any]
 
 
-class Backend(Protocol):
-    """Holds weights and caches on one device, compiles passes, and works on the logits that those give."""
+class ModelBackend(Protocol):
+    """Holds weights and caches on one device, and compiles passes."""
+
+    kind: BackendKind
 
     def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
         """Takes in a weight of [outputs, inputs], keeping no reference to it."""
@@ -188,8 +191,9 @@ class Backend(Protocol):
     def own_stream(self) -> AbstractContextManager[object]:
         """Inside it, this thread's work does not queue behind another's on the device."""
 
-    def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
-        """Marks the best `quotas[g]` positive scores of each group g. Ties go to the lower index."""
+
+class SamplingBackend(Protocol):
+    """Works on the logits that a pass gives, on the device where they lie."""
 
     def spread(self, logits: Logits, tokens: Ints, vocab: int) -> Logits:
         """Logits over another vocabulary, in which column i stands for `tokens[row, i]`, or with -1 for none.
@@ -217,3 +221,7 @@ class Backend(Protocol):
 
     def draw_and_rank(self, logits: Logits, draws: Draws, count: int) -> tuple[Ints, Ranking]:
         """Each row's sample, and its ranking under the same noise but with no floor."""
+
+
+class Backend(ModelBackend, SamplingBackend, Protocol):
+    """All the arithmetic of one device."""

@@ -22,6 +22,7 @@ from saguaro.ops._native import Cache, Matrix, Memory, Value
 from saguaro.ops.backend import Biases, Draws, Filter, Forward, Outputs, Penalties, Ranking
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu_memory import Arena, zeros
+from saguaro.ops.kinds import NATIVE
 from saguaro.ops.recorder import Recorder
 from saguaro.ops.rules import KvShape, StateShape
 
@@ -48,6 +49,8 @@ def _tables(batch: Batch) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray
 
 class CpuBackend:
     """Batch-invariant: a row's logits are the same bits in any batch and on any number of threads."""
+
+    kind = NATIVE
 
     def __init__(
         self,
@@ -123,11 +126,6 @@ class CpuBackend:
 
     def own_stream(self) -> AbstractContextManager[object]:
         return nullcontext()
-
-    def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
-        chosen = np.empty(len(scores), np.bool_)
-        _native.choose(scores, groups, quotas, chosen)
-        return chosen
 
     def spread(self, logits: Floats, tokens: Ints, vocab: int) -> Floats:
         out = np.empty((len(logits), vocab), np.float32)

@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from saguaro.arrays import Doubles, Flags, Ints
+from saguaro.arrays import Flags, Ints
 from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch
 from saguaro.ops import reference_experts, reference_mixers
 from saguaro.ops.backend import Biases, Draws, Filter, Floors, Forward, Outputs, Penalties, Ranking, Reduce
 from saguaro.ops.blocks import Blocks
+from saguaro.ops.kinds import TORCH
 from saguaro.ops.reference_mixers import Memory
 from saguaro.ops.reference_noise import gumbel
 from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, KvShape, Matrix, Routing, StateShape
@@ -123,6 +124,8 @@ def rotary(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
 
 
 class TorchBackend:
+    kind = TORCH
+
     def __init__(self, device: str = "cpu") -> None:
         self.device = torch.device(device)
 
@@ -172,9 +175,6 @@ class TorchBackend:
     def spare_cores(self) -> AbstractContextManager[bool]:
         return nullcontext(False)
 
-    def choose(self, scores: Doubles, groups: Ints, quotas: Ints) -> Flags:
-        return _chosen(*self._on_device(scores, groups, quotas)).cpu().numpy()
-
     def spread(self, logits: Tensor, tokens: Ints, vocab: int) -> Tensor:
         [columns] = self._on_device(tokens)
         # Ids outside the vocabulary go to one more column, which is then dropped.
@@ -223,15 +223,6 @@ class TorchBackend:
 
     def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
         return self.draw(logits, draws, 1).tokens[:, 0], self.draw(logits, draws.without_floors(), count)
-
-
-def _chosen(scores: Tensor, groups: Tensor, quotas: Tensor) -> Tensor:
-    """No shape here depends on a value, so a device runs it without waiting for the host."""
-    by_score = scores.argsort(descending=True, stable=True)
-    sorted_groups, by_group = groups[by_score].sort(stable=True)
-    ranks = torch.arange(len(scores), device=scores.device) - torch.searchsorted(sorted_groups, sorted_groups)
-    fits = ranks < quotas[sorted_groups]
-    return torch.empty_like(fits).scatter_(0, by_score[by_group], fits) & (scores > 0)
 
 
 def _penalized(

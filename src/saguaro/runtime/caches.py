@@ -3,12 +3,12 @@
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.models.decoder import Decoder
-from saguaro.ops.backend import Backend
+from saguaro.ops.backend import ModelBackend
 from saguaro.ops.rules import Cache, StateShape
 
 
 class Caches:
-    def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool) -> None:
+    def __init__(self, decoder: Decoder, backend: ModelBackend, pool: PagePool) -> None:
         architecture = decoder.architecture
         assert pool.hybrid or not (architecture.window or architecture.is_recurrent), "this model needs a hybrid pool"
         self._backend = backend

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from saguaro.arrays import Ints
-from saguaro.ops.backend import Backend, Biases, Logits
+from saguaro.ops.backend import Biases, Logits, SamplingBackend
 
 
 class Bias:
@@ -29,7 +29,7 @@ class Ban(Bias):
         self.until = until if tokens else 0
 
 
-def add_biases(backend: Backend, logits: Logits, seq_indices: Ints, by_sequence: Sequence[Bias]) -> None:
+def add_biases(backend: SamplingBackend, logits: Logits, seq_indices: Ints, by_sequence: Sequence[Bias]) -> None:
     """`seq_indices` has each row's index in `by_sequence`, or -1. A list is padded only to others of about its size."""
     by_size: dict[int, dict[Bias, list[int]]] = defaultdict(lambda: defaultdict(list))
     for seq_index, bias in enumerate(by_sequence):

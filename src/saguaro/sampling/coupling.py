@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
-from saguaro.ops.backend import Backend, Logits, Ranking
+from saguaro.ops.backend import Logits, Ranking, SamplingBackend
 from saguaro.sampling.metadata import SamplingMetadata
 
 
@@ -95,7 +95,7 @@ class Coupling(Protocol):
 
     def draft(
         self,
-        backend: Backend,
+        backend: SamplingBackend,
         logits: Logits,
         metadata: SamplingMetadata,
         num_candidates: int,
@@ -104,7 +104,7 @@ class Coupling(Protocol):
         """The draft's choice in each row. Without `proposing` only the ranking is wanted, to plan with."""
 
     def decide(
-        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
+        self, backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
     ) -> list[int]:
         """The target's token in each row, or -1 where none can be drawn.
 

@@ -2,7 +2,7 @@
 
 import math
 
-from saguaro.ops.backend import Backend, Draws, Logits
+from saguaro.ops.backend import Draws, Logits, SamplingBackend
 from saguaro.sampling.metadata import rows_of
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.
@@ -12,7 +12,7 @@ FLOOR = -9999.0
 Scored = dict[int, tuple[float, int]]
 
 
-def score(backend: Backend, logits: Logits, rows: list[int], tokens: list[int], top: int) -> list[Scored]:
+def score(backend: SamplingBackend, logits: Logits, rows: list[int], tokens: list[int], top: int) -> list[Scored]:
     """For each of these rows, its own token and then the `top` likeliest."""
     if not tokens:
         return []

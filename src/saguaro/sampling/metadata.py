@@ -11,7 +11,7 @@ import numpy as np
 
 from saguaro.arrays import Ints
 from saguaro.kv.trees import lineage
-from saguaro.ops.backend import NO_FILTER, Backend, Draws, Filter, Logits, Paths, Penalties
+from saguaro.ops.backend import NO_FILTER, Draws, Filter, Logits, Paths, Penalties, SamplingBackend
 from saguaro.ops.noise import derive_each
 from saguaro.sampling.bias import Ban, add_biases
 from saguaro.sampling.state import ResolvedSamplingParams, Sampler, Stream
@@ -53,7 +53,7 @@ class SamplingMetadata:
         return self.samplers[int(self.seq_indices[row])].sampling_params.key_at(self.position(row), stream)
 
 
-def process_logits(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
+def process_logits(backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata) -> Draws:
     """Applies bias, then penalties, then bans, in place. Returns the draws that sample each row as the target does."""
     add_biases(backend, logits, metadata.seq_indices, [sampler.bias for sampler in metadata.samplers])
     if any(sampler.history is not None for sampler in metadata.samplers):
@@ -65,7 +65,7 @@ def process_logits(backend: Backend, logits: Logits, metadata: SamplingMetadata)
     return _draws(backend, logits, metadata)
 
 
-def _apply_bans(backend: Backend, logits: Logits, metadata: SamplingMetadata, bans: Sequence[Ban]) -> None:
+def _apply_bans(backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata, bans: Sequence[Ban]) -> None:
     """`bans` has one for each sampler."""
     tokens_left = [ban.until - sampler.position for ban, sampler in zip(bans, metadata.samplers, strict=True)]
     if max(tokens_left) > 0:
@@ -73,7 +73,7 @@ def _apply_bans(backend: Backend, logits: Logits, metadata: SamplingMetadata, ba
         add_biases(backend, logits, np.where(is_banned, metadata.seq_indices, -1), bans)
 
 
-def _follow_grammars(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> None:
+def _follow_grammars(backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata) -> None:
     masks = {}
     for row, seq_index in enumerate(metadata.seq_indices.tolist()):
         sampler = metadata.samplers[seq_index]
@@ -106,7 +106,7 @@ def _penalties(metadata: SamplingMetadata) -> Penalties:
     return Penalties(rows, metadata.paths_within(windows), tokens, counts, np.array(amounts, np.float32))
 
 
-def _draws(backend: Backend, logits: Logits, metadata: SamplingMetadata) -> Draws:
+def _draws(backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata) -> Draws:
     sampling_params = [sampler.sampling_params for sampler in metadata.samplers]
     seq_indices = metadata.seq_indices
     if not any(one.temperature for one in sampling_params):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from saguaro.ops.backend import Backend, Draws, Logits, Ranking
+from saguaro.ops.backend import Draws, Logits, Ranking, SamplingBackend
 from saguaro.ops.noise import derive, uniform
 from saguaro.sampling import saguaro_sampling
 from saguaro.sampling.coupling import Candidates, Drafted, Proposing, Sparse
@@ -28,7 +28,7 @@ class Rejection:
 
     def draft(
         self,
-        backend: Backend,
+        backend: SamplingBackend,
         logits: Logits,
         metadata: SamplingMetadata,
         num_candidates: int,
@@ -62,7 +62,7 @@ class Rejection:
         return Candidates(candidates.tokens[:, :num_candidates], candidates.scores[:, :num_candidates], distributions)
 
     def decide(
-        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
+        self, backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
     ) -> list[int]:
         draws = process_logits(backend, logits, metadata)
         cutoffs = list(zip(draws.temperatures.tolist(), draws.floors.tolist(), strict=True))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from saguaro.ops.backend import Backend, Logits
+from saguaro.ops.backend import Logits, SamplingBackend
 from saguaro.sampling.coupling import Candidates, Drafted, Proposing
 from saguaro.sampling.metadata import SamplingMetadata, process_logits
 
@@ -18,7 +18,7 @@ class SharedNoise:
 
     def draft(
         self,
-        backend: Backend,
+        backend: SamplingBackend,
         logits: Logits,
         metadata: SamplingMetadata,
         num_candidates: int,
@@ -31,7 +31,7 @@ class SharedNoise:
         return Candidates.choosing(*backend.draw_and_rank(logits, draws, num_candidates))
 
     def decide(
-        self, backend: Backend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
+        self, backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata, drafted: Mapping[int, Drafted]
     ) -> list[int]:
         tokens: list[int] = backend.draw(logits, process_logits(backend, logits, metadata), 1).tokens[:, 0].tolist()
         return tokens

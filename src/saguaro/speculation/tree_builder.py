@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Doubles, Flags, Ints
-from saguaro.ops.cpu import CpuBackend
+from saguaro.ops.top_k import top_k_by_group
 from saguaro.sampling.coupling import Candidates
 from saguaro.speculation.calibration import Calibration
 from saguaro.speculation.config import DraftParams, TreeConfig
@@ -30,7 +30,7 @@ from saguaro.theory.trees import expansion_gain
 
 # Where the size is free, a candidate that is less likely than this does not become a node.
 MIN_PATH_PROB = 0.004
-# The least path probability that a node is given, since `Backend.choose` never picks a score of 0.
+# The least path probability that a node is given, since `top_k_by_group` never picks a score of 0.
 _TINY = 1e-300
 
 
@@ -63,7 +63,6 @@ class Selection(NamedTuple):
 class TreeBuilder:
     def __init__(self, trees: DraftTrees) -> None:
         self._trees = trees
-        self._backend = CpuBackend()  # the trees lie in the host's memory
         self.calibration = Calibration()
         self.prices = Prices(DraftParams())
         self._other_rows = 0  # of the coming pass, beside the proposals' nodes
@@ -126,7 +125,7 @@ class TreeBuilder:
         # Branches of a fixed depth rank above all others, each with all of its nodes together.
         worth = np.where(is_fixed, 1 + nodes.weight[frontier], worth)
         quota = np.array([min(max_rows, int(is_fixed.sum()) + rows)])
-        chosen = frontier[self._backend.choose(worth, np.zeros(len(frontier), np.int64), quota)]
+        chosen = frontier[top_k_by_group(worth, np.zeros(len(frontier), np.int64), quota)]
         if len(chosen):
             self._expand(drafter, chosen, "ahead", start_s)
         return bool(len(chosen))
@@ -173,7 +172,7 @@ class TreeBuilder:
         seq_indices, levels = nodes.seq_index[drafted], nodes.level[drafted]
         may_be_sent = (levels > 0) & (levels <= limits.depth[seq_indices])
         path_probs = np.where(may_be_sent, nodes.path_prob[drafted], 0.0)
-        drafted = drafted[self._backend.choose(path_probs, seq_indices, limits.nodes)]
+        drafted = drafted[top_k_by_group(path_probs, seq_indices, limits.nodes)]
         # No child is likelier than its parent and ties keep their order, so parents stay first.
         drafted = drafted[(-nodes.path_prob[drafted]).argsort(kind="stable")]
         seq_indices = nodes.seq_index[drafted]
@@ -213,7 +212,7 @@ class TreeBuilder:
         # A fixed depth limits a branch's number of steps. A free one limits only how deep a node may lie.
         progress = np.where(limits.fixed_depth[seq_indices], nodes.steps[branches], nodes.level[unexpanded])
         path_probs = np.where(progress < limits.depth[seq_indices], nodes.path_prob[unexpanded], 0.0)
-        return unexpanded[self._backend.choose(path_probs, branches, limits.width[nodes.seq_index])]
+        return unexpanded[top_k_by_group(path_probs, branches, limits.width[nodes.seq_index])]
 
     def _worth_expanding(self, frontier: Ints, is_forced: Flags, starts: Ints, limits: Limits, is_pick: bool) -> Ints:
         """The nodes that pay for their rows in a draft step. It is none, unless together they pay for the step."""

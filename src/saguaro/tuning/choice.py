@@ -7,6 +7,7 @@ import msgspec
 
 from saguaro.config import Settings
 from saguaro.machine import placement
+from saguaro.machine.device import device_of
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import ON_CPU, Devices, Layout, Placement
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
@@ -53,7 +54,7 @@ def _in_turns(settings: Settings, hardware: Hardware, on: Devices) -> list[Layou
     """On all the cores, and on a hybrid processor's fast ones alone."""
     layouts = [placement.taking_turns(settings, hardware, on)]
     fast = _fast_cores_of_hybrid(hardware)
-    if fast and not settings.threads and on.target == "cpu":
+    if fast and not settings.threads and not device_of(on.target).is_accelerator:
         layouts.append(placement.taking_turns(replace(settings, threads=fast), hardware, on))
     return layouts
 
@@ -70,7 +71,7 @@ def _side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> list[L
 
 def likeliest_for_ssd(options: Sequence[Devices]) -> Devices:
     """Without measuring: a GPU of the draft's own, if there is one."""
-    return next((on for on in options if on.target != on.draft and placement.is_gpu(on.draft)), options[0])
+    return next((on for on in options if on.target != on.draft and device_of(on.draft).is_accelerator), options[0])
 
 
 def choose(

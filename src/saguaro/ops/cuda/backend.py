@@ -23,6 +23,7 @@ from saguaro.ops.cuda.graphs import OnDevice, Passes
 from saguaro.ops.cuda.inputs import Inputs
 from saguaro.ops.cuda.ops import CudaOps
 from saguaro.ops.cuda.product import QuantizedMatrix
+from saguaro.ops.kinds import TRITON
 from saguaro.ops.reference import PlainMatrix, TorchBackend
 from saguaro.ops.reference_mixers import Memory
 from saguaro.ops.transfers import download, upload
@@ -46,6 +47,8 @@ def _device_work(method: Method) -> Method:
 
 class CudaBackend(TorchBackend):
     """It works on the calling thread's current stream."""
+
+    kind = TRITON
 
     # In plain torch these are a few kernels for a whole batch, and none makes the host wait.
     bias = _device_work(TorchBackend.bias)

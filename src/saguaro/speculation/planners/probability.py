@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from saguaro.arrays import Ints
-from saguaro.ops.backend import Backend
+from saguaro.ops.top_k import top_k_by_group
 from saguaro.speculation.planners.planner import PredictedOutcomes, even_fan_outs
 from saguaro.speculation.trees import DraftSequence, DraftTrees
 
@@ -18,9 +18,6 @@ _LEAST = 1e-12
 
 class ProbabilityPlanner:
     sees_trees = True
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
 
     def plan(self, trees: DraftTrees, proposed: Ints, budget: int) -> PredictedOutcomes:
         nodes = trees.nodes
@@ -42,7 +39,7 @@ class ProbabilityPlanner:
         weights = np.where(is_possible, np.maximum(_LEAST, bonus_probs * ends_here[:, None]), 0).ravel()
 
         seq_indices = nodes.seq_index[proposed].repeat(trees.num_candidates)
-        best = np.flatnonzero(self._backend.choose(weights, seq_indices, np.full(len(trees.sequences), budget)))
+        best = np.flatnonzero(top_k_by_group(weights, seq_indices, np.full(len(trees.sequences), budget)))
         return PredictedOutcomes(proposed[best // trees.num_candidates], tokens.ravel()[best], weights[best])
 
     def observe(self, sequence: DraftSequence, verified: list[int]) -> None:
