@@ -23,8 +23,8 @@ from saguaro.models.blocks.weights import EMBEDDING, HEAD
 from saguaro.ops.blocks import Blocks
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize
+from saguaro.prompt_files.reader import read_prompts
 from saguaro.runtime.runner import Runner
-from saguaro.text.prompt_file import read_prompts
 from saguaro.theory.speedup import tokens_per_round
 
 PAGES = list(range(64))

@@ -21,6 +21,7 @@ from saguaro.machine import placement
 from saguaro.machine.device import Cpu
 from saguaro.machine.hardware import Hardware
 from saguaro.ops.backend import Draws
+from saguaro.prompt_files.rows import Prompt
 from saguaro.request import SamplingParams
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Coupling
@@ -28,7 +29,6 @@ from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.sampling.state import ResolvedSamplingParams, Stream
 from saguaro.speculation.config import TreeConfig
 from saguaro.speculation.speculator import NoSpeculator, Speculator
-from saguaro.text.prompt_file import Prompt
 from saguaro.text.tokenizer import Tokenizer
 
 POOL_TOKENS = 32768

@@ -22,7 +22,7 @@ from saguaro.chat.template import Chat
 from saguaro.config import Settings
 from saguaro.engine.input_processor import Prompt
 from saguaro.launch.assembly import assemble
-from saguaro.text.prompt_file import read_prompts
+from saguaro.prompt_files.reader import read_prompts
 
 WORKLOADS = ("greedy", "sampled", "prefill", "long", "concurrent")
 PREFILL_TOKENS, CONCURRENCY = 512, 8

@@ -18,8 +18,8 @@ from saguaro.launch.capacity import make_pool
 from saguaro.launch.models import load_tokenizer
 from saguaro.machine.hardware import Hardware
 from saguaro.ops.cpu import CpuBackend
+from saguaro.prompt_files.reader import read_prompts
 from saguaro.runtime.runner import Runner
-from saguaro.text.prompt_file import read_prompts
 
 
 def our_logits(model: str, precision: Precision, tokens: list[int]) -> torch.Tensor:

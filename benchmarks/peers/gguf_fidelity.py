@@ -14,7 +14,7 @@ from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.sources import open_model
 from saguaro.launch.models import load_tokenizer
 from saguaro.ops.blocks import Blocks
-from saguaro.text.prompt_file import read_prompts
+from saguaro.prompt_files.reader import read_prompts
 
 TEXTS = [
     "Ça coûte 12 345,67 €, n'est-ce pas? Größe: 3½. I'LL say it's e\u0301 or é.",

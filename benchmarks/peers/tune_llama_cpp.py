@@ -20,7 +20,7 @@ from saguaro import SaguaroError, SamplingParams
 from saguaro.bench.contestants import Peer
 from saguaro.bench.race import race
 from saguaro.chat.template import Chat
-from saguaro.text.prompt_file import read_prompts
+from saguaro.prompt_files.reader import read_prompts
 
 _DRAFT = "--spec-type draft-simple --spec-draft-n-max {ahead} --spec-draft-p-min {least}"
 _IK_DRAFT = "--spec-type draft:n_max={ahead},p_min={least}"

@@ -15,7 +15,7 @@ from saguaro.request import MAX_LOOKAHEAD
 from saguaro.rounds import Round
 from saguaro.speculation.config import TreeConfig
 from saguaro.speculation.messages import Accuracy
-from saguaro.text.prompt_file import read_text
+from saguaro.text.files import read_text
 from saguaro.writing import Journal
 
 VERSION = 3

@@ -8,8 +8,8 @@ from saguaro.chat.conversation import Message, normalize
 from saguaro.cli import strict_json
 from saguaro.errors import OptionError, PromptError
 from saguaro.json_types import Json, JsonObject
-from saguaro.text.json_rows import TOO_DEEP, is_too_deep
-from saguaro.text.prompt_file import read_text
+from saguaro.prompt_files.json_rows import TOO_DEEP, is_too_deep
+from saguaro.text.files import read_text
 from saguaro.writing import replace_whole
 
 VERSION = 1

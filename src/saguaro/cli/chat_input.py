@@ -8,7 +8,7 @@ import termios
 import tty
 
 from saguaro.cli import output
-from saguaro.text.prompt_file import decode_text
+from saguaro.text.files import decode_text
 
 # A path such as /usr/bin has a second slash, and so is no command.
 COMMAND = re.compile(r"(/[\w?!.-]*)(?:\s+(.*))?", re.DOTALL)

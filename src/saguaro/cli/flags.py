@@ -13,8 +13,8 @@ import typer
 
 from saguaro.config import Settings
 from saguaro.errors import OptionError
+from saguaro.prompt_files.json_rows import is_too_deep
 from saguaro.request import SamplingParams
-from saguaro.text.json_rows import is_too_deep
 
 Command = Callable[..., None]
 Model = Annotated[

@@ -20,8 +20,8 @@ from saguaro.config import Settings
 from saguaro.errors import OptionError, PromptError
 from saguaro.launch.rank_info import RankInfo
 from saguaro.progress import progress
+from saguaro.prompt_files.table_rows import folded
 from saguaro.request import SamplingParams
-from saguaro.text.table_rows import folded
 from saguaro.writing import check_distinct
 
 if TYPE_CHECKING:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from saguaro.cli import output
 from saguaro.errors import PromptError
-from saguaro.text.prompt_file import decode_text, parse_rows, read_bytes
-from saguaro.text.rows import Row
+from saguaro.prompt_files.reader import parse_rows
+from saguaro.prompt_files.rows import Row
+from saguaro.text.files import decode_text, read_bytes
 
 _QUIET_WAIT_S = 2.0
 # Far more than any context holds. A pipe may never end.

@@ -11,7 +11,7 @@ from saguaro.cancellation import checkpoint
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.json_types import JsonMapping
 from saguaro.text import gguf_tokenizer
-from saguaro.text.prompt_file import read_text
+from saguaro.text.files import read_text
 from saguaro.text.vocabulary import piece_bytes
 
 if TYPE_CHECKING:

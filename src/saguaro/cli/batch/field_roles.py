@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from saguaro.cli.batch.job import Job
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS
 from saguaro.errors import OptionError
-from saguaro.text.table_rows import is_everyday_word
+from saguaro.prompt_files.table_rows import is_everyday_word
 
 logger = logging.getLogger(__name__)
 

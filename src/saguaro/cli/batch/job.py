@@ -9,8 +9,8 @@ from saguaro.cli.batch.line_settings import chat_options, check_raw, max_tokens_
 from saguaro.cli.batch.refused_fields import check_fields
 from saguaro.config import Settings
 from saguaro.json_types import Json, JsonObject
-from saguaro.text.rows import Row
-from saguaro.text.table_rows import is_everyday_word
+from saguaro.prompt_files.rows import Row
+from saguaro.prompt_files.table_rows import is_everyday_word
 
 if TYPE_CHECKING:
     from saguaro.engine.input_processor import InputProcessor, Request

@@ -6,7 +6,7 @@ from dataclasses import replace
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS
 from saguaro.cli.batch.refused_fields import CHECKED_FIELDS
 from saguaro.errors import PromptError
-from saguaro.text.rows import Row
+from saguaro.prompt_files.rows import Row
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from saguaro.cli.batch.job import Flags, Job
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS, LENGTHS
 from saguaro.json_types import JsonObject
-from saguaro.text.prompt_file import read_text
+from saguaro.text.files import read_text
 
 # These decide who shares a cached prefix, and never change the text.
 CACHE_FIELDS = ("cache_salt", "cache_prompt")

@@ -10,7 +10,7 @@ from typing import Self
 from saguaro.cli import strict_json
 from saguaro.errors import OptionError
 from saguaro.json_types import Json, JsonObject
-from saguaro.text.prompt_file import decode_text
+from saguaro.text.files import decode_text
 
 # Version 2 added the weights, a line's own fields, and lines for failures. A file may have lines of both.
 # Its `made_with` is optional, since release 0.1 wrote none.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from saguaro.errors import PromptError
 from saguaro.json_types import Json, JsonObject
-from saguaro.text.rows import Row
+from saguaro.prompt_files.rows import Row
 
 # Far more than any schema or record has, and few enough for every step that recurses over a value.
 MAX_LEVELS = 200

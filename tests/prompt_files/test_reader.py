@@ -3,7 +3,8 @@ import json
 import pytest
 
 from saguaro import SaguaroError
-from saguaro.text.prompt_file import decode_text, parse_rows, read_prompts
+from saguaro.prompt_files.reader import parse_rows, read_prompts
+from saguaro.text.files import decode_text
 
 PROMPTS = ["Où est la gare ?", "你好\u2028again", "{braces} stay"]
 FORMS = {

@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterator
 
 from saguaro.errors import PromptError
 from saguaro.json_types import Json, JsonObject
+from saguaro.prompt_files.json_rows import is_too_deep
+from saguaro.prompt_files.rows import Row
 from saguaro.request import SamplingParams
-from saguaro.text.json_rows import is_too_deep
-from saguaro.text.rows import Row
 
 _SEPARATORS = ",;\t|"
 # A table of one column has no separator, and its commas may stand unquoted. This one is in no text.

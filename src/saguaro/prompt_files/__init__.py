@@ -1,0 +1,1 @@
+"""Reads files of prompts into rows: JSON, tables and plain text."""
