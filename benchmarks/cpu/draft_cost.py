@@ -20,7 +20,7 @@ from saguaro.kv.batch import Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
 from saguaro.models.blocks.weights import EMBEDDING, HEAD
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize
 from saguaro.prompt_files.reader import read_prompts
@@ -52,7 +52,7 @@ def step_s(runner: Runner) -> float:
     return time.perf_counter() - start
 
 
-def with_head(checkpoint: Checkpoint, head: Blocks) -> Checkpoint:
+def with_head(checkpoint: Checkpoint, head: QuantizedBlocks) -> Checkpoint:
     changed = copy(checkpoint)
     changed.has_own_head = lambda: True
     changed.is_worth_caching = False

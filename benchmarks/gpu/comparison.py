@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from saguaro.kv.batch import Batch
-from saguaro.kv.table import PageTable
+from saguaro.kv.pages import PageTable
 from saguaro.ops.backend import Forward, Outputs
 from saguaro.ops.reference import PlainMatrix, TorchBackend, TorchOps
 from saguaro.runtime.runner import Runner

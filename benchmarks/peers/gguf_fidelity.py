@@ -13,7 +13,7 @@ from benchmarks.peers.divergence import mixed_tokens, our_logits, their_logits
 from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.sources import open_model
 from saguaro.launch.models import load_tokenizer
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.prompt_files.reader import read_prompts
 
 TEXTS = [
@@ -34,7 +34,7 @@ def equal_weights(path: str) -> bool:
         tensor = stored[checkpoint.stored_name(name)]
         parts = (checkpoint.tensor(name, expert=expert) for expert in range(needed.experts or 1))
         ours = np.concatenate(
-            [part.dequantize() if isinstance(part, Blocks) else part.float().numpy() for part in parts]
+            [part.dequantize() if isinstance(part, QuantizedBlocks) else part.float().numpy() for part in parts]
         )
         theirs = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(ours.shape)
         # Queries and keys may come in another order of rows, which the logits check.

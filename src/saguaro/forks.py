@@ -11,16 +11,16 @@ import sys
 import weakref
 from typing import TypeVar
 
-_Owner = TypeVar("_Owner")
+_Marked = TypeVar("_Marked")
 
-_owners: weakref.WeakSet[object] = weakref.WeakSet()
+_marked: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def left_alone_by_forks(owner: _Owner) -> _Owner:
+def left_alone_by_forks(value: _Marked) -> _Marked:
     """Marks an object that owns threads or connections, so that no fork ever destroys it."""
     _watch_for_forks()
-    _owners.add(owner)
-    return owner
+    _marked.add(value)
+    return value
 
 
 @functools.cache
@@ -29,9 +29,9 @@ def _watch_for_forks() -> None:
 
 
 def _after_fork() -> None:
-    for owner in _owners:
+    for value in _marked:
         # A reference that is never given back. One in a list would be, when the interpreter exits.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     if "torch" in sys.modules:
         # With more than one thread, OpenMP would wait for those of the parent.
         sys.modules["torch"].set_num_threads(1)

@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops.backend import Draws, Filter
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 from saguaro.ops.cuda.backend import CudaBackend
 from saguaro.ops.quantize import quantize
 from saguaro.ops.rules import SILU, Attending, DeltaRule, Expert, KvShape, Routing, StateShape
@@ -49,7 +49,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
 JITFunction.run = compile_instead
 backend = CudaBackend("cpu")
 plain = quantize(torch.ones(64, 5120), 8)
-nibbles = Blocks.of(Encoding(bits=4, has_offset=True), plain.codes & 15, [plain.scales, plain.scales])
+nibbles = QuantizedBlocks.of(Encoding(bits=4, has_offset=True), plain.codes & 15, [plain.scales, plain.scales])
 for dtype, kv_dtype, count in (
     (torch.bfloat16, "float16", 1),
     (torch.bfloat16, "float16", 17),

@@ -23,7 +23,7 @@ from tests.families.cases import CASES, USUAL, logits_of, model_of
 from tests.gguf_writer import write
 from tests.rig import Rig
 
-PAGE, SEATS, LOOKAHEAD = 4, 3, 3
+PAGE, STATE_SLOTS, LOOKAHEAD = 4, 3, 3
 TEXT = random.Random(0).choices(range(250), k=100)
 PROMPTS = [TEXT[:45], TEXT[:30] + TEXT[50:64], TEXT[70:71]]
 PARAMS = [
@@ -55,14 +55,19 @@ def rig_of(request, folder_of):
     def runner(is_draft, pages, rows, threads):
         decoder = decoder_of(folder_of(case), "int8" if case in USUAL else "none")
         shape = decoder.architecture
-        hybrid = HybridConfig(shape.window, shape.is_recurrent, SEATS, 6, rows, scratch_tokens=80 * is_draft)
+        hybrid = HybridConfig(shape.window, shape.is_recurrent, STATE_SLOTS, 6, rows, scratch_tokens=80 * is_draft)
         pool = pool_of(pages, PAGE, 50, hybrid if shape.window or shape.is_recurrent else None)
         return (ErringRunner if is_draft else Runner)(decoder, CpuBackend(threads), pool)
 
     def rig(pages=200, rows=64, threads=1, **options):
         runners = runner(False, pages, rows, threads), lambda: runner(True, 200, rows, threads)
         return Rig(
-            tiny.VOCAB, runners=runners, pages=pages, rows=rows, sequences=SEATS, **{"lookahead": LOOKAHEAD} | options
+            tiny.VOCAB,
+            runners=runners,
+            pages=pages,
+            rows=rows,
+            sequences=STATE_SLOTS,
+            **{"lookahead": LOOKAHEAD} | options,
         )
 
     return rig

@@ -3,8 +3,7 @@
 import pytest
 
 from saguaro import SamplingParams
-from saguaro.kv.pages import PagePool
-from saguaro.kv.table import PageTable
+from saguaro.kv.pages import PagePool, PageTable
 from tests import tiny
 from tests.rig import Rig, solo
 

@@ -52,7 +52,7 @@ def read(pool, tokens):
     return cached, pages
 
 
-@pytest.mark.parametrize("settings", [{}, {"max_num_seqs": 1, "max_model_len": 16_384}], ids=["usual", "one seat"])
+@pytest.mark.parametrize("settings", [{}, {"max_num_seqs": 1, "max_model_len": 16_384}], ids=["usual", "one sequence"])
 @pytest.mark.parametrize(
     ("models", "free_bytes"),
     [([SMOLLM3, SMOLLM2], 7 * GB), ([WINDOWED], 14 * GB), ([DELTA_NET], 10 * GB)],

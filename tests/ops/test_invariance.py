@@ -9,7 +9,7 @@ import torch
 
 from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes
-from saguaro.kv.table import PageTable
+from saguaro.kv.pages import PageTable
 from saguaro.ops import _native
 from saguaro.ops.backend import Draws, Penalties
 from saguaro.ops.blocks import Encoding

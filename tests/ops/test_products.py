@@ -5,7 +5,7 @@ import torch
 
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops import _native
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize
 from saguaro.ops.reference import TorchBackend
@@ -18,7 +18,7 @@ def on_rows(backend, table, forward):
     """Runs `forward` on the rows of `table`, which an embedding brings in."""
     matrix = backend.matrix(table)
     run = backend.compile(lambda ops: forward(ops, ops.embed(matrix)))
-    rows = len(table.codes if isinstance(table, Blocks) else table)
+    rows = len(table.codes if isinstance(table, QuantizedBlocks) else table)
     return torch.as_tensor(run(Batch.of([Span(list(range(rows)), 0, list(range(rows)), rows)], 16)).logits)
 
 

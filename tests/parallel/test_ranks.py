@@ -42,10 +42,10 @@ def test_the_modes_agree_to_the_bit(target, draft, ranks):
 def torchrun(stack, hosts, folder, ranks, *arguments):
     started = []
     for index, host in enumerate(hosts):
-        place = ["--nnodes=2", f"--node-rank={index}", f"--master-addr={hosts[0].address}", "--master-port=29500"]
+        node = ["--nnodes=2", f"--node-rank={index}", f"--master-addr={hosts[0].address}", "--master-port=29500"]
         launcher = [*host.prefix, sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks // 2}"]
         log = folder / f"{index}.log"
-        started.append((stack.enter_context(running([*launcher, *place, "-m", *arguments], log)), log))
+        started.append((stack.enter_context(running([*launcher, *node, "-m", *arguments], log)), log))
     return started
 
 

@@ -32,7 +32,7 @@ PROBED = Costs(CURVE, Curve({1: 0.005}))
 
 
 class Scripted(Drafter):
-    """Its token leads the only rival by the next of these gaps."""
+    """Its token leads the only other candidate by the next of these gaps."""
 
     def __init__(self, gaps, q=None):
         self.gaps, self.q = gaps, q

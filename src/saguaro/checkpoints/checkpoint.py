@@ -11,7 +11,7 @@ from saguaro.json_types import JsonMapping
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.family import Family
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 from saguaro.request import SamplingParams
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | Blocks":
+    ) -> "Tensor | QuantizedBlocks":
         """Reads these rows and columns of a tensor. From a stack of experts, it reads one expert's."""
 
     @abstractmethod

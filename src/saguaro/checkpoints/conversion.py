@@ -11,12 +11,12 @@ from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.precision import Precision
 from saguaro.models.blocks.weights import Kind, Name, Part
 from saguaro.models.shard import Shard
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.quantize import quantize
 
 
 class Converted(NamedTuple):
-    weight: torch.Tensor | Blocks
+    weight: torch.Tensor | QuantizedBlocks
     bias: torch.Tensor | None
 
 
@@ -33,7 +33,7 @@ class Converter:
 
     def table(self, name: Name, part: Part) -> Floats:
         values = self._checkpoint.tensor(name, part.rows, part.columns)
-        numbers: Floats = values.dequantize() if isinstance(values, Blocks) else values.float().numpy()
+        numbers: Floats = values.dequantize() if isinstance(values, QuantizedBlocks) else values.float().numpy()
         return numbers
 
     def bias(self, name: Name, part: Part, expert: int = 0) -> torch.Tensor:
@@ -51,7 +51,7 @@ class Converter:
         tensors = [self._checkpoint.tensor(name, part.rows, part.columns, expert) for name, part in named]
         bits = self._precision.bits(kind)
         first_name, _ = named[0]
-        fused: list[torch.Tensor | Blocks]
+        fused: list[torch.Tensor | QuantizedBlocks]
         if bits and first_name not in self._already_quantized:
             fused = [quantize(_concatenated(tensors), bits)]
         else:
@@ -62,10 +62,10 @@ class Converter:
         biases = bias.split([matrix.shape[0] for matrix in fused])
         return list(map(Converted, fused, biases))
 
-    def _stacked(self, parts: list[torch.Tensor | Blocks]) -> torch.Tensor | Blocks:
+    def _stacked(self, parts: list[torch.Tensor | QuantizedBlocks]) -> torch.Tensor | QuantizedBlocks:
         """The parts have one encoding."""
-        if isinstance(parts[0], Blocks):
-            return parts[0] if len(parts) == 1 else Blocks.stack(cast(list[Blocks], parts))
+        if isinstance(parts[0], QuantizedBlocks):
+            return parts[0] if len(parts) == 1 else QuantizedBlocks.stack(cast(list[QuantizedBlocks], parts))
         weight = _concatenated(parts)
         return self._in_our_type(weight, str(weight.dtype).removeprefix("torch."))
 
@@ -73,11 +73,11 @@ class Converter:
         return weight.to(getattr(torch, self._precision.weight_dtype(stored)))
 
 
-def _concatenated(parts: list[torch.Tensor | Blocks]) -> torch.Tensor:
+def _concatenated(parts: list[torch.Tensor | QuantizedBlocks]) -> torch.Tensor:
     """For parts that are not quantised. A single one is not copied."""
     tensors = cast(list[torch.Tensor], parts)
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
-def _encoding(weight: torch.Tensor | Blocks) -> object:
-    return weight.encoding if isinstance(weight, Blocks) else weight.dtype
+def _encoding(weight: torch.Tensor | QuantizedBlocks) -> object:
+    return weight.encoding if isinstance(weight, QuantizedBlocks) else weight.dtype

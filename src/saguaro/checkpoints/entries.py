@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
 from saguaro.checkpoints.number_types import NumberType
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +28,7 @@ class Entry:
     def end(self) -> int:
         return self.start + math.prod(self.shape) // self.type.weights * self._block_bytes
 
-    def read(self, rows: Ints, width: int) -> "Tensor | Blocks":
+    def read(self, rows: Ints, width: int) -> "Tensor | QuantizedBlocks":
         """Some rows, when all of it is seen as rows of `width` numbers."""
         import torch
 

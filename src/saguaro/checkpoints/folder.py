@@ -22,7 +22,7 @@ from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.family import read_config
 from saguaro.models.naming import SAFETENSORS
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,7 +68,7 @@ class FolderCheckpoint(Checkpoint):
 
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | Blocks":
+    ) -> "Tensor | QuantizedBlocks":
         return self._fetch_index().read(name, rows, columns, expert)
 
     def stored_name(self, name: Name) -> str:

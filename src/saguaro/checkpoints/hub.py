@@ -168,12 +168,15 @@ class Repository:
         return f"{self.name} is gated: accept its terms on the hub, then set HF_TOKEN or pass hf_token"
 
     def _cached_snapshot(self) -> Path | None:
-        from huggingface_hub import constants
+        """The folder of an earlier download, however little of it came."""
+        from huggingface_hub import errors, snapshot_download
 
-        root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
-        reference = root / "refs" / (self.revision or "main")
-        folder = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else str(self.revision))
-        return folder if folder.is_dir() else None
+        try:
+            return Path(
+                snapshot_download(self.name, revision=self.revision, local_files_only=True, ignore_patterns="*")
+            )
+        except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+            return None
 
     def _download(self, patterns: Sequence[str], commit: str | None = None) -> Path:
         from huggingface_hub import snapshot_download

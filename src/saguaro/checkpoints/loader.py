@@ -14,8 +14,9 @@ from saguaro.checkpoints import weight_file
 from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.weight_cache import CacheEntry
+from saguaro.models.architecture import Steps
 from saguaro.models.blocks.weights import Kind, Part, Weights
-from saguaro.models.decoder import Decoder, Steps
+from saguaro.models.decoder import Decoder
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.backend import ModelBackend
 from saguaro.ops.rules import Expert, Matrix, Projections, Vector

@@ -7,7 +7,7 @@ from saguaro.arrays import Bytes
 from saguaro.checkpoints import unpacking
 from saguaro.checkpoints.unpacking import Unpacked
 from saguaro.errors import ModelError
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 
 class NumberType(NamedTuple):
@@ -31,11 +31,11 @@ class NumberType(NamedTuple):
         if self.remedy:
             raise ModelError(f"{tensor} has the type {self.name}, which is not supported; {self.remedy}")
 
-    def blocks(self, raw: Bytes) -> Blocks:
+    def blocks(self, raw: Bytes) -> QuantizedBlocks:
         """From the bytes of whole rows, [rows, bytes]."""
         assert self.unpack is not None
         codes, scales, factors = self.unpack(raw.reshape(-1, self.size))
-        return Blocks.of(self.encoding, codes.reshape(len(raw), -1), scales, factors)
+        return QuantizedBlocks.of(self.encoding, codes.reshape(len(raw), -1), scales, factors)
 
 
 def _from_codebook(

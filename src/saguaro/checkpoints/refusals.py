@@ -27,15 +27,15 @@ def refuse_adapter(name: str, folder: Path, is_on_hub: bool) -> None:
     if has_base and not is_on_hub and not any(folder.glob("adapter_model.*")):
         return
     if is_on_hub:
-        config = ["from huggingface_hub import snapshot_download", f"adapter = snapshot_download({name!r})"]
+        lines = ["from huggingface_hub import snapshot_download", f"adapter = snapshot_download({name!r})"]
     else:
-        config = [f"adapter = {str(folder)!r}"]
+        lines = [f"adapter = {str(folder)!r}"]
     if has_base:
-        config += _BASE_WITHOUT_ADAPTER
+        lines += _BASE_WITHOUT_ADAPTER
     else:
-        config += [f"base = {read_json(folder / ADAPTER_CONFIG).get('base_model_name_or_path') or 'BASE'!r}"]
+        lines += [f"base = {read_json(folder / ADAPTER_CONFIG).get('base_model_name_or_path') or 'BASE'!r}"]
     tokenizer = "adapter" if (folder / "tokenizer.json").exists() else "base"
-    config += [
+    lines += [
         "from peft import PeftModel",
         "from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast",
         "model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)",
@@ -45,7 +45,7 @@ def refuse_adapter(name: str, folder: Path, is_on_hub: bool) -> None:
     holds = "a LoRA adapter beside its base weights" if has_base else "only a LoRA adapter"
     raise ModelError(
         f"{name} holds {holds}, and adapters are not applied. Merge the two in Python, and run the folder merged:\n"
-        + "\n".join(config)
+        + "\n".join(lines)
     )
 
 

@@ -14,7 +14,7 @@ from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.inventory import Needed
 from saguaro.models.naming import Naming, Stored
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,7 +82,7 @@ class TensorIndex:
                 raise ModelError(f"{key} is {entry.type.name}, unlike the experts beside it, which is not supported")
         return keys
 
-    def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> "Tensor | Blocks":
+    def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> "Tensor | QuantizedBlocks":
         import torch
 
         found = self.expected(name)
@@ -92,14 +92,18 @@ class TensorIndex:
         wanted = self._stored_rows(name, stored, _indices(rows or [range(shape[0])]))
         height, width = _as_matrix(self._stored_shape(name, stored))
         first = 0 if found.is_one_by_one else expert * height
-        values: Tensor | Blocks
+        values: Tensor | QuantizedBlocks
         if stored.is_transposed:
             values = torch.as_tensor(entry.read(first + np.arange(height), width)).T[wanted]
         else:
             values = entry.read(first + wanted, width)
         if columns and sum(map(len, columns)) < shape[1]:
-            cut = values.columns(_indices(columns)) if isinstance(values, Blocks) else values[:, _indices(columns)]
-            values = cut if isinstance(cut, Blocks) else torch.as_tensor(cut)
+            cut = (
+                values.columns(_indices(columns))
+                if isinstance(values, QuantizedBlocks)
+                else values[:, _indices(columns)]
+            )
+            values = cut if isinstance(cut, QuantizedBlocks) else torch.as_tensor(cut)
         if len(shape) > 1:
             return values
         vector = torch.as_tensor(values)[:, 0]
@@ -142,10 +146,10 @@ class TensorIndex:
             half, pair = np.divmod(within, mixer.head_dim // 2)
             rows = head * mixer.head_dim + 2 * pair + half
         stack = self._stack(name, stored)
-        place = list(stack).index(name)
+        index = list(stack).index(name)
         if stored.alternates:
-            return rows * len(stack) + place
-        return rows + sum(needed.shape[0] for needed in list(stack.values())[:place])
+            return rows * len(stack) + index
+        return rows + sum(needed.shape[0] for needed in list(stack.values())[:index])
 
 
 def _indices(cut: Cut) -> Ints:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Bytes
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 
 class Unpacked(NamedTuple):
@@ -131,7 +131,7 @@ def from_codebook(
         scale_bytes, factors = scales_of(raw)
         scales = [_half(scale_bytes, 0)]
         factors = factors.repeat(weights.shape[1] // factors.shape[1], 1)
-        [block_scales] = Blocks.of(
+        [block_scales] = QuantizedBlocks.of(
             encoding, np.empty((len(raw), encoding.span), np.uint8), scales, [factors]
         ).block_scales()
         with np.errstate(invalid="ignore"):  # where a scale is zero, any code will do

@@ -87,9 +87,9 @@ class Writer:
         self._checksum.update(data)
         self._size += len(data)
         while data:
-            room = HUGE_PAGE_BYTES - len(self._unwritten)
-            self._unwritten += data[:room]
-            data = data[room:]
+            free_bytes = HUGE_PAGE_BYTES - len(self._unwritten)
+            self._unwritten += data[:free_bytes]
+            data = data[free_bytes:]
             if len(self._unwritten) == HUGE_PAGE_BYTES:
                 self._file.write(self._unwritten)
                 self._unwritten.clear()

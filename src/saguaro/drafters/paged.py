@@ -14,7 +14,7 @@ import numpy as np
 
 from saguaro.arrays import Flags, Ints, stacked
 from saguaro.kv.batch import Batch, Span
-from saguaro.kv.table import PageTable
+from saguaro.kv.pages import PageTable
 from saguaro.ops.backend import Backend, Logits
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Candidates, Coupling, Proposing

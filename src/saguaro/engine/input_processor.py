@@ -19,7 +19,7 @@ from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.grammars.compiler import Grammars
 from saguaro.grammars.schemas import as_lark
 from saguaro.kv.pages import PagePool
-from saguaro.kv.table import NO_SALT, SALT_BYTES, salted
+from saguaro.kv.salts import NO_SALT, SALT_BYTES, salted
 from saguaro.ops.noise import derive
 from saguaro.options import is_whole
 from saguaro.request import SamplingParams
@@ -188,7 +188,7 @@ class InputProcessor:
 
     def _tokens(self, prompt: str | Iterable[int]) -> list[int]:
         if isinstance(prompt, str):
-            return self._checked(self.tokenizer.encode(prompt, most=self.max_length) if prompt else [])
+            return self._checked(self.tokenizer.encode(prompt, max_tokens=self.max_length) if prompt else [])
         if isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
             return self._checked(list(prompt))
         raise PromptError(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from saguaro.grammars.guide import Guide
 from saguaro.grammars.thread import GrammarThread
-from saguaro.kv.table import PageTable
+from saguaro.kv.pages import PageTable
 from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, Logprob, Stats
 from saguaro.sampling.logprobs import Scored

@@ -58,7 +58,7 @@ class MaskedBlock(NamedTuple):
     outputs: int  # how many of the last tokens want logits
 
 
-class Chosen(NamedTuple):
+class ChosenOnDevice(NamedTuple):
     """What a GPU has chosen for a batch of branch rows, and the host has not seen."""
 
     tokens: "Tensor"
@@ -81,7 +81,7 @@ class Batch(NamedTuple):
     page_size: int
     recent: "Batch | None" = None  # the same rows in the recent pages, where a pool has those; see kv/hybrid.py
     states: Floats | None = None  # [rows, width], for a model that takes hidden states in
-    chosen: Chosen | None = None
+    chosen: ChosenOnDevice | None = None
 
     @staticmethod
     def of(spans: Sequence[Span], page_size: int) -> "Batch":
@@ -123,8 +123,8 @@ class Batch(NamedTuple):
         outputs: list[int] = []
         for block in blocks:
             start, end = block.start, len(rows) // FIELDS + len(block.tokens)
-            for place, (token, slot) in enumerate(zip(block.tokens, block.slots, strict=True)):
-                rows += (token, start + place, slot, len(pages), start, len(slots), 0, start, -1)
+            for offset, (token, slot) in enumerate(zip(block.tokens, block.slots, strict=True)):
+                rows += (token, start + offset, slot, len(pages), start, len(slots), 0, start, -1)
             outputs += range(end - block.outputs, end)
             pages += block.pages
             slots += block.slots
@@ -192,8 +192,8 @@ def _add_tree(span: Span, in_order: int, page_size: int, pages_at: int, rows: li
     # For each of these tokens: how many positions it sees through the page table, and its slots from there on.
     forks: dict[int, tuple[int, list[int]]] = {}
     for index in range(in_order, len(span.tokens)):
-        place = span.start + index
-        slot = span.pages[place // page_size] * page_size + place % page_size
+        page, within = divmod(span.start + index, page_size)
+        slot = span.pages[page] * page_size + within
         parent = first_node + span.parents[index - first_node]
         shared, above = forks[parent] if parent >= in_order else (span.start + parent + 1, [])
         private = [*above, slot]

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import POSITION, SETTLED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes, Fold
-from saguaro.kv.pages import HybridConfig, PagePool
-from saguaro.kv.table import NO_SALT, PageTable
+from saguaro.kv.pages import HybridConfig, PagePool, PageTable
+from saguaro.kv.salts import NO_SALT
 
 # A later prompt may lack the end of this one, so resume points are made these many tokens before it, the most useful
 # first. The next turn drops the template's last tokens, such as an opening <think>. A new conversation drops the
@@ -138,7 +138,7 @@ class HybridTable(PageTable):
         self._hybrid = pool.hybrid
         self._has_state_slot = False
         self._folded = 0  # positions that the state holds
-        self._reading = range(0)  # its pages that it counts as a reader of, by their place in the table
+        self._reading = range(0)  # its pages that it counts as a reader of, by their index in the table
         self._resume_points: set[int] = set()  # those that it has yet to make
         self._saving: dict[int, int] = {}  # by length, the states that the pass in progress writes
 

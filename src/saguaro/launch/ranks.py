@@ -20,9 +20,8 @@ from saguaro.kv.pages import PAGE_SIZE, HybridConfig, PagePool
 from saguaro.launch.child import ChildChannel
 from saguaro.launch.models import Model, ModelCache, open_target, target_model
 from saguaro.launch.rank_info import RankInfo
-from saguaro.machine import placement
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Devices, Placement
+from saguaro.machine.placement import Devices, Placement, taking_turns
 from saguaro.models.aux_states import AuxLayers
 from saguaro.parallel.group import Group
 from saguaro.parallel.runner import Pass, ShardRunner
@@ -43,7 +42,7 @@ class Invitation(msgspec.Struct):
 class NewRunner(msgspec.Struct, tag=True):
     """Replaces a rank's runner."""
 
-    place: Placement  # of all the ranks on rank 0's host
+    placement: Placement  # of all the ranks on rank 0's host
     pages: int
     hybrid: HybridConfig | None
     aux_layers: AuxLayers
@@ -77,14 +76,16 @@ class TensorParallelGroup:
     def close(self) -> None:
         self._close()
 
-    def runner(self, model: Model, place: Placement, pool: PagePool) -> Runner:
-        """It takes the place of any earlier one."""
-        self._group.broadcast(msgspec.msgpack.encode(NewRunner(place, pool.pages, pool.hybrid, model.aux_layers)))
-        return ShardRunner(*model.loaded(place.of_rank(0, self._info.local_size)), pool, self._group, model.aux_layers)
+    def runner(self, model: Model, placement: Placement, pool: PagePool) -> Runner:
+        """It replaces any earlier one."""
+        self._group.broadcast(msgspec.msgpack.encode(NewRunner(placement, pool.pages, pool.hybrid, model.aux_layers)))
+        return ShardRunner(
+            *model.loaded(placement.of_rank(0, self._info.local_size)), pool, self._group, model.aux_layers
+        )
 
 
-def _close(group: Group, owner: int) -> None:
-    if os.getpid() == owner:  # a fork must leave the ranks to its parent
+def _close(group: Group, creator_pid: int) -> None:
+    if os.getpid() == creator_pid:  # a fork must leave the ranks to its parent
         group.close()
 
 
@@ -140,11 +141,11 @@ def _obey(settings: Settings, info: RankInfo, group: Group) -> NoReturn:
     runner = None
     while True:
         match orders.decode(group.broadcast()):
-            case NewRunner(place, pages, hybrid, aux_layers):
+            case NewRunner(placement, pages, hybrid, aux_layers):
                 if info.rank != info.local_rank:  # another host, with cores of its own
-                    on = Devices(place.device, place.device)
-                    place = placement.taking_turns(settings, Hardware.detect(), on).target
-                own = place.of_rank(info.local_rank, info.local_size)
+                    on = Devices(placement.device, placement.device)
+                    placement = taking_turns(settings, Hardware.detect(), on).target
+                own = placement.of_rank(info.local_rank, info.local_size)
                 runner = None  # frees the old cache before the new one is made
                 model = target_model(settings, open_target(settings), own.device, model_cache, info.rank)
                 runner = ShardRunner(*model.loaded(own), pool_of(pages, PAGE_SIZE, None, hybrid), group, aux_layers)

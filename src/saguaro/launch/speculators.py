@@ -1,4 +1,4 @@
-"""Puts the speculator in its place: this thread, a thread of its own, a child process or another host."""
+"""Starts the speculator: in this thread, a thread of its own, a child process or another host."""
 
 import contextlib
 import enum

@@ -1,22 +1,41 @@
-"""A model's shape, as data for the one decoder, and what follows from it."""
+"""A model's shape, and the pass that follows from it, written over the back end's ops. It knows no family."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, Protocol, TypeVar
 
+from saguaro.arrays import Floats
 from saguaro.errors import OptionError
-from saguaro.models import decoder
 from saguaro.models.blocks.attention import Attention
-from saguaro.models.blocks.layer import Layer
+from saguaro.models.blocks.layer import Layer, LayerStep
+from saguaro.models.blocks.run import Run, Step, Value, build_norm
 from saguaro.models.blocks.token_inputs import TokenInputs
-from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Weights
+from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
 from saguaro.models.inventory import Inventory, Needed
 from saguaro.models.shard import WHOLE, Shard
-from saguaro.ops.rules import KvShape, StateShape
+from saguaro.ops.rules import TANH, KvShape, Matrix, StateShape
 
 # No model has enough heads for more ranks than this.
 _MAX_RANKS = 256
+
+Built = TypeVar("Built")
+
+
+class MapLayers(Protocol):
+    """Builds the layers with these indices: the built-in `map`, or that of a thread pool."""
+
+    def __call__(self, build: Callable[[int], Built], indices: Iterable[int], /) -> Iterable[Built]: ...
+
+
+class Steps(NamedTuple):
+    """A model's arithmetic, with its weights."""
+
+    forward: Callable[[Run], Value]  # the logits of the rows that want them, for this shard's tokens
+    # Only the drafting heads in models/heads have these two.
+    read_states: Callable[[Run], Value] | None = None  # a second pass, which takes in the target's hidden states
+    tables: Mapping[str, Floats] = {}  # by role, the tensors that are looked up outside a pass
 
 
 @dataclass(frozen=True)
@@ -33,10 +52,6 @@ class Architecture:
     token_inputs: TokenInputs | None = None
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # logits become cap * tanh(logit / cap)
-
-    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
-        """Asks for every weight, and returns the pass."""
-        return decoder.build(self, weights, map_layers)
 
     @property
     def state_width(self) -> int:
@@ -85,3 +100,74 @@ class Architecture:
                 sizes = [size for size in range(1, _MAX_RANKS + 1) if all(one.divides_among(size) for one in mixers)]
                 possible = ", ".join(map(str, sizes))
                 raise OptionError(f"{mixer} do not divide among {ranks} ranks; tensor_parallel_size can be {possible}")
+
+    def build(self, weights: Weights, map_layers: MapLayers = map) -> Steps:
+        """Asks for every weight, and returns the pass."""
+        # The largest tensors go first, while there is memory for their temporary copies.
+        embedding, to_logits = self.build_embedding_and_head(weights)
+        first_token = weights.shard.share(self.vocab).start
+        token_inputs = None
+        if self.token_inputs:
+            token_inputs = self.token_inputs.build_source(weights, len(self.layers))
+        embedding_scale = self.embedding_factor(weights)
+        layers = self.build_layers(weights, map_layers)
+        final_norm = build_norm(weights, "output_norm")
+        last_caching_layer = max(self.caches())
+
+        def forward(run: Run) -> Value:
+            ops = run.ops
+            aux_layers = run.aux_layers
+            # Rows that want no logits are needed until the last cache is written and the last state is kept.
+            last_with_all_rows = (
+                last_caching_layer if aux_layers.reads_cache else max([last_caching_layer, *aux_layers.layers])
+            )
+            aux_states: dict[int, Value] = {}
+
+            def output_rows(x: Value) -> Value:
+                return x if run.has_only_output_rows else ops.outputs(x)
+
+            def keep_aux_state(index: int, x: Value) -> None:
+                if index in aux_layers.layers:
+                    aux_states[index] = output_rows(x) if aux_layers.reads_cache else x
+
+            x = run.scale(run.all_reduce(ops.embed(embedding, first_token)), embedding_scale)
+            token_vectors = token_inputs(run, x) if token_inputs else None
+            for index, layer in enumerate(layers):
+                keep_aux_state(index, x)
+                x = layer(run, x, token_vectors, outputs_only=index == last_with_all_rows)
+            x = final_norm(run, x)
+            keep_aux_state(len(layers), x)
+            for index in aux_layers.layers:
+                ops.emit(aux_states[index])
+            return to_logits(run, output_rows(x))
+
+        return Steps(forward)
+
+    def build_layers(self, weights: Weights, map_layers: MapLayers, first: int = 0) -> list[LayerStep]:
+        def build_layer(index: int) -> LayerStep:
+            return self.layers[index].build(weights.of_layer(index), self.token_inputs)
+
+        return list(map_layers(build_layer, range(first, len(self.layers))))
+
+    def embedding_factor(self, weights: Weights) -> float:
+        by_width = weights.rounded(self.hidden**0.5) if self.scales_by_width else 1
+        return self.embedding_scale * by_width
+
+    def build_embedding_and_head(self, weights: Weights) -> tuple[Matrix, Step]:
+        """The embedding, and the step from the final norm's output to the logits."""
+        table = Part(EMBEDDING.role, (self.vocab, self.hidden), [weights.shard.share(self.vocab)])
+        [embedding] = weights.projection(table, kind="table")
+        head = weights.head(table._replace(role=HEAD.role), embedding)
+        return embedding, self.logits_step(head)
+
+    def logits_step(self, head: Matrix) -> Step:
+        cap = self.logit_cap
+
+        def step(run: Run, x: Value) -> Value:
+            # The logits' factors are applied before the head where they can be, since its input is much narrower.
+            logits = run.ops.linear(run.scale(x, self.logit_scale / (cap or 1)), head)
+            if not cap:
+                return logits
+            return run.scale(run.ops.activate(logits, TANH), cap)
+
+        return step

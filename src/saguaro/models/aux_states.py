@@ -18,7 +18,7 @@ class AuxLayers(msgspec.Struct, frozen=True):
     """
 
     layers: tuple[int, ...] = ()
-    # Such a drafter finds the earlier positions in the target's own cache, so only rows that want logits are tapped.
+    # Such a drafter finds the earlier positions in the target's own cache, so it gets only the rows that want logits.
     reads_cache: bool = False
 
     def __bool__(self) -> bool:

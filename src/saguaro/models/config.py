@@ -30,17 +30,17 @@ class Config:
     def flag(self, key: str) -> bool:
         return bool(self.get(key))
 
-    def size(self, key: str, default: int | None = None, least: int = 1, most: float = math.inf) -> int:
+    def size(self, key: str, default: int | None = None, minimum: int = 1, maximum: float = math.inf) -> int:
         """A whole number, such as a width or a length."""
         value = self.get(key, default)
-        if not is_whole(value) or not least <= value <= most:
-            limits = f"from {least}" + (f" to {most}" if most < math.inf else "")
+        if not is_whole(value) or not minimum <= value <= maximum:
+            limits = f"from {minimum}" + (f" to {maximum}" if maximum < math.inf else "")
             raise ModelError(f"the config needs a whole number for {key}, {limits}, not {value!r}")
         return int(value)
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         """A small whole number, such as that of the layers, heads or experts."""
-        return self.size(key, default, least, MAX_PARTS)
+        return self.size(key, default, minimum, MAX_PARTS)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

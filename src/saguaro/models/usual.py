@@ -76,7 +76,7 @@ def attention(
 
 def window(config: Config) -> int:
     """The config's sliding window, or 0 if it has none."""
-    return config.size("sliding_window", 0, least=0)
+    return config.size("sliding_window", 0, minimum=0)
 
 
 def windows(config: Config, slides: Iterable[bool]) -> list[int]:

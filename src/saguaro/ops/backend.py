@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from saguaro.arrays import Doubles, Flags, Floats, Ints
 from saguaro.kv.batch import Batch
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.kinds import BackendKind
 from saguaro.ops.rules import (
     Activation,
@@ -162,7 +162,7 @@ class ModelBackend(Protocol):
 
     kind: BackendKind
 
-    def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
+    def matrix(self, weight: "Tensor | QuantizedBlocks", bias: "Tensor | None" = None) -> Matrix:
         """Takes in a weight of [outputs, inputs], keeping no reference to it."""
 
     def vector(self, values: ArrayLike) -> Vector: ...

@@ -75,7 +75,7 @@ class Encoding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blocks:
+class QuantizedBlocks:
     encoding: Encoding
     inputs: int  # the last span may be padded
     codes: Bytes  # [outputs, spans, inputs of a span]
@@ -86,21 +86,25 @@ class Blocks:
     @staticmethod
     def of(
         encoding: Encoding, codes: Bytes, scales: list[NDArray[Any]], factors: list[Bytes] | None = None
-    ) -> "Blocks":
+    ) -> "QuantizedBlocks":
         """From arrays that each have a row for each output, and their contents in the order of the inputs."""
         outputs = len(codes)
         inputs = codes[0].size
         shape = (outputs, inputs // encoding.span, -1)
         by_span = np.stack([own.reshape(shape) for own in scales], 2)
         if factors is None:
-            return Blocks(encoding, inputs, codes.reshape(shape), by_span, np.empty((*by_span.shape[:3], 0), np.uint8))
-        return Blocks(encoding, inputs, codes.reshape(shape), by_span, np.stack([x.reshape(shape) for x in factors], 2))
+            return QuantizedBlocks(
+                encoding, inputs, codes.reshape(shape), by_span, np.empty((*by_span.shape[:3], 0), np.uint8)
+            )
+        return QuantizedBlocks(
+            encoding, inputs, codes.reshape(shape), by_span, np.stack([x.reshape(shape) for x in factors], 2)
+        )
 
     @staticmethod
-    def stack(parts: "list[Blocks]") -> "Blocks":
+    def stack(parts: "list[QuantizedBlocks]") -> "QuantizedBlocks":
         """The rows of all the parts, which have one encoding."""
         arrays = map(np.concatenate, zip(*(part._arrays for part in parts), strict=True))
-        return Blocks(parts[0].encoding, parts[0].inputs, *arrays)
+        return QuantizedBlocks(parts[0].encoding, parts[0].inputs, *arrays)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -136,17 +140,17 @@ class Blocks:
         weight: Floats = sum((own[..., None] for own in offsets), self.values() * scales[..., None])
         return weight.reshape(len(weight), -1)[:, : self.inputs]
 
-    def columns(self, inputs: Ints) -> "Blocks | Floats":
+    def columns(self, inputs: Ints) -> "QuantizedBlocks | Floats":
         """The weights of these inputs. A cut that goes through a span gives the same values in a wider form."""
         span = self.encoding.span
         kept = inputs[::span] // span
         if np.array_equal(inputs, (kept[:, None] * span + np.arange(span)).ravel()):
-            return Blocks(self.encoding, len(inputs), *(array[:, kept] for array in self._arrays))
+            return QuantizedBlocks(self.encoding, len(inputs), *(array[:, kept] for array in self._arrays))
         if self.encoding.factor_bits:
             return self._without_factors().columns(inputs)
         return self.dequantize()[:, inputs]
 
-    def _without_factors(self) -> "Blocks":
+    def _without_factors(self) -> "QuantizedBlocks":
         """The same weights with a float scale for each block. It uses one of two encodings, to need few kernels."""
         narrow = Encoding("float32", bits=4, has_offset=True)
         encoding = narrow if self.encoding.widened == narrow else narrow._replace(bits=8, block=16)
@@ -154,4 +158,6 @@ class Blocks:
         both = [scales, offsets[0] if offsets else np.zeros_like(scales)]
         codes = self.values().view(np.uint8) + np.uint8(encoding.zero_point)
         repeats = self.encoding.block // encoding.block
-        return replace(Blocks.of(encoding, codes, [own.repeat(repeats, 1) for own in both]), inputs=self.inputs)
+        return replace(
+            QuantizedBlocks.of(encoding, codes, [own.repeat(repeats, 1) for own in both]), inputs=self.inputs
+        )

@@ -20,7 +20,7 @@ from saguaro.kv.batch import Batch
 from saguaro.ops import _native
 from saguaro.ops._native import Cache, Matrix, Memory, Value
 from saguaro.ops.backend import Biases, Draws, Filter, Forward, Outputs, Penalties, Ranking
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.cpu_memory import Arena, zeros
 from saguaro.ops.kinds import NATIVE
 from saguaro.ops.recorder import Recorder
@@ -68,7 +68,7 @@ class CpuBackend:
         self._machine_with_spare = None if with_spare is None else _machine(self.isa, *with_spare)
         self._arena = Arena()
 
-    def matrix(self, weight: "Tensor | Blocks", bias: "Tensor | None" = None) -> Matrix:
+    def matrix(self, weight: "Tensor | QuantizedBlocks", bias: "Tensor | None" = None) -> Matrix:
         from saguaro.ops.cpu_layout import pack
 
         packed = pack(weight, bias)

@@ -22,16 +22,16 @@ from torch import Tensor
 
 from saguaro.arrays import Bytes
 from saguaro.ops import _native
-from saguaro.ops.blocks import PIECE, Blocks, Encoding, Number
+from saguaro.ops.blocks import PIECE, Encoding, Number, QuantizedBlocks
 from saguaro.ops.cpu_matrix import Packed
 
 LANES = _native.LANES
 
 
-def pack(weight: Tensor | Blocks, bias: Tensor | None) -> Packed:
+def pack(weight: Tensor | QuantizedBlocks, bias: Tensor | None) -> Packed:
     outputs, inputs = weight.shape
     biases = None if bias is None else _with_whole_strips(bias.float().numpy())
-    if isinstance(weight, Blocks):
+    if isinstance(weight, QuantizedBlocks):
         return Packed(weight.encoding, outputs, inputs, _pack_blocks(weight), biases)
     number = cast(Number, str(weight.dtype).removeprefix("torch."))
     return Packed(Encoding(number), outputs, inputs, _pack_floats(weight), biases)
@@ -45,7 +45,7 @@ def _pack_floats(weight: Tensor) -> Bytes:
     return panels.reshape(len(panels), -1)
 
 
-def _pack_blocks(weight: Blocks) -> Bytes:
+def _pack_blocks(weight: QuantizedBlocks) -> Bytes:
     encoding = weight.encoding
     outputs, spans, _ = weight.codes.shape
     parts = [weight.scales]
@@ -64,8 +64,8 @@ def _run_of(fields: Bytes, bits: int) -> NDArray[np.int32]:
     groups = np.ascontiguousarray(fields).view(np.int32)
     sharing = 8 // bits
     words = groups[..., ::sharing]
-    for place in range(1, sharing):
-        words = words | (groups[..., place::sharing] << (place * bits))
+    for index in range(1, sharing):
+        words = words | (groups[..., index::sharing] << (index * bits))
     return words
 
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import torch
 
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 # Weights converted at a time, so that the float32 copies stay in the processor's cache.
 _CHUNK = 1 << 18
 
 
-def quantize(weight: torch.Tensor, bits: int) -> Blocks:
+def quantize(weight: torch.Tensor, bits: int) -> QuantizedBlocks:
     encoding = Encoding(bits=bits)
     outputs, inputs = weight.shape
     block = encoding.block
@@ -23,7 +23,7 @@ def quantize(weight: torch.Tensor, bits: int) -> Blocks:
         x = torch.nn.functional.pad(weight[rows].float(), (0, -inputs % block)).view(-1, blocks, block)
         values, scales[rows] = _round(x, encoding.zero_point)
         codes[rows] = values.add_(encoding.zero_point)
-    return replace(Blocks.of(encoding, codes.numpy(), [scales.numpy()]), inputs=inputs)
+    return replace(QuantizedBlocks.of(encoding, codes.numpy(), [scales.numpy()]), inputs=inputs)
 
 
 def _round(x: torch.Tensor, reach: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,7 +15,7 @@ from saguaro.arrays import Flags, Ints
 from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch
 from saguaro.ops import reference_experts, reference_mixers
 from saguaro.ops.backend import Biases, Draws, Filter, Floors, Forward, Outputs, Penalties, Ranking, Reduce
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.kinds import TORCH
 from saguaro.ops.reference_mixers import Memory
 from saguaro.ops.reference_noise import gumbel
@@ -129,8 +129,8 @@ class TorchBackend:
     def __init__(self, device: str = "cpu") -> None:
         self.device = torch.device(device)
 
-    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> Matrix:
-        dense = torch.from_numpy(weight.dequantize()) if isinstance(weight, Blocks) else weight
+    def matrix(self, weight: Tensor | QuantizedBlocks, bias: Tensor | None = None) -> Matrix:
+        dense = torch.from_numpy(weight.dequantize()) if isinstance(weight, QuantizedBlocks) else weight
         return PlainMatrix(dense.to(self.device, copy=True), None if bias is None else self.vector(bias))
 
     def vector(self, values: ArrayLike) -> Tensor:

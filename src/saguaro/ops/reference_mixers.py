@@ -59,13 +59,13 @@ def _seen_slots(batch: Batch, row: int, rule: Attending) -> NDArray[np.int32]:
     return batch.visible_slots(row, horizon)[first:]
 
 
-def convolve_block(places: Tensor, x: Tensor, changes: Tensor, taps: Tensor) -> Tensor:
-    """`places` has each row's place in its block."""
+def convolve_block(offsets: Tensor, x: Tensor, changes: Tensor, taps: Tensor) -> Tensor:
+    """`offsets` has each row's offset in its block."""
     by_tap = taps.view(-1, x.shape[1])
     total = torch.zeros_like(x, dtype=torch.float32)
     for back, (tap, change) in enumerate(zip(by_tap, changes.chunk(len(by_tap), 1), strict=True)):
         weights = tap + change.repeat_interleave(x.shape[1] // change.shape[1], 1)
-        total += weights * x.roll(back, 0).masked_fill((places < back)[:, None], 0)
+        total += weights * x.roll(back, 0).masked_fill((offsets < back)[:, None], 0)
     return total
 
 

@@ -49,7 +49,7 @@ class SteppingRunner(HeadRunner):
             self._drafted_tokens = tokens[None]
 
     def own_states(self, aux_states: Floats) -> Floats:
-        """Turns the states that were tapped from the target into those that a step takes."""
+        """Turns the target's auxiliary hidden states into those that a step takes."""
         if self._read_states is None:
             return aux_states
         # These rows use no cache, so they may all name one slot.

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from saguaro.kv.batch import TOKEN, Batch, Span
 from saguaro.kv.changes import Changes
-from saguaro.kv.pages import PagePool
-from saguaro.kv.table import PageTable
+from saguaro.kv.pages import PagePool, PageTable
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.blocks.run import Run
 from saguaro.models.decoder import Decoder
@@ -18,7 +17,7 @@ from saguaro.runtime.states import KeptStates
 class Runner:
     """`forward` and `run` make a pass, and `commit` adopts the rows of it that were accepted."""
 
-    kept_states: KeptStates | None = None  # the hidden states that a drafter reads, if it has taps
+    kept_states: KeptStates | None = None  # the auxiliary hidden states, if a drafter reads any
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile, bad_settings_explained, describe, find_family
 from saguaro.models.naming import GGUF
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -106,7 +106,7 @@ class GgufCheckpoint(Checkpoint):
 
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | Blocks":
+    ) -> "Tensor | QuantizedBlocks":
         return self._index.read(name, rows, columns, expert)
 
     def stored_name(self, name: Name) -> str:

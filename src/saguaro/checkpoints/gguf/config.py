@@ -78,7 +78,7 @@ def common_config(file: GgufFile, rope_divisors: list[float] | None) -> JsonObje
         rope["partial_rotary_factor"] = turning / head_dim
     return config | {
         # The blocks of a multi-token head come last, and are no part of the decoder.
-        "num_hidden_layers": metadata.count("block_count") - metadata.count("nextn_predict_layers", 0, least=0),
+        "num_hidden_layers": metadata.count("block_count") - metadata.count("nextn_predict_layers", 0, minimum=0),
         "head_dim": head_dim,
         "vocab_size": (file.shapes.get("token_embd.weight") or [1])[0],
         "tie_word_embeddings": "output.weight" not in file.shapes,

@@ -10,7 +10,7 @@ from saguaro.checkpoints.tensor_index import TensorIndex
 from saguaro.errors import ModelError
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.heads.head import Description, Head
-from saguaro.ops.blocks import Blocks, Encoding
+from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,7 +57,7 @@ class HeadCheckpoint(Checkpoint):
 
     def tensor(
         self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | Blocks":
+    ) -> "Tensor | QuantizedBlocks":
         if self._is_shared(name):
             return self._target.tensor(self._in_target(name), rows, columns, expert)
         return self._fetch_index().read(name, rows, columns, expert)

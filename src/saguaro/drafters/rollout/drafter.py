@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saguaro.arrays import Ints
+from saguaro.arrays import Doubles, Ints
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.rollout.slots import RolledSlots
-from saguaro.kv.batch import Chosen
+from saguaro.kv.batch import ChosenOnDevice
 from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
 from saguaro.ops.cuda.backend import CudaBackend
@@ -103,7 +103,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
         steps, self._unread = self._unread, []
         with self._backend.working():
             parts = [torch.cat([step.edges[:, None].double(), step.ranked], 1) for step in steps]
-            table = transfers.download(torch.cat(parts))
+            table = self._download(torch.cat(parts))
         # In order of launch, since a later rollout may have taken over the slots of a dead one.
         for step, own in zip(steps, np.split(table, np.cumsum([len(step.slots) for step in steps])), strict=False):
             parents, tokens = own[:, 0].astype(np.int64).T
@@ -132,6 +132,10 @@ class RolloutDrafter(ModelDrafter[Runner]):
             others = super().candidates_after(trees, nodes[~is_rolled], proposing)
             candidates.tokens[~is_rolled], candidates.scores[~is_rolled] = others.tokens, others.scores
         return candidates
+
+    def _download(self, table: Tensor) -> Doubles:
+        """Here the host waits for the device."""
+        return transfers.download(table)
 
     def _sweep_slots(self, trees: DraftTrees) -> Ints:
         return np.concatenate([trees.nodes.slot, self._rolled.keep_branches(trees.nodes.slot)])
@@ -165,7 +169,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
             before = self._unread[-1]
             with self._backend.working():
                 edges = beam.advance(before.ranked)
-                chosen = Chosen(beam.tokens[:, -1] % self._runner.vocab, beam.ancestors)
+                chosen = ChosenOnDevice(beam.tokens[:, -1] % self._runner.vocab, beam.ancestors)
                 paths = torch.cat([paths_above, beam.tokens], 1)
             # The host lays each row out as if it went straight on, and the device corrects that.
             straight = np.concatenate([slots[:level][::-1].T, trees.nodes.slot[trees.lineage(above)]], 1)

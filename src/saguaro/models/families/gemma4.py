@@ -72,20 +72,20 @@ def describe(config: Config) -> Architecture:
     config.refuse("use_bidirectional_attention", (None, False, "vision"))
     kinds = layer_kinds(config)
     # The last layers have no keys or values. Each reads those of the last layer of its kind that has.
-    owners = len(kinds) - config.size("num_kv_shared_layers", 0, least=0, most=len(kinds) - 1)
-    last_owner = {kind: index for index, kind in enumerate(kinds[:owners])}
+    caching_layers = len(kinds) - config.size("num_kv_shared_layers", 0, minimum=0, maximum=len(kinds) - 1)
+    last_caching = {kind: index for index, kind in enumerate(kinds[:caching_layers])}
     is_doubled = config.flag("use_double_wide_mlp")
     layers = []
     for index, kind in enumerate(kinds):
         sizes = layer_sizes(config, index, kind)
-        borrows = index >= owners
-        mixer = attention(config, sizes, kind, last_owner[kind] if borrows else None)
+        borrows = index >= caching_layers
+        mixer = attention(config, sizes, kind, last_caching[kind] if borrows else None)
         usual_units = config.size("intermediate_size")
         if borrows and is_doubled:
             usual_units *= 2
         units = sizes.size("intermediate_size", usual_units)
         layers.append(Layer(mixer, feed_forward(config, units), has_post_norms=True, has_output_scale=True))
-    input_size = config.size("hidden_size_per_layer_input", 0, least=0)
+    input_size = config.size("hidden_size_per_layer_input", 0, minimum=0)
     input_vocab = config.get("vocab_size_per_layer_input")
     activation = usual.activation(config, "hidden_activation")
     return usual.model(

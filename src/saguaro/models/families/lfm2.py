@@ -19,7 +19,7 @@ _CONVOLUTION_ROLES = frozenset({"shortconv.in_proj", "shortconv.conv", "shortcon
 
 
 def describe(config: Config, feed_forwards: list[Mlp | Experts]) -> Architecture:
-    convolution = ShortConvolution(config.size("hidden_size"), config.size("conv_L_cache", 3, most=usual.MAX_TAPS))
+    convolution = ShortConvolution(config.size("hidden_size"), config.size("conv_L_cache", 3, maximum=usual.MAX_TAPS))
     mixers: dict[str, Mixer] = {FULL: usual.attention(config, has_head_norms=True), _CONVOLUTION: convolution}
     attending = config.get("full_attn_idxs", config.layers)
     listed_kinds = [FULL if index in attending else _CONVOLUTION for index in config.layers]
@@ -54,7 +54,7 @@ def describe_experts(config: Config) -> Architecture:
     )
     expert = Mlp(config.size("moe_intermediate_size"))
     experts = usual.experts(config, expert, routing, has_selection_bias=config.flag("use_expert_bias"))
-    dense_layers = config.count("num_dense_layers", least=0)
+    dense_layers = config.count("num_dense_layers", minimum=0)
     blocks = [Mlp(config.size("intermediate_size")) if index < dense_layers else experts for index in config.layers]
     return describe(config, blocks)
 

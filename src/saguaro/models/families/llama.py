@@ -10,7 +10,7 @@ from saguaro.models.naming import GGUF_LIKE_LLAMA
 
 def describe(config: Config) -> Architecture:
     # GGUF files of Mistral call their architecture llama, so only a GGUF file can have a window here.
-    mixer = usual.attention(config, window=config.size("gguf_window", 0, least=0))
+    mixer = usual.attention(config, window=config.size("gguf_window", 0, minimum=0))
     layer = Layer(mixer, usual.mlp(config))
     biased = usual.biases(config, "attention_bias", "mlp_bias")
     return usual.model(config, [layer for _ in config.layers], biased=biased)

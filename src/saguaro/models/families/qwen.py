@@ -13,7 +13,7 @@ from saguaro.ops.rules import Routing
 
 
 def windows(config: Config) -> list[int]:
-    first = config.size("max_window_layers", least=0)
+    first = config.size("max_window_layers", minimum=0)
     sizes = usual.windows(config, [index >= first for index in config.layers])
     return sizes if config.flag("use_sliding_window") else [0] * len(sizes)
 

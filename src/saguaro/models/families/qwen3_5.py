@@ -30,7 +30,7 @@ def delta_net(config: Config) -> DeltaNet:
         value_heads,
         key_dim=config.count("linear_key_head_dim"),
         value_dim=config.count("linear_value_head_dim"),
-        taps=config.size("linear_conv_kernel_dim", most=usual.MAX_TAPS),
+        taps=config.size("linear_conv_kernel_dim", maximum=usual.MAX_TAPS),
         is_tiled=config.flag("gguf_tiles_heads"),  # llama.cpp's converter reorders the value heads
     )
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
-from saguaro.models import decoder, usual
-from saguaro.models.architecture import Architecture
+from saguaro.models import usual
+from saguaro.models.architecture import Architecture, MapLayers, Steps
 from saguaro.models.aux_states import AuxLayers
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.layer import Layer
@@ -57,14 +57,14 @@ class Assistant(Head):
         """Its windowed layers read the target's caches, so it needs no window of its own."""
         return 0
 
-    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
+    def build(self, weights: Weights, map_layers: MapLayers = map) -> Steps:
         """With clusters the pass gives their scores, and also emits the input of the output matrix."""
         wide = self.target_hidden
         [embedding] = weights.projection(Part(EMBEDDING.role, (self.vocab, wide)), kind="table")
         embedding_scale = weights.rounded(wide**0.5)
         inward = weights.projection(Part("pre_projection", (self.hidden, 2 * wide)))
         outward = weights.projection(Part("post_projection", (wide, self.hidden)))
-        layers = decoder.build_layers(self, weights, map_layers)
+        layers = self.build_layers(weights, map_layers)
         final_norm = build_norm(weights, "output_norm")
         output = Part(HEAD.role, (self.vocab, self.hidden))
         tables = {}
@@ -85,7 +85,7 @@ class Assistant(Head):
                 ops.emit(x)
             return run.project(x, scores)
 
-        return decoder.Steps(forward, None, tables)
+        return Steps(forward, None, tables)
 
 
 def is_assistant(contents: JsonMapping) -> bool:
@@ -111,10 +111,10 @@ def describe(contents: JsonMapping, target: Architecture, family: Family) -> Des
 def _layer(config: Config, index: int, kind: str, target: Architecture) -> Layer:
     """It reads the last of the target's layers that is of its own kind and has a cache."""
     alike: dict[int, Attention] = {}
-    for owner in target.caches():
-        candidate = target.layers[owner].mixer
+    for source in target.caches():
+        candidate = target.layers[source].mixer
         if isinstance(candidate, Attention) and (candidate.window == 0) == (kind == FULL):
-            alike[owner] = candidate
+            alike[source] = candidate
     if not alike:
         raise ModelError(f"it was made for another target: this one has no cache for {kind}")
     last = max(alike)
@@ -135,7 +135,7 @@ def _clusters(config: Config, vocab: int) -> Clusters | None:
     count = config.size("num_centroids", 2048)
     if vocab % count:
         raise ModelError(f"the config has {vocab} tokens in {count} clusters, which cannot be")
-    return Clusters(count, config.size("centroid_intermediate_top_k", 32, most=count))
+    return Clusters(count, config.size("centroid_intermediate_top_k", 32, maximum=count))
 
 
 def _prefix(name: Name) -> str:

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
-from saguaro.models import decoder
-from saguaro.models.architecture import Architecture
+from saguaro.models.architecture import Architecture, MapLayers, Steps
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.feed_forward import Mlp
 from saguaro.models.blocks.layer import Layer
@@ -77,8 +76,8 @@ class DFlash(Head):
     convolution: Convolution | None = None
     selector: Selector | None = None
 
-    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
-        embedding, to_logits = decoder.build_embedding_and_head(self, weights)
+    def build(self, weights: Weights, map_layers: MapLayers = map) -> Steps:
+        embedding, to_logits = self.build_embedding_and_head(weights)
         indices = range(len(self.layers))
         layers = list(map_layers(lambda index: self._build_layer(weights.of_layer(index), self.layers[index]), indices))
         final_norm = build_norm(weights, "output_norm")
@@ -88,7 +87,7 @@ class DFlash(Head):
             rank = self.selector.rank
             projection = weights.projection(Part("candidate_selector.hidden_projection", (rank, self.hidden)))
             tables = {role: weights.table(Part(role, (self.vocab, rank))) for role in (PREDECESSORS, SUCCESSORS)}
-        embedding_scale = decoder.embedding_scale_of(self, weights)
+        embedding_scale = self.embedding_factor(weights)
 
         def forward(run: Run) -> Value:
             x = run.scale(run.ops.embed(embedding), embedding_scale)
@@ -99,7 +98,7 @@ class DFlash(Head):
                 run.ops.emit(run.project(x, projection))
             return to_logits(run, x)
 
-        return decoder.Steps(forward, self._build_reading(weights), tables)
+        return Steps(forward, self._build_reading(weights), tables)
 
     def _build_reading(self, weights: Weights) -> Callable[[Run], Value]:
         """The pass that makes keys and values of the target's states, and so adds rows to the context."""
@@ -168,11 +167,11 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
     require_equal("width", body.hidden, target.hidden)
     require_equal("vocabulary's size", body.vocab, target.vocab)
     require_equal("target's depth", config.count("num_target_layers"), len(target.layers))
-    # The config names layers by their outputs and taps name them by their inputs, so the numbers differ by one.
+    # The config names layers by their outputs and `AuxLayers` by their inputs, so the numbers differ by one.
     outputs = config.get("target_layer_ids") or _spread_layers(len(target.layers), len(body.layers))
     with bad_settings_explained():
         aux_layers = checked_aux_layers([layer + 1 for layer in outputs], target)
-    size = config.size("block_size", 16, least=2, most=_MAX_BLOCK)
+    size = config.size("block_size", 16, minimum=2, maximum=_MAX_BLOCK)
     head = DFlash.of(
         body,
         target,
@@ -185,7 +184,7 @@ def describe(contents: JsonMapping, target: Architecture) -> Description:
         logit_cap=max(0.0, config.number("final_logit_softcapping", 0)),
         aux_layers=aux_layers,
         block_size=size,
-        mask_token=config.size("mask_token_id", least=0, most=target.vocab - 1),
+        mask_token=config.size("mask_token_id", minimum=0, maximum=target.vocab - 1),
         convolution=_convolution(config, body.hidden),
         selector=_selector(config, target.vocab),
     )
@@ -215,13 +214,13 @@ def _convolution(config: Config, hidden: int) -> Convolution | None:
     group_size = config.size("conv_group_size")
     if hidden % group_size:
         raise ModelError(f"the config has {hidden} channels in groups of {group_size}, which cannot be")
-    return Convolution(config.size("conv_kernel_size", most=_MAX_BLOCK), group_size)
+    return Convolution(config.size("conv_kernel_size", maximum=_MAX_BLOCK), group_size)
 
 
 def _selector(config: Config, vocab: int) -> Selector | None:
     if not config.flag("selector_rank"):
         return None
-    return Selector(config.size("selector_rank"), config.size("selector_top_k", most=vocab))
+    return Selector(config.size("selector_rank"), config.size("selector_top_k", maximum=vocab))
 
 
 def _attention(layer: Layer) -> Attention:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 from saguaro.errors import ModelError
 from saguaro.json_types import Json, JsonMapping
-from saguaro.models import decoder
-from saguaro.models.architecture import Architecture
+from saguaro.models.architecture import Architecture, MapLayers, Steps
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.run import Run, Step, Value, build_norm, unchanged
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
@@ -32,7 +31,7 @@ _SPARE = ("t2d", "d2t", "verifier_", "rotary_emb")
 class Eagle3(Head):
     draft_vocab: int
     norm_before_residual: bool  # the first layer adds to the normalised state
-    norm_before_fc: bool  # one norm over all the taps
+    norm_before_fc: bool  # one norm over all the auxiliary hidden states
     fc_norm: bool  # a norm for each
     norm_output: bool  # the next step takes the state after the final norm
 
@@ -40,13 +39,13 @@ class Eagle3(Head):
     def state_width(self) -> int:
         return self.hidden
 
-    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
+    def build(self, weights: Weights, map_layers: MapLayers = map) -> Steps:
         [embedding] = weights.projection(Part(EMBEDDING.role, (self.vocab, self.hidden)), kind="table")
         [head] = weights.projection(Part(HEAD.role, (self.draft_vocab, self.hidden)), kind="table")
-        to_logits = decoder.logits_step(self, head)
+        to_logits = self.logits_step(head)
         fuse = self._build_fusing(weights)
         first_layer = self._build_first_layer(weights.of_layer(0), embedding)
-        layers = decoder.build_layers(self, weights, map_layers, first=1)
+        layers = self.build_layers(weights, map_layers, first=1)
         final_norm = build_norm(weights, "output_norm")
 
         def read(run: Run) -> Value:
@@ -64,15 +63,15 @@ class Eagle3(Head):
 
         is_reduced = self.draft_vocab != self.vocab
         tables = {OFFSETS: weights.table(Part(OFFSETS, (self.draft_vocab,)))} if is_reduced else {}
-        return decoder.Steps(forward, read, tables)
+        return Steps(forward, read, tables)
 
     def _build_fusing(self, weights: Weights) -> Step:
-        """From the target's taps to one state."""
+        """From the target's auxiliary hidden states to one state."""
         width = self.target_hidden
         norm_of_all = build_norm(weights, "input_norm", self.aux_width) if self.norm_before_fc else unchanged
         own_norms = []
         if self.fc_norm:
-            own_norms = [build_norm(weights, f"fc_norm.{tap}", width) for tap in range(len(self.aux_layers.layers))]
+            own_norms = [build_norm(weights, f"fc_norm.{index}", width) for index in range(len(self.aux_layers.layers))]
         fc = weights.projection(Part("fc", (self.hidden, self.aux_width)))
 
         def step(run: Run, aux_layers: Value) -> Value:

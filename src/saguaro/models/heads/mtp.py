@@ -7,8 +7,7 @@ target's own kind. Past the verified tokens, that state is the head's own output
 from dataclasses import dataclass
 
 from saguaro.errors import ModelError
-from saguaro.models import decoder
-from saguaro.models.architecture import Architecture
+from saguaro.models.architecture import Architecture, MapLayers, Steps
 from saguaro.models.aux_states import AuxLayers
 from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.run import Run, Value, build_norm
@@ -31,11 +30,11 @@ class Mtp(Head):
     def state_width(self) -> int:
         return self.hidden
 
-    def build(self, weights: Weights, map_layers: decoder.MapLayers = map) -> decoder.Steps:
-        embedding, to_logits = decoder.build_embedding_and_head(self, weights)
+    def build(self, weights: Weights, map_layers: MapLayers = map) -> Steps:
+        embedding, to_logits = self.build_embedding_and_head(weights)
         embedding_norm, state_norm, final_norm = (build_norm(weights, role) for role in _NORMS)
         projection = weights.projection(Part(_PROJECTION, (self.hidden, 2 * self.hidden)))
-        [layer] = decoder.build_layers(self, weights, map_layers)
+        [layer] = self.build_layers(weights, map_layers)
 
         def forward(run: Run) -> Value:
             ops = run.ops
@@ -44,7 +43,7 @@ class Mtp(Head):
             ops.emit(state)
             return to_logits(run, state)
 
-        return decoder.Steps(forward)
+        return Steps(forward)
 
 
 def describe_in_safetensors(family: Family, target: Architecture) -> Description:

@@ -14,7 +14,7 @@ from torch import Tensor
 from saguaro.arrays import Ints
 from saguaro.kv.batch import Batch
 from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Ranking
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.cuda import draw, recurrence
 from saguaro.ops.cuda.capture import GATE
 from saguaro.ops.cuda.experts import Banks
@@ -58,8 +58,8 @@ class CudaBackend(TorchBackend):
     copy_slots = _device_work(TorchBackend.copy_slots)
     copy_states = _device_work(TorchBackend.copy_states)
 
-    def matrix(self, weight: Tensor | Blocks, bias: Tensor | None = None) -> PlainMatrix | QuantizedMatrix:
-        if isinstance(weight, Blocks):
+    def matrix(self, weight: Tensor | QuantizedBlocks, bias: Tensor | None = None) -> PlainMatrix | QuantizedMatrix:
+        if isinstance(weight, QuantizedBlocks):
             return QuantizedMatrix.of(weight, None if bias is None else self.vector(bias), self.device)
         own_bias = None if bias is None else bias.to(self.device, weight.dtype, copy=True)
         return PlainMatrix(weight.to(self.device, copy=True).contiguous(), own_bias)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, TOKEN, Batch, Chosen
+from saguaro.kv.batch import PAGES_AT, POSITION, SHARED, TOKEN, Batch, ChosenOnDevice
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.ops.cuda.inputs import Inputs, NeedsHost, Prompt, Sizes
 from saguaro.ops.transfers import download, staged, upload
@@ -123,15 +123,15 @@ class Passes:
         return tuple(map(Prompt, runs[first:], slots))
 
 
-def _choose(rows: Tensor, private_slots: Tensor, chosen: Chosen) -> None:
+def _choose(rows: Tensor, private_slots: Tensor, chosen: ChosenOnDevice) -> None:
     rows[:, TOKEN] = chosen.tokens
     nearest = private_slots.view(len(rows), -1)[:, -chosen.ancestors.shape[1] :]
     nearest.copy_(nearest.gather(0, chosen.ancestors))
 
 
-def _choose_on_host(batch: Batch, chosen: Chosen) -> None:
+def _choose_on_host(batch: Batch, chosen: ChosenOnDevice) -> None:
     """For a pass whose ops read the batch there. It waits for the device."""
-    on_host = Chosen(*(torch.from_numpy(download(part)) for part in chosen))
+    on_host = ChosenOnDevice(*(torch.from_numpy(download(part)) for part in chosen))
     for own in filter(None, (batch, batch.recent)):
         _choose(torch.from_numpy(own.rows), torch.from_numpy(own.slots), on_host)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saguaro.ops.blocks import Blocks
+from saguaro.ops.blocks import QuantizedBlocks
 
 # Narrow, so that even a draft's matrices give every multiprocessor a program.
 BLOCK_N, BLOCK_K = 32, 128
@@ -29,7 +29,7 @@ class QuantizedMatrix:
     inputs: int
 
     @staticmethod
-    def of(weight: Blocks, bias: Tensor | None, device: torch.device) -> "QuantizedMatrix":
+    def of(weight: QuantizedBlocks, bias: Tensor | None, device: torch.device) -> "QuantizedMatrix":
         widened = weight.encoding.widened
         codes = torch.from_numpy(weight.values()).to(device).flatten(1)
         if widened.bits == 4:
