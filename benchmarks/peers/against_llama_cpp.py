@@ -15,9 +15,9 @@ from statistics import median
 
 from benchmarks.peers.tune_llama_cpp import start
 from saguaro import SamplingParams
-from saguaro.bench.contestants import Local, Run
+from saguaro.bench.contestants import Local, Trial
 from saguaro.bench.race import race
-from saguaro.bench.report import ratio_of_medians
+from saguaro.bench.report import paired_ratio
 from saguaro.chat.template import Chat
 from saguaro.config import Settings
 from saguaro.engine.input_processor import Prompt
@@ -37,7 +37,7 @@ class Match:
     def play(self, workload: str) -> None:
         tokens, count = self._options.tokens, self._options.num_prompts
         slots, context, temperature, reuse = 1, 1024, 0.0, True
-        speed: Callable[[Run], float] = lambda run: run.decode_speed  # noqa: E731
+        speed: Callable[[Trial], float] = lambda run: run.decode_speed  # noqa: E731
         if workload in ("greedy", "sampled"):
             groups = [[_chat(text)] for text in self._texts[:count]]
             temperature = 0.7 * (workload == "sampled")
@@ -63,7 +63,7 @@ class Match:
         figures = {
             "saguaro": median(ours),
             "peers": [median(one) for one in theirs],
-            "ratio": ratio_of_medians(ours, best),
+            "ratio": paired_ratio(ours, best),
         }
         print(
             json.dumps(

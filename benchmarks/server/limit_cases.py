@@ -1,4 +1,4 @@
-"""For `benchmarks.server.limits`: each field whose size a client chooses, with the largest size that the server lets in.
+"""For limits.py: each field whose size a client chooses, with the largest size that the server lets in.
 
 An input that is small and costly has no such limit. Its case is ten times the size at which the cost shows.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from saguaro.server import limits
+from saguaro.codec import limits
 
 CONTEXT = 8192
 # Most cases have a vocabulary that keeps the passes cheap. The other is as large as any model's.
@@ -49,8 +49,15 @@ def write_model(folder: Path, vocab: int) -> None:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=vocab, max_position_embeddings=CONTEXT, eos_token_id=257, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=vocab,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        max_position_embeddings=CONTEXT,
+        eos_token_id=257,
+    )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import difflib
-import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta
 
 from saguaro.errors import OptionError
 
@@ -55,30 +57,35 @@ def is_whole(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def whole(low: int, high: int = 2**31 - 1) -> Check:
-    def check(value: Any) -> int:
-        if not (is_whole(value) and low <= value <= high):
-            raise ValueError(f"a whole number from {low} to {high}")
-        return int(value)
+def conforming(kind: Any, expected: str) -> Check:
+    """Takes numbers, or a collection of them, that fit this type and its msgspec constraints. They may be numpy's."""
+
+    def check(value: Any) -> Any:
+        try:
+            return msgspec.convert(msgspec.to_builtins(value, enc_hook=_as_builtin), kind, str_keys=True)
+        except (TypeError, ValueError, RecursionError):
+            raise ValueError(expected) from None
 
     return check
+
+
+def _as_builtin(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
+def whole(low: int, high: int = 2**31 - 1) -> Check:
+    return conforming(Annotated[int, Meta(ge=low, le=high)], f"a whole number from {low} to {high}")
 
 
 def real(low: float, high: float, *, above: bool = False) -> Check:
-    def check(value: Any) -> float:
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not (is_number and low <= value <= high) or (above and value == low) or math.isinf(value):
-            start = f"above {low:g}" if above else f"of at least {low:g}"
-            raise ValueError(f"a number {start}" + (f" and at most {high:g}" if high < math.inf else ""))
-        return float(value)
-
-    return check
+    if above:
+        return conforming(Annotated[float, Meta(gt=low, le=high)], f"a number above {low:g} and at most {high:g}")
+    return conforming(Annotated[float, Meta(ge=low, le=high)], f"a number of at least {low:g} and at most {high:g}")
 
 
-def flag(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("true or false")
-    return value
+flag = conforming(bool, "true or false")
 
 
 def names_class(name: str) -> bool:

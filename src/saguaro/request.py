@@ -1,16 +1,23 @@
 """What a caller asks for."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from saguaro.errors import OptionError
 from saguaro.json_types import Json, JsonObject
-from saguaro.options import Options, flag, is_whole, option, real, whole
+from saguaro.options import Options, conforming, flag, is_whole, option, real, whole
 
 MAX_LOOKAHEAD = 32
 MAX_TREE_NODES = 255
+
+_TokenId = Annotated[int, Meta(ge=0)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+_token_ids = conforming(tuple[_TokenId, ...], "a list of token ids")
+_biases = conforming(dict[_TokenId, _Bias], "a mapping from token ids to numbers from -100 to 100")
 
 
 def _stop_strings(value: Any) -> tuple[str, ...]:
@@ -18,22 +25,6 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError("a non-empty string or a list of them")
     return strings
-
-
-def _token_ids(value: Any) -> tuple[int, ...]:
-    ids = tuple(value) if isinstance(value, Iterable) else None
-    if ids is None or not all(is_whole(token) and token >= 0 for token in ids):
-        raise ValueError("a list of token ids")
-    return tuple(map(int, ids))
-
-
-def _biases(value: Any) -> dict[int, float]:
-    try:
-        # Token ids that came as the keys of a JSON object are strings.
-        ids = _token_ids(int(key) if isinstance(key, str) else key for key in value)
-        return dict(zip(ids, map(real(-100, 100), value.values()), strict=True))
-    except (AttributeError, TypeError, ValueError):
-        raise ValueError("a mapping from token ids to numbers from -100 to 100") from None
 
 
 def _structured_outputs(value: Any) -> JsonObject:
@@ -63,15 +54,16 @@ def _salt(value: Any) -> str:
 
 
 def _seed(value: Any) -> int | None:
-    seed: int = whole(-(2**63), 2**64 - 1)(value)
-    return None if seed == -1 else seed
+    if not (is_whole(value) and -(2**63) <= value < 2**64):  # msgspec's bounds stop at 2**63
+        raise ValueError(f"a whole number from {-(2**63)} to {2**64 - 1}")
+    return None if value == -1 else int(value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Options):
     """How to choose tokens and when to stop. The names are vLLM's, and hold in every mode."""
 
-    max_tokens: int | None = option(None, whole(1), "Most tokens to generate; by default, the room left.")
+    max_tokens: int | None = option(None, whole(1), "Most tokens to generate; by default, the rest of the context.")
     temperature: float = option(1.0, real(0, 2), "0 is greedy.")
     seed: int | None = option(None, _seed, "The same seed gives the same text; by default a random one.")
     stop: str | Sequence[str] | None = option(None, _stop_strings, "End before this text.")

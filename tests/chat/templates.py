@@ -1,4 +1,4 @@
-"""Small chat templates, each with the habits of a family's own.
+"""Small chat templates, each with the quirks of a family's own.
 
 SAGUARO_TEMPLATES may name a folder of real ones, as files that end in .jinja. `STUDIED` then has those too.
 """

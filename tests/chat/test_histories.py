@@ -1,4 +1,4 @@
-"""Any history reaches the model with its meaning, whatever the template's habits."""
+"""Any history reaches the model with its meaning, whatever the template's capabilities."""
 
 import itertools
 import json

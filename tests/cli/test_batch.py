@@ -70,7 +70,7 @@ def test_a_bad_line_is_named_the_rest_go_on_and_a_second_run_does_only_that(gene
         "expected": {"text": "a"},
         "the prompt is not valid Unicode": {"prompt": "\ud800"},
         "tool_choice asks for a tool": {"prompt": "a", "tool_choice": "required"},
-        "response_format needs": {"prompt": "a", "response_format": "json"},
+        "response_format: Input should be": {"prompt": "a", "response_format": "json"},
     }
     good = {"prompt": "fine"}
     code, results, errors = generate([good, *bad.values(), good])
@@ -148,7 +148,7 @@ def test_openai_batches_in_and_out(generate, plain):
         request("schema", "/chat/completions", messages=HELLO, response_format=schema),
         request("chat", messages=HELLO),
         request("embedding", "/v1/embeddings", input="a"),
-        request("echo", "/v1/completions", prompt="a", echo=True),
+        request("suffix", "/v1/completions", prompt="a", suffix="b"),
     ]
     code, results, errors = generate(lines)
     assert (code, [result["custom_id"] for result in results]) == (1, [line["custom_id"] for line in lines])
@@ -164,7 +164,7 @@ def test_openai_batches_in_and_out(generate, plain):
     assert text.text == plain.generate("hello", SamplingParams(seed=3, max_tokens=6))[0].outputs[0].text
     assert len(text.logprobs.token_logprobs) == len(text.logprobs.text_offset) == 6
     assert results[2]["response"]["body"]["choices"][0]["message"]["content"] == "17"
-    for result, reason in zip(results[3:], ("is also that of", "url must be", "echo is not supported"), strict=True):
+    for result, reason in zip(results[3:], ("is also that of", "url must be", "suffix is not supported"), strict=True):
         assert result["response"] is None
         assert reason in result["error"]["message"]
 

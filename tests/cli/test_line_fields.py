@@ -25,18 +25,21 @@ def test_a_column_that_is_a_setting_is_named_and_wins(generate):
     assert "Taken as settings: system." in errors
 
 
-def test_a_known_field_that_is_not_obeyed_fails_its_line(generate, out):
+def test_a_known_field_that_is_not_obeyed_fails_its_line(generate):
     refused = {"bad_words": ["a"], "guided_regex": "a", "documents": [{"text": "a"}], "mirostat": 2, "best_of": 3}
     bodies = [{name: value} for name, value in refused.items()] + [{"mirostat": 0, "bad_words": [], "echo": False}]
-    requests = [{"custom_id": str(body), "body": {"messages": HELLO, **body}} for body in bodies]
-    for lines in (requests, [{"messages": HELLO, **body} for body in bodies]):
-        out.unlink(missing_ok=True)
-        _, [*failed, neutral], _ = generate(lines)
-        for result, name in zip(failed, refused, strict=True):
-            assert f"{name} is not supported" in result["error"]["message"]
-        assert not neutral.get("error")
+    lines = [{"messages": HELLO, **body} for body in bodies]
+    _, [*failed, neutral], _ = generate(lines)
+    for result, name in zip(failed, refused, strict=True):
+        assert f"{name} is not supported" in result["error"]["message"]
+    assert not neutral.get("error")
     _, results, _ = generate(lines, "--data-field", "documents")
     assert (results[2]["documents"], "error" in results[2]) == (refused["documents"], False)
+
+
+def test_a_table_may_ask_for_the_top_logprobs(generate):
+    _, [result], _ = generate(["prompt,logprobs,top_logprobs", "hi,TRUE,3"], name="in.csv")
+    assert len(result["outputs"][0]["logprobs"][0]) in (3, 4)  # the chosen token may not be among them
 
 
 def test_raw_text_has_no_place_for_a_templates_fields(generate):

@@ -104,3 +104,9 @@ def test_a_file_resumes_after_a_power_cut(generate, out):
         code, results, errors = generate(LINES)
         assert (code, f"3 of 3 results, {lost} of them new" in errors) == (0, True)
         assert [result["outputs"] for result in results] == [result["outputs"] for result in before]
+
+
+def test_a_higher_n_predict_redoes_a_cut_answer(generate):
+    for tokens in (2, 4):
+        code, [result], _ = generate([request("a", n_predict=tokens, ignore_eos=True)])
+        assert (code, result["response"]["body"]["usage"]["completion_tokens"]) == (0, tokens)

@@ -32,6 +32,12 @@ def test_bad_parameters(options, message):
         SamplingParams(**options)
 
 
+def test_numpys_values_become_plain_ones():
+    ids = np.array([3, 4])
+    params = SamplingParams(top_k=ids[0], top_p=np.float32(0.5), stop_token_ids=ids, logit_bias={ids[1]: ids[0]})
+    assert repr(params) == repr(SamplingParams(top_k=3, top_p=0.5, stop_token_ids=range(3, 5), logit_bias={4: 3.0}))
+
+
 def test_parameters_can_be_copied_and_pickled():
     params = SamplingParams(stop="x", logit_bias={"3": 1}, seed=-1)
     assert copy.deepcopy(params) == pickle.loads(pickle.dumps(params)) == SamplingParams(stop=["x"], logit_bias={3: 1})

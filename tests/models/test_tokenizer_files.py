@@ -38,7 +38,7 @@ def test_a_prompt_that_is_too_long_gets_its_true_count(special_tokens):
     core = tiny.byte_tokenizer().backend_tokenizer
     text = "".join(random.Random(0).choices(["the", "in", "er", "on", " ", "\n", "é", "</s>"], k=140_000))
     with pytest.raises(PromptTooLong) as raised:
-        encode_within(core, text, special_tokens, most=1000)
+        encode_within(core, text, special_tokens, max_tokens=1000)
     assert raised.value.tokens == len(core.encode(text, add_special_tokens=special_tokens))
 
 
@@ -57,13 +57,13 @@ class Counting:
 def test_megabytes_of_padding_are_refused_early(size):
     core = Counting(width=64)
     with pytest.raises(PromptError, match="mostly padding"):
-        encode_within(core, " " * size, True, most=1 << 20)
+        encode_within(core, " " * size, True, max_tokens=1 << 20)
     assert core.characters < 2 << 20
 
 
 def test_a_text_that_was_not_counted_to_its_end_has_no_count():
     core = Counting(width=4)
     with pytest.raises(PromptTooLong, match="more than 1000 tokens") as raised:
-        encode_within(core, "a" * (8 << 20), True, most=1000)
+        encode_within(core, "a" * (8 << 20), True, max_tokens=1000)
     assert raised.value.tokens is None
     assert core.characters < 1 << 20

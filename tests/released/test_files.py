@@ -110,8 +110,6 @@ def test_a_probe_is_taken_again():
     assert remembered("released", lambda: fresh) == fresh
 
 
-def test_a_peer_with_the_first_protocol_is_understood_or_told_why_not():
-    try:
-        assert protocol.read_hello((FILES / "hello.msgpack").read_bytes()).version == protocol.VERSION
-    except SaguaroError as error:
-        assert "speaks protocol 1 and the speculator" in str(error)
+def test_a_peer_with_the_first_protocol_is_told_to_upgrade():
+    with pytest.raises(SaguaroError, match=f"speaks protocol 1 and the speculator {protocol.VERSION}; upgrade"):
+        protocol.read_hello((FILES / "hello.msgpack").read_bytes())

@@ -29,8 +29,8 @@ class ChatCompletions:
     def __init__(self, url):
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
-    def ask(self, history, stream=False, tools=(), schema=None, most=200, think=None):
-        request = {"model": "tiny", "messages": history, "temperature": 0, "max_tokens": most}
+    def ask(self, history, stream=False, tools=(), schema=None, max_tokens=200, think=None):
+        request = {"model": "tiny", "messages": history, "temperature": 0, "max_tokens": max_tokens}
         if tools:
             request["tools"] = [{"type": "function", "function": tool} for tool in tools]
         if schema:
@@ -61,8 +61,8 @@ class ChatCompletions:
 
 
 class Responses(ChatCompletions):
-    def ask(self, history, stream=False, tools=(), schema=None, most=200, think=None):
-        request = {"model": "tiny", "input": history, "temperature": 0, "max_output_tokens": most}
+    def ask(self, history, stream=False, tools=(), schema=None, max_tokens=200, think=None):
+        request = {"model": "tiny", "input": history, "temperature": 0, "max_output_tokens": max_tokens}
         request["tools"] = [{"type": "function", **tool} for tool in tools]
         if schema:
             request["text"] = {"format": {"type": "json_schema", "name": "x", "schema": schema}}
@@ -105,8 +105,8 @@ class Messages:
     def __init__(self, url):
         self.client = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
 
-    def ask(self, history, stream=False, tools=(), schema=None, most=200, think=None):
-        request = {"model": "tiny", "messages": history, "extra_body": {"temperature": 0}, "max_tokens": most}
+    def ask(self, history, stream=False, tools=(), schema=None, max_tokens=200, think=None):
+        request = {"model": "tiny", "messages": history, "extra_body": {"temperature": 0}, "max_tokens": max_tokens}
         request["tools"] = [
             {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
             for tool in tools
@@ -147,14 +147,14 @@ class Ollama:
     def __init__(self, url):
         self.client = ollama.Client(url, trust_env=False)
 
-    def ask(self, history, stream=False, tools=(), schema=None, most=200, think=None):
+    def ask(self, history, stream=False, tools=(), schema=None, max_tokens=200, think=None):
         reply = self.client.chat(
             "tiny",
             history,
             tools=[{"type": "function", "function": tool} for tool in tools],
             format=schema,
             think=think,
-            options={"temperature": 0, "num_predict": most},
+            options={"temperature": 0, "num_predict": max_tokens},
             stream=stream,
         )
         *_, last = parts = list(reply) if stream else [reply]

@@ -15,13 +15,13 @@ LIKE_OPENAI = [CHAT, COMPLETE, RESPONSES, MESSAGES]
 ROUTES = [*LIKE_OPENAI, "/api/chat", "/api/generate"]
 
 
-def post(served, path, words="Hello", most=1, **more):
-    messages, options = [{"role": "user", "content": words}], {"num_predict": most} | more.pop("options", {})
+def post(served, path, words="Hello", max_tokens=1, **more):
+    messages, options = [{"role": "user", "content": words}], {"num_predict": max_tokens} | more.pop("options", {})
     body = {
-        CHAT: {"messages": messages, "max_tokens": most},
-        COMPLETE: {"prompt": words, "max_tokens": most},
-        RESPONSES: {"input": words, "max_output_tokens": most},
-        MESSAGES: {"messages": messages, "max_tokens": most},
+        CHAT: {"messages": messages, "max_tokens": max_tokens},
+        COMPLETE: {"prompt": words, "max_tokens": max_tokens},
+        RESPONSES: {"input": words, "max_output_tokens": max_tokens},
+        MESSAGES: {"messages": messages, "max_tokens": max_tokens},
         "/api/chat": {"messages": messages, "stream": False, "options": options},
         "/api/generate": {"prompt": words, "stream": False, "options": options},
     }[path]
@@ -110,7 +110,7 @@ def test_the_tokenizers_route_refuses_another_template(served):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", [CHAT, COMPLETE])
 def test_token_ids_are_returned_where_vllm_has_them(served, sequences, path, stream):
-    response = post(served, path, most=9, n=2, return_token_ids=True, stream=stream)
+    response = post(served, path, max_tokens=9, n=2, return_token_ids=True, stream=stream)
     lines = [line.removeprefix("data: ") for line in response.text.splitlines()]
     chunks = [json.loads(line) for line in lines if line.startswith("{")]
     about_prompt = chunks[0] if path == CHAT else chunks[0]["choices"][0]

@@ -14,8 +14,8 @@ import pytest
 
 from benchmarks.server import limit_cases
 from saguaro.cancellation import checkpoint
+from saguaro.codec import limits
 from saguaro.config import Settings
-from saguaro.server import limits
 from saguaro.text import tokenizer
 from tests.processes import wait_for
 from tests.server.conftest import serving

@@ -168,10 +168,10 @@ def test_no_tokens_warms_the_cache(client):
     assert streamed.content == [] and streamed.usage.cache_read_input_tokens > 64
 
 
-@pytest.mark.parametrize(("most", "reason"), [(3, "max_tokens"), (900, "model_context_window_exceeded")])
-def test_a_full_context_is_told_from_the_limit(client, says, most, reason):
+@pytest.mark.parametrize(("max_tokens", "reason"), [(3, "max_tokens"), (900, "model_context_window_exceeded")])
+def test_a_full_context_is_told_from_the_limit(client, says, max_tokens, reason):
     says("y" * 99)
-    reply = client.messages.create(model="tiny", messages=[user(text("x" * 990))], max_tokens=most)
+    reply = client.messages.create(model="tiny", messages=[user(text("x" * 990))], max_tokens=max_tokens)
     assert anthropic.types.Message.model_validate(reply.to_dict()).stop_reason == reason
 
 

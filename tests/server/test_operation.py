@@ -16,8 +16,8 @@ import psutil
 import pytest
 
 from saguaro import SamplingParams
+from saguaro.codec import limits
 from saguaro.config import Settings
-from saguaro.server import limits
 from saguaro.server.service import Service
 from tests import tiny
 from tests.processes import SAGUARO, announced, is_gone, running, wait_for

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from saguaro import SamplingParams
-from saguaro.server import limits
+from saguaro.codec import limits
 from tests.server.protocols import Messages, Ollama
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -24,7 +24,7 @@ CALLS += '\n<tool_call>\n{"name": "tide", "arguments": {"port": "</tool_call>"}}
 @pytest.mark.parametrize("stream", [False, True])
 def test_greedy_text_is_the_librarys(protocol, plain, stream):
     [expected] = plain.chat(HELLO, SamplingParams(temperature=0, max_tokens=40))
-    heard = protocol.ask(HELLO, stream, most=40)
+    heard = protocol.ask(HELLO, stream, max_tokens=40)
     assert heard.said == (expected.outputs[0].text, "", [], True, len(expected.prompt_token_ids), 40)
 
 
@@ -47,8 +47,8 @@ def test_reasoning_and_a_tool_round_trip(protocol, says, prompts, stream):
 
 
 def test_reasoning_can_be_switched_off(protocol, prompts):
-    protocol.ask(HELLO, most=1)
-    protocol.ask(HELLO, most=1, think=False)
+    protocol.ask(HELLO, max_tokens=1)
+    protocol.ask(HELLO, max_tokens=1, think=False)
     assert prompts[1] == prompts[0] + "<think>\n\n</think>\n\n"
 
 
@@ -124,7 +124,7 @@ def test_what_needs_a_server_with_a_memory_is_refused_by_name(client):
         client.responses.create(model="tiny", input="Hello", previous_response_id="resp_1")
 
 
-def test_claude_codes_habits_keep_the_prefix(served, says, prompts):
+def test_claude_codes_requests_keep_the_prefix(served, says, prompts):
     says("Yes.")
     client = Messages(served.url).client
     later = [{"role": "assistant", "content": "Yes."}, {"role": "system", "content": "Mind."}]

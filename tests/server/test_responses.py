@@ -8,7 +8,7 @@ import openai
 import pytest
 from openai.types import responses
 
-from saguaro.server import limits
+from saguaro.codec import limits
 from tests.server.samples import kinds, sample
 
 COUNT = "/v1/responses/input_tokens"

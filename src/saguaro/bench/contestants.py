@@ -21,7 +21,7 @@ from saguaro.transport.remote import RemoteSpeculator
 
 
 @dataclass(frozen=True)
-class Run:
+class Trial:
     """Some prompts, sent at once."""
 
     texts: list[str]
@@ -41,7 +41,7 @@ class Contestant(Protocol):
     name: str
     hardware: str
 
-    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run: ...
+    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Trial: ...
 
 
 class Local:
@@ -60,7 +60,7 @@ class Local:
         if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
             self._error = "its speculator failed, so some rounds had no draft"
 
-    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run:
+    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Trial:
         start = time.perf_counter()
         requests = self.parts.input_processor.requests(prompts, [params] * len(prompts))
         list(self.parts.driver.finished(requests))
@@ -70,7 +70,7 @@ class Local:
         for output in outputs:
             if output.finish_reason == "error":
                 self._error = str(output.stop_reason)
-        return Run([output.text for output in outputs], [result.stats for result in results], wall_s, self._error)
+        return Trial([output.text for output in outputs], [result.stats for result in results], wall_s, self._error)
 
 
 class Peer:
@@ -91,14 +91,14 @@ class Peer:
                 f"the peer at {url} does not list its models as an OpenAI server does: {error}"
             ) from None
 
-    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Run:
+    def run(self, prompts: Sequence[Prompt], params: SamplingParams) -> Trial:
         start = time.perf_counter()
         try:
             with ThreadPoolExecutor(len(prompts)) as pool:
                 replies = list(pool.map(lambda prompt: self._complete(prompt, params), prompts))
         except (httpx.HTTPError, ValueError) as error:
             raise SaguaroError(f"the peer {self.name} failed: {error}") from None
-        return Run([text for text, _ in replies], [stats for _, stats in replies], time.perf_counter() - start)
+        return Trial([text for text, _ in replies], [stats for _, stats in replies], time.perf_counter() - start)
 
     def _complete(self, prompt: Prompt, params: SamplingParams) -> tuple[str, Stats]:
         start = time.perf_counter()

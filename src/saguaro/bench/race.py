@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 
-from saguaro.bench.contestants import Contestant, Local, Peer, Run
+from saguaro.bench.contestants import Contestant, Local, Peer, Trial
 from saguaro.bench.round_log import RoundLog, Source
 from saguaro.config import Settings
 from saguaro.engine.input_processor import Prompt
@@ -20,6 +20,8 @@ from saguaro.progress import progress
 from saguaro.request import SamplingParams
 from saguaro.tuning.choice import likeliest_for_ssd
 from saguaro.writing import Journal
+
+Timed = TypeVar("Timed")
 
 EQUAL = "Equal hardware: every mode may use all the cores"
 PAPER = "The paper's comparison: the target has the same cores in every mode, and ssd's draft gets more"
@@ -78,22 +80,25 @@ def line_up(
     return Lineup(tables, equal[0])
 
 
+def in_order(contestants: Sequence[Timed], turn: int) -> Sequence[Timed]:
+    """Every other turn goes backwards, so that a machine that is slowing down or speeding up favours nobody."""
+    return contestants[::-1] if turn % 2 else contestants
+
+
 def race(
     contestants: Sequence[Contestant],
     groups: Sequence[Sequence[Prompt]],
     params: SamplingParams,
     round_log: Journal | None = None,
-) -> dict[Contestant, list[Run]]:
-    runs: dict[Contestant, list[Run]] = {contestant: [] for contestant in contestants}
+) -> dict[Contestant, list[Trial]]:
+    runs: dict[Contestant, list[Trial]] = {contestant: [] for contestant in contestants}
     with progress("Timing", len(groups) * len(contestants)) as advance:
         for contestant in contestants:
             contestant.run(["Warm up."], replace(params, max_tokens=4, min_tokens=4))
             if round_log is not None and isinstance(contestant, Local):
                 contestant.parts.engine.observers.append(RoundLog(round_log, _source_of(contestant)))
         for index, group in enumerate(groups):
-            # Each group starts with the next contestant, so that none always runs first.
-            turn = index % len(contestants)
-            for contestant in (*contestants[turn:], *contestants[:turn]):
+            for contestant in in_order(contestants, index):
                 runs[contestant].append(contestant.run(group, params))
                 advance(1)
     return runs

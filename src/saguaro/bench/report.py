@@ -1,27 +1,41 @@
-"""Turns runs into figures: medians, and ratios of medians with a paired bootstrap interval."""
+"""Turns runs into figures: median speeds, and paired ratios with an interval that counts the machine's drift."""
 
 from collections.abc import Callable, Sequence
-from statistics import median
+from math import exp, sqrt
+from statistics import median, stdev
 
 import numpy as np
 from rich import box
 from rich.table import Table
 
-from saguaro.bench.contestants import Contestant, Peer, Run
+from saguaro.bench.contestants import Contestant, Peer, Trial
 from saguaro.json_types import JsonObject
 from saguaro.results import Stats, ratio
 
-_RESAMPLES = 2000
-# Even the whole range of n runs misses the true median 2 times in 2**n, so fewer give no 95% interval.
-_FEWEST_FOR_95_PERCENT = 6
+# Neighbouring runs meet the machine in the same state, so they are not independent. The interval therefore comes from
+# the means of a few long stretches of runs (the method of batch means).
+_STRETCHES = 3
+_STUDENT_T = 4.303  # for 95%, with one degree of freedom fewer than there are stretches
+# A stretch needs a run in each order of the contestants.
+_FEWEST_FOR_95_PERCENT = 2 * _STRETCHES
 
 
-def ratio_of_medians(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float, float]:
-    """The ratio, and the ends of its 95% interval. The two lists are paired by position."""
-    picks = np.random.default_rng(0).integers(len(ours), size=(_RESAMPLES, len(ours)))
-    above, below = (np.median(np.array(side)[picks], 1) for side in (ours, theirs))
-    low, high = np.percentile(above / np.maximum(below, 1e-12), [2.5, 97.5])
-    return ratio(median(ours), median(theirs)), float(low), float(high)
+def paired_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float | None, float | None]:
+    """The geometric mean of the ratios of paired runs, which are given in order of time, and two ends around it.
+
+    The ends are those of a 95% interval, or of the range where there are too few runs for that.
+    """
+    if min(*ours, *theirs) <= 0:  # a run that decoded nothing
+        return ratio(median(ours), median(theirs)), None, None
+    logs = np.log(np.divide(ours, theirs))
+    middle = logs.mean()
+    if len(logs) == 1:
+        return exp(middle), None, None
+    if len(logs) < _FEWEST_FOR_95_PERCENT:
+        return exp(middle), exp(logs.min()), exp(logs.max())
+    means = [float(stretch.mean()) for stretch in np.array_split(logs, _STRETCHES)]
+    margin = _STUDENT_T * stdev(means) / sqrt(_STRETCHES)
+    return exp(middle), exp(middle - margin), exp(middle + margin)
 
 
 def _spread_of(runs: int) -> str | None:
@@ -31,17 +45,7 @@ def _spread_of(runs: int) -> str | None:
     return "range" if runs < _FEWEST_FOR_95_PERCENT else "95% interval"
 
 
-def _comparison(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float | None, float | None]:
-    if len(ours) >= _FEWEST_FOR_95_PERCENT:
-        return ratio_of_medians(ours, theirs)
-    middle = ratio(median(ours), median(theirs))
-    if len(ours) == 1:
-        return middle, None, None
-    each = list(map(ratio, ours, theirs))
-    return middle, min(each), max(each)
-
-
-def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) -> list[JsonObject]:
+def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Trial]]) -> list[JsonObject]:
     """A row for each contestant, compared with the first, and with the fastest peer or else with sd."""
     speeds = {one: [run.decode_speed for run in runs[one]] for one in table}
     rivals = _rivals(table, speeds)
@@ -55,7 +59,7 @@ def summarize(table: Sequence[Contestant], runs: dict[Contestant, list[Run]]) ->
                 "hardware": one.hardware,
                 "error": error,
                 "tokens_per_second": median(speeds[one]),
-                "against": {rival.name: _comparison(speeds[one], speeds[rival]) for rival in rivals},
+                "against": {rival.name: paired_ratio(speeds[one], speeds[rival]) for rival in rivals},
                 "spread": _spread_of(len(runs[one])),
                 "tokens_per_round": total.tokens_per_round if total.rounds else None,
                 "hit_rate": total.hit_rate if total.cache_hits + total.cache_misses and not error else None,
@@ -78,7 +82,7 @@ def _rivals(table: Sequence[Contestant], speeds: dict[Contestant, list[float]]) 
     return [baseline, *(one for one in table if one.name == "sd")]
 
 
-def _share_of_same_texts(runs: list[Run], baseline: list[Run]) -> float:
+def _share_of_same_texts(runs: list[Trial], baseline: list[Trial]) -> float:
     ours = [text for run in runs for text in run.texts]
     theirs = [text for run in baseline for text in run.texts]
     return float(np.mean([a == b for a, b in zip(ours, theirs, strict=True)]))

@@ -42,7 +42,7 @@ class Event(NamedTuple):
     text: str = ""  # by which it grew
 
 
-class Blocks:
+class BlockWriter:
     """Collects a reply's blocks, and the events that have not been passed on yet."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from saguaro.chat import elements, literals
-from saguaro.chat.blocks import Blocks
+from saguaro.chat.blocks import BlockWriter
 from saguaro.chat.cursor import SPACE, Cursor, Malformed, Waiting
 from saguaro.chat.schema import ANYTHING, Schema
 from saguaro.chat.strings import CALL_ENDS, WORD
@@ -27,7 +27,9 @@ _LABELS = ("[CALL_ID]", "<|channel|>", "<|constrain|>")
 class CallReader:
     """A call becomes a block with its first argument, so that most false starts are never seen as calls."""
 
-    def __init__(self, cursor: Cursor, blocks: Blocks, tools: Mapping[str, Tool], withheld: Collection[str]) -> None:
+    def __init__(
+        self, cursor: Cursor, blocks: BlockWriter, tools: Mapping[str, Tool], withheld: Collection[str]
+    ) -> None:
         self._cursor = cursor
         self._blocks = blocks
         self._tools = tools

@@ -62,12 +62,14 @@ class ControlTokens:
             text = text.replace(f"\\u{ord(mask):x}", mask)
         return text
 
-    def encode(self, masked: str, most: int | None = None) -> list[int]:
+    def encode(self, masked: str, max_tokens: int | None = None) -> list[int]:
         named, count = self._pattern.subn(lambda control: self._names[control[0]], masked)
         named = self.unmask(named)
-        ids = encode_within(self._twin, named, special_tokens=False, most=most)
+        ids = encode_within(self._twin, named, special_tokens=False, max_tokens=max_tokens)
         if sum(token in self._named_ids for token in ids) < count:
-            ids = encode_within(self._twin, self._with_unmatched_spelt(named), special_tokens=False, most=most)
+            ids = encode_within(
+                self._twin, self._with_unmatched_spelt(named), special_tokens=False, max_tokens=max_tokens
+            )
         if not self._control_ids.isdisjoint(ids):
             ids = [piece for token in ids for piece in self._as_text(token)]
         return [self._real_ids.get(token, token) for token in ids]

@@ -91,15 +91,15 @@ def _with_name_in_text(message: Message) -> Message:
 
 def _with_lone_results_as_text(conversation: list[Message], capabilities: Capabilities) -> Iterator[Message]:
     """A result that answers none of the calls before it must not be taken for theirs."""
-    room = 0  # for results, after the latest other message
+    results_left = 0  # that may follow the latest other message
     for message in conversation:
         if message["role"] != "tool":
             may_have_calls_as_text = is_plain_answer(message) and capabilities.shows_lone_results
-            room = len(conversation) if may_have_calls_as_text else len(message.get("tool_calls", ()))
+            results_left = len(conversation) if may_have_calls_as_text else len(message.get("tool_calls", ()))
             yield message
         else:
-            room -= 1
-            yield message if room >= 0 else _result_as_text(_with_name_in_text(message))
+            results_left -= 1
+            yield message if results_left >= 0 else _result_as_text(_with_name_in_text(message))
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -13,7 +13,7 @@ from saguaro.json_types import Json, JsonMapping
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
-class Thinking(NamedTuple):
+class ThinkingMarks(NamedTuple):
     opening: str
     closing: str
     pad: str = ""  # just inside each of the two marks
@@ -46,7 +46,7 @@ class Format:
     tail: str  # between the arguments and the closing
     pairs: Pairs | None = None
     gap: str = ""  # between text and a call, and between two calls
-    thinking: Thinking = Thinking("<think>", "</think>", "\n", "\n\n")  # noqa: RUF009
+    thinking: ThinkingMarks = ThinkingMarks("<think>", "</think>", "\n", "\n\n")  # noqa: RUF009
     framing: tuple[str, ...] = ()  # marks that only part one block from the next
     header: tuple[str, str] | None = None  # what stands around any other header of a block
     answer_opening: str = ""
@@ -118,7 +118,7 @@ GEMMA = Format(
     head="call:NAME{",
     tail="}",
     pairs=Pairs("KEY:", "", between=",", quote=GEMMA_QUOTE, is_sorted=True),
-    thinking=Thinking("<|channel>thought", "<channel|>", pad="\n"),
+    thinking=ThinkingMarks("<|channel>thought", "<channel|>", pad="\n"),
     turn_ends=("<|tool_response>",),
 )
 HARMONY = Format(
@@ -131,7 +131,7 @@ HARMONY = Format(
     ),
     head="NAME <|constrain|>json<|message|>",
     tail="",
-    thinking=Thinking("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant"),
+    thinking=ThinkingMarks("<|channel|>analysis<|message|>", "<|end|>", gap="<|start|>assistant"),
     framing=(
         "<|start|>assistant",
         "<|channel|>final<|message|>",
@@ -156,7 +156,7 @@ MISTRAL = Format(
     marks=(CallMarks("[TOOL_CALLS]", ""),),
     head="NAME[ARGS]",
     tail="",
-    thinking=Thinking("[THINK]", "[/THINK]"),
+    thinking=ThinkingMarks("[THINK]", "[/THINK]"),
 )
 OLD_MISTRAL = replace(MISTRAL, sign="[TOOL_CALLS]", head=f"[{ENVELOPE_HEAD}", tail="}]")
 GRANITE = Format(

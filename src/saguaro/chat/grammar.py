@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from saguaro.cancellation import checkpoint
 from saguaro.chat import formats
-from saguaro.chat.formats import Format, Pairs, Thinking
+from saguaro.chat.formats import Format, Pairs, ThinkingMarks
 from saguaro.chat.literals import as_json, escaped
 from saguaro.chat.template import Rendered
 from saguaro.chat.tools import Tool
@@ -96,7 +96,7 @@ def _nested(answer: JsonMapping) -> str:
     return json_rule(answer["json"]) if "json" in answer else f"%lark {{\n{as_lark(answer)}\n}}"
 
 
-def _thought(lark: _Lark, thinking: Thinking) -> str:
+def _thought(lark: _Lark, thinking: ThinkingMarks) -> str:
     gap = f"({lark.literal(thinking.pad)} | {lark.literal(thinking.gap)})?" if thinking.gap.isspace() else None
     return f"{lark.text_until(thinking.closing)} {gap or lark.literal(thinking.gap)}"
 

@@ -17,7 +17,7 @@ _UNOPENED = {"patternProperties", "propertyNames", "not", "if", "then", "else", 
 class Inliner:
     def __init__(self, root: JsonMapping) -> None:
         self._root = root
-        self._room = _MAX_GROWTH * len(as_json(root))  # in characters
+        self._characters_left = _MAX_GROWTH * len(as_json(root))
         self._sizes: dict[int, int] = {}
         self.has_left_references = False
 
@@ -48,9 +48,9 @@ class Inliner:
             return []
         target = referred_to(self._root, reference)
         if id(target) not in self._sizes:
-            self._sizes[id(target)] = len(as_json(target)) if self._room > 0 else 0
-        self._room -= self._sizes[id(target)]
-        if target is None or reference in chain or len(chain) > _LONGEST_CHAIN or self._room <= 0:
+            self._sizes[id(target)] = len(as_json(target)) if self._characters_left > 0 else 0
+        self._characters_left -= self._sizes[id(target)]
+        if target is None or reference in chain or len(chain) > _LONGEST_CHAIN or self._characters_left <= 0:
             self.has_left_references = True
             if isinstance(target, Mapping) and isinstance(target.get("type"), str):
                 schema.setdefault("type", target["type"][:16])

@@ -7,10 +7,10 @@ those marks.
 import re
 from functools import partial
 
-from saguaro.chat.blocks import Block, Blocks, Event
+from saguaro.chat.blocks import Block, BlockWriter, Event
 from saguaro.chat.calls import FENCE, CallReader
 from saguaro.chat.cursor import SPACE, Cursor, Malformed, Waiting
-from saguaro.chat.formats import BARE, CallMarks, Thinking
+from saguaro.chat.formats import BARE, CallMarks, ThinkingMarks
 from saguaro.chat.quoting import Quoting
 from saguaro.chat.reading import Reading
 from saguaro.chat.strings import WORD
@@ -26,7 +26,7 @@ class ReplyParser:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._cursor = Cursor()
-        self._blocks = Blocks()
+        self._blocks = BlockWriter()
         self._reader = CallReader(self._cursor, self._blocks, reading.tools, reading.withheld)
         self._quoting = Quoting()
         self._answer_closing: tuple[str, ...] = ()  # of an answer that has opened with a mark of its own
@@ -87,7 +87,7 @@ class ReplyParser:
         is_possible = yield from cursor.sees((FENCE, "[", "call:", *names), space)
         return bool(is_possible) and (yield from self._last_calls(start))
 
-    def _reasoning(self, thinking: Thinking) -> Waiting[None]:
+    def _reasoning(self, thinking: ThinkingMarks) -> Waiting[None]:
         """A call in it is only a thought, unless the reply ends with it: the model then forgot to close."""
         cursor = self._cursor
         reading = self._reading
@@ -218,7 +218,7 @@ class ReplyParser:
             return False
         resume = cursor.at
         self._trial_start = cursor.at = start
-        trial = CallReader(cursor, Blocks(), self._reading.tools, self._reading.withheld)
+        trial = CallReader(cursor, BlockWriter(), self._reading.tools, self._reading.withheld)
         are_calls = yield from self._only_calls(trial, closing)
         if are_calls:
             text = cursor.text[start : trial.ends[-1]]

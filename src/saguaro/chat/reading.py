@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from saguaro.chat import formats
-from saguaro.chat.formats import CallMarks, Format, Thinking
+from saguaro.chat.formats import CallMarks, Format, ThinkingMarks
 from saguaro.chat.strings import GEMMA_QUOTE
 from saguaro.chat.tools import Tool
 
@@ -14,7 +14,7 @@ from saguaro.chat.tools import Tool
 class Reading:
     format: Format = formats.PLAIN
     tools: Mapping[str, Tool] = field(default_factory=dict)  # that may be called
-    open_thinking: Thinking | None = None  # the prompt has opened it already
+    open_thinking: ThinkingMarks | None = None  # the prompt has opened it already
     continues: bool = False  # the prompt ends inside the reply
     bare_calls: bool = True  # a call needs no marks; false where a grammar holds the answer, which is then left whole
     one_call: bool = False  # the reply ends with its first call
@@ -23,7 +23,7 @@ class Reading:
     withheld: frozenset[str] = frozenset()  # the tools that are offered, but may not be called this time
 
     @cached_property
-    def thinkings(self) -> dict[str, Thinking]:
+    def thinkings(self) -> dict[str, ThinkingMarks]:
         """By their openings."""
         return {one.thinking.opening: one.thinking for one in formats.readable(self.format)}
 

@@ -4,7 +4,7 @@ from saguaro.chat.blocks import as_message
 from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, is_plain_answer, normalize, reasoning_of
-from saguaro.chat.formats import Format, Thinking
+from saguaro.chat.formats import Format, ThinkingMarks
 from saguaro.chat.parser import Reading, parse
 from saguaro.chat.quoting import Quoting
 
@@ -37,7 +37,7 @@ def with_own_marks(message: Message, own: Format, controls: ControlTokens) -> Me
     return message | {"content": controls.unmask_tags(thought, own.tags) + controls.unmask_tags(rest, of_calls)}
 
 
-def reasoning_end(text: str, thinking: Thinking) -> int:
+def reasoning_end(text: str, thinking: ThinkingMarks) -> int:
     """Where the reasoning that a text starts with ends, or 0. Its opening may have been in the prompt."""
     thought, closing, rest = text.partition(thinking.closing)
     quoting = Quoting()

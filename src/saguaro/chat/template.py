@@ -9,7 +9,7 @@ from saguaro.chat import sent_back
 from saguaro.chat.capabilities import SWITCHES, Capabilities
 from saguaro.chat.conversation import normalize
 from saguaro.chat.documents import fit_documents
-from saguaro.chat.formats import Thinking
+from saguaro.chat.formats import ThinkingMarks
 from saguaro.chat.reading import Reading
 from saguaro.chat.study import Study
 from saguaro.chat.tools import Tool
@@ -167,7 +167,7 @@ def _reasoning_variables(effort: str | None, given: JsonMapping, capabilities: C
     return variables
 
 
-def _end_of_reasoning(study: Study, opened: Thinking | None, prompt: str) -> str:
+def _end_of_reasoning(study: Study, opened: ThinkingMarks | None, prompt: str) -> str:
     """What keeps a model from reasoning whose template has no switch for it."""
     own = study.format.thinking
     if opened is not None:
@@ -177,7 +177,7 @@ def _end_of_reasoning(study: Study, opened: Thinking | None, prompt: str) -> str
     return study.format.write_thinking("")
 
 
-def _open_thinking(reading: Reading, prompt: str, begun: str) -> Thinking | None:
+def _open_thinking(reading: Reading, prompt: str, begun: str) -> ThinkingMarks | None:
     """The reasoning that the prompt ends in: the template has opened it, or the message that is continued has."""
     for opening, thinking in reading.thinkings.items():
         if prompt.rstrip().endswith(opening):

@@ -51,7 +51,7 @@ def bench(
     modes: Annotated[str | None, typer.Option(help="Modes to time; by default ar,sd,ssd.")] = None,
     variant: Annotated[list[str] | None, typer.Option(help="Also time these settings: mode=sd,lookahead=5.")] = None,
     peer: Annotated[list[str] | None, typer.Option(help="Also time an OpenAI-compatible server: [NAME=]URL.")] = None,
-    preset: Annotated[str | None, typer.Option(help="paper: the paper's recipe, without our additions.")] = None,
+    preset: Annotated[str | None, typer.Option(help="paper: the paper's settings, without our additions.")] = None,
     round_log: Annotated[
         Path | None, typer.Option(help="Write every round to this file, new or an earlier log.")
     ] = None,

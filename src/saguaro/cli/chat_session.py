@@ -109,7 +109,7 @@ class ChatSession:
         params = self._params
         if params.seed is not None and self._retries:  # the same seed would give the same answer
             params = replace(params, seed=(params.seed + self._retries) % 2**63)
-        fitted = asked.shortened_until(self._leaves_room)
+        fitted = asked.shortened_until(self._fits_context)
         request = self._request(fitted.messages(fitted.dropped), params)
         if fitted.dropped > asked.dropped:
             unseen = _turns(fitted.dropped)
@@ -120,7 +120,7 @@ class ChatSession:
     def _request(self, messages: list[Message], params: SamplingParams) -> Request:
         return self._parts.input_processor.request(Chat(messages, self._variables), params)
 
-    def _leaves_room(self, messages: list[Message]) -> bool:
+    def _fits_context(self, messages: list[Message]) -> bool:
         context = self._parts.input_processor.max_length
         try:
             request = self._request(messages, replace(self._params, min_tokens=0))

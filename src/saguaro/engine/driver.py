@@ -1,26 +1,25 @@
 """Runs the engine on behalf of callers who wait for text. Whichever thread is waiting takes the next round."""
 
-import _signal as signal  # type: ignore[import-not-found]  # the public module's enums cost 0.1 ms a round
 import os
+import signal
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 
 from saguaro.engine.input_processor import Request
 from saguaro.engine.loop import Engine
-from saguaro.engine.sequence import Sequence
+from saguaro.engine.stepper import Stepper, Update
 from saguaro.errors import SaguaroError
 
 
 class Driver:
     def __init__(self, engine: Engine) -> None:
-        self._engine: Engine | None = engine
+        self._stepper: Stepper | None = Stepper(engine)
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._abandoned: deque[Request] = deque()
-        # For each unfinished sequence: its request, and the queue in which its caller expects finished requests.
-        self._requests: dict[Sequence, tuple[Request, deque[Request]]] = {}
 
     @property
     def is_inherited(self) -> bool:
@@ -29,51 +28,45 @@ class Driver:
 
     def finished(self, requests: list[Request]) -> Generator[Request, None, None]:
         """Runs the requests together, and yields each as soon as it is done."""
-        with self._running(requests) as done:
-            for _ in requests:
-                while not done:
-                    with self._turn() as engine:
-                        if not done:
-                            self._step(engine)
-                yield done.popleft()
+        ended: Counter[Request] = Counter()
+        with closing(self._updates(requests, streams=False)) as updates:
+            for request, _ in updates:
+                ended[request] += 1
+                if ended[request] == len(request.sequences):
+                    yield request
 
     def pieces(self, request: Request) -> Generator[str, None, None]:
         """Runs a request of one sample, and yields its text as it settles."""
-        transcript = request.sequences[0].transcript
-        shown = 0
-        done = False
-        with self._running([request]):
-            while not done:
-                with self._turn() as engine:
-                    if shown == transcript.settled and not request.is_finished:
-                        self._step(engine)
-                    piece = transcript.text[shown : transcript.settled]
-                    done = request.is_finished
-                shown += len(piece)
-                if piece:
-                    yield piece
+        with closing(self._updates([request], streams=True)) as updates:
+            for _, update in updates:
+                if update.text:
+                    yield update.text
 
     def close(self) -> None:
         """Waits for the round in progress, and allows no more."""
         with self._lock:
-            self._engine = None
+            self._stepper = None
 
-    def _step(self, engine: Engine) -> None:
-        ended = [self._requests.pop(sequence) for sequence in engine.step() if sequence.finish_reason]
-        for request, done in dict(ended).items():
-            if request.is_finished:
-                done.append(request)
+    def _updates(self, requests: list[Request], streams: bool) -> Generator[tuple[Request, Update], None, None]:
+        """Runs the requests until they finish. Closing it aborts them."""
+        arrived: deque[tuple[Request, Update]] = deque()  # from any thread's rounds
+        unfinished = sum(len(request.sequences) for request in requests)
 
-    @contextmanager
-    def _running(self, requests: list[Request]) -> Iterator[deque[Request]]:
-        done: deque[Request] = deque()
+        def receive(request: Request, update: Update) -> None:
+            arrived.append((request, update))
+
         try:
-            with self._turn() as engine:
+            with self._turn() as stepper:
                 for request in requests:
-                    for sequence in request.sequences:
-                        self._requests[sequence] = request, done
-                        engine.add(sequence)
-            yield done
+                    stepper.add(request.sequences, partial(receive, request), streams)
+            while unfinished:
+                while not arrived:
+                    with self._turn() as stepper:
+                        if not arrived:
+                            stepper.step()
+                request, update = arrived.popleft()
+                unfinished -= update.finished
+                yield request, update
         finally:
             self._abandoned.extend(request for request in requests if not request.is_finished)
             # The garbage collector may end a stream in the middle of a round. The next turn aborts it then.
@@ -84,20 +77,18 @@ class Driver:
                     self._lock.release()
 
     @contextmanager
-    def _turn(self) -> Iterator[Engine]:
+    def _turn(self) -> Iterator[Stepper]:
         if self.is_inherited:
             raise SaguaroError("this LLM belongs to the process that this one was forked from; make a new one here")
         with self._lock, _interrupt_deferred():
-            if self._engine is None:
+            if self._stepper is None:
                 raise SaguaroError("this LLM is closed")
             self._abort_abandoned()
-            yield self._engine
+            yield self._stepper
 
     def _abort_abandoned(self) -> None:
-        while self._abandoned and self._engine is not None:
-            for sequence in self._abandoned.popleft().sequences:
-                self._requests.pop(sequence, None)
-                self._engine.abort(sequence)
+        while self._abandoned and self._stepper is not None:
+            self._stepper.abort(self._abandoned.popleft().sequences)
 
 
 @contextmanager

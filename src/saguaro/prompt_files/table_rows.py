@@ -28,7 +28,7 @@ _SPACES_AFTER_A_CELL = re.compile(r'(?<!")((?:"")*+") ++$', re.MULTILINE)
 _TYPED = {
     *(field.name for field in dataclasses.fields(SamplingParams) if field.name != "cache_salt"),
     *("messages", "tools", "response_format", "chat_template_kwargs", "parallel_tool_calls"),
-    *("max_completion_tokens", "max_new_tokens"),
+    *("max_completion_tokens", "max_new_tokens", "top_logprobs"),
 }
 _FRACTIONS = {field.name for field in dataclasses.fields(SamplingParams) if field.type is float}
 _KNOWN = _TYPED | {"id", "system", "cache_salt", "tool_choice", "reasoning_effort"}

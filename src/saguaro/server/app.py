@@ -10,17 +10,17 @@ from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
+from saguaro.codec.refusal import Refusal
 from saguaro.errors import SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.server import tokens
 from saguaro.server.async_engine import AsyncEngine
-from saguaro.server.encoding import JsonResponse
 from saguaro.server.gate import Gate
+from saguaro.server.json_response import JsonResponse, refuse
 from saguaro.server.metrics import Metrics
 from saguaro.server.origins import OriginCheck
 from saguaro.server.preprocessing import PreprocessingPool
-from saguaro.server.protocols import chat_completions, completions, messages, ollama, responses
-from saguaro.server.refusal import Refusal, refuse
+from saguaro.server.protocols import messages, ollama, openai, responses
 from saguaro.server.request_log import RequestLog
 from saguaro.server.service import ServerSettings, Service
 
@@ -52,8 +52,8 @@ def make_app(parts: Assembly, settings: ServerSettings, async_engine: AsyncEngin
     for kind in (Refusal, SaguaroError, HTTPException):
         app.add_exception_handler(kind, refuse)
 
-    service = Service(parts.input_processor, settings, async_engine)
-    for module in (chat_completions, completions, responses, messages, ollama, tokens):
+    service = Service(settings.model, parts.input_processor, parts.input_processor.defaults, settings, async_engine)
+    for module in (openai, responses, messages, ollama, tokens):
         app.include_router(module.routes(service))
     app.include_router(_models(service))
     app.include_router(_operation(parts, async_engine, metrics))
@@ -64,7 +64,7 @@ def make_app(parts: Assembly, settings: ServerSettings, async_engine: AsyncEngin
 def _models(service: Service) -> APIRouter:
     router = APIRouter()
     card = {
-        "id": service.settings.model,
+        "id": service.name,
         "object": "model",
         "created": service.started_at,
         "owned_by": "saguaro",

@@ -5,14 +5,15 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
+from saguaro.codec.refusal import Refusal
 from saguaro.engine.loop import Engine
 from saguaro.engine.sequence import Client, Sequence
+from saguaro.engine.stepper import Stepper, Update
 from saguaro.rounds import Round
 from saguaro.server.metrics import Metrics
-from saguaro.server.refusal import Refusal
 
 logger = logging.getLogger(__name__)
 
@@ -20,19 +21,7 @@ logger = logging.getLogger(__name__)
 _IDLE_S = 0.2
 
 
-@dataclass(frozen=True)
-class Update:
-    """What is new in one sequence. The other thread may read the sequence up to here, since that part is final."""
-
-    index: int
-    text: str
-    text_start: int
-    tokens: range  # of the output
-    finished: bool
-    round: Round
-
-
-class Job:
+class Submission:
     """The sequences of one HTTP request. One that does not stream gets a single update for each."""
 
     def __init__(self, sequences: list[Sequence], streams: bool) -> None:
@@ -51,42 +40,35 @@ class Job:
         return news
 
 
-@dataclass
-class _Follower:
-    job: Job
-    index: int
-    characters: int = 0  # passed on so far
-    tokens: int = 0
-
-
 class AsyncEngine:
     def __init__(self, engine: Engine, metrics: Metrics, max_sequences: int, on_death: Callable[[], None]) -> None:
         self._engine, self._metrics, self._on_death = engine, metrics, on_death
         self._max_sequences = max_sequences
         self._admitted = 0  # the event loop's count
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._followers: dict[Sequence, _Follower] = {}
+        self._stepper = Stepper(engine)
+        self._running: set[Submission] = set()  # the engine thread's
         self.is_dead = False
         self.speculator = engine.speculator.poll()
         engine.observers += [self, metrics]
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def check_room(self, sequences: int) -> None:
+    def check_queue(self, sequences: int) -> None:
         if sequences > self._max_sequences:
             raise Refusal(400, f"this server holds at most {self._max_sequences} sequences; see --max-queue", "n")
         if self._admitted + sequences > self._max_sequences:
             raise Refusal(429, "the queue is full; try again soon", code="queue_full")
 
-    def submit(self, job: Job) -> None:
-        self.check_room(len(job.sequences))
-        self._admitted += len(job.sequences)
-        self._orders.put(partial(self._add, job))
+    def submit(self, submission: Submission) -> None:
+        self.check_queue(len(submission.sequences))
+        self._admitted += len(submission.sequences)
+        self._orders.put(partial(self._add, submission))
 
-    def release(self, job: Job) -> None:
-        """Once for each job that was submitted. What has not finished is aborted."""
-        self._admitted -= len(job.sequences)
-        self._orders.put(partial(self._abort, job))
+    def release(self, submission: Submission) -> None:
+        """Once for each submission. What has not finished is aborted."""
+        self._admitted -= len(submission.sequences)
+        self._orders.put(partial(self._abort, submission))
 
     def close(self) -> None:
         self._orders.put(None)
@@ -99,16 +81,15 @@ class AsyncEngine:
         while self._take_orders():
             try:
                 if self._engine.is_busy and not self.is_dead:
-                    for sequence in self._engine.step():
-                        self._pass_on(sequence)
+                    self._stepper.step()
                 self.speculator = self._engine.speculator.poll()
                 self._metrics.gauge(self._engine.scheduler, self.speculator)
             except Exception:
                 logger.exception("The engine failed.")
                 self.is_dead = True
                 self._on_death()
-            while self.is_dead and self._followers:
-                self._followers.popitem()[1].job.post(Refusal(500, "the engine failed, and the server is stopping"))
+            while self.is_dead and self._running:
+                self._running.pop().post(Refusal(500, "the engine failed, and the server is stopping"))
 
     def _take_orders(self) -> bool:
         """Says whether to go on."""
@@ -121,29 +102,25 @@ class AsyncEngine:
             return True
         return False
 
-    def _add(self, job: Job) -> None:
+    def _add(self, submission: Submission) -> None:
         client = Client()
-        for index, sequence in enumerate(job.sequences):
+        for sequence in submission.sequences:
             sequence.client = client
-            self._followers[sequence] = _Follower(job, index)
-            self._engine.add(sequence)
+        self._running.add(submission)
+        self._stepper.add(submission.sequences, partial(self._pass_on, submission), submission.streams)
 
-    def _abort(self, job: Job) -> None:
-        for sequence in job.sequences:
-            if self._followers.pop(sequence, None):
-                self._engine.abort(sequence)
+    def _abort(self, submission: Submission) -> None:
+        if submission in self._running:
+            self._running.remove(submission)
+            for sequence in self._stepper.abort(submission.sequences):
                 self._metrics.finished(sequence)
 
-    def _pass_on(self, sequence: Sequence) -> None:
-        own, finished = self._followers[sequence], sequence.finish_reason is not None
-        tokens = len(sequence.tokens) - len(sequence.prompt)
-        if finished:
-            del self._followers[sequence]
+    def _pass_on(self, submission: Submission, update: Update) -> None:
+        sequence = submission.sequences[update.index]
+        if update.finished:
             self._metrics.finished(sequence)
         if sequence.finish_reason == "error":
             # Not a 500, which clients would try again to no purpose.
-            own.job.post(Refusal(422, str(sequence.stop_reason), code="generation_failed"))
-        elif finished or (own.job.streams and tokens > own.tokens):
-            text = sequence.transcript.text[own.characters : sequence.transcript.settled]
-            own.job.post(Update(own.index, text, own.characters, range(own.tokens, tokens), finished, self._round))
-            own.characters, own.tokens = own.characters + len(text), tokens
+            submission.post(Refusal(422, str(sequence.stop_reason), code="generation_failed"))
+        else:
+            submission.post(replace(update, round=self._round))

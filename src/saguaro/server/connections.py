@@ -8,7 +8,7 @@ import time
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from saguaro.server import limits
+from saguaro.codec import limits
 
 # Left for the page's files, and for starting a new speculator.
 _SPARE_FILES = 64

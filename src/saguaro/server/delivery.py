@@ -1,4 +1,4 @@
-"""Runs a job for as long as its client is there, and sends the reply whole or as a stream."""
+"""Runs a request for as long as its client is there, and sends the reply whole or as a stream."""
 
 import asyncio
 import time
@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from saguaro.server import limits
-from saguaro.server.async_engine import AsyncEngine, Job, Update
-from saguaro.server.encoding import JsonResponse
-from saguaro.server.refusal import Refusal
-from saguaro.server.replies import Reply
+from saguaro.codec import limits
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.replies import Reply
+from saguaro.engine.stepper import Update
+from saguaro.server.async_engine import AsyncEngine, Submission
+from saguaro.server.json_response import JsonResponse, error_response
 
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -23,11 +24,11 @@ class Delivery(Response):
         self._async_engine = async_engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = Job(self._reply.sequences, self._reply.streams)
-        self._async_engine.submit(job)
+        submission = Submission(self._reply.sequences, self._reply.streams)
+        self._async_engine.submit(submission)
         scope["state"]["reply"] = self._reply  # for the log
         delivering = asyncio.create_task(
-            self._stream(job, send) if job.streams else self._whole(job, scope, receive, send)
+            self._stream(submission, send) if submission.streams else self._whole(submission, scope, receive, send)
         )
         leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         try:
@@ -39,27 +40,27 @@ class Delivery(Response):
         finally:
             delivering.cancel()
             leaving.cancel()
-            self._async_engine.release(job)
+            self._async_engine.release(submission)
 
-    async def _whole(self, job: Job, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _whole(self, submission: Submission, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            updates = [await job.next_update() for _ in job.sequences]
+            updates = [await submission.next_update() for _ in submission.sequences]
             response = await asyncio.to_thread(lambda: JsonResponse(self._reply.whole(updates)))
         except Refusal as refusal:
-            response = refusal.response(scope["path"])
+            response = error_response(refusal, scope["path"])
         await asyncio.wait_for(response(scope, receive, send), limits.STALL_S)
 
-    async def _stream(self, job: Job, send: Send) -> None:
+    async def _stream(self, submission: Submission, send: Send) -> None:
         reply = self._reply
         stream = _Stream(send)
         await stream.start(reply.STREAM_TYPE)
         await stream.write(reply.opening())
-        unfinished = len(job.sequences)
+        unfinished = len(submission.sequences)
         try:
             while unfinished:
                 try:
                     async with asyncio.timeout(stream.keep_alive_in_s):
-                        update = await job.next_update()
+                        update = await submission.next_update()
                 except TimeoutError:
                     await stream.write([reply.keep_alive()])
                 else:

@@ -7,8 +7,9 @@ import re
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from saguaro.server import limits
-from saguaro.server.refusal import Refusal
+from saguaro.codec import limits
+from saguaro.codec.refusal import Refusal
+from saguaro.server.json_response import error_response
 
 # These hold no text of any user's, and the page has to load before it can ask for the key.
 _OPEN = re.compile(r"/(|health|metrics|openapi\.json|static(/\w[\w.-]*)+)")
@@ -31,7 +32,7 @@ class Gate:
                 self._check_headers(Headers(scope=scope))
                 is_whole = await self._read(receive, body)
             except Refusal as refusal:
-                return await refusal.response(scope["path"])(scope, receive, send)
+                return await error_response(refusal, scope["path"])(scope, receive, send)
             if is_whole:
                 await self._app(scope, _replaying(body, receive), send)
         finally:

@@ -7,10 +7,10 @@ from typing import Any
 from saguaro.chat.conversation import normalize
 from saguaro.chat.fitting import with_one_system_message
 from saguaro.chat.literals import as_json
-from saguaro.server import limits
-from saguaro.server.bodies import Object
+from saguaro.codec import limits
+from saguaro.codec.bodies import Object
+from saguaro.codec.refusal import Refusal
 from saguaro.server.parsing import check_calls
-from saguaro.server.refusal import Refusal
 
 
 def text_part(text: str) -> Object:

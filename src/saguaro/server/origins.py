@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from saguaro.server.refusal import Refusal
+from saguaro.codec.refusal import Refusal
+from saguaro.server.json_response import error_response
 
 
 class OriginCheck:
@@ -20,7 +21,7 @@ class OriginCheck:
         if scope["type"] == "http" and not self._lets_in(scope):
             origin = Headers(scope=scope)["origin"]
             refusal = Refusal(403, f"pages from {origin:.200} may not use this server; see --allowed-origins")
-            return await refusal.response(scope["path"])(scope, receive, send)
+            return await error_response(refusal, scope["path"])(scope, receive, send)
         await self._app(scope, receive, send)
 
     def _lets_in(self, scope: Scope) -> bool:

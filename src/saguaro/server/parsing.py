@@ -5,24 +5,21 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
 
-from saguaro.server import limits
-from saguaro.server.refusal import Refusal
+from saguaro.codec import limits
+from saguaro.codec.bodies import Body
+from saguaro.codec.refusal import Refusal
 
-_Model = TypeVar("_Model", bound=BaseModel)
+_Body = TypeVar("_Body", bound=Body)
 
 
-def parse_body(model: type[_Model], raw: bytes) -> _Model:
+def parse_body(model: type[_Body], raw: bytes) -> _Body:
     _check_shape(raw)
     try:
         content = json.loads(raw.decode("utf-8-sig"), parse_float=_read_float)
     except ValueError as error:
         raise Refusal(400, f"the body is not valid JSON in UTF-8: {error!s:.200}") from None
-    try:
-        return model.model_validate(content)
-    except ValidationError as error:
-        raise _invalid(error) from None
+    return model.read(content)
 
 
 def _read_float(digits: str) -> float:
@@ -31,6 +28,7 @@ def _read_float(digits: str) -> float:
 
 
 def _check_shape(raw: bytes) -> None:
+    """A JSON parser has no such limits, and would hold Python's lock while it built millions of lists."""
     # Without its escapes, a body's quotes open and close strings in turn.
     codes = np.frombuffer(raw.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside = codes[~np.logical_xor.accumulate(codes == ord('"'))]
@@ -67,17 +65,10 @@ def check_calls(messages: Iterable[object]) -> None:
 
 
 def _check_counts(subject: str, containers: int, keys: int, values: int) -> None:
-    for what, count, most in (
+    for what, count, limit in (
         ("objects and arrays", containers, limits.CONTAINERS),
         ("keys", keys, limits.KEYS),
         ("values", values, limits.VALUES),
     ):
-        if count > most:
-            raise Refusal(400, f"{subject} more than {most} {what}")
-
-
-def _invalid(error: ValidationError) -> Refusal:
-    # A field that takes several types has an error for each. The deepest came closest.
-    problem = max(error.errors(include_input=False), key=lambda one: (one["type"].endswith("long"), len(one["loc"])))
-    path = [str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum()]
-    return Refusal(400, f"{'.'.join(path) or 'the body':.200}: {problem['msg']:.500}", path[0] if path else None)
+        if count > limit:
+            raise Refusal(400, f"{subject} more than {limit} {what}")

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from saguaro import cancellation
-from saguaro.server import limits
+from saguaro.codec import limits
 from saguaro.server.parsing import parse_body
 
 # The status that nginx gave to a request whose client has left. Only the log sees it.
@@ -38,7 +38,7 @@ class PreprocessingPool:
         running = asyncio.get_running_loop().run_in_executor(self._threads, context.run, _unless_cancelled, work)
         running.add_done_callback(lambda done: self._release(done, size_bytes))
         try:
-            # The room is given back only once the thread has really stopped.
+            # Its bytes are given back only once the thread has really stopped.
             return await asyncio.shield(running)
         finally:
             abandoned.set()
@@ -60,7 +60,7 @@ def _unless_cancelled(work: Callable[[], Response]) -> Response:
 
 
 class PreprocessingRoute(APIRoute):
-    """A route whose function takes a `body` runs in the workshop. FastAPI would parse that on the event loop."""
+    """A route whose function takes a `body` runs in the pool. FastAPI would parse that on the event loop."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         model = typing.get_type_hints(self.endpoint).get("body")

@@ -8,8 +8,8 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from saguaro.codec.replies import Reply
 from saguaro.server.preprocessing import CLIENT_LEFT
-from saguaro.server.replies import Reply
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from contextlib import closing, contextmanager
 
 import uvicorn
 
+from saguaro.codec import limits
 from saguaro.errors import OptionError, SaguaroError
 from saguaro.launch.assembly import Assembly
-from saguaro.server import limits
 from saguaro.server.app import make_app
 from saguaro.server.async_engine import AsyncEngine
 from saguaro.server.connections import Connection, OncePerMinute
@@ -61,7 +61,7 @@ def _sharing_the_process() -> Iterator[None]:
 class Server:
     def __init__(self, parts: Assembly, settings: ServerSettings) -> None:
         metrics = Metrics(settings.model)
-        self._site = settings
+        self._settings = settings
         self._async_engine = AsyncEngine(
             parts.engine, metrics, parts.engine.scheduler.max_sequences + settings.max_queue, self.stop
         )
@@ -90,7 +90,7 @@ class Server:
                 listener.listen()
             except OSError as error:
                 raise OptionError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-            logger.info("Serving %s on http://%s:%d", self._site.model, f"[{host}]" if ":" in host else host, port)
+            logger.info("Serving %s on http://%s:%d", self._settings.model, f"[{host}]" if ":" in host else host, port)
             self._uvicorn.run([listener])
         if self._async_engine.is_dead:
             raise SaguaroError("the engine failed; the log above has the cause")

@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from starlette.responses import Response
 
 from saguaro.chat.template import Chat
-from saguaro.engine.input_processor import InputProcessor, Prompt, Request
+from saguaro.codec import limits
+from saguaro.codec.bodies import check_schemas
+from saguaro.codec.refusal import Overflow, Refusal
+from saguaro.codec.replies import Reply
+from saguaro.codec.served_model import ServedModel
+from saguaro.engine.input_processor import Prompt, Request
 from saguaro.errors import PromptTooLong
 from saguaro.request import SamplingParams
-from saguaro.server import limits
 from saguaro.server.async_engine import AsyncEngine
-from saguaro.server.bodies import check_schemas
 from saguaro.server.delivery import Delivery
 from saguaro.server.parsing import check_calls
-from saguaro.server.refusal import Overflow, Refusal
-from saguaro.server.replies import Reply
 
 # About what one entry of a logit_bias takes in JSON.
 _BIAS_CHARACTERS = 16
@@ -34,32 +34,23 @@ class ServerSettings:
 
 
 @dataclass(frozen=True)
-class Service:
-    input_processor: InputProcessor
+class Service(ServedModel):
+    """The model as the server has it: shared between clients, and so with limits on what each may ask."""
+
     settings: ServerSettings
     async_engine: AsyncEngine
     started_at: int = field(default_factory=lambda: int(time.time()))
 
     def check_model(self, name: str | None) -> None:
         # Ollama's clients add a tag to a name that has none.
-        if name and name not in (self.settings.model, f"{self.settings.model}:latest"):
-            message = f"the model {name!r:.200} is not served here; {self.settings.model!r} is"
+        if name and name not in (self.name, f"{self.name}:latest"):
+            message = f"the model {name!r:.200} is not served here; {self.name!r} is"
             raise Refusal(404, message, "model", "model_not_found")
 
     def respond(self, model: str | None, prepare: Callable[[], Reply]) -> Response:
         self.check_model(model)
-        self.async_engine.check_room(1)
+        self.async_engine.check_queue(1)
         return Delivery(prepare(), self.async_engine)
-
-    def params(self, **given: Any) -> SamplingParams:
-        """What is not given comes from the checkpoint."""
-        check_schemas(given.get("structured_outputs"), "response_format")
-        given["stop"] = given.get("stop") or None
-        if given.get("top_p") == 0:  # the APIs allow it, for the likeliest token alone
-            given["top_p"] = 1e-9
-        return replace(
-            self.input_processor.defaults, **{name: value for name, value in given.items() if value is not None}
-        )
 
     def tokenize(self, prompt: str | Chat, special_tokens: bool = True) -> list[int]:
         """The tokens that a request would have, whether or not they fit the context."""
@@ -75,16 +66,15 @@ class Service:
             pass
         raise Refusal(400, f"the text has more than {limits.TOKENIZED} tokens", "prompt")
 
-    def requests(self, prompts: list[Prompt], params: SamplingParams, room_for: int | None = None) -> list[Request]:
-        """A reply ends where the context does, unless the protocol promises `room_for` that many tokens."""
+    def requests(self, prompts: list[Prompt], params: SamplingParams, must_fit: int | None = None) -> list[Request]:
         self._check_before_expanding(prompts, params)
         scores = 0 if params.prompt_logprobs is None else params.prompt_logprobs + 1
         requests: list[Request] = []
         tokens = 0
         for request in self.input_processor.each_request(prompts, [params] * len(prompts)):
             length, limit = len(request.sequences[0].prompt), self.input_processor.max_length
-            if length + (room_for or 0) > limit:
-                raise Overflow(length, limit, f"the prompt has {length} and max_tokens is {room_for}", "max_tokens")
+            if length + (must_fit or 0) > limit:
+                raise Overflow(length, limit, f"the prompt has {length} and max_tokens is {must_fit}", "max_tokens")
             tokens += length * params.n
             if tokens > limits.PROMPT_TOKENS:
                 raise Refusal(400, f"the prompts' tokens times n are more than {limits.PROMPT_TOKENS}", "prompt")
@@ -96,7 +86,7 @@ class Service:
     def _check_before_expanding(self, prompts: list[Prompt], params: SamplingParams) -> None:
         if len(prompts) * params.n > limits.SEQUENCES:
             raise Refusal(400, f"the prompts times n make more than {limits.SEQUENCES} sequences", "prompt")
-        self.async_engine.check_room(len(prompts) * params.n)
+        self.async_engine.check_queue(len(prompts) * params.n)
         shared = sum(map(len, params.stop or ())) + _BIAS_CHARACTERS * len(params.logit_bias or ())
         shared += len(str(params.structured_outputs))
         if len(prompts) * shared > limits.SHARED_CHARACTERS:
@@ -113,9 +103,9 @@ def _check_size(chat: Chat) -> None:
     """These can also come by ways that the limits on a body's own fields do not see."""
     check_calls(chat.messages)
     variables = chat.variables or {}
-    for name, given, most in (
+    for name, given, limit in (
         ("tools", chat.tools or variables.get("tools"), limits.TOOLS),
         ("documents", variables.get("documents"), limits.MESSAGES),
     ):
-        if isinstance(given, list) and len(given) > most:
-            raise Refusal(400, f"there are more than {most} {name}", name)
+        if isinstance(given, list) and len(given) > limit:
+            raise Refusal(400, f"there are more than {limit} {name}", name)

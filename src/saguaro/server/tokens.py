@@ -5,12 +5,12 @@ from typing import ClassVar
 from fastapi import APIRouter
 from pydantic import Field
 
-from saguaro.server import fields, limits
-from saguaro.server.bodies import Body, Many, Messages, Object
-from saguaro.server.encoding import JsonResponse
+from saguaro.codec import fields, limits
+from saguaro.codec.bodies import Body, Many, Messages, Object
+from saguaro.codec.chat_completions import Conversation
+from saguaro.codec.refusal import Refusal
+from saguaro.server.json_response import JsonResponse
 from saguaro.server.preprocessing import PreprocessingRoute
-from saguaro.server.protocols.chat_completions import Conversation
-from saguaro.server.refusal import Refusal
 from saguaro.server.service import Service
 
 

@@ -64,8 +64,8 @@ class Tokenizer:
         eos: int | None = self.wrapped.eos_token_id
         return eos
 
-    def encode(self, text: str, special_tokens: bool = True, most: int | None = None) -> list[int]:
-        return encode_within(self._core, text, special_tokens, most)
+    def encode(self, text: str, special_tokens: bool = True, max_tokens: int | None = None) -> list[int]:
+        return encode_within(self._core, text, special_tokens, max_tokens)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text: str = self._core.decode(ids, skip_special_tokens=skip_special_tokens)
@@ -134,8 +134,8 @@ class Tokenizer:
         return bool(self.wrapped.chat_template)
 
 
-def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool, most: int | None) -> list[int]:
-    """Encodes a text, but raises PromptTooLong if it is long and plainly has more than `most` tokens.
+def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool, max_tokens: int | None) -> list[int]:
+    """Encodes a text, but raises PromptTooLong if it is long and plainly has more than `max_tokens` tokens.
 
     That is only a cheap first check, so the result may still be too long.
     """
@@ -143,15 +143,15 @@ def encode_within(core: "tokenizers.Tokenizer", text: str, special_tokens: bool,
         size_bytes = len(text.encode())
     except UnicodeEncodeError as error:
         raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
-    if most is not None and size_bytes > max(most, _UNCOUNTED_BYTES):
-        _refuse_too_long(core, text, special_tokens, most, counts_all=size_bytes <= _MAX_COUNTED_BYTES)
+    if max_tokens is not None and size_bytes > max(max_tokens, _UNCOUNTED_BYTES):
+        _refuse_too_long(core, text, special_tokens, max_tokens, counts_all=size_bytes <= _MAX_COUNTED_BYTES)
     # The batch form lets other threads run meanwhile.
     ids: list[int] = core.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
     return ids
 
 
 def _refuse_too_long(
-    core: "tokenizers.Tokenizer", text: str, special_tokens: bool, most: int, counts_all: bool
+    core: "tokenizers.Tokenizer", text: str, special_tokens: bool, max_tokens: int, counts_all: bool
 ) -> None:
     def count(part: str) -> int:
         return len(core.encode_batch_fast([part], add_special_tokens=special_tokens)[0]) if part else 0
@@ -162,17 +162,19 @@ def _refuse_too_long(
         before = text[max(0, start - _OVERLAP) : start]
         piece = text[start : start + _PIECE]
         tokens += count(before + piece) - count(before)
-        if tokens > most + _MARGIN_TOKENS:
+        if tokens > max_tokens + _MARGIN_TOKENS:
             if not counts_all or tokens > _MAX_COUNTED_TOKENS:
-                raise PromptTooLong(f"the prompt is too long: it has more than {most} tokens").measuring(None, most)
+                raise PromptTooLong(f"the prompt is too long: it has more than {max_tokens} tokens").measuring(
+                    None, max_tokens
+                )
         elif start + len(piece) > _SPARE_CHARACTERS + _CHARACTERS_PER_TOKEN * tokens:
             raise PromptError(
                 f"the prompt is mostly padding: its first {start + len(piece)} characters make only {tokens} tokens, "
                 f"and the limit is {_SPARE_CHARACTERS} characters and {_CHARACTERS_PER_TOKEN} more for each token"
             )
-    if tokens > most + _MARGIN_TOKENS:
-        message = f"the prompt is too long: it has {tokens} tokens, and the limit is {most}"
-        raise PromptTooLong(message).measuring(tokens, most)
+    if tokens > max_tokens + _MARGIN_TOKENS:
+        message = f"the prompt is too long: it has {tokens} tokens, and the limit is {max_tokens}"
+        raise PromptTooLong(message).measuring(tokens, max_tokens)
 
 
 def _mend_tekken(core: "tokenizers.Tokenizer", folder: Path) -> None:

@@ -47,12 +47,12 @@ class _Added(msgspec.Struct):
     special: bool = False
 
 
-class _Model(msgspec.Struct):
+class _TokenizerModel(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]  # a unigram model lists its tokens, with their scores
 
 
 class _File(msgspec.Struct):
-    model: _Model
+    model: _TokenizerModel
     added_tokens: list[_Added] = []
     decoder: msgspec.Raw = msgspec.Raw()
 

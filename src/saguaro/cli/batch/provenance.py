@@ -19,24 +19,13 @@ SETTINGS = ("max_model_len", "kv_cache_tokens", "coupling", "saguaro_c", "backen
 
 def job_digest(job: Job) -> str:
     """A result's `job`: a digest of the whole line and the flags."""
-    return _digest(job.row.fields, _flags_digest(job.flags, CACHE_FIELDS))
-
-
-def job_digest_in_version_1(job: Job) -> str | None:
-    """That version read only the prompt of a line, and had no system message."""
-    flags = job.flags
-    settings = flags.settings
-    fields = job.row.fields
-    if flags.system is not None:
-        return None
-    prompt = fields["messages"] if isinstance(fields.get("messages"), list) else fields.get("prompt")
-    model = (settings.model, settings.revision, settings.quantization, settings.chat_template)
-    return _digest(prompt, *model, without(flags.sampling, CACHE_FIELDS), flags.raw, flags.variables)
+    return digest(job.row.fields, _flags_digest(job.flags, CACHE_FIELDS))
 
 
 def line_digest(job: Job) -> str:
     """It stays the same when the line's limit on tokens is raised."""
-    return _digest(fields_without(job, (*LENGTHS, *CACHE_FIELDS)))
+    lengths = (*LENGTHS, "n_predict") if job.is_openai else LENGTHS
+    return digest(fields_without(job, (*lengths, *CACHE_FIELDS)))
 
 
 def made_with(job: Job) -> JsonObject:
@@ -69,8 +58,8 @@ def _flags_digest(flags: Flags, left_out: tuple[str, ...]) -> str:
         template = read_text(Path(template))
     sampling = without(flags.sampling, left_out)
     parts = (sampling, flags.raw, flags.system, flags.variables, template, flags.settings.allow_control_tokens)
-    return _digest(*parts, *sorted(flags.data_fields.intersection(KNOWN_FIELDS)))
+    return digest(*parts, *sorted(flags.data_fields.intersection(KNOWN_FIELDS)))
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

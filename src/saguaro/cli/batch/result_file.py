@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from saguaro.cli.batch import provenance
+from saguaro.cli.batch.answer import Answer
 from saguaro.cli.batch.job import Job
-from saguaro.cli.batch.outcome import Outcome
 from saguaro.cli.batch.reuse import plan_reuse
-from saguaro.cli.batch.stored import VERSION, Stored, read_results
+from saguaro.cli.batch.stored import VERSION, StoredResult, read_results
 from saguaro.errors import OptionError, PromptError
 from saguaro.writing import append_whole, open_alone, replace_whole
 
@@ -24,7 +24,7 @@ class ResultFile:
         self.path = Path(os.path.realpath(path))
         self._jobs = jobs
         self._weights = weights
-        self._results: dict[int, Stored] = {}  # by the job's index, in the file's order
+        self._results: dict[int, StoredResult] = {}  # by the job's index, in the file's order
         self._outgrown: set[int] = set()  # those of them that stay only until their job is done again
         self._has_replaced_lines = False
         self.added = 0
@@ -47,8 +47,8 @@ class ResultFile:
         """How many results a limit on tokens has cut short."""
         return sum(result.is_cut for index, result in self._results.items() if index not in self._outgrown)
 
-    def add(self, outcome: Outcome) -> None:
-        job = outcome.job
+    def add(self, answer: Answer) -> None:
+        job = answer.job
         if job.index in self._results and job.index not in self._outgrown:
             return
         head = {
@@ -58,7 +58,7 @@ class ResultFile:
             "weights": self._weights(),
             "made_with": provenance.made_with(job),
         }
-        result = Stored.of(head | outcome.fields, str(self.path))
+        result = StoredResult.of(head | answer.fields, str(self.path))
         try:
             append_whole(self._file, result.line)
         except OSError as error:
@@ -106,7 +106,7 @@ class ResultFile:
         except OSError as error:
             raise OptionError(f"cannot rewrite {self.path}: {error.strerror}") from None
 
-    def _set_aside(self, results: list[Stored]) -> None:
+    def _set_aside(self, results: list[StoredResult]) -> None:
         """A prompt may have been removed by mistake, so its result is never thrown away."""
         path = Path(os.path.realpath(f"{self.path}.removed"))
         is_new = not path.exists()

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from saguaro.cli.batch.answer import Answer
 from saguaro.cli.batch.job import Job
-from saguaro.cli.batch.outcome import Outcome
 from saguaro.errors import OptionError, PromptError
 
 if TYPE_CHECKING:
@@ -13,39 +13,45 @@ if TYPE_CHECKING:
     from saguaro.launch.assembly import Assembly
 
 
-def run_jobs(parts: "Assembly", jobs: list[Job], deliver: Callable[[Outcome], None]) -> None:
-    """Delivers each outcome as soon as it is known, the refusals first. Ctrl-C loses none that is finished."""
-    undelivered: dict[Request, Job] = {}
+def run_jobs(parts: "Assembly", jobs: list[Job], deliver: Callable[[Answer], None]) -> None:
+    """Delivers each answer as soon as it is known, the refusals first. Ctrl-C loses none that is finished."""
+    from saguaro.cli.batch.preparation import Prepared, prepare, warn_of_unread
+
+    warn_of_unread(jobs)
+    undelivered: dict[Request, Prepared] = {}
     for job in jobs:
         try:
-            undelivered[job.request(parts.input_processor)] = job
+            prepared = prepare(job, parts.input_processor)
         except (PromptError, OptionError) as error:
-            deliver(Outcome.failure(job, "invalid_request", str(error)))
+            deliver(Answer.failure(job, "invalid_request", str(error)))
+        else:
+            undelivered |= dict.fromkeys(prepared.requests, prepared)
 
-    tokenizer = parts.input_processor.tokenizer
     try:
         with closing(parts.driver.finished(list(undelivered))) as finished:
             for request in finished:
-                deliver(Outcome.of(undelivered[request], request, tokenizer))
+                prepared = undelivered[request]
+                if not any(other in undelivered for other in prepared.requests if other is not request):
+                    deliver(Answer.of(prepared))
                 del undelivered[request]
     except KeyboardInterrupt:
-        for request, job in undelivered.items():
-            if all(sequence.finish_reason not in (None, "abort") for sequence in request.sequences):
-                deliver(Outcome.of(job, request, tokenizer))
+        for prepared in dict.fromkeys(undelivered.values()):
+            if prepared.is_answered:
+                deliver(Answer.of(prepared))
         raise
 
 
 class InOrder:
-    """Holds each outcome back until those of all earlier jobs have been passed on."""
+    """Holds each answer back until those of all earlier jobs have been passed on."""
 
-    def __init__(self, pass_on: Callable[[Outcome], None]) -> None:
+    def __init__(self, pass_on: Callable[[Answer], None]) -> None:
         self._pass_on = pass_on
-        self._held: dict[int, Outcome] = {}
+        self._held: dict[int, Answer] = {}
         self._due = 0
 
-    def add(self, outcome: Outcome) -> None:
-        if outcome.job.index >= self._due:
-            self._held[outcome.job.index] = outcome
+    def add(self, answer: Answer) -> None:
+        if answer.job.index >= self._due:
+            self._held[answer.job.index] = answer
         while self._due in self._held:
             self._pass_on(self._held.pop(self._due))
             self._due += 1

@@ -23,7 +23,7 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredResult:
     """One result: its line, and what a later run needs to know of it."""
 
     place: str
@@ -63,7 +63,7 @@ class Stored:
         return self.of(json.loads(self.line) | changes, self.place)
 
 
-def read_results(file: FileIO, name: str) -> list[Stored]:
+def read_results(file: FileIO, name: str) -> list[StoredResult]:
     """Raises an error unless the file holds nothing else."""
     file.seek(0)
     data = file.read(_START_BYTES)
@@ -104,11 +104,11 @@ def _is_whole(line: bytes) -> bool:
     return line.startswith(_OPENINGS) and _json_or_none(line) is not None
 
 
-def _parsed(line: str, place: str) -> Stored:
+def _parsed(line: str, place: str) -> StoredResult:
     result = _json_or_none(line)
     match result:
         case {"version": 1 | 2, "index": int(), "job": str()}:
-            return Stored.of(result, place, f"{line}\n".encode())
+            return StoredResult.of(result, place, f"{line}\n".encode())
         case {"version": version, "job": str()} if version not in (1, VERSION):
             raise OptionError(f"{place}: a result of version {version!r:.20}; this release reads 1 and {VERSION}")
     raise _not_results(place)

@@ -10,13 +10,13 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event
+from saguaro.codec.bodies import Object
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.replies import BlockReply, typed_event
 from saguaro.engine.input_processor import Request
-from saguaro.server.bodies import Object
-from saguaro.server.encoding import JsonResponse
+from saguaro.server.json_response import JsonResponse
 from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.messages_input import MessagesBody, as_chat, check_edits
-from saguaro.server.refusal import Refusal
-from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
 
 # For each kind of block, the type of its deltas and the field that holds their text.
@@ -50,7 +50,7 @@ def _prepare(body: MessagesBody, service: Service) -> "MessagesReply":
     params = body.params(service, wanted, max_tokens=1 if only_warms else tokens, stop=body.stop_sequences or body.stop)
     [request] = service.requests([as_chat(body)], params)
     check_edits(body, len(request.sequences[0].prompt))
-    return MessagesReply(request, body.stream, service.settings.model, only_warms)
+    return MessagesReply(request, body.stream, service.name, only_warms)
 
 
 class MessagesReply(BlockReply):

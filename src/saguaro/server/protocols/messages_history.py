@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from saguaro.cancellation import checkpoint
-from saguaro.server.bodies import Body, Effort, Many, Object
+from saguaro.codec.bodies import Body, Effort, Many, Object
 from saguaro.server.history import AssistantTurn, as_text, function_call, text_part, tool_result
 from saguaro.server.protocols.messages_tools import Tool
 

@@ -6,16 +6,17 @@ from pydantic import Field
 
 from saguaro.chat.conversation import is_plain_answer
 from saguaro.chat.template import Chat
-from saguaro.server import fields, history
-from saguaro.server.bodies import Body, Effort, Many, Messages, Object, Stops, Tools, Variables, check_choice
+from saguaro.codec import fields
+from saguaro.codec.bodies import Body, Effort, Many, Messages, Object, Stops, Tools, Variables, check_choice
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.sampling import ResponseFormat, Sampling
+from saguaro.server import history
 from saguaro.server.protocols.messages_history import Content, Turn, messages, parts
 from saguaro.server.protocols.messages_tools import Tool
-from saguaro.server.protocols.sampling import ResponseFormat, Sampling
-from saguaro.server.refusal import Refusal
 
 # Claude Code starts its system prompt with this line, which differs between conversations and would spoil the cache.
 _BILLING = "x-anthropic-billing-header"
-# A budget for thinking is a target, not a limit. These are the least budgets that count as each effort.
+# A budget for thinking is a target, not a limit. These are the smallest budgets that count as each effort.
 _EFFORT_BUDGETS = {"high": 16384, "medium": 4096, "low": 0}
 # Where an edit that shortens the history names no trigger, the tokens at which Anthropic's first one starts.
 _USUAL_TRIGGER_TOKENS = 100_000
@@ -165,4 +166,4 @@ def _effort(body: MessagesBody) -> str | None:
         return body.output_config.effort
     if thinking.budget_tokens is None:
         return None
-    return next(effort for effort, least in _EFFORT_BUDGETS.items() if thinking.budget_tokens >= least)
+    return next(effort for effort, min_tokens in _EFFORT_BUDGETS.items() if thinking.budget_tokens >= min_tokens)

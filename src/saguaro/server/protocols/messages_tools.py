@@ -3,8 +3,8 @@
 import re
 
 from saguaro.chat.literals import as_json
-from saguaro.server.bodies import Body, Many, Name, Object, function_tool, object_schema
-from saguaro.server.refusal import Refusal
+from saguaro.codec.bodies import Body, Many, Name, Object, function_tool, object_schema
+from saguaro.codec.refusal import Refusal
 
 # Only Anthropic's servers can run these, so they are left out.
 _RUN_BY_PROVIDER = ("web_search", "web_fetch", "code_execution", "advisor", "tool_search_tool")

@@ -11,18 +11,19 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event, joined
+from saguaro.codec.bodies import Object
+from saguaro.codec.encoding import compact
+from saguaro.codec.logprobs import LogprobWriter
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.replies import BlockReply
 from saguaro.engine.input_processor import Request
-from saguaro.server.async_engine import Update
-from saguaro.server.bodies import Object
-from saguaro.server.encoding import JsonResponse, compact
+from saguaro.engine.stepper import Update
+from saguaro.server.json_response import JsonResponse
 from saguaro.server.preprocessing import PreprocessingRoute
-from saguaro.server.protocols.logprobs import LogprobWriter
-from saguaro.server.protocols.ollama_input import ChatBody, GenerateBody, Generation, ShowBody
-from saguaro.server.refusal import Refusal
-from saguaro.server.replies import BlockReply
+from saguaro.server.protocols.ollama_input import ChatBody, GenerateBody, OllamaGeneration, ShowBody
 from saguaro.server.service import Service
 
-# The release of Ollama whose API this is. Clients compare it with the least that they need.
+# The release of Ollama whose API this is. Clients compare it with the oldest that they need.
 _VERSION = "0.12.11"
 _FAMILY = "saguaro"
 # The model is never unloaded. Ollama's clients show a time this far away as "Forever".
@@ -31,13 +32,13 @@ _NEVER = "2200-01-01T00:00:00Z"
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/api", route_class=PreprocessingRoute)
-    name = service.settings.model
+    name = service.name
     details = {"format": "", "family": _FAMILY, "families": [_FAMILY], "parent_model": ""}
     details |= {"parameter_size": "", "quantization_level": ""}
     about = {"modified_at": datetime.fromtimestamp(service.started_at, UTC).isoformat(), "details": details}
     listed = {"name": name, "model": name, "size": 0, "digest": hashlib.sha256(name.encode()).hexdigest(), **about}
 
-    def loaded(body: Generation, **empty: Any) -> JsonResponse:
+    def loaded(body: OllamaGeneration, **empty: Any) -> JsonResponse:
         """A request with nothing to answer asks for the model to be loaded, which it is."""
         service.check_model(body.model)
         return JsonResponse({**_head(name), **empty, "done": True, "done_reason": "load"})
@@ -101,9 +102,9 @@ class OllamaReply(BlockReply):
 
     STREAM_TYPE = "application/x-ndjson"
 
-    def __init__(self, request: Request, body: Generation, service: Service) -> None:
+    def __init__(self, request: Request, body: OllamaGeneration, service: Service) -> None:
         super().__init__(request, streams=body.stream is not False)
-        self._model = service.settings.model
+        self._model = service.name
         self._is_chat = isinstance(body, ChatBody)
         self._gives_context = isinstance(body, GenerateBody) and not body.raw
         self._logprobs = LogprobWriter(service.input_processor.tokenizer) if body.logprobs else None

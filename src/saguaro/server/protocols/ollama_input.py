@@ -10,12 +10,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from saguaro.chat.conversation import is_plain_answer
 from saguaro.chat.template import Chat
+from saguaro.codec import fields, limits
+from saguaro.codec.bodies import Body, Effort, Many, Messages, Name, Object, Stops, Tools, function_tool
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.sampling import Caching
 from saguaro.engine.input_processor import Prompt
 from saguaro.request import SamplingParams
-from saguaro.server import fields, history, limits
-from saguaro.server.bodies import Body, Effort, Many, Messages, Name, Object, Stops, Tools, function_tool
-from saguaro.server.protocols.sampling import Caching
-from saguaro.server.refusal import Refusal
+from saguaro.server import history
 from saguaro.server.service import Service
 
 
@@ -35,7 +36,7 @@ class OllamaBody(Body):
         return {key.lower(): value for key, value in given.items()} if isinstance(given, dict) else given
 
 
-class Options(Caching):
+class OllamaOptions(Caching):
     """Those about loading a model, such as num_ctx, are the server's own flags here."""
 
     UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.OTHER_SAMPLERS
@@ -53,7 +54,7 @@ class Options(Caching):
     num_predict: Whole | None = None
 
 
-class Generation(OllamaBody, Caching):
+class OllamaGeneration(OllamaBody, Caching):
     UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.OLLAMA
 
     model: str | None = None
@@ -62,10 +63,10 @@ class Generation(OllamaBody, Caching):
     think: bool | Effort | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    options: Options | None = None
+    options: OllamaOptions | None = None
 
     def params(self, service: Service) -> SamplingParams:
-        options = self.options or Options()
+        options = self.options or OllamaOptions()
         given = options.model_dump(exclude={"repeat_penalty", "num_predict"})
         given |= self.model_dump(include=set(Caching.model_fields), exclude_none=True)
         schema = {"type": "object"} if self.format == "json" else self.format
@@ -114,7 +115,7 @@ class Message(OllamaBody):
         return [{"type": "image"}, history.text_part(self.content or "")]
 
 
-class ChatBody(Generation):
+class ChatBody(OllamaGeneration):
     messages: Messages[Message] | None = Field(None, examples=[[{"role": "user", "content": "Hello"}]])
     tools: Tools[Tool] | None = None
 
@@ -124,7 +125,7 @@ class ChatBody(Generation):
         return self.chat(history.collected(_messages(self.messages or []), "messages"), tools)
 
 
-class GenerateBody(Generation):
+class GenerateBody(OllamaGeneration):
     prompt: str | None = None
     system: str | None = None
     raw: bool | None = None

@@ -11,16 +11,17 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event
+from saguaro.codec.bodies import Object
+from saguaro.codec.encoding import compact, with_members
+from saguaro.codec.refusal import Refusal, as_refusal
+from saguaro.codec.replies import BlockReply, typed_event
 from saguaro.engine.input_processor import Request
 from saguaro.errors import PromptTooLong
-from saguaro.server.bodies import Object
-from saguaro.server.encoding import JsonResponse, compact, with_members
+from saguaro.server.json_response import JsonResponse
 from saguaro.server.preprocessing import PreprocessingRoute
 from saguaro.server.protocols.responses_input import ResponsesBody, as_chat
 from saguaro.server.protocols.responses_store import ItemStore
 from saguaro.server.protocols.responses_tools import Offered, Tool
-from saguaro.server.refusal import Refusal, as_refusal
-from saguaro.server.replies import BlockReply, typed_event
 from saguaro.server.service import Service
 
 # The type of the one part that an item of each kind has.
@@ -42,7 +43,7 @@ def routes(service: Service) -> APIRouter:
             if not body.stream:
                 raise
             # Codex knows an overflow only as a stream that failed.
-            events = _Events(body, service.settings.model)
+            events = _Events(body, service.name)
             return Response(
                 "".join([*events.opening(), events.failure(as_refusal(error))]), media_type="text/event-stream"
             )
@@ -63,7 +64,7 @@ def _prepare(body: ResponsesBody, service: Service, store: ItemStore) -> "Respon
     params = body.params(service, body.answer_format())
     [request] = service.requests([as_chat(body, store.resolved(body.items), offered)], params)
     body.check_compaction(len(request.sequences[0].prompt))
-    return ResponsesReply(request, body, offered, service.settings.model, None if body.store is False else store)
+    return ResponsesReply(request, body, offered, service.name, None if body.store is False else store)
 
 
 class _Events:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from saguaro.cancellation import checkpoint
-from saguaro.server.bodies import Body, Effort, Many, Object
+from saguaro.codec.bodies import Body, Effort, Many, Object
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.sampling import ResponseFormat
 from saguaro.server.history import AssistantTurn, as_text, function_call, text_part, tool_result
 from saguaro.server.protocols.responses_tools import BUILT_IN, CUSTOM_ARGUMENT, Tool, flat_name
-from saguaro.server.protocols.sampling import ResponseFormat
-from saguaro.server.refusal import Refusal
 
 # An item of these types holds both a call that the provider ran and its result. These fields are the call's.
 _PROVIDER_CALLS = {
@@ -28,7 +28,7 @@ _BOOKKEEPING = {"type", "id", "call_id", "approval_request_id", "caller", "execu
 _LOST = "[An earlier part of this conversation is left out here: the server does not have its text]"
 
 
-class Part(Body, extra="allow"):
+class ContentPart(Body, extra="allow"):
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
@@ -51,8 +51,8 @@ class Item(Body, extra="allow"):
     type: str | None = None
     id: str | None = None
     role: str | None = None
-    content: str | Many[Part] | None = None
-    summary: Many[Part] | None = None
+    content: str | Many[ContentPart] | None = None
+    summary: Many[ContentPart] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     approval_request_id: str | None = None
@@ -60,7 +60,7 @@ class Item(Body, extra="allow"):
     name: str | None = None
     arguments: Any = None
     input: str | None = None
-    output: str | Many[Part] | Part | None = None
+    output: str | Many[ContentPart] | ContentPart | None = None
     tools: Many[Tool] | None = None
     reasoning: Reasoning | None = None
     text: TextOptions | None = None
@@ -133,17 +133,17 @@ def _message(item: Item, index: int) -> Object:
     raise Refusal(400, f"input.{index}: items of the type {item.type!r:.80} are not supported", "input")
 
 
-def _text(content: str | list[Part] | None) -> str:
+def _text(content: str | list[ContentPart] | None) -> str:
     return "\n".join(part.get("text", "") for part in _parts(content))
 
 
-def _parts(content: str | list[Part] | Part | None) -> list[Object]:
+def _parts(content: str | list[ContentPart] | ContentPart | None) -> list[Object]:
     if isinstance(content, str):
         return [text_part(content)]
-    return [_part(part) for part in ([content] if isinstance(content, Part) else content or [])]
+    return [_part(part) for part in ([content] if isinstance(content, ContentPart) else content or [])]
 
 
-def _part(part: Part) -> Object:
+def _part(part: ContentPart) -> Object:
     for text in (part.text, part.refusal):
         if text is not None:
             return text_part(text)

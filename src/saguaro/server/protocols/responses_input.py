@@ -6,18 +6,19 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from saguaro.chat.template import Chat
-from saguaro.server import fields, history
-from saguaro.server.bodies import Body, Many, Messages, Object, Variables, check_choice
+from saguaro.codec import fields
+from saguaro.codec.bodies import Body, Many, Messages, Object, Variables, check_choice
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.sampling import ResponseFormat, Sampling
+from saguaro.server import history
 from saguaro.server.protocols.responses_history import Item, Reasoning, TextOptions, messages
 from saguaro.server.protocols.responses_tools import BUILT_IN, Offered, Tool, flat_name, offered_tools
-from saguaro.server.protocols.sampling import ResponseFormat, Sampling
-from saguaro.server.refusal import Refusal
 
 # Open models have no setting for this, so they are asked in words.
 _VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
-class Chosen(Body, extra="allow"):
+class NamedTool(Body, extra="allow"):
     type: str
     namespace: str | None = None
     name: str | None = None
@@ -28,9 +29,9 @@ class Chosen(Body, extra="allow"):
         return self.type if self.type in BUILT_IN else flat_name(self.namespace, self.name)
 
 
-class ToolChoice(Chosen):
+class ToolChoice(NamedTool):
     mode: Literal["auto", "required"] | None = None
-    tools: Many[Chosen] | None = None
+    tools: Many[NamedTool] | None = None
 
 
 class CacheOptions(Body):

@@ -4,11 +4,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from saguaro.server import limits
-from saguaro.server.bodies import Object
-from saguaro.server.encoding import compact
+from saguaro.codec import limits
+from saguaro.codec.bodies import Object
+from saguaro.codec.encoding import compact
+from saguaro.codec.refusal import Refusal
 from saguaro.server.protocols.responses_history import Item
-from saguaro.server.refusal import Refusal
 
 
 class ItemStore:

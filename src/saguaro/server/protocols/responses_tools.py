@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from saguaro.server import limits
-from saguaro.server.bodies import Body, Many, Name, Object, function_tool, object_schema
-from saguaro.server.refusal import Refusal
+from saguaro.codec import limits
+from saguaro.codec.bodies import Body, Many, Name, Object, function_tool, object_schema
+from saguaro.codec.refusal import Refusal
 
 # A custom tool takes free text. To the model it is a function of one string.
 CUSTOM_ARGUMENT = "input"

@@ -8,18 +8,18 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from saguaro.codec import limits
+from saguaro.codec.bodies import Body, Object
+from saguaro.codec.encoding import compact
+from saguaro.codec.logprobs import LogprobWriter
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.replies import Reply
+from saguaro.codec.sampling import Sampling
+from saguaro.codec.served_model import ServedModel
+from saguaro.codec.timeline import timeline
 from saguaro.engine.input_processor import Request
+from saguaro.engine.stepper import Update
 from saguaro.results import Stats, ratio
-from saguaro.server import limits
-from saguaro.server.async_engine import Update
-from saguaro.server.bodies import Body, Object
-from saguaro.server.encoding import compact
-from saguaro.server.protocols.logprobs import LogprobWriter
-from saguaro.server.protocols.sampling import Sampling
-from saguaro.server.refusal import Refusal
-from saguaro.server.replies import Reply
-from saguaro.server.service import Service
-from saguaro.server.timeline import timeline
 
 _DONE = "data: [DONE]\n\n"
 
@@ -43,9 +43,9 @@ class ChoicesReply(Reply):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, requests: list[Request], body: Generation, service: Service) -> None:
+    def __init__(self, requests: list[Request], body: Generation, model: ServedModel) -> None:
         super().__init__(requests, body.stream)
-        self._tokenizer = service.input_processor.tokenizer
+        self._tokenizer = model.input_processor.tokenizer
         self._logprobs = LogprobWriter(self._tokenizer, names_by_id=bool(body.return_tokens_as_token_ids))
         self._returns_ids = body.return_token_ids
         self._has_timeline = body.timeline
@@ -53,7 +53,7 @@ class ChoicesReply(Reply):
         self._head = {
             "id": f"{self.ID}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": service.settings.model,
+            "model": model.name,
         }
         self._has_begun = False
         self._unfinished = len(self.sequences)

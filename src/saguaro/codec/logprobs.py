@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from saguaro.codec.bodies import Object
 from saguaro.engine.sequence import Sequence
-from saguaro.server.bodies import Object
 from saguaro.text.tokenizer import Tokenizer
 
 

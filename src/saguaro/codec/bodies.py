@@ -1,11 +1,11 @@
 """What the bodies of all protocols share. Null counts as absent, and unknown fields are let through."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from saguaro.server import fields, limits
-from saguaro.server.refusal import Refusal
+from saguaro.codec import fields, limits
+from saguaro.codec.refusal import Refusal
 
 _Item = TypeVar("_Item")
 # Checking stops at its first bad item.
@@ -24,6 +24,14 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True)
     # Those of these fields that the body does not declare are refused, unless they have a neutral value.
     UNSUPPORTED: ClassVar[fields.NeutralValues] = {}
+
+    @classmethod
+    def read(cls, content: Any) -> Self:
+        """From parsed JSON. Raises a Refusal that names the field at fault."""
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            raise _invalid(error) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -54,3 +62,10 @@ def check_schemas(schemas: Any, field: str) -> None:
 def check_choice(chosen: set[str], offered: set[str], must_call: bool) -> None:
     if not chosen <= offered or (must_call and not chosen):
         raise Refusal(400, "tool_choice asks for a tool that is not in tools", "tool_choice")
+
+
+def _invalid(error: ValidationError) -> Refusal:
+    # A field that takes several types has an error for each. The deepest came closest.
+    problem = max(error.errors(include_input=False), key=lambda one: (one["type"].endswith("long"), len(one["loc"])))
+    path = [str(part) for part in problem["loc"] if str(part).replace("_", "").isalnum()]
+    return Refusal(400, f"{'.'.join(path) or 'the body':.200}: {problem['msg']:.500}", path[0] if path else None)

@@ -4,8 +4,6 @@ import io
 import json
 from typing import Any
 
-from starlette.responses import Response
-
 
 def compact(content: Any) -> str:
     """ASCII only, so that it can quote a lone surrogate from a request."""
@@ -18,10 +16,3 @@ def compact(content: Any) -> str:
 def with_members(encoded: str, members: str) -> str:
     """Adds members, such as `"a":1`, to an object in JSON. What is long and sent often is then encoded only once."""
     return f"{encoded[:-1]},{members}}}"
-
-
-class JsonResponse(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return compact(content).encode()

@@ -1,7 +1,7 @@
 """The known fields of requests that would change the answer. Each is obeyed or refused, and never ignored.
 
 A table gives each field the values at which it changes nothing. A route refuses any other value, unless it obeys the
-field. This module imports nothing of the server's, so that a file of requests can be held to the same tables.
+field.
 """
 
 from collections.abc import Container, Mapping

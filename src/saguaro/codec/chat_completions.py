@@ -1,23 +1,20 @@
 """OpenAI's chat completions: POST /v1/chat/completions."""
 
-from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
 
-from fastapi import APIRouter
 from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
-from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event, as_tool_call, joined
 from saguaro.chat.parser import ReplyParser
 from saguaro.chat.template import Chat
+from saguaro.codec import fields
+from saguaro.codec.bodies import Body, Effort, Messages, Name, Object, Tools, Variables, check_choice
+from saguaro.codec.choices import ChoicesReply, Generation
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.served_model import ServedModel
 from saguaro.engine.input_processor import Request
-from saguaro.server import fields
-from saguaro.server.async_engine import Update
-from saguaro.server.bodies import Body, Effort, Messages, Name, Object, Tools, Variables, check_choice
-from saguaro.server.preprocessing import PreprocessingRoute
-from saguaro.server.protocols.choices import ChoicesReply, Generation
-from saguaro.server.refusal import Refusal
-from saguaro.server.service import Service
+from saguaro.engine.stepper import Update
 
 
 class Function(Body):
@@ -63,61 +60,55 @@ class Conversation(Body):
     documents: Messages[Object] | None = None
     chat_template_kwargs: Variables | None = None
 
-    def chat(self, messages: list[Object], **choice: Any) -> Chat:
+    def chat(self, messages: list[Object]) -> Chat:
         given = {name: getattr(self, name) for name in ("add_generation_prompt", "continue_final_message", "documents")}
         variables = {name: value for name, value in given.items() if value not in (None, [])}
         variables |= self.chat_template_kwargs or {}
         effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
-        return Chat(messages, variables, self.tools, reasoning_effort=effort, **choice)
+        return Chat(messages, variables, self.tools, reasoning_effort=effort)
 
 
-class ChatCompletion(Generation, Conversation):
+class ToolConversation(Conversation):
+    """Those fields, and the ones that say which tools the reply may call."""
+
+    tool_choice: Literal["none", "auto", "required"] | Tool | SomeTools | None = None
+    parallel_tool_calls: bool | None = None
+
+    def chat(self, messages: list[Object]) -> Chat:
+        chat = replace(super().chat(messages), one_call=self.parallel_tool_calls is False)
+        if self.tool_choice is None or self.tool_choice == "auto":
+            return chat
+        offered = {tool.name for tool in chat.offered_tools()}
+        match self.tool_choice:
+            case SomeTools(allowed_tools=allowed):
+                chosen, must_call = {tool.function.name for tool in allowed.tools}, allowed.mode == "required"
+            case Tool(function=function):
+                chosen, must_call = {function.name}, True
+            case "none":
+                chosen, must_call = set(), False
+            case "required":
+                chosen, must_call = offered, True
+        check_choice(chosen, offered, must_call)
+        return replace(chat, may_call=chosen, must_call=must_call)
+
+
+class ChatCompletion(Generation, ToolConversation):
     UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.CHAT_COMPLETIONS
 
     messages: Messages[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]])
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tool_choice: Literal["none", "auto", "required"] | Tool | SomeTools | None = None
-    parallel_tool_calls: bool | None = None
     return_prompt_text: bool | None = None
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter(route_class=PreprocessingRoute)
-
-    @router.post("/v1/chat/completions")
-    def chat_completions(body: ChatCompletion) -> Response:
-        return service.respond(body.model, partial(_prepare, body, service))
-
-    return router
-
-
-def _prepare(body: ChatCompletion, service: Service) -> "ChatReply":
+def prepare(body: ChatCompletion, model: ServedModel) -> "ChatReply":
     if body.top_logprobs and not body.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    chat = body.chat(body.messages, one_call=body.parallel_tool_calls is False, **_choice_of_tools(body))
+    chat = body.chat(body.messages)
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    params = body.params(service, n=body.n, logprobs=logprobs)
-    [request] = service.requests([chat], params, room_for=body.token_limit())
-    return ChatReply(request, body, service)
-
-
-def _choice_of_tools(body: ChatCompletion) -> Object:
-    tools: list[Any] = body.tools or []
-    offered = {tool["function"]["name"] for tool in tools}
-    match body.tool_choice:
-        case SomeTools(allowed_tools=allowed):
-            chosen, must_call = {tool.function.name for tool in allowed.tools}, allowed.mode == "required"
-        case Tool(function=function):
-            chosen, must_call = {function.name}, True
-        case "none":
-            chosen, must_call = set(), False
-        case "required":
-            chosen, must_call = offered, True
-        case _:
-            return {}
-    check_choice(chosen, offered, must_call)
-    return {"may_call": chosen, "must_call": must_call}
+    params = body.params(model, n=body.n, logprobs=logprobs)
+    [request] = model.requests([chat], params, must_fit=body.token_limit())
+    return ChatReply(request, body, model)
 
 
 class ChatReply(ChoicesReply):
@@ -125,8 +116,8 @@ class ChatReply(ChoicesReply):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def __init__(self, request: Request, body: ChatCompletion, service: Service) -> None:
-        super().__init__([request], body, service)
+    def __init__(self, request: Request, body: ChatCompletion, model: ServedModel) -> None:
+        super().__init__([request], body, model)
         assert request.reading is not None
         self._parsers = [ReplyParser(request.reading) for _ in self.sequences]
         self._opened_calls = [0] * len(self.sequences)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from saguaro.chat.blocks import Block, Event
 from saguaro.chat.parser import Reading, ReplyParser
+from saguaro.codec.bodies import Object
+from saguaro.codec.encoding import compact
+from saguaro.codec.refusal import Refusal
 from saguaro.engine.input_processor import Request
-from saguaro.server.async_engine import Update
-from saguaro.server.bodies import Object
-from saguaro.server.encoding import compact
-from saguaro.server.refusal import Refusal
+from saguaro.engine.stepper import Update
 
 
 class Usage(NamedTuple):

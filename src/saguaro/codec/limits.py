@@ -1,4 +1,4 @@
-"""What the server refuses. Each limit lies well above ordinary use, and docs/serving.md lists them."""
+"""The limits on requests. Each lies well above ordinary use, and docs/serving.md lists them."""
 
 # Of one body.
 BODY_BYTES = 8 << 20

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from saguaro.engine.sequence import Sequence
-from saguaro.server.async_engine import Update
+from saguaro.engine.stepper import Update
 
 # By whether the round's proposal was in the speculation cache. In `sd` there is none.
 _ORIGINS = {True: "hit", False: "miss", None: "drafted"}
@@ -18,6 +18,7 @@ def token_starts(sequence: Sequence, update: Update) -> list[int]:
 
 def timeline(sequence: Sequence, update: Update) -> dict[str, Any]:
     round = update.round
+    assert round is not None
     own = next((one for one in round.sequences if one.sequence == sequence.number), None)
     later_starts = [max(0, start - update.text_start) for start in token_starts(sequence, update)[1:]]
     spans = itertools.pairwise([0, *later_starts, len(update.text)])

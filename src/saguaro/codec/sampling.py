@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from saguaro.codec import limits
+from saguaro.codec.bodies import Body, Many, Object, Stop, Stops, check_schemas
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.served_model import ServedModel
 from saguaro.grammars.schemas import enforceable
 from saguaro.request import SamplingParams
-from saguaro.server import limits
-from saguaro.server.bodies import Body, Many, Object, Stop, Stops, check_schemas
-from saguaro.server.refusal import Refusal
-from saguaro.server.service import Service
 
 
 class JsonSchema(Body):
@@ -88,11 +88,11 @@ class Sampling(_SameNames):
         given = (self.max_completion_tokens, self.max_tokens, predicted)
         return next((tokens for tokens in given if tokens is not None), None)
 
-    def params(self, service: Service, own_format: ResponseFormat | None = None, **more: Any) -> SamplingParams:
+    def params(self, model: ServedModel, own_format: ResponseFormat | None = None, **more: Any) -> SamplingParams:
         """`own_format` is from the place where this protocol has its response format."""
         given = {name: getattr(self, name) for name in _SameNames.model_fields}
         given |= {"max_tokens": self.token_limit(), "structured_outputs": self._structure(own_format)}
-        return service.params(**given | more)
+        return model.params(**given | more)
 
     def _structure(self, own_format: ResponseFormat | None) -> Object | None:
         ways = {

@@ -1,21 +1,19 @@
-"""Reads lines in OpenAI's batch format: {"custom_id": ..., "method": "POST", "url": ..., "body": {...}}."""
+"""The lines of OpenAI's batch format, around the bodies that codec/ reads and writes.
 
-import logging
+A request is {"custom_id": ..., "method": "POST", "url": ..., "body": {...}}.
+A result is {"id": ..., "custom_id": ..., "response": {...}, "error": null}.
+"""
+
+import secrets
 from dataclasses import replace
 
-from saguaro.cli.batch.line_settings import KNOWN_FIELDS
-from saguaro.cli.batch.refused_fields import CHECKED_FIELDS
 from saguaro.errors import PromptError
+from saguaro.json_types import JsonObject
 from saguaro.prompt_files.rows import Row
 
-logger = logging.getLogger(__name__)
-
 ENVELOPE = ("custom_id", "method", "url", "body")
-COMPLETION_TOKENS = 16  # OpenAI's default length
 _CHAT_URL = "/v1/chat/completions"
 _COMPLETION_URL = "/v1/completions"
-# Fields of a body that do not change the answer. The command names the model.
-_HARMLESS = ("model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "prompt_cache_key")
 
 
 def is_request(row: Row) -> bool:
@@ -27,25 +25,15 @@ def is_completion(row: Row) -> bool:
     return _url(row) == _COMPLETION_URL
 
 
-def as_plain_row(row: Row) -> Row:
-    """The request's body has the same fields as any other line."""
-    body = row.fields["body"]
+def check_envelope(row: Row) -> None:
     if row.problem:
         raise PromptError(row.problem)
     if row.fields.get("method", "POST") != "POST":
         raise PromptError("method must be POST")
     if _url(row) not in (_CHAT_URL, _COMPLETION_URL):
         raise PromptError(f"url must be {_CHAT_URL} or {_COMPLETION_URL}, not {row.fields['url']!r:.80}")
-    if not isinstance(body, dict):
+    if not isinstance(row.fields["body"], dict):
         raise PromptError("body must be a JSON object")
-    if not is_completion(row):
-        if not isinstance(body.get("messages"), list):
-            raise PromptError("body needs a list of messages")
-        return Row(row.place, body)
-    match body.get("prompt"):
-        case [str() | list() as prompt] | (str() | [int(), *_] as prompt):
-            return Row(row.place, body | {"prompt": prompt})
-    raise PromptError("body needs one prompt, as text or as token ids")
 
 
 def with_ids_checked(rows: list[Row]) -> list[Row]:
@@ -68,11 +56,13 @@ def with_ids_checked(rows: list[Row]) -> list[Row]:
     return checked
 
 
-def warn_of_unread(rows: list[Row]) -> None:
-    bodies = [row.fields["body"] for row in rows if is_request(row)]
-    names = {name for body in bodies if isinstance(body, dict) for name in body}
-    if unread := names.difference(KNOWN_FIELDS, _HARMLESS, CHECKED_FIELDS):
-        logger.warning("These fields of a body are not read: %s.", ", ".join(sorted(unread)[:8]))
+def result_line(row: Row, body: JsonObject | None = None, error: JsonObject | None = None) -> JsonObject:
+    return {
+        "id": f"batch_req_{secrets.token_hex(12)}",
+        "custom_id": row.fields.get("custom_id"),
+        "response": body and {"status_code": 200, "request_id": f"req_{secrets.token_hex(12)}", "body": body},
+        "error": error,
+    }
 
 
 def _url(row: Row) -> str:

@@ -1,23 +1,18 @@
 """OpenAI's completions: POST /v1/completions."""
 
-from functools import partial
 from typing import Any, ClassVar
 
-from fastapi import APIRouter
-from starlette.responses import Response
-
 from saguaro.cancellation import checkpoint
+from saguaro.codec import fields, limits
+from saguaro.codec.bodies import Many, Object
+from saguaro.codec.choices import ChoicesReply, Generation
+from saguaro.codec.refusal import Refusal
+from saguaro.codec.replies import Usage
+from saguaro.codec.served_model import ServedModel
+from saguaro.codec.timeline import token_starts
 from saguaro.engine.input_processor import Request
+from saguaro.engine.stepper import Update
 from saguaro.results import Logprob
-from saguaro.server import fields, limits
-from saguaro.server.async_engine import Update
-from saguaro.server.bodies import Many, Object
-from saguaro.server.preprocessing import PreprocessingRoute
-from saguaro.server.protocols.choices import ChoicesReply, Generation
-from saguaro.server.refusal import Refusal
-from saguaro.server.replies import Usage
-from saguaro.server.service import Service
-from saguaro.server.timeline import token_starts
 from saguaro.text.transcript import Transcript
 
 _DEFAULT_TOKENS = 16  # as OpenAI has it
@@ -32,17 +27,7 @@ class Completion(Generation):
     best_of: int | None = None
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter(route_class=PreprocessingRoute)
-
-    @router.post("/v1/completions")
-    def completions(body: Completion) -> Response:
-        return service.respond(body.model, partial(_prepare, body, service))
-
-    return router
-
-
-def _prepare(body: Completion, service: Service) -> "CompletionReply":
+def prepare(body: Completion, model: ServedModel) -> "CompletionReply":
     if body.best_of not in (None, body.n or 1):
         raise Refusal(400, "best_of must equal n", "best_of")
     several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
@@ -51,20 +36,20 @@ def _prepare(body: Completion, service: Service) -> "CompletionReply":
     # The engine always makes a token. Where none is wanted, the reply leaves it out.
     tokens = max(_DEFAULT_TOKENS, body.min_tokens or 0) if asked is None else asked or 1
     scoring = body.logprobs if body.echo else None
-    params = body.params(service, n=body.n, max_tokens=tokens, logprobs=body.logprobs, prompt_logprobs=scoring)
-    requests = service.requests(prompts, params, room_for=asked)
+    params = body.params(model, n=body.n, max_tokens=tokens, logprobs=body.logprobs, prompt_logprobs=scoring)
+    requests = model.requests(prompts, params, must_fit=asked)
     returned = sum(len(sequence.prompt) for request in requests for sequence in request.sequences)
     if body.return_token_ids and returned > limits.SCORES:
         raise Refusal(400, f"return_token_ids would give more than {limits.SCORES} ids", "return_token_ids")
-    return CompletionReply(requests, body, service)
+    return CompletionReply(requests, body, model)
 
 
 class CompletionReply(ChoicesReply):
     ID = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
-    def __init__(self, requests: list[Request], body: Completion, service: Service) -> None:
-        super().__init__(requests, body, service)
+    def __init__(self, requests: list[Request], body: Completion, model: ServedModel) -> None:
+        super().__init__(requests, body, model)
         self._silent = body.token_limit() == 0
         echoes = [self._echo(request) if body.echo else ("", []) for request in requests]
         self._echoes = [echo for echo, request in zip(echoes, requests, strict=True) for _ in request.sequences]
