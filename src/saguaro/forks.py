@@ -30,7 +30,8 @@ def _watch_for_forks() -> None:
 
 def _after_fork() -> None:
     for value in _marked:
-        # A reference that is never given back. One in a list would be, when the interpreter exits.
+        # A reference that is never given back. One in a list would be, when the interpreter exits,
+        # and `gc.freeze` would also stop the collection of the program's own objects.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     if "torch" in sys.modules:
         # With more than one thread, OpenMP would wait for those of the parent.

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import save_file
 
 from saguaro.models import families
-from saguaro.models.family import all_families
+from saguaro.models.registry import all_families
 from tests import tiny
 from tests.families.cases import FULL, SLIDING
 from tests.families.test_logits import assert_matches

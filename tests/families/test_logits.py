@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from saguaro import LLM, SaguaroError
 from saguaro.models.config import Config
-from saguaro.models.family import all_families, find_family, read_config
+from saguaro.models.registry import all_families, find_family, read_config
 from saguaro.ops import _native
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
@@ -214,6 +214,6 @@ def test_a_rope_factor_with_no_type_is_named(caplog):
 
 def test_families_and_the_decoder_import_no_torch():
     code = (
-        "from saguaro.models.family import all_families; import sys; all_families(); sys.exit('torch' in sys.modules)"
+        "from saguaro.models.registry import all_families; import sys; all_families(); sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

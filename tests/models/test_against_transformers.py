@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from saguaro import LLM, SamplingParams
-from saguaro.models.family import read_config
+from saguaro.models.registry import read_config
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
 from tests import tiny

@@ -13,9 +13,9 @@ PARAMS = [SamplingParams(temperature=t, seed=5, max_tokens=20, ignore_eos=True, 
 
 
 class JitteryDrafter(NgramDrafter):
-    def guess(self, *arguments, **more):
+    def candidates_after(self, *arguments, **more):
         time.sleep(0.005 * random.random())
-        return super().guess(*arguments, **more)
+        return super().candidates_after(*arguments, **more)
 
 
 def decode(target, draft, mode, ranks):

@@ -20,8 +20,8 @@ from saguaro.checkpoints.tensor_index import TensorIndex
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
-from saguaro.models.family import read_config
 from saguaro.models.naming import SAFETENSORS
+from saguaro.models.registry import read_config
 from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 if TYPE_CHECKING:

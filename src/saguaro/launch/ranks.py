@@ -79,9 +79,8 @@ class TensorParallelGroup:
     def runner(self, model: Model, placement: Placement, pool: PagePool) -> Runner:
         """It replaces any earlier one."""
         self._group.broadcast(msgspec.msgpack.encode(NewRunner(placement, pool.pages, pool.hybrid, model.aux_layers)))
-        return ShardRunner(
-            *model.loaded(placement.of_rank(0, self._info.local_size)), pool, self._group, model.aux_layers
-        )
+        own = placement.of_rank(0, self._info.local_size)
+        return ShardRunner(*model.loaded(own), pool, self._group, model.aux_layers)
 
 
 def _close(group: Group, creator_pid: int) -> None:

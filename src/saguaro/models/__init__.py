@@ -1,1 +1,1 @@
-"""Architectures, checkpoints and the one decoder. Nothing here knows of speculation."""
+"""What a model computes: its family, blocks and pass. It knows nothing of files or of speculation."""

@@ -20,8 +20,9 @@ from saguaro.json_types import JsonMapping
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.config import Config
-from saguaro.models.family import Family, GgufFile, bad_settings_explained, describe, find_family
+from saguaro.models.family import Family, GgufFile
 from saguaro.models.naming import GGUF
+from saguaro.models.registry import bad_settings_explained, describe, find_family
 from saguaro.ops.blocks import Encoding, QuantizedBlocks
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from saguaro.checkpoints.heads.files import folder_entries
 from saguaro.checkpoints.hub import Repository
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
-from saguaro.models.family import bad_settings_explained
 from saguaro.models.heads import assistant, dflash, eagle3, mtp
 from saguaro.models.heads.head import require_equal
+from saguaro.models.registry import bad_settings_explained
 
 
 def is_head_folder(folder: Path) -> bool:

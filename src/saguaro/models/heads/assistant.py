@@ -17,9 +17,10 @@ from saguaro.models.blocks.run import Run, Value, build_norm
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
 from saguaro.models.config import Config
 from saguaro.models.families import gemma4
-from saguaro.models.family import Family, bad_settings_explained, find_family
+from saguaro.models.family import Family
 from saguaro.models.heads.head import Description, Head, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
+from saguaro.models.registry import bad_settings_explained, find_family
 from saguaro.models.usual import FULL
 
 # The role of the table that lists each cluster's tokens, one cluster after another.

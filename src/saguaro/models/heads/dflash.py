@@ -16,9 +16,9 @@ from saguaro.models.blocks.layer import Layer
 from saguaro.models.blocks.run import Run, Step, Value, build_norm
 from saguaro.models.blocks.weights import Part, Weights
 from saguaro.models.config import Config
-from saguaro.models.family import bad_settings_explained, read_config
 from saguaro.models.heads.head import Description, Head, checked_aux_layers, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
+from saguaro.models.registry import bad_settings_explained, read_config
 from saguaro.models.usual import SLIDING
 from saguaro.ops.rules import CAUSAL
 

@@ -13,9 +13,9 @@ from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.run import Run, Step, Value, build_norm, unchanged
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
 from saguaro.models.config import Config
-from saguaro.models.family import bad_settings_explained, read_config
 from saguaro.models.heads.head import Description, Head, checked_aux_layers, in_layers, require_equal
 from saguaro.models.naming import SAFETENSORS, Naming, Stored
+from saguaro.models.registry import bad_settings_explained, read_config
 from saguaro.ops.rules import Matrix
 
 # The role of the table that has, for each token that the head can draft, how much higher its id is in the target.
