@@ -12,7 +12,7 @@ from benchmarks.peers.tune_llama_cpp import start
 from saguaro import SamplingParams
 from saguaro.bench.contestants import Local
 from saguaro.bench.race import race
-from saguaro.bench.report import ratio_of_medians
+from saguaro.bench.report import paired_ratio
 from saguaro.chat.template import Chat
 from saguaro.config import Settings
 from saguaro.launch.assembly import assemble
@@ -49,7 +49,7 @@ def main() -> None:
         runs = race([server, library], groups, SamplingParams(temperature=0, max_tokens=48, ignore_eos=True))
         speeds = [[run.decode_speed for run in own] for own in runs.values()]
         print("tokens/s: server {:.1f}, library {:.1f}".format(*map(median, speeds)))
-        print("ratio {:.3f} ({:.3f} to {:.3f})".format(*ratio_of_medians(*speeds)))
+        print("ratio, and the ends of its spread:", *paired_ratio(*speeds))
 
         for form in ({"type": "text"}, {"type": "json_schema", "json_schema": {"schema": SCHEMA}}):
             tokens = rounds = 0

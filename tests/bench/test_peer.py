@@ -5,7 +5,6 @@ import pytest
 
 from saguaro import SaguaroError, SamplingParams
 from saguaro.bench.contestants import Peer
-from saguaro.bench.report import ratio_of_medians
 from saguaro.chat.template import Chat
 
 
@@ -32,7 +31,3 @@ def test_a_peer_is_counted_by_its_usage(url):
 def test_a_peer_that_is_no_openai_server():
     with pytest.raises(SaguaroError, match="does not list its models"):
         Peer("peer", "127.0.0.1:1", httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(404))))
-
-
-def test_the_interval_is_paired():
-    assert ratio_of_medians([2, 20, 200], [1, 10, 100]) == (2, 2, 2)
