@@ -65,7 +65,7 @@ def replaying(settings: Settings, model_cache: ModelCache) -> Iterator[Assembly]
     os.environ[replay.SETTINGS_VARIABLE] = msgspec.json.encode(settings).decode()
     os.environ[replay.PLACE_VARIABLE] = msgspec.json.encode(layout.draft).decode()
     with assemble(replace(settings, draft=replay.drafter_for(settings, layout.draft)), model_cache) as parts:
-        parts.engine.verifier.coupling = replay.Replay()
+        parts.engine.verifier.coupling = replay.Replay(parts.engine.verifier.runner.vocab)
         yield parts
 
 

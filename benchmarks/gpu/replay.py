@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
+from saguaro.arrays import Ints
 from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.rollout.drafter import RolloutDrafter
@@ -24,6 +25,7 @@ from saguaro.machine.device import device_of
 from saguaro.machine.placement import Placement
 from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
+from saguaro.ops.noise import derive_each
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Candidates, Proposing
 from saguaro.sampling.metadata import SamplingMetadata
@@ -32,25 +34,28 @@ from saguaro.sampling.shared_noise import SharedNoise
 PATTERN = Path(__file__).with_name("pattern.json")
 SETTINGS_VARIABLE = "REPLAY_SETTINGS"  # how the drafter, in whichever process, finds its model
 PLACE_VARIABLE = "REPLAY_PLACE"  # and its device or cores
-_TOKEN = 40  # the target's, at every position
 
 
 class Replay(SharedNoise):
-    def __init__(self) -> None:
+    """The target's token is a hash of the seed and the position, so that n-grams cannot foretell it."""
+
+    def __init__(self, vocab: int) -> None:
+        self._vocab = vocab
         pattern = json.loads(PATTERN.read_text())
         self._ranks = np.array(pattern["ranks"])
         self._margins = np.array(pattern["margins"], np.float32)
 
     def ranking(self, metadata: SamplingMetadata, num_candidates: int) -> Ranking:
-        """It depends only on each site's sequence and depth, which the host knows without waiting for the device."""
+        """It depends only on each row's sequence and depth, which the host knows without waiting for the device."""
         starts = np.array(
             [(sampler.sampling_params.key + sampler.position) % len(self._ranks) for sampler in metadata.samplers]
         )
         places = (starts[metadata.seq_indices] + metadata.depths) % len(self._ranks)
         ranks = np.arange(num_candidates)
-        tokens = np.where(ranks == self._ranks[places, None], _TOKEN, ranks)
+        # The right token has its recorded rank, and the ids around it are the wrong guesses.
+        tokens = (self._right_tokens(metadata)[:, None] + ranks - self._ranks[places, None]) % self._vocab
         scores = (ranks > 0) * (-self._margins[places, None] - 0.4 * (ranks - 1))
-        return Ranking(tokens, scores)
+        return Ranking(tokens, scores.astype(np.float32))
 
     def draft(
         self, backend: Any, logits: Any, metadata: SamplingMetadata, num_candidates: int, proposing: Proposing | None
@@ -60,7 +65,15 @@ class Replay(SharedNoise):
         return candidates
 
     def decide(self, backend: Any, logits: Any, metadata: SamplingMetadata, drafted: Any) -> list[int]:
-        return [_TOKEN for _ in super().decide(backend, logits, metadata, drafted)]
+        super().decide(backend, logits, metadata, drafted)  # for the time that it takes
+        tokens: list[int] = self._right_tokens(metadata).tolist()
+        return tokens
+
+    def _right_tokens(self, metadata: SamplingMetadata) -> Ints:
+        keys = np.array([sampler.sampling_params.key for sampler in metadata.samplers], np.uint64)
+        positions = np.array([sampler.position for sampler in metadata.samplers])
+        hashes = derive_each(keys[metadata.seq_indices], positions[metadata.seq_indices] + metadata.depths)
+        return (hashes % np.uint64(self._vocab)).astype(np.int64)
 
 
 def _draft_runner() -> tuple[Settings, Runner]:
@@ -70,12 +83,12 @@ def _draft_runner() -> tuple[Settings, Runner]:
     return settings, model.runner(place, make_pool((settings.kv_cache_tokens or 0) + branch_tokens(settings), None))
 
 
-class ReplayDrafter(ModelDrafter):
+class ReplayDrafter(ModelDrafter[Runner]):
     """For the CPU back end, which drafts step by step."""
 
     def __init__(self) -> None:
         _, runner = _draft_runner()
-        super().__init__(runner, Replay(), runner.vocab, MAX_DRAFT_PASS_ROWS)
+        super().__init__(runner, Replay(runner.vocab), runner.vocab, MAX_DRAFT_PASS_ROWS)
 
 
 class RolloutReplayDrafter(RolloutDrafter):
@@ -84,7 +97,7 @@ class RolloutReplayDrafter(RolloutDrafter):
     def __init__(self) -> None:
         settings, runner = _draft_runner()
         super().__init__(runner, runner.vocab, MAX_DRAFT_PASS_ROWS, num_candidates_of(settings))
-        self._coupling = self._replay = Replay()
+        self._coupling = self._replay = Replay(runner.vocab)
 
     def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:
         super()._rank(logits, metadata)  # for the time that it takes

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from benchmarks.gpu.bundle import native
 from benchmarks.gpu.bundle.__main__ import write_bundle
 from benchmarks.gpu.results import VERSION, Results, read_rows
 from benchmarks.gpu.schedule import SHARES, time_limit_s
+from benchmarks.gpu.sizes import TINY
 from benchmarks.gpu.stages.cores import core_counts
 
 ROOT = Path(__file__).parents[2]
@@ -85,6 +87,19 @@ def test_a_wrong_kernel_fails_the_first_stage_and_the_run_goes_on(backend, tmp_p
     assert "test_add_norm_and_gate" in failed
     assert "test_a_family_with_trees_and_padding" in failed
     assert "test_the_weight_only_product" not in failed
+
+
+def test_the_replay_gives_ssd_no_more_tokens_a_round_than_sd_for_a_fixed_chain(tmp_path, monkeypatch):
+    """A text that n-grams could foretell would make every miss better than a hit."""
+    pytest.importorskip("triton")
+    from benchmarks.gpu.engines import settings_for, time_decoding
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    size = replace(TINY, dtype="float32", tokens=400, lookahead=5)
+    settings = replace(settings_for(size.cpu_pair, size, tmp_path), backend="auto", backup="ngram")
+    [sd], [ssd] = (time_decoding(replace(settings, mode=mode), size, {}) for mode in ("sd", "ssd"))
+    assert 0 < ssd["hit_rate"] < 0.9
+    assert 1 < ssd["tokens_per_round"] <= sd["tokens_per_round"]
 
 
 def test_a_stage_is_stopped_at_its_limit_with_what_it_started(tmp_path):
