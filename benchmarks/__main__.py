@@ -11,7 +11,7 @@ def scripts() -> dict[str, str]:
     found = {}
     for path in [*FOLDER.glob("[!_]*.py"), *FOLDER.glob("*/[!_]*.py"), *FOLDER.glob("*/__main__.py")]:
         source = path.read_text()
-        if 'if __name__ == "__main__"' in source:
+        if 'if __name__ == "__main__"' in source and "argparse" in source:
             name = ".".join(path.relative_to(FOLDER).with_suffix("").parts).removesuffix(".__main__")
             found[f"benchmarks.{name}"] = (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
     return dict(sorted(found.items()))

@@ -87,7 +87,6 @@ def _against_peers(inputs: Inputs) -> Figures:
             for peers, workload in ((drafting, "greedy"), (reading, "prefill"))
         ],
         "peers-smollm3": without_drafts(inputs.gguf("Q4_K_M", OTHER_TOKENIZER)),
-        "peers-experts": without_drafts(inputs.gguf("Q4_0", EXPERTS)),
         "peers-delta-net": [inputs.write_random_qwen, *without_drafts(inputs.random_qwen, " --jinja")],
         "startup": [
             f"benchmarks.peers.startup --llama-cpp {starting} -- {q4_k_m} {flags}" for flags in ("", f"--draft {DRAFT}")
@@ -140,11 +139,7 @@ def _modes(inputs: Inputs) -> Figures:
             bench(
                 DRAFT,
                 head,
-                f"--num-prompts 24 --max-tokens 96 --modes ar,auto --round-log {head_log}",
-                *(f"draft=ngram,mode=sd,lookahead={lookahead}" for lookahead in (4, 12)),
-                "mode=sd,lookahead=4",
-                "mode=sd,lookahead=4,tree_nodes=15",
-                "mode=ssd,lookahead=4,cache_budget=8",
+                f"--num-prompts 24 --max-tokens 96 --modes ssd --lookahead 4 --cache-budget 8 --round-log {head_log}",
                 prompts=inputs.prompts[-2:],
             ),
             f"saguaro plan --run {head_log}",
@@ -184,7 +179,7 @@ def _studies(inputs: Inputs) -> Figures:
         "hit-rates": [f"{study} --only hit-rates"],
         "trees": [f"{study} --only trees"],
         "speeds": [f"{study} --only speeds"],
-        "heads": [f"{study} --only heads --turns 3"],
+        "heads": [f"{study} --only heads"],
         "forecasts": [
             f"{model} --acceptance 0.78 --hit-rate 0.91",
             f"{model} --acceptance 0.77 --hit-rate 0.86",

@@ -1,5 +1,7 @@
 """Runs every example in the README and the docs, a page at a time, with tiny models standing in."""
 
+import argparse
+import importlib
 import os
 import re
 import shlex
@@ -11,10 +13,12 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import typer
 
 from benchmarks.__main__ import scripts
 from benchmarks.figure_commands import Inputs, figures
 from saguaro import SamplingParams
+from saguaro.cli.main import app
 from saguaro.config import Settings
 from tests.models.test_gguf import write
 from tests.processes import announced, running
@@ -60,26 +64,61 @@ def test_examples(page, oracle, target, draft, tmp_path):
                 assert done.returncode == 0, f"{code}\n{done.stderr}"
 
 
-def test_benchmark_commands_name_real_flags():
-    commands = re.findall(r"`python -m (benchmarks[\w.]+)([^`]*)`", "".join(page.read_text() for page in PAGES))
-    assert len(commands) > 8
-    for module, arguments in commands:
-        path = ROOT / module.replace(".", "/")
-        source = (path / "__main__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
-        assert all(f'"{flag}"' in source for flag in re.findall(r"--\w[\w-]*", arguments.partition(" -- ")[0])), module
+class Parsed(Exception):
+    pass
 
 
-def test_every_benchmark_is_listed_and_cited_and_has_the_flags_that_its_figure_gives_it():
+@pytest.fixture
+def parse(monkeypatch):
+    """Runs what follows `python -m` as far as the end of its parser, which exits if the command is wrong."""
+    parse_args = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser):
+        parser.allow_abbrev = False
+        parse_args(parser)
+        raise Parsed
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+
+    def parse(command):
+        module, *arguments = shlex.split(command)
+        monkeypatch.setattr(sys, "argv", [module, *arguments])
+        imported = importlib.import_module(module)
+        if hasattr(imported, "__path__"):
+            imported = importlib.import_module(f"{module}.__main__")
+        with pytest.raises(Parsed):
+            imported.main()
+
+    return parse
+
+
+def test_the_benchmark_commands_in_the_docs_parse(parse):
     text = "".join(page.read_text() for page in PAGES)
-    listed = scripts()
-    assert [name for name in listed if name not in text and f"{name.replace('.', '/')}.py" not in text] == []
-    inputs = Inputs(["a", "b"], "gguf", "env", "ik", Path("out"))
-    for commands in figures(inputs).values():
-        for module, *words in (shlex.split(command.partition(" -- ")[0]) for command in commands):
-            if module.startswith("benchmarks."):
-                assert module in listed
-                source = (ROOT / f"{module.replace('.', '/')}.py").read_text()
-                assert [word for word in words if word.startswith("--") and f'"{word}"' not in source] == []
+    commands = re.findall(r"`python -m ((?:benchmarks|examples)\.[^`]+)`", text)
+    assert len(commands) > 8
+    for command in commands:
+        parse(command)
+
+
+def test_the_commands_behind_the_figures_parse(parse):
+    saguaro = typer.main.get_command(app)
+    for commands in figures(Inputs(["a", "b"], "gguf", "env", "ik", Path("out"))).values():
+        for command in commands:
+            if command.startswith(("benchmarks.", "examples.")):
+                parse(command)
+            elif command.startswith("saguaro "):
+                _, name, *arguments = shlex.split(command)
+                saguaro.commands[name].make_context(name, arguments)
+
+
+def test_a_misspelt_flag_does_not_parse(parse):
+    with pytest.raises(SystemExit):
+        parse("benchmarks.cpu.overhead --quantisation int8")
+
+
+def test_every_benchmark_is_cited():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in scripts() if name not in text and f"{name.replace('.', '/')}.py" not in text] == []
 
 
 def test_links_lead_somewhere_and_every_option_is_described():

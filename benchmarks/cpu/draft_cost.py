@@ -5,11 +5,12 @@ import time
 from copy import copy
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from saguaro import LLM, SamplingParams
+from saguaro.arrays import Ints
 from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.loader import load_decoder
 from saguaro.checkpoints.precision import Precision
@@ -42,8 +43,9 @@ def greedy_replies(target: str, files: list[Path], each: int) -> list[Text]:
     return [Text(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
 
 
-def guesses(runner: Runner, text: Text) -> np.ndarray:
-    return runner.forward([Span(text.prompt + text.output[:-1], 0, PAGES, len(text.output))]).argmax(-1)
+def guesses(runner: Runner, text: Text) -> Ints:
+    tokens: Ints = runner.forward([Span(text.prompt + text.output[:-1], 0, PAGES, len(text.output))]).argmax(-1)
+    return tokens
 
 
 def step_s(runner: Runner) -> float:
@@ -53,12 +55,13 @@ def step_s(runner: Runner) -> float:
 
 
 def with_head(checkpoint: Checkpoint, head: QuantizedBlocks) -> Checkpoint:
-    changed = copy(checkpoint)
+    """A copy of the checkpoint that answers as if it had this output matrix."""
+    changed: Any = copy(checkpoint)
     changed.has_own_head = lambda: True
     changed.is_worth_caching = False
     changed.quantized_encodings = lambda: {HEAD: head.encoding}
     changed.tensor = lambda name, *part: head if name == HEAD else checkpoint.tensor(name, *part)
-    return changed
+    return cast(Checkpoint, changed)
 
 
 def main() -> None:
@@ -76,6 +79,8 @@ def main() -> None:
         for name in ("none", "int8", "int5", "int4")
     }
     table = checkpoint.tensor(EMBEDDING)
+    if isinstance(table, QuantizedBlocks):
+        raise SystemExit("the draft is quantised already; give one with 16-bit weights")
     heads = {"int4 head": quantize(table, 4), "first half of the vocabulary": quantize(table[: len(table) // 2], 8)}
     for name, head in heads.items():
         decoders[f"int8, {name}"] = load_decoder(with_head(checkpoint, head), backend, Precision(quantization="int8"))

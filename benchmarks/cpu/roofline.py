@@ -82,7 +82,7 @@ class Ceilings:
             return time.perf_counter(), sum(map(work, chunks)), time.perf_counter()
 
         starts, amounts, ends = zip(*self._threads.map(pinned, self._cpus), strict=True)
-        return sum(amounts) / (max(ends) - min(starts))
+        return float(sum(amounts) / (max(ends) - min(starts)))
 
 
 def run_pass(runner: Runner, start: int, rows: int, outputs: int, pass_rows: int) -> None:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from saguaro.checkpoints.files import weight_files
+from saguaro.checkpoints.folder import FolderCheckpoint
 from saguaro.checkpoints.sources import open_model
 from saguaro.models.blocks.weights import EMBEDDING
 
@@ -18,8 +19,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
     checkpoint = open_model(options.model)
+    assert isinstance(checkpoint, FolderCheckpoint)
     embedding = checkpoint.stored_name(EMBEDDING)
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name in weight_files(checkpoint.location):
         tensors |= load_file(checkpoint.location / name)
     order = torch.randperm(checkpoint.architecture.vocab, generator=torch.Generator().manual_seed(0))

@@ -12,12 +12,13 @@ from pathlib import Path
 import torch
 import transformers
 from torch._dynamo.utils import counters
+from transformers.generation.streamers import BaseStreamer
 
 from benchmarks.gpu.results import Row, skipped
 from benchmarks.gpu.sizes import Size
 
 
-class _TokenClock(transformers.generation.BaseStreamer):
+class _TokenClock(BaseStreamer):
     """Notes when `generate` hands over the prompt, and then each token."""
 
     def __init__(self) -> None:
@@ -62,8 +63,8 @@ def _compile_config(size: Size) -> transformers.CompileConfig:
     if not size.is_tiny:
         return transformers.CompileConfig(mode="reduce-overhead")
     # This traces the step as on a GPU, but generates no code for it. By itself `generate` would not compile on a CPU.
-    config = transformers.CompileConfig(backend="aot_eager", mode=None)
-    config._compile_all_devices = True
+    config = transformers.CompileConfig(backend="aot_eager", mode=None)  # type: ignore[arg-type]
+    config._compile_all_devices = True  # type: ignore[assignment]
     return config
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tokenizers
 
 
-class TreeConfig(NamedTuple):
+class ModelShape(NamedTuple):
     family: str
     layers: int
     hidden: int
@@ -24,14 +24,14 @@ class TreeConfig(NamedTuple):
 
 
 SHAPES = {
-    "Llama-3.1-70B": TreeConfig("llama", 80, 8192, 64, 8, 128, 28672, 128256, False),
-    "Llama-3.1-8B": TreeConfig("llama", 32, 4096, 32, 8, 128, 14336, 128256, False),
-    "Llama-3.2-1B": TreeConfig("llama", 16, 2048, 32, 8, 64, 8192, 128256, True),
-    "Qwen3-32B": TreeConfig("qwen3", 64, 5120, 64, 8, 128, 25600, 151936, False),
-    "Qwen3-0.6B": TreeConfig("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, True),
-    "SmolLM2-1.7B": TreeConfig("llama", 24, 2048, 32, 32, 64, 8192, 49152, True),
-    "SmolLM2-135M": TreeConfig("llama", 30, 576, 9, 3, 64, 1536, 49152, True),
-    "tiny": TreeConfig("llama", 1, 32, 2, 1, 16, 64, 64, True),
+    "Llama-3.1-70B": ModelShape("llama", 80, 8192, 64, 8, 128, 28672, 128256, False),
+    "Llama-3.1-8B": ModelShape("llama", 32, 4096, 32, 8, 128, 14336, 128256, False),
+    "Llama-3.2-1B": ModelShape("llama", 16, 2048, 32, 8, 64, 8192, 128256, True),
+    "Qwen3-32B": ModelShape("qwen3", 64, 5120, 64, 8, 128, 25600, 151936, False),
+    "Qwen3-0.6B": ModelShape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, True),
+    "SmolLM2-1.7B": ModelShape("llama", 24, 2048, 32, 32, 64, 8192, 49152, True),
+    "SmolLM2-135M": ModelShape("llama", 30, 576, 9, 3, 64, 1536, 49152, True),
+    "tiny": ModelShape("llama", 1, 32, 2, 1, 16, 64, 64, True),
 }
 # vLLM finds a model by this name.
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}

@@ -3,25 +3,28 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from benchmarks.paper import stand_in_heads as heads
 from benchmarks.paper.recording import read_scored
-from benchmarks.paper.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedBackend, PacedRunner, Replay
+from benchmarks.paper.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedRunner, Replay
+from benchmarks.paper.stand_in_gpu import PacedRollouts
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.drafters.heads.block import BlockDrafter
 from saguaro.drafters.heads.stepping import SteppingDrafter
 from saguaro.drafters.model import ModelDrafter
+from saguaro.drafters.shortcut import Shortcuts
 from saguaro.engine.driver import Driver
 from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
 from saguaro.engine.verifier import Verifier
 from saguaro.launch.capacity import Capacity
-from saguaro.launch.drafting import DraftSetup
+from saguaro.launch.drafting import DraftSetup, num_candidates_of
 from saguaro.launch.speculators import SpeculatorKind, local_speculator
 from saguaro.machine import placement
 from saguaro.machine.device import Cuda
@@ -31,6 +34,8 @@ from saguaro.policy.forecast import USUAL_LATE_SHARE, USUAL_PICK_S, Costs
 from saguaro.policy.policy import Policy
 from saguaro.policy.search import tree_config_of
 from saguaro.request import SamplingParams
+from saguaro.runtime.heads import BlockRunner, SteppingRunner
+from saguaro.runtime.runner import Runner
 from saguaro.sampling.shared_noise import SharedNoise
 from saguaro.speculation.config import TreeConfig
 from saguaro.text.tokenizer import Tokenizer
@@ -38,40 +43,65 @@ from saguaro.theory.curves import Curve
 from saguaro.transport.remote import RemoteSpeculator
 from saguaro.tuning import probe
 
-_PATH_VARIABLE = "PACED_RECORDING"  # how the child process finds the scores
+# The drafters are made as plug-ins, perhaps in a child process, so these tell them what to replay and to rank.
+_PATH_VARIABLE = "PACED_RECORDING"
+_CANDIDATES_VARIABLE = "PACED_CANDIDATES"
 
 
-class PacedDrafter(ModelDrafter):
+class PacedRolloutDrafter(PacedRollouts):
+    """How a small model drafts on a GPU."""
+
+    def __init__(self) -> None:
+        super().__init__(_replay(), DRAFT_STEP, int(os.environ[_CANDIDATES_VARIABLE]))
+
+
+class PacedStepDrafter(ModelDrafter[Runner]):
+    """How it drafts on a CPU: the host reads each step, and may stop after any."""
+
     def __init__(self) -> None:
         replay = _replay()
-        runner = PacedRunner(replay, replay.draft, DRAFT_STEP, PacedBackend())
-        super().__init__(runner, SharedNoise(), replay.vocab, Cuda.max_rows)
+        super().__init__(PacedRunner(replay, replay.draft, DRAFT_STEP), SharedNoise(), replay.vocab, Cuda.max_rows)
+
+
+class PacedShortcutDrafter(Shortcuts, PacedStepDrafter):
+    """The same with the n-gram shortcut, which has to see each step's tokens."""
 
 
 class PacedHeadDrafter(heads.LosesWhenLate, SteppingDrafter):
     def __init__(self) -> None:
-        runner = heads.PacedHead(_replay())
+        runner = cast(SteppingRunner, heads.PacedHead(_replay()))
         super().__init__(runner, SharedNoise(), runner.vocab, Cuda.max_rows)
 
 
 class PacedBlockDrafter(heads.LosesWhenLate, BlockDrafter):
     def __init__(self) -> None:
-        runner = heads.PacedBlocks(_replay())
+        runner = cast(BlockRunner, heads.PacedBlocks(_replay()))
         super().__init__(runner, SharedNoise(), runner.vocab, Cuda.max_rows)
 
 
 _SPECULATORS = {"ar": SpeculatorKind.NONE, "sd": SpeculatorKind.INLINE, "ssd": SpeculatorKind.PROCESS}
-_DRAFTERS = {"model": PacedDrafter, "head": PacedHeadDrafter, "block": PacedBlockDrafter}
+_DRAFTERS = {
+    "rollouts": PacedRolloutDrafter,
+    "steps": PacedStepDrafter,
+    "shortcut": PacedShortcutDrafter,
+    "head": PacedHeadDrafter,
+    "block": PacedBlockDrafter,
+}
 
 
 def _replay() -> Replay:
     return Replay(read_scored(Path(os.environ[_PATH_VARIABLE])))
 
 
-def _target_and_costs(replay: Replay, drafter: str) -> tuple[PacedRunner, Costs]:
-    """The costs are those that the probe would give the policy."""
-    plain = PacedRunner(replay, replay.target, VERIFY, PacedBackend())
-    costs = probe.measure(plain, PacedRunner(replay, replay.draft, DRAFT_STEP, PacedBackend()), False).costs()
+@cache
+def _probed_costs(path: Path) -> Costs:
+    """What the probe tells the policy of the target and a small model."""
+    replay = Replay(read_scored(path))
+    target = PacedRunner(replay, replay.target, VERIFY)
+    return probe.measure(target, PacedRunner(replay, replay.draft, DRAFT_STEP), False).costs()
+
+
+def _target_and_costs(replay: Replay, costs: Costs, drafter: str) -> tuple[PacedRunner, Costs]:
     if drafter == "head":
         draft_s = Curve({rows: heads.HEAD_STEP(rows) for rows in probe.DRAFT_ROWS})
         return heads.TargetWithStates(replay, VERIFY, heads.HEAD_AUX_LAYERS), replace(costs, draft_s=draft_s)
@@ -79,34 +109,35 @@ def _target_and_costs(replay: Replay, drafter: str) -> tuple[PacedRunner, Costs]
         draft_s = Curve({blocks: heads.BLOCK_PASS(blocks * heads.BLOCK_SIZE) for blocks in probe.DRAFT_ROWS})
         costs = replace(costs, draft_s=draft_s, pick_s=USUAL_PICK_S)
         return heads.TargetWithStates(replay, VERIFY, heads.BLOCK_AUX_LAYERS), costs
-    return plain, costs
+    return PacedRunner(replay, replay.target, VERIFY), costs
 
 
 def measure(
     path: Path,
     tokenizer: Tokenizer,
     batches: Sequence[int],
-    penalty: float = 1.0,
-    drafter: str = "model",
+    drafter: str = "rollouts",
     late_share: float = USUAL_LATE_SHARE,
     **options: Any,
 ) -> list[dict[str, Any]]:
     """`options` are settings of the engine. Each figure is over the rounds in which the batch was full."""
-    os.environ[_PATH_VARIABLE], os.environ[heads.LATE_SHARE_VARIABLE] = str(path), str(late_share)
     recorded = read_scored(path)
     replay, source = Replay(recorded), f"benchmarks.paper.paced:{_DRAFTERS[drafter].__name__}"
     settings = Settings("paced", source, threads=1, draft_threads=1, **options)
+    os.environ[_PATH_VARIABLE] = str(path)
+    os.environ[_CANDIDATES_VARIABLE] = str(num_candidates_of(settings))
+    os.environ[heads.LATE_SHARE_VARIABLE] = str(late_share)
     layout = placement.side_by_side(settings, Hardware.detect(), ON_CPU)
-    # The stand-in uses no device. Naming one gives the speculator a GPU's bite of prompt.
+    # The stand-in uses no device. Naming one gives the speculator the chunks in which a GPU reads a prompt.
     place, capacity = (
         Placement("cuda:0", 1, layout.draft.cpus),
         Capacity(4096, max(batches), POOL_TOKENS, None, Cuda.max_rows),
     )
-    target, costs = _target_and_costs(replay, drafter)
+    target, costs = _target_and_costs(replay, _probed_costs(path), drafter)
     tree_config = TreeConfig() if settings.mode == "ar" else tree_config_of(settings)
     input_processor = InputProcessor(tokenizer, target.pool, replay.vocab, frozenset(), 4096, tree_config)
     temperature = recorded[0].text.sampling_params.temperature
-    params = SamplingParams(temperature=temperature, seed=0, max_tokens=replay.length, repetition_penalty=penalty)
+    params = SamplingParams(temperature=temperature, seed=0, max_tokens=replay.length)
     points = []
     setup = DraftSetup(settings, source, place, capacity, replay.vocab)
     with local_speculator(_SPECULATORS[settings.mode], setup) as speculator:
@@ -116,16 +147,20 @@ def measure(
             scheduler = Scheduler(target.pool, batch, Cuda.max_rows)
             engine = Engine(scheduler, Verifier(target, SharedNoise()), speculator, Policy(costs))
             engine.observers.append(recording := Recording())
-            # Plain decoding takes the same time on any text. Larger batches go round the texts more than once.
-            texts = list(range(batch)) if settings.mode == "ar" else list(range(len(recorded))) * (1 + batch // 2)
+            texts = _texts_for(batch, len(recorded), settings.mode)
             requests = input_processor.requests([replay.prompts[text] for text in texts], [params] * len(texts))
             list(Driver(engine).finished(requests))
             if [request.sequences[0].output for request in requests] != [replay.outputs[text] for text in texts]:
                 raise SystemExit("the engine did not give the recorded text")
-            where = {**options, "temperature": temperature, "penalty": penalty, "batch": batch}
-            full = recording.at_batch(batch)
-            points.append(where | _figures(full) | (_own_times(full) if drafter == "model" else {}))
+            where = {**options, "temperature": temperature, "batch": batch}
+            points.append(where | _figures(recording.at_batch(batch)))
     return points
+
+
+def _texts_for(batch: int, recorded: int, mode: str) -> list[int]:
+    """Plain decoding takes the same time on any text. The other modes get them all, and enough to keep a batch full."""
+    count = batch if mode == "ar" else max(recorded * (1 + batch // 4), 2 * batch)
+    return [index % recorded for index in range(count)]
 
 
 def _figures(recording: Recording) -> dict[str, float | None]:
@@ -138,15 +173,6 @@ def _figures(recording: Recording) -> dict[str, float | None]:
         "budget": fmean(round.budget for round in rounds),
         "hit_rate": fmean(recording.hits) if recording.hits else None,
         "share_ahead": fmean(one.hit is not None for one in outcomes),
+        # All of a round but the target's pass: the wait for the draft, and the engine's own work.
+        "idle_ms": 1000 * fmean(round.end_s - round.start_s - VERIFY(round.rows) for round in rounds),
     }
-
-
-def _own_times(recording: Recording) -> dict[str, float]:
-    """The engine's own time: all of a round in which the verifier waited for neither model."""
-    own_s, speculators_s = [], []
-    for round in recording.rounds:
-        steps = [step for step in round.draft_steps if step.kind != "backup"]
-        waited_s = sum(min(DRAFT_STEP(step.rows), max(0.0, step.end_s - round.asked_s)) for step in steps)
-        own_s.append(round.end_s - round.start_s - VERIFY(round.rows) - waited_s)
-        speculators_s.append(sum(step.seconds - DRAFT_STEP(step.rows) for step in steps))
-    return {"own_ms": 1000 * fmean(own_s), "draft_steps_own_ms": 1000 * fmean(speculators_s)}

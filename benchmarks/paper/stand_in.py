@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.paper.recording import Scored
+from saguaro.arrays import Floats, Ints
 from saguaro.kv.batch import PAGES_AT, POSITION, TOKEN, Batch
 from saguaro.kv.changes import Changes
 from saguaro.launch.capacity import make_pool
-from saguaro.ops.backend import Draws, Ranking
+from saguaro.ops.backend import Backend, Draws, Ranking
 from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 
@@ -31,6 +32,12 @@ class Latency:
 
 # Assumed: about the paper's Llama-3.1-70B on four H100s, and its 1B draft on one.
 VERIFY, DRAFT_STEP = Latency(0.018, 0.00003), Latency(0.0027, 0.000003)
+
+
+def wait_until(done_s: float) -> None:
+    """A sleep would overshoot."""
+    while time.perf_counter() < done_s:
+        pass
 
 
 class Replay:
@@ -60,7 +67,7 @@ class PacedBackend(CpuBackend):
 
     owed_s = 0.0  # of the last pass
 
-    def draw(self, logits: np.ndarray, draws: Draws, count: int) -> Ranking:
+    def draw(self, logits: Floats, draws: Draws, count: int) -> Ranking:
         start_s = time.perf_counter()
         ranking = super().draw(logits, Draws.greedy(len(logits)), count)
         self.wait(start_s)
@@ -68,38 +75,57 @@ class PacedBackend(CpuBackend):
 
     def wait(self, start_s: float) -> None:
         done_s, self.owed_s = start_s + self.owed_s, 0.0
-        while time.perf_counter() < done_s:
-            pass
+        wait_until(done_s)
 
 
-class PacedRunner(Runner):
+class ReplayRunner(Runner):
+    """Has no model, and knows which text each row belongs to."""
+
+    def __init__(self, replay: Replay, backend: Backend) -> None:
+        self.backend, self.vocab, self.max_positions = backend, replay.vocab, 8192
+        self.pool = make_pool(POOL_TOKENS, None)
+        self._length = replay.length
+        self._starts = np.array([len(prompt) - 1 for prompt in replay.prompts])
+        self._texts = np.zeros(self.pool.pages, np.int64)  # by first page
+
+    def outputs_of(self, batch: Batch) -> tuple[Ints, Ints]:
+        """The text and the position of each row that wants logits."""
+        rows = batch.rows
+        first_pages = batch.pages[rows[:, PAGES_AT]]
+        is_first = rows[:, POSITION] == 0
+        self._texts[first_pages[is_first]] = rows[is_first, TOKEN] % len(self._starts)
+        return self._texts[first_pages[batch.outputs]], rows[batch.outputs, POSITION].astype(np.int64)
+
+    def places(self, texts: Ints, positions: Ints) -> Ints:
+        """Which token of its text's output follows each position."""
+        places: Ints = (positions - self._starts[texts]).clip(0, self._length - 1)
+        return places
+
+    def apply(self, changes: Changes) -> None:
+        pass
+
+
+class PacedRunner(ReplayRunner):
     """Looking the scores up and drawing count as the model's time. Whatever the engine does between them does not."""
 
     backend: PacedBackend
 
-    def __init__(self, replay: Replay, logits: np.ndarray, latency: Latency, backend: PacedBackend) -> None:
-        self.backend, self.vocab, self.max_positions = backend, replay.vocab, 8192
-        self.pool = make_pool(POOL_TOKENS, None)
-        self._logits, self._latency = logits, latency
-        self._starts = np.array([len(prompt) - 1 for prompt in replay.prompts])
-        self._texts = np.zeros(self.pool.pages, np.int64)  # by first page
+    def __init__(self, replay: Replay, logits: Floats, latency: Latency) -> None:
+        super().__init__(replay, PacedBackend())
+        self._logits = logits
+        self._latency = latency
 
-    def run(self, batch: Batch) -> np.ndarray:
-        start_s, rows = time.perf_counter(), batch.rows
-        first_pages = batch.pages[rows[:, PAGES_AT]]
-        self._texts[first_pages[rows[:, POSITION] == 0]] = rows[rows[:, POSITION] == 0, TOKEN] % len(self._starts)
-        logits = self.scores_after(self._texts[first_pages[batch.outputs]], rows[batch.outputs, POSITION])
-        self.owe(self._latency(len(rows)), start_s, waits_now=not len(logits))
+    def run(self, batch: Batch) -> Floats:
+        start_s = time.perf_counter()
+        logits = self.scores_after(*self.outputs_of(batch))
+        self.owe(self._latency(len(batch.rows)), start_s, waits_now=not len(logits))
         return logits
 
-    def scores_after(self, texts: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        return self._logits[texts, (positions - self._starts[texts]).clip(0, self._logits.shape[1] - 1)]
+    def scores_after(self, texts: Ints, positions: Ints) -> Floats:
+        return self._logits[texts, self.places(texts, positions)]
 
     def owe(self, pass_s: float, start_s: float, waits_now: bool = False) -> None:
         """The draw waits for the rest of the pass's time. A pass that nothing is drawn from has to wait itself."""
         self.backend.owed_s = pass_s - (time.perf_counter() - start_s)
         if waits_now:
             self.backend.wait(time.perf_counter())
-
-    def apply(self, changes: Changes) -> None:
-        pass

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from benchmarks.paper.stand_in import Latency, PacedBackend, PacedRunner, Replay
+from benchmarks.paper.stand_in import Latency, PacedRunner, Replay
 from saguaro.arrays import Floats, Ints
 from saguaro.kv.batch import PAGES_AT, POSITION, Batch, MaskedBlock
 from saguaro.models.aux_states import AuxLayers
@@ -34,11 +34,13 @@ BLOCK_AUX_LAYERS, BLOCK_PASS, CONTEXT_PASS = (
 
 
 class TargetWithStates(PacedRunner):
+    kept_states: KeptStates
+
     def __init__(self, replay: Replay, latency: Latency, aux_layers: AuxLayers) -> None:
-        super().__init__(replay, replay.target, latency, PacedBackend())
+        super().__init__(replay, replay.target, latency)
         self.kept_states = KeptStates(aux_layers, WIDTH, self.pool.pages * self.pool.page_size)
 
-    def run(self, batch: Batch) -> np.ndarray:
+    def run(self, batch: Batch) -> Floats:
         """Making the states is the model's time. Keeping them is the engine's, so that is added to it."""
         logits, start_s = super().run(batch), time.perf_counter()
         states = np.zeros((len(batch.rows), self.kept_states.aux_layers.width(WIDTH)), np.float32)
@@ -50,33 +52,37 @@ class TargetWithStates(PacedRunner):
 
 class PacedHead(PacedRunner):
     def __init__(self, replay: Replay) -> None:
-        super().__init__(replay, replay.draft, HEAD_STEP, PacedBackend())
+        super().__init__(replay, replay.draft, HEAD_STEP)
         self.head = SimpleNamespace(aux_layers=HEAD_AUX_LAYERS, aux_width=HEAD_AUX_LAYERS.width(WIDTH), state_width=1)
 
     def own_states(self, aux_states: Floats) -> Floats:
         return aux_states[:, :1]
 
-    def step(self, batch: Batch) -> tuple[np.ndarray, Floats]:
+    def step(self, batch: Batch) -> tuple[Floats, Floats]:
+        assert batch.states is not None
         start_s, states = time.perf_counter(), batch.states[batch.outputs]
         # A head's row lies one position before its token.
         logits = self.scores_after(states[:, 0].astype(np.int64), batch.rows[batch.outputs, POSITION] + 1)
         self.owe(self._latency(len(batch.rows)), start_s, waits_now=not len(logits))
         return logits, states
 
-    def run(self, batch: Batch) -> np.ndarray:
+    def run(self, batch: Batch) -> Floats:
         return self.step(batch)[0]
 
 
 class PacedBlocks(PacedRunner):
     def __init__(self, replay: Replay) -> None:
-        super().__init__(replay, replay.draft, BLOCK_PASS, PacedBackend())
+        super().__init__(replay, replay.draft, BLOCK_PASS)
         width = BLOCK_AUX_LAYERS.width(WIDTH)
         self.head = SimpleNamespace(aux_layers=BLOCK_AUX_LAYERS, aux_width=width, block_size=BLOCK_SIZE, mask_token=0)
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: Batch) -> Floats:
+        """Reads the target's states, which gives no logits."""
+        assert batch.states is not None
         start_s = time.perf_counter()
         self._texts[batch.pages[batch.rows[:, PAGES_AT]]] = batch.states[:, 0]
         self.owe(CONTEXT_PASS(len(batch.rows)), start_s, waits_now=True)
+        return np.empty((0, self.vocab), np.float32)
 
     def draft(self, blocks: list[MaskedBlock]) -> tuple[Ranking, None]:
         start_s = time.perf_counter()

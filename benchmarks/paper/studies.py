@@ -65,14 +65,15 @@ SPEEDS = (
 )
 # With a fixed budget a head always drafts ahead. Without one, the policy may have it wait for the target's states.
 _LATE_SHARES = (1.0, 0.8, 0.6)
+_HEAD_OPTIONS: dict[str, dict[str, Any]] = {
+    "sd": {"mode": "sd"},
+    **{f"ahead-{share}": {"mode": "ssd", "late_share": share, "cache_budget": 16} for share in _LATE_SHARES},
+    **{f"ssd-{share}": {"mode": "ssd", "late_share": share} for share in _LATE_SHARES},
+}
 HEADS = tuple(
     Run(f"{drafter}-{name}", {"drafter": drafter, **options})
     for drafter in ("head", "block")
-    for name, options in (
-        ("sd", {"mode": "sd"}),
-        *((f"ahead-{share}", {"mode": "ssd", "late_share": share, "cache_budget": 16}) for share in _LATE_SHARES),
-        *((f"ssd-{share}", {"mode": "ssd", "late_share": share}) for share in _LATE_SHARES),
-    )
+    for name, options in _HEAD_OPTIONS.items()
 )
 
 

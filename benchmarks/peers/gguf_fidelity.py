@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.peers.divergence import mixed_tokens, our_logits, their_logits
+from saguaro.checkpoints.gguf.checkpoint import GgufCheckpoint
 from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.sources import open_model
 from saguaro.launch.models import load_tokenizer
@@ -30,6 +31,7 @@ _TOKENIZE = (
 
 def equal_weights(path: str) -> bool:
     checkpoint, stored = open_model(path), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    assert isinstance(checkpoint, GgufCheckpoint)
     for name, needed in checkpoint.architecture.tensors.items():
         tensor = stored[checkpoint.stored_name(name)]
         parts = (checkpoint.tensor(name, expert=expert) for expert in range(needed.experts or 1))

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from statistics import median
+from typing import IO
 
 import psutil
 
@@ -26,6 +27,11 @@ def peak_bytes(pid: int) -> int:
         return 1024 * int(next(line for line in status if "VmHWM" in line).split()[1])
 
 
+def first_byte_at(stream: IO[bytes]) -> float:
+    stream.read(1)
+    return time.perf_counter()
+
+
 def ours(arguments: list[str], tokens: int) -> tuple[float, int]:
     """Seconds to the first text, and the sum of each process's own peak of resident memory. Linux only."""
     command = [sys.executable, "-m", "saguaro", "generate", *arguments, PROMPT, "--max-tokens", str(tokens)]
@@ -34,7 +40,8 @@ def ours(arguments: list[str], tokens: int) -> tuple[float, int]:
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run,
         ThreadPoolExecutor() as pool,
     ):
-        first = pool.submit(lambda: run.stdout.read(1) and time.perf_counter() - began)
+        assert run.stdout is not None
+        first = pool.submit(first_byte_at, run.stdout)
         while run.poll() is None:
             with suppress(psutil.Error, OSError, StopIteration):
                 for pid in (run.pid, *(child.pid for child in psutil.Process(run.pid).children())):
@@ -42,7 +49,7 @@ def ours(arguments: list[str], tokens: int) -> tuple[float, int]:
             time.sleep(0.2)
     if run.returncode:
         raise SystemExit(f"this failed: {shlex.join(command)}")
-    return first.result(), sum(peaks.values())
+    return first.result() - began, sum(peaks.values())
 
 
 def theirs(command: str, tokens: int) -> tuple[float, int]:

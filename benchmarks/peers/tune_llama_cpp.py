@@ -53,7 +53,7 @@ def main() -> None:
     options = parser.parse_args()
 
     spelling = _IK_DRAFT if options.ik else _DRAFT
-    settings = [[]] + [
+    settings: list[list[str]] = [[]] + [
         ["-md", draft, *spelling.format(ahead=ahead, least=least).split()]
         for draft, ahead, least in itertools.product(options.drafts, (2, 3, 5), (0.0, 0.6))
     ]

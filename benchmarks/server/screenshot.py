@@ -4,12 +4,12 @@ import argparse
 import shutil
 from pathlib import Path
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import ViewportSize, expect, sync_playwright
 
 from benchmarks.server.serving import running_server
 
 QUESTION = "In three sentences, how does a cactus survive in the desert?"
-WINDOW = {"width": 900, "height": 680}
+WINDOW: ViewportSize = {"width": 900, "height": 680}
 PATIENCE_MS = 120_000
 
 

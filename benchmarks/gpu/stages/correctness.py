@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu.results import Results
+from benchmarks.gpu.results import Results, Row
 from benchmarks.gpu.sizes import Size
 from saguaro.machine.hardware import Hardware
 
@@ -32,7 +32,7 @@ class Reporter:
             self._results.write("failed", check=report.nodeid, reason=report.longreprtext[-_REASON_LENGTH:])
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        row = {"check": report.nodeid, "seconds": report.duration, **dict(report.user_properties)}
+        row: Row = {"check": report.nodeid, "seconds": report.duration, **dict(report.user_properties)}
         if report.failed:
             crash = getattr(report.longrepr, "reprcrash", None)
             reason = crash.message if crash else report.longreprtext
