@@ -107,9 +107,9 @@ def forward(runner, spans):
     return torch.as_tensor(runner.forward(spans))
 
 
-def draws(sampling_params):
+def draws(rows):
     """From a (temperature, floor, key) for each row."""
-    temperatures, floors, keys = zip(*sampling_params, strict=True)
+    temperatures, floors, keys = zip(*rows, strict=True)
     return Draws(np.array(temperatures, float), np.array(floors, float), np.array(keys, np.uint64))
 
 
@@ -143,8 +143,8 @@ def recite(parts, text, monkeypatch):
     tokenizer = parts.input_processor.tokenizer
     tokens = [*tokenizer.encode(text, special_tokens=False), *[tokenizer.eos_id] * 9]
 
-    def decide(backend, logits, sites, drafted):
-        starts = [sites.samplers[seq_index].sampling_params.first_end for seq_index in sites.seq_indices]
-        return [tokens[sites.position(row) - start] for row, start in enumerate(starts)]
+    def decide(backend, logits, metadata, drafted):
+        starts = [metadata.samplers[seq_index].sampling_params.first_end for seq_index in metadata.seq_indices]
+        return [tokens[metadata.position(row) - start] for row, start in enumerate(starts)]
 
     monkeypatch.setattr(parts.engine.verifier.coupling, "decide", decide)

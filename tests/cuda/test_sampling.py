@@ -54,6 +54,6 @@ def test_every_option_gives_the_cpus_tokens(backend):
     ours, theirs = (SharedNoise().decide(on, own(), metadata(), {}) for on, own in sides)
     assert ours == theirs
     assert ours[-4:-2] != [7, 7] and ours[-3] == 7  # min_tokens ends between the two rows
-    ours, theirs = (SharedNoise().guess(on, own(), metadata(), 4, None) for on, own in sides)
+    ours, theirs = (SharedNoise().draft(on, own(), metadata(), 4, None) for on, own in sides)
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-5)

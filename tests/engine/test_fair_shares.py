@@ -34,7 +34,7 @@ def rounds_until_finished(rig, request, each_round=lambda: None):
 
 @pytest.mark.parametrize(
     "short_of",
-    [{"sequences": 4}, {"pages": 12}, {"seating": HybridConfig(4, True, 4, 2, 256, 60)}],
+    [{"sequences": 4}, {"pages": 12}, {"hybrid": HybridConfig(4, True, 4, 2, 256, 60)}],
     ids=["seats", "pages", "states"],
 )
 def test_one_token_is_answered_at_once_behind_128_samples(short_of):

@@ -31,7 +31,7 @@ class Traffic(RuleBasedStateMachine):
             HybridConfig,
             window=st.sampled_from([0, 1, 4, 10]),
             is_recurrent=st.booleans(),
-            seats=st.integers(1, 5),
+            state_slots=st.integers(1, 5),
             resume_points=st.sampled_from([0, 1, 2, 3, 12]),
             pass_rows=st.just(ROWS),
             scratch_tokens=st.sampled_from([6, 60]),

@@ -66,7 +66,7 @@ def test_knowing_the_speculators_key_is_not_enough(address):
 
 def test_the_handshake_checks_the_version(target, address, monkeypatch):
     monkeypatch.setattr(protocol, "VERSION", 99)
-    with pytest.raises(SaguaroError, match="speaks protocol 99 and the speculator 3"):
+    with pytest.raises(SaguaroError, match="speaks protocol 99 and the speculator 4"):
         LLM(target, speculator=address)
 
 
