@@ -90,7 +90,7 @@ def test_the_paper_preset_logs_rounds_that_plan_reads(saguaro, target, draft, tm
     flags = ["--preset", "paper", "--round-log", log, "--max-tokens", 30, "--num-prompts", 2, "--temperature", 1]
     assert saguaro("bench", target, "--draft", draft, *flags)[0] == 0
     lines = [json.loads(line) for line in log.read_text().splitlines()]
-    assert {(line["version"], line["engine"]["mode"]) for line in lines} == {(2, "ar"), (2, "sd"), (2, "ssd")}
+    assert {(line["version"], line["engine"]["mode"]) for line in lines} == {(3, "ar"), (3, "sd"), (3, "ssd")}
     report = json.loads(saguaro("plan", "--run", log, "--batch", 1, "--json")[1])
     assert (report["rates"]["lookahead"], report["rates"]["budget"]) == (5, 18)
     assert [row["mode"] for row in report["best"]] == ["ar", "sd", "ssd"]
