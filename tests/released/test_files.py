@@ -93,6 +93,15 @@ def test_a_round_log(saguaro):
     assert all(row["predicted"] > 0 < row["measured"] for row in report["recorded"])
 
 
+def test_a_round_log_of_version_2_gives_the_figures_that_it_gave_its_release(saguaro):
+    """Its proposals are trees, whose acceptance comes from the counts that version 3 moved."""
+    report = json.loads(saguaro("plan", "--run", FILES / "rounds-2.jsonl", "--json")[1])
+    rates = {"acceptance": 0.5, "hit_rate": 0.375, "lookahead": 6, "budget": 8}
+    assert {name: report["rates"][name] for name in rates} == rates
+    speeds = {row["mode"]: (round(row["predicted"]), round(row["measured"])) for row in report["recorded"]}
+    assert speeds == {"ar": (4304, 3368), "sd": (1002, 341), "ssd": (551, 216)}
+
+
 def test_plan_still_prints_every_key(saguaro):
     stored = json.loads((FILES / "plan.json").read_text())
     flags = ["--verify-ms", 18, "--draft-ms", 2.7, "--acceptance", 0.8, "--batch", 1, "--json"]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from saguaro.cli import output, strict_json
-from saguaro.cli.batch.answer import Answer
 from saguaro.cli.batch.field_roles import check_roles
 from saguaro.cli.batch.job import Flags, Job, jobs_of
+from saguaro.cli.batch.job_result import JobResult
 from saguaro.cli.batch.result_file import ResultFile
 from saguaro.cli.batch.running import InOrder, run_jobs
 from saguaro.cli.batch.weights import weights_name
@@ -108,10 +108,10 @@ def _answer_into_file(jobs: list[Job], path: Path) -> int:
         weights()  # the name is worked out now, while the files are still those that were loaded
         advance = stack.enter_context(progress("Generating", len(missing)))
 
-        def store(answer: Answer) -> None:
-            if answer.error:
-                output.complain(answer.error)
-            file.add(answer)
+        def store(result: JobResult) -> None:
+            if result.error:
+                output.complain(result.error)
+            file.add(result)
             advance(1)
 
         run_jobs(parts, missing, store)
@@ -138,13 +138,13 @@ def _answer_on_stdout(jobs: list[Job], as_json: bool) -> int:
     failed = set()
     cut = set()
 
-    def show(answer: Answer) -> None:
-        if answer.error:
-            output.complain(answer.error)
-            failed.add(answer.job)
-        if answer.is_cut:
-            cut.add(answer.job)
-        in_order.add(answer)
+    def show(result: JobResult) -> None:
+        if result.error:
+            output.complain(result.error)
+            failed.add(result.job)
+        if result.is_cut:
+            cut.add(result.job)
+        in_order.add(result)
 
     with _start_engine(first.flags) as parts:
         samples = first.given.get("n") or first.flags.sampling.get("n", 1)
@@ -167,29 +167,29 @@ def _stream(parts: "Assembly", job: Job) -> int:
     try:
         prepared = prepare(job, parts.input_processor)
     except (PromptError, OptionError) as error:
-        answer = Answer.failure(job, "invalid_request", str(error))
+        result = JobResult.failure(job, "invalid_request", str(error))
     else:
         [request] = prepared.requests
         for piece in parts.driver.pieces(request):
             output.show(piece)
         output.show("\n")
         output.report(request.stats)
-        answer = Answer.of(prepared)
-    if answer.error:
-        output.complain(answer.error)
-    if answer.is_cut:
+        result = JobResult.of(prepared)
+    if result.error:
+        output.complain(result.error)
+    if result.is_cut:
         output.note(_cut_short(1, 1))
-    return 1 if answer.error else 0
+    return 1 if result.error else 0
 
 
-def _show_json(answer: Answer) -> None:
-    output.show(strict_json.dumps({"index": answer.job.index, **answer.fields}, ensure_ascii=True) + "\n")
+def _show_json(result: JobResult) -> None:
+    output.show(strict_json.dumps({"index": result.job.index, **result.fields}, ensure_ascii=True) + "\n")
 
 
-def _show_texts(answer: Answer) -> None:
-    title = f"--- prompt {answer.job.index + 1}"
-    if name := answer.job.carried.get("id"):
+def _show_texts(result: JobResult) -> None:
+    title = f"--- prompt {result.job.index + 1}"
+    if name := result.job.carried.get("id"):
         title += f" ({name})"
-    for number, text in enumerate(answer.texts, 1):
-        sample = f", sample {number}" if len(answer.texts) > 1 else ""
+    for number, text in enumerate(result.texts, 1):
+        sample = f", sample {number}" if len(result.texts) > 1 else ""
         output.show(f"{title}{sample}\n{text}\n")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from saguaro.cli.batch import provenance
-from saguaro.cli.batch.answer import Answer
 from saguaro.cli.batch.job import Job
+from saguaro.cli.batch.job_result import JobResult
 from saguaro.cli.batch.reuse import plan_reuse
 from saguaro.cli.batch.stored import VERSION, StoredResult, read_results
 from saguaro.errors import OptionError, PromptError
@@ -47,8 +47,8 @@ class ResultFile:
         """How many results a limit on tokens has cut short."""
         return sum(result.is_cut for index, result in self._results.items() if index not in self._outgrown)
 
-    def add(self, answer: Answer) -> None:
-        job = answer.job
+    def add(self, job_result: JobResult) -> None:
+        job = job_result.job
         if job.index in self._results and job.index not in self._outgrown:
             return
         head = {
@@ -58,7 +58,7 @@ class ResultFile:
             "weights": self._weights(),
             "made_with": provenance.made_with(job),
         }
-        result = StoredResult.of(head | answer.fields, str(self.path))
+        result = StoredResult.of(head | job_result.fields, str(self.path))
         try:
             append_whole(self._file, result.line)
         except OSError as error:

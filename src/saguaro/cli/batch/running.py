@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from saguaro.cli.batch.answer import Answer
 from saguaro.cli.batch.job import Job
+from saguaro.cli.batch.job_result import JobResult
 from saguaro.errors import OptionError, PromptError
 
 if TYPE_CHECKING:
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from saguaro.launch.assembly import Assembly
 
 
-def run_jobs(parts: "Assembly", jobs: list[Job], deliver: Callable[[Answer], None]) -> None:
-    """Delivers each answer as soon as it is known, the refusals first. Ctrl-C loses none that is finished."""
+def run_jobs(parts: "Assembly", jobs: list[Job], deliver: Callable[[JobResult], None]) -> None:
+    """Delivers each result as soon as it is known, the refusals first. Ctrl-C loses none that is finished."""
     from saguaro.cli.batch.preparation import Prepared, prepare, warn_of_unread
 
     warn_of_unread(jobs)
@@ -23,7 +23,7 @@ def run_jobs(parts: "Assembly", jobs: list[Job], deliver: Callable[[Answer], Non
         try:
             prepared = prepare(job, parts.input_processor)
         except (PromptError, OptionError) as error:
-            deliver(Answer.failure(job, "invalid_request", str(error)))
+            deliver(JobResult.failure(job, "invalid_request", str(error)))
         else:
             undelivered |= dict.fromkeys(prepared.requests, prepared)
 
@@ -32,26 +32,26 @@ def run_jobs(parts: "Assembly", jobs: list[Job], deliver: Callable[[Answer], Non
             for request in finished:
                 prepared = undelivered[request]
                 if not any(other in undelivered for other in prepared.requests if other is not request):
-                    deliver(Answer.of(prepared))
+                    deliver(JobResult.of(prepared))
                 del undelivered[request]
     except KeyboardInterrupt:
         for prepared in dict.fromkeys(undelivered.values()):
             if prepared.is_answered:
-                deliver(Answer.of(prepared))
+                deliver(JobResult.of(prepared))
         raise
 
 
 class InOrder:
-    """Holds each answer back until those of all earlier jobs have been passed on."""
+    """Holds each result back until those of all earlier jobs have been passed on."""
 
-    def __init__(self, pass_on: Callable[[Answer], None]) -> None:
+    def __init__(self, pass_on: Callable[[JobResult], None]) -> None:
         self._pass_on = pass_on
-        self._held: dict[int, Answer] = {}
+        self._held: dict[int, JobResult] = {}
         self._due = 0
 
-    def add(self, answer: Answer) -> None:
-        if answer.job.index >= self._due:
-            self._held[answer.job.index] = answer
+    def add(self, result: JobResult) -> None:
+        if result.job.index >= self._due:
+            self._held[result.job.index] = result
         while self._due in self._held:
             self._pass_on(self._held.pop(self._due))
             self._due += 1

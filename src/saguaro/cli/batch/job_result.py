@@ -19,7 +19,7 @@ _RESULT_FIELDS = {field.name for field in dataclasses.fields(RequestOutput)}
 
 
 @dataclass(frozen=True)
-class Answer:
+class JobResult:
     job: Job
     fields: JsonObject  # of its line
     texts: list[str]  # one for each sample
