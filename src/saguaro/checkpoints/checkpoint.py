@@ -55,10 +55,6 @@ class Checkpoint(ABC):
     ) -> "Tensor | QuantizedBlocks":
         """Reads these rows and columns of a tensor. From a stack of experts, it reads one expert's."""
 
-    @abstractmethod
-    def stored_name(self, name: Name) -> str:
-        """What the files call a tensor."""
-
     @property
     def is_quantized(self) -> bool:
         """Whether the file is already quantised, so that whoever made it has chosen each tensor's precision."""

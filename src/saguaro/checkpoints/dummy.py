@@ -46,11 +46,8 @@ class DummyCheckpoint(Checkpoint):
             return torch.full(shape, _VECTORS.get(name.role, 1.0))
         return self._numbers[: math.prod(shape)].view(shape)
 
-    def stored_name(self, name: Name) -> str:
-        return f"{name.role}.{name.layer}"
-
     @cached_property
     def _numbers(self) -> torch.Tensor:
-        most = max(math.prod(needed.shape) for needed in self.architecture.tensors.values())
+        largest = max(math.prod(needed.shape) for needed in self.architecture.tensors.values())
         drawn = torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0)) * 0.02
-        return drawn.to(getattr(torch, self.dtype)).repeat(math.ceil(most / _DRAWN))
+        return drawn.to(getattr(torch, self.dtype)).repeat(math.ceil(largest / _DRAWN))

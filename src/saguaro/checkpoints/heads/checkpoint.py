@@ -62,9 +62,6 @@ class HeadCheckpoint(Checkpoint):
             return self._target.tensor(self._in_target(name), rows, columns, expert)
         return self._fetch_index().read(name, rows, columns, expert)
 
-    def stored_name(self, name: Name) -> str:
-        return self._fetch_index().expected(name).key_of(0)
-
     def has_own_head(self) -> bool:
         return self._target.has_own_head()
 
