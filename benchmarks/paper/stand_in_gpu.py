@@ -5,18 +5,20 @@ its assumed time, and cannot be called back. The host waits only where it reads 
 a look-up in rankings that are made beforehand, and falls within the time of the pass.
 """
 
+import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks.paper.stand_in import Latency, Replay, ReplayRunner, wait_until
-from saguaro.arrays import Doubles, Floats
+from saguaro.arrays import Doubles, Floats, Ints
 from saguaro.drafters.rollout.drafter import RolloutDrafter
 from saguaro.kv.batch import Batch
 from saguaro.machine.device import Cuda
-from saguaro.ops.backend import Draws, Ranking
+from saguaro.ops.backend import Draws, Filter, Ranking
 from saguaro.ops.cuda.backend import CudaBackend
 from saguaro.ops.cuda.draw import as_ranking
 
@@ -50,6 +52,14 @@ class PacedGpu(CudaBackend):
     def choose_and_rank(self, logits: Tensor, draws: Draws, count: int) -> Tensor:
         ranked = self._ranked(logits, count)
         return torch.from_numpy(np.concatenate([ranked[:, :1], ranked], 1))
+
+    def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> Tensor:
+        """Only the speculator's warm-up has filters, and they rule nothing out here."""
+        return torch.full((len(logits),), -math.inf, dtype=torch.float64)
+
+    def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
+        ranking = self.draw(logits, draws, count)
+        return ranking.tokens[:, 0].copy(), ranking
 
     def _ranked(self, places: Tensor, count: int) -> Doubles:
         """It adds no noise, since the recorded scores have theirs."""

@@ -34,6 +34,7 @@ def made_up(seed):
 @pytest.fixture
 def study(target, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # so that the child fails if it launches a kernel
     (tmp_path / "prompts.txt").write_text("one\ntwo\n")
     (tmp_path / "scores-0.0.json").write_bytes(msgspec.json.encode([made_up(0), made_up(1)]))
 
