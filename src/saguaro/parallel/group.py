@@ -135,14 +135,14 @@ class Group:
     def _heartbeat(self) -> None:
         """Every rank keeps sharing whether it still runs, and how many barriers it has reached. Each gets the least."""
         least: Any = distributed.AllreduceOptions()
-        minimum.reduceOp = distributed.ReduceOp.MIN
+        least.reduceOp = distributed.ReduceOp.MIN
         running = True
         try:
             while running:
                 is_closing = self._closing.wait(_HEARTBEAT_S)
                 state = torch.tensor([not is_closing, self._barriers_reached])
                 with self._watched():
-                    self._heartbeats.allreduce([state], minimum).wait()
+                    self._heartbeats.allreduce([state], least).wait()
                 with self._changed:
                     running, self._barriers_passed = state.tolist()
                     self._changed.notify_all()
