@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from benchmarks.paper.formulas import tokens_per_round
 from saguaro import LLM, SamplingParams
 from saguaro.arrays import Ints
 from saguaro.checkpoints.checkpoint import Checkpoint
@@ -26,7 +27,6 @@ from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.quantize import quantize
 from saguaro.prompt_files.reader import read_prompts
 from saguaro.runtime.runner import Runner
-from saguaro.theory.speedup import tokens_per_round
 
 PAGES = list(range(64))
 

@@ -20,7 +20,7 @@ def main() -> None:
     options = parser.parse_args()
     checkpoint = open_model(options.model)
     assert isinstance(checkpoint, FolderCheckpoint)
-    embedding = checkpoint.stored_name(EMBEDDING)
+    embedding = checkpoint.fetch_index().expected(EMBEDDING).key
     tensors: dict[str, torch.Tensor] = {}
     for name in weight_files(checkpoint.location):
         tensors |= load_file(checkpoint.location / name)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.paper.formulas import ssd_speedup
 from benchmarks.paper.recording import Pair, Text
 from benchmarks.paper.stand_in import DRAFT_STEP, VERIFY
 from saguaro.arrays import Ints
@@ -29,7 +30,6 @@ from saguaro.speculation.planners.planner import PredictedOutcomes
 from saguaro.speculation.proposal import Proposal
 from saguaro.speculation.proposer import Proposer
 from saguaro.speculation.trees import DraftSequence, DraftTrees
-from saguaro.theory.speedup import ssd_speedup
 
 LOOKAHEAD, BUDGET = 5, 18
 BUDGETS = (6, 12, 18, 24, 36, 48)

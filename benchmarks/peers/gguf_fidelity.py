@@ -33,7 +33,7 @@ def equal_weights(path: str) -> bool:
     checkpoint, stored = open_model(path), {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     assert isinstance(checkpoint, GgufCheckpoint)
     for name, needed in checkpoint.architecture.tensors.items():
-        tensor = stored[checkpoint.stored_name(name)]
+        tensor = stored[checkpoint.index.expected(name).key]
         parts = (checkpoint.tensor(name, expert=expert) for expert in range(needed.experts or 1))
         ours = np.concatenate(
             [part.dequantize() if isinstance(part, QuantizedBlocks) else part.float().numpy() for part in parts]

@@ -1,4 +1,4 @@
-"""Names for the arrays of bookkeeping, and the operations on tables whose columns are such arrays."""
+"""Names for the arrays of bookkeeping, and the operations on tables and trees that are made of such arrays."""
 
 from typing import Any, TypeVar
 
@@ -23,3 +23,12 @@ def stacked(*tables: Table) -> Table:
 def taken(table: Table, rows: Ints) -> Table:
     """A table of these rows."""
     return type(table)(*[column[rows] for column in table])
+
+
+def lineage(parents: Ints, nodes: Ints, width: int) -> Ints:
+    """[nodes, width]: each node, its parent, and so on. A root is its own parent, and repeats to fill the row."""
+    columns = np.empty((width, len(nodes)), np.int64)
+    for column in columns:
+        column[:] = nodes
+        nodes = parents[nodes]
+    return columns.T

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from saguaro.chat.template import Chat
 from saguaro.config import Settings
@@ -41,7 +42,7 @@ class TextStream(Iterator[str]):
         return self._request.result()
 
 
-class LLM:
+class LLM(AbstractContextManager["LLM"]):
     """A target model, and optionally a draft that makes it faster without changing its text.
 
     docs/usage.md lists the options. Threads may share an LLM; their requests are batched together.
@@ -104,9 +105,6 @@ class LLM:
         self._assembly = None
         if assembly is not None:
             assembly.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -63,7 +63,7 @@ def conforming(kind: Any, expected: str) -> Check:
     def check(value: Any) -> Any:
         try:
             return msgspec.convert(msgspec.to_builtins(value, enc_hook=_as_builtin), kind, str_keys=True)
-        except (TypeError, ValueError, RecursionError):
+        except (msgspec.ValidationError, TypeError, ValueError, RecursionError):
             raise ValueError(expected) from None
 
     return check

@@ -9,7 +9,7 @@ import pytest
 
 from saguaro.chat.ending import endings
 from saguaro.chat.formats import FORMATS, GEMMA, GRANITE, HARMONY, HERMES, LFM, LLAMA, MISTRAL, PLAIN, QWEN_XML
-from saguaro.chat.parser import Reading
+from saguaro.chat.reading import Reading
 from saguaro.chat.tools import Tool
 from tests.chat.test_parser import however_cut, parsed, text, thought
 from tests.fuzzing import fuzz, fuzzer

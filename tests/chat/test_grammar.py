@@ -10,7 +10,8 @@ import pytest
 from saguaro.chat import formats
 from saguaro.chat.formats import FORMATS, GEMMA, HARMONY, LLAMA, PLAIN, QWEN_XML
 from saguaro.chat.grammar import reply_grammar
-from saguaro.chat.parser import Reading, parse
+from saguaro.chat.parser import parse
+from saguaro.chat.reading import Reading
 from saguaro.chat.template import Rendered
 from saguaro.chat.tools import Tool
 from saguaro.grammars.compiler import Grammars

@@ -9,7 +9,8 @@ from pydantic_core import from_json
 
 from saguaro.chat import formats
 from saguaro.chat.formats import FORMATS, GEMMA, HARMONY, HERMES, LFM, LLAMA, MISTRAL, PLAIN, QWEN_XML
-from saguaro.chat.parser import Reading, ReplyParser
+from saguaro.chat.parser import ReplyParser
+from saguaro.chat.reading import Reading
 from saguaro.chat.tools import Tool
 from tests.fuzzing import fuzz, fuzzer
 

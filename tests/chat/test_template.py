@@ -93,6 +93,6 @@ def test_a_python_function_is_a_tool():
             port: Where.
         """
 
-    assert render(templates.HERMES, HELLO, tools=[tide]).reading.tools["tide"].types("port") == {"string"}
+    assert render(templates.HERMES, HELLO, tools=[tide]).reading.tools["tide"].schema.member("port").types == {"string"}
     with pytest.raises(PromptError, match="cannot be offered as a tool"):
         render(templates.HERMES, HELLO, tools=[lambda port: None])

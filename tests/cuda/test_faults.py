@@ -11,7 +11,7 @@ from torch import distributed
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.config import Settings
-from saguaro.machine.gpus import usable_devices
+from saguaro.machine.placement import usable_devices
 from saguaro.ops.cuda.capture import CaptureGate
 from saguaro.parallel.group import Group
 
@@ -35,7 +35,7 @@ def describe(monkeypatch):
                 raise error
             return ones(*size)
 
-        monkeypatch.setattr("saguaro.machine.gpus.gpu_count", lambda: len(cards))
+        monkeypatch.setattr("saguaro.machine.placement.gpu_count", lambda: len(cards))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: cards[int(gpu[-1])][0])
         monkeypatch.setattr(torch, "ones", on_card)
 

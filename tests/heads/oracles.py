@@ -359,7 +359,10 @@ CLUSTERED = {"use_ordered_embeddings": True, "num_centroids": 12, "centroid_inte
 HEADS = {
     "eagle3": (Eagle3, {"form": "original"}),
     "eagle3, pickled": (Eagle3, {"form": "pickle", "reduced": False}),
-    "eagle3, two layers": (Eagle3, {"layers": 2, "aux_layers": [1, 6], "norm_before_residual": True, "norm_before_fc": True}),
+    "eagle3, two layers": (
+        Eagle3,
+        {"layers": 2, "aux_layers": [1, 6], "norm_before_residual": True, "norm_before_fc": True},
+    ),
     "eagle3, narrow": (Eagle3, {"width": 32, "fc_norm": True, "norm_output": True}),
     "mtp": (Mtp, {}),
     "mtp, experts in gguf": (Mtp, {"case": "qwen3.5 moe", "form": "gguf"}),

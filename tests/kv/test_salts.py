@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from saguaro import LLM, SaguaroError, SamplingParams
-from saguaro.kv.salts import NO_SALT, salted
+from saguaro.kv.pages import NO_SALT, salted
 from tests import tiny
 
 PROMPT = list(range(1, 70))

@@ -163,8 +163,8 @@ def test_an_interrupt_does_not_wait_for_ever_on_a_tokenizer_that_is_stuck(target
     script = f"""
 import threading
 from saguaro.config import Settings
-from saguaro.launch import background, resolve
-background.PATIENCE_S = 0.01
+from saguaro.launch import resolve
+resolve.PATIENCE_S = 0.01
 resolve.load_tokenizer = lambda target: threading.Event().wait()
 with resolve.resolve(Settings({str(target)!r}), {{}}):
     raise SystemExit(130)

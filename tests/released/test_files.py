@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from saguaro import SaguaroError
-from saguaro.cli.batch.weights import weights_name
+from saguaro.cli.batch.provenance import weights_name
 from saguaro.config import Settings
 from saguaro.storage import cache_path
 from saguaro.transport import protocol

@@ -6,13 +6,12 @@ import sys
 
 import pytest
 
+from benchmarks.paper.formulas import critical_batch_size, long_run_hit_rate, sd_speedup, ssd_speedup, tokens_per_round
 from saguaro.policy.forecast import Costs, Rates, SpeculationConfig, round_kinds, tokens_per_second
 from saguaro.policy.search import AUTOMATIC, best_config
 from saguaro.speculation.config import SearchSpace, TreeConfig
 from saguaro.theory.curves import Curve
-from saguaro.theory.fallback import critical_batch_size
 from saguaro.theory.fan_out import geometric_fan_out, geometric_shares, length_probabilities
-from saguaro.theory.speedup import long_run_hit_rate, sd_speedup, ssd_speedup, tokens_per_round
 from saguaro.theory.trees import tree_tokens
 from tests.theory.simulation import RoundKind, Simulation
 

@@ -14,8 +14,8 @@ from saguaro.engine.input_processor import Prompt
 from saguaro.launch.assembly import assemble
 from saguaro.launch.models import ModelCache
 from saguaro.machine import placement
-from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
+from saguaro.machine.placement import usable_devices
 from saguaro.progress import progress
 from saguaro.request import SamplingParams
 from saguaro.tuning.choice import likeliest_for_ssd

@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from functools import cached_property
+from os.path import commonprefix
 from types import FrameType
 from typing import Any
 
@@ -117,8 +118,8 @@ class Capabilities:
         for name in self.switches:
             if self._switched(messages, name, True, **variables) == self._switched(messages, name, False, **variables):
                 on, off = (self._switched([_QUESTION], name, value) for value in (True, False))
-                start = _shared_length(on, off)
-                end = _shared_length(on[start:][::-1], off[start:][::-1])
+                start = len(commonprefix([on, off]))  # noqa: RUF071
+                end = len(commonprefix([on[start:][::-1], off[start:][::-1]]))  # noqa: RUF071
                 return on[start : len(on) - end].strip()
         return ""
 
@@ -241,12 +242,6 @@ class Capabilities:
             return self._render(messages, self._variables | variables)
         except Exception:  # a template is a program, and may raise anything
             return None
-
-
-def _shared_length(one: str, other: str) -> int:
-    """Of the start that two texts have in common."""
-    shorter = min(len(one), len(other))
-    return next((place for place in range(shorter) if one[place] != other[place]), shorter)
 
 
 def _round_trip(*ids: str) -> list[Message]:

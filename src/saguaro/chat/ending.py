@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from saguaro.chat.parser import Reading, ReplyParser
+from saguaro.chat.parser import ReplyParser
+from saguaro.chat.reading import Reading
 from saguaro.text.stops import Cut, Ending, StopStrings
 
 

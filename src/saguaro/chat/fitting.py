@@ -1,22 +1,23 @@
-"""Rewrites a conversation so that its template neither refuses it nor drops a part of it.
+"""Rewrites a conversation and its documents so that the template neither refuses them nor drops a part.
 
 No step moves anything ahead of an earlier turn, so a longer conversation starts with the same tokens as a shorter one.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.conversation import Message, is_plain_answer, reasoning_of, with_reasoning
 from saguaro.chat.formats import Format
 from saguaro.chat.literals import as_json
 from saguaro.chat.splices import Splices
-from saguaro.chat.turns import RESULT_TAGS, fit_turns, with_one_system_message
-from saguaro.json_types import Json, JsonMapping
-
-__all__ = ["Tools", "fit", "with_instruction", "with_one_system_message", "with_reasoning_as_text"]
+from saguaro.chat.turns import RESULT_TAGS, fit_turns
+from saguaro.errors import PromptError
+from saguaro.json_types import Json, JsonMapping, JsonObject
 
 Tools = Sequence[JsonMapping]
+
+_DOCUMENT_KEYS = ("doc_id", "title")
 
 
 def fit(
@@ -164,3 +165,21 @@ def _with_text_before_calls(
         else:
             yield {"role": "assistant", "content": text}
             yield message | {"content": ""}
+
+
+def fit_documents(documents: Json, capabilities: Capabilities) -> list[JsonObject]:
+    """A template shows only some of a document's fields. Those that it would drop go at the head of the text."""
+    if not isinstance(documents, list | tuple) or not all(isinstance(one, str | Mapping) for one in documents):
+        raise PromptError('documents must be a list of texts, or of objects such as {"title": ..., "text": ...}')
+    if not capabilities.shows_in_document("text"):
+        raise PromptError("this model's chat template has no place for documents; put their text in a message")
+    given = [{"text": one} if isinstance(one, str) else dict(one) for one in documents]
+    if capabilities.shows_in_document("any_other_key"):
+        return given
+    shown = {"text", *filter(capabilities.shows_in_document, _DOCUMENT_KEYS)}
+    fitted = []
+    for number, document in enumerate(given, 1):
+        lines = [f"{key}: {value}" for key, value in document.items() if key not in shown]
+        text = "\n".join([*lines, str(document.get("text", ""))])
+        fitted.append({"doc_id": number, "title": ""} | document | {"text": text})
+    return fitted

@@ -177,7 +177,7 @@ def _is_plain(tool: Tool) -> bool:
 
 def _value(lark: _Lark, pairs: Pairs, tool: Tool, key: str) -> str | None:
     """An argument's value and what follows it."""
-    types = tool.types(key)
+    types = tool.schema.member(key).types
     alternatives = tool.schema.member(key).alternatives
     may_be_raw = pairs.quote is not None and (types == {"string"} or not pairs.quote)
     if may_be_raw and ("string" in types or not types):

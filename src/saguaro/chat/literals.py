@@ -166,13 +166,10 @@ def _copy_items(cursor: Cursor, write: Write, closing: str, schema: Schema, dept
         write(", " if index else "")
         yield from copy_value(cursor, write, schema.item(index), depth + 1)
         index += 1
-        if not (yield from cursor.take_after_space(",")) and not (yield from _sees_end(cursor)):
+        has_comma = yield from cursor.take_after_space(",")
+        if not has_comma and not (yield from cursor.sees_after_space(("]", ")", "}", *CALL_ENDS))):
             raise Malformed
     write("]")
-
-
-def _sees_end(cursor: Cursor) -> Waiting[bool]:
-    return bool((yield from cursor.sees_after_space(("]", ")", "}", *CALL_ENDS))))
 
 
 def _read_unquoted(cursor: Cursor, schema: Schema) -> Waiting[Json]:

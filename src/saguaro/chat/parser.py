@@ -15,8 +15,6 @@ from saguaro.chat.quoting import Quoting
 from saguaro.chat.reading import Reading
 from saguaro.chat.strings import WORD
 
-__all__ = ["Reading", "ReplyParser", "parse"]
-
 # A fence in any other language holds code for the user.
 _CALL_FENCES = ("", "json", "xml", "tool_call", "tool_code")
 _ELEMENT = re.compile(r"<(?:function|parameter)=([^<>\n]*)>")
@@ -28,6 +26,8 @@ class ReplyParser:
         self._cursor = Cursor()
         self._blocks = BlockWriter()
         self._reader = CallReader(self._cursor, self._blocks, reading.tools, reading.withheld)
+        self.blocks = self._blocks.all
+        self.call_ends = self._reader.ends
         self._quoting = Quoting()
         self._answer_closing: tuple[str, ...] = ()  # of an answer that has opened with a mark of its own
         self._steps = self._reply()
@@ -35,14 +35,6 @@ class ReplyParser:
         self.answer = range(0)  # of the latest block of answer text
         self._trial_start: int | None = None  # of the text that is being tried as calls
         self._tried_until = 0  # no text is tried twice, so that the time stays linear
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self._blocks.all
-
-    @property
-    def call_ends(self) -> list[int]:
-        return self._reader.ends
 
     @property
     def position(self) -> int:

@@ -5,8 +5,9 @@ from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, is_plain_answer, normalize, reasoning_of
 from saguaro.chat.formats import Format, ThinkingMarks
-from saguaro.chat.parser import Reading, parse
+from saguaro.chat.parser import parse
 from saguaro.chat.quoting import Quoting
+from saguaro.chat.reading import Reading
 
 
 def taken_apart(conversation: list[Message], reading: Reading, capabilities: Capabilities) -> list[Message]:

@@ -8,7 +8,7 @@ from saguaro.cancellation import checkpoint
 from saguaro.chat import sent_back
 from saguaro.chat.capabilities import SWITCHES, Capabilities
 from saguaro.chat.conversation import normalize
-from saguaro.chat.documents import fit_documents
+from saguaro.chat.fitting import fit_documents
 from saguaro.chat.formats import ThinkingMarks
 from saguaro.chat.reading import Reading
 from saguaro.chat.study import Study

@@ -39,10 +39,6 @@ class Tool:
         """Of its arguments."""
         return Schema(self.parameters, [self.parameters])
 
-    def types(self, key: str) -> frozenset[str]:
-        """The JSON types that an argument may have. Empty if the schema does not say."""
-        return self.schema.member(key).types
-
 
 def _described(function: Callable[..., object]) -> Json:
     from transformers.utils.chat_template_utils import get_json_schema

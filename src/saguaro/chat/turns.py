@@ -30,7 +30,7 @@ def fit_turns(conversation: list[Message], capabilities: Capabilities, splices: 
 def with_one_system_message(conversation: list[Message]) -> list[Message]:
     """The leading ones are merged. A later one stays where it is, as the user's words."""
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", conversation))
-    rest = [_as_user(message) if message["role"] == "system" else message for message in conversation[len(leading) :]]
+    rest = [one | {"role": "user"} if one["role"] == "system" else one for one in conversation[len(leading) :]]
     return [merged(leading), *rest] if leading else rest
 
 
@@ -73,7 +73,3 @@ def _is_users_own(message: Message) -> bool:
 
 def _is_empty_answer(message: Message) -> bool:
     return is_plain_answer(message) and not (message["content"] or reasoning_of(message))
-
-
-def _as_user(message: Message) -> Message:
-    return message | {"role": "user"}

@@ -1,9 +1,9 @@
 """What the rest of the engine knows of a model's files, whatever their format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from saguaro.checkpoints import generation
 from saguaro.errors import ModelError
@@ -11,11 +11,8 @@ from saguaro.json_types import JsonMapping
 from saguaro.models.architecture import Architecture
 from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.family import Family
-from saguaro.ops.blocks import Encoding, QuantizedBlocks
+from saguaro.ops.blocks import AnyTensor, Encoding
 from saguaro.request import SamplingParams
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class Checkpoint(ABC):
@@ -25,6 +22,7 @@ class Checkpoint(ABC):
     location: Path  # a local folder or file, from which it can be opened again with no network
     family: Family
     architecture: Architecture
+    dtype: str  # of the weights that are not quantised; until they are fetched, what the config declares
     generation_config: JsonMapping
     eos_ids: frozenset[int]
     tokenizer_source: Path | JsonMapping  # a folder, or a GGUF file's metadata
@@ -37,22 +35,15 @@ class Checkpoint(ABC):
 
     @property
     @abstractmethod
-    def dtype(self) -> str:
-        """The type of the weights that are not quantised. Until they are fetched, it is what the config declares."""
-
-    @property
-    @abstractmethod
     def fingerprint(self) -> str:
         """Changes when a weight file does."""
 
-    @abstractmethod
     def fetch(self, before_download: Callable[[], object]) -> None:
-        """Downloads the weights if need be, and checks that every tensor is there."""
+        """Downloads the weights and checks that every tensor is there, unless opening it has done so."""
+        return
 
     @abstractmethod
-    def tensor(
-        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | QuantizedBlocks":
+    def tensor(self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0) -> AnyTensor:
         """Reads these rows and columns of a tensor. From a stack of experts, it reads one expert's."""
 
     @property
@@ -73,12 +64,19 @@ class Checkpoint(ABC):
 
     def suppressed_tokens(self) -> generation.Suppressed:
         """Raises if its generation config asks for what is not built. A draft's is never asked."""
-        try:
+        with errors_about(self.name):
             return generation.suppressed_tokens(self.generation_config, self.architecture.vocab, self.eos_ids)
-        except ModelError as error:
-            raise ModelError(f"{self.name}: {error}") from None
 
 
 def fingerprint_of(paths: Iterable[Path]) -> str:
     files = [(path.resolve(), path.stat()) for path in paths]
     return repr([(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in files])
+
+
+@contextmanager
+def errors_about(name: str) -> Iterator[None]:
+    """Puts a model's name before its errors, and cuts them short, since one may quote a damaged value."""
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"{name}: {error!s:.600}") from None

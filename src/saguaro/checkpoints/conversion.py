@@ -11,12 +11,12 @@ from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.precision import Precision
 from saguaro.models.blocks.weights import Kind, Name, Part
 from saguaro.models.shard import Shard
-from saguaro.ops.blocks import QuantizedBlocks
+from saguaro.ops.blocks import AnyTensor, QuantizedBlocks
 from saguaro.ops.quantize import quantize
 
 
 class Converted(NamedTuple):
-    weight: torch.Tensor | QuantizedBlocks
+    weight: AnyTensor
     bias: torch.Tensor | None
 
 
@@ -51,7 +51,7 @@ class Converter:
         tensors = [self._checkpoint.tensor(name, part.rows, part.columns, expert) for name, part in named]
         bits = self._precision.bits(kind)
         first_name, _ = named[0]
-        fused: list[torch.Tensor | QuantizedBlocks]
+        fused: list[AnyTensor]
         if bits and first_name not in self._already_quantized:
             fused = [quantize(_concatenated(tensors), bits)]
         else:
@@ -62,7 +62,7 @@ class Converter:
         biases = bias.split([matrix.shape[0] for matrix in fused])
         return list(map(Converted, fused, biases))
 
-    def _stacked(self, parts: list[torch.Tensor | QuantizedBlocks]) -> torch.Tensor | QuantizedBlocks:
+    def _stacked(self, parts: list[AnyTensor]) -> AnyTensor:
         """The parts have one encoding."""
         if isinstance(parts[0], QuantizedBlocks):
             return parts[0] if len(parts) == 1 else QuantizedBlocks.stack(cast(list[QuantizedBlocks], parts))
@@ -73,11 +73,11 @@ class Converter:
         return weight.to(getattr(torch, self._precision.weight_dtype(stored)))
 
 
-def _concatenated(parts: list[torch.Tensor | QuantizedBlocks]) -> torch.Tensor:
+def _concatenated(parts: list[AnyTensor]) -> torch.Tensor:
     """For parts that are not quantised. A single one is not copied."""
     tensors = cast(list[torch.Tensor], parts)
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
-def _encoding(weight: torch.Tensor | QuantizedBlocks) -> object:
+def _encoding(weight: AnyTensor) -> object:
     return weight.encoding if isinstance(weight, QuantizedBlocks) else weight.dtype

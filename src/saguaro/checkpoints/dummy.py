@@ -1,7 +1,6 @@
 """Random weights in the shape of a config.json, for timing a model that is not at hand."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -26,18 +25,11 @@ class DummyCheckpoint(Checkpoint):
         self.generation_config = real.generation_config
         self.eos_ids = real.eos_ids
         self.tokenizer_source = real.tokenizer_source
-        self._dtype = real.dtype
-
-    @property
-    def dtype(self) -> str:
-        return self._dtype
+        self.dtype = real.dtype
 
     @property
     def fingerprint(self) -> str:
         return repr(self.architecture.tensors)
-
-    def fetch(self, before_download: Callable[[], object]) -> None:
-        pass
 
     def tensor(self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0) -> torch.Tensor:
         whole = self.architecture.tensors[name].shape

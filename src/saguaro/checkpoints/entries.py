@@ -3,17 +3,13 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
 from saguaro.checkpoints.number_types import NumberType
-from saguaro.ops.blocks import QuantizedBlocks
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from saguaro.ops.blocks import AnyTensor
 
 
 @dataclass(frozen=True)
@@ -28,7 +24,7 @@ class Entry:
     def end(self) -> int:
         return self.start + math.prod(self.shape) // self.type.weights * self._block_bytes
 
-    def read(self, rows: Ints, width: int) -> "Tensor | QuantizedBlocks":
+    def read(self, rows: Ints, width: int) -> AnyTensor:
         """Some rows, when all of it is seen as rows of `width` numbers."""
         import torch
 

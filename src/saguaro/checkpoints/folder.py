@@ -4,12 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from saguaro.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from saguaro.checkpoints.checkpoint import Checkpoint, errors_about, fingerprint_of
 from saguaro.checkpoints.entries import Entry
 from saguaro.checkpoints.files import SINGLE_FILE, first_bytes, has_weights, read_json, weight_files
 from saguaro.checkpoints.generation import SUPPRESSING_KEYS
@@ -22,10 +21,7 @@ from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.naming import SAFETENSORS
 from saguaro.models.registry import read_config
-from saguaro.ops.blocks import Encoding, QuantizedBlocks
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from saguaro.ops.blocks import AnyTensor, Encoding
 
 # Where the decoder's tensors lie: in a text model, and in the layouts that multimodal ones have had.
 _ROOTS = ("model.", "model.language_model.", "language_model.model.")
@@ -40,22 +36,16 @@ class FolderCheckpoint(Checkpoint):
         self.location = self.tokenizer_source = folder
         refuse_adapter(name, folder, is_on_hub=repository is not None)
         config = read_json(folder / "config.json")
-        try:
+        with errors_about(name):
             self.family, self.architecture = read_config(config)
             self._has_mxfp4 = has_mxfp4(folder, config)
-        except ModelError as error:
-            raise ModelError(f"{name}: {error}") from None
         config = _with_text_config(config)
         generation_path = folder / "generation_config.json"
         in_config = {key: config[key] for key in SUPPRESSING_KEYS if key in config}
         self.generation_config = read_json(generation_path) if generation_path.exists() else in_config
         self.eos_ids = _eos_ids(self.generation_config, config)
         declared = str(config.get("dtype") or config.get("torch_dtype"))
-        self._dtype = declared if declared in ("float32", "float16") else "bfloat16"
-
-    @property
-    def dtype(self) -> str:
-        return self._dtype
+        self.dtype = declared if declared in ("float32", "float16") else "bfloat16"
 
     @property
     def fingerprint(self) -> str:
@@ -64,15 +54,10 @@ class FolderCheckpoint(Checkpoint):
     def fetch(self, before_download: Callable[[], object]) -> None:
         if self._repository and not has_weights(self.location):
             before_download()
-        self._fetch_index()
+        self.fetch_index()
 
-    def tensor(
-        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | QuantizedBlocks":
-        return self._fetch_index().read(name, rows, columns, expert)
-
-    def stored_name(self, name: Name) -> str:
-        return self._fetch_index().expected(name).key_of(0)
+    def tensor(self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0) -> AnyTensor:
+        return self.fetch_index().read(name, rows, columns, expert)
 
     def quantized_encodings(self) -> Mapping[Name, Encoding]:
         stacks = (name for name, needed in self.architecture.tensors.items() if needed.experts and not name.is_bias)
@@ -84,7 +69,7 @@ class FolderCheckpoint(Checkpoint):
 
         if not self.architecture.tied:
             return True
-        index = self._fetch_index()
+        index = self.fetch_index()
         if not index.find(HEAD) or index.entry(HEAD) == index.entry(EMBEDDING):
             return False
         return not torch.equal(torch.as_tensor(self.tensor(HEAD)), torch.as_tensor(self.tensor(EMBEDDING)))
@@ -97,11 +82,11 @@ class FolderCheckpoint(Checkpoint):
             self._entries = _with_mxfp4_joined(safetensors_in(self.location))
         return self._entries
 
-    def _fetch_index(self) -> TensorIndex:
+    def fetch_index(self) -> TensorIndex:
         """The first call checks the files against the config, and learns from them the weights' real type."""
         if self._index is None:
             index = self._checked_index(dict(self.fetch_entries()))
-            self._dtype = index.entry(EMBEDDING).type.dtype
+            self.dtype = index.entry(EMBEDDING).type.dtype
             self._index = index
         return self._index
 
@@ -118,14 +103,12 @@ class FolderCheckpoint(Checkpoint):
             return head_root if name == HEAD else root
 
         index = TensorIndex(self.architecture, entries, {**SAFETENSORS, **self.family.names}, prefix)
-        try:
+        with errors_about(self.name):
             names = list(self.architecture.tensors)
             if index.find(HEAD):
                 names.append(HEAD)
             used = {key for name in names for key in index.check(name, "config.json")}
             self._refuse_unused(self._in_layers(entries, root), used)
-        except ModelError as error:
-            raise ModelError(f"{self.name}: {error}") from None
         return index
 
     def _refuse_unused(self, layers: Mapping[str, Entry], used: set[str]) -> None:

@@ -1,6 +1,5 @@
 """Gives a model's blocks their weights: mapped from the weight cache on a CPU, and otherwise converted into memory."""
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,8 @@ from saguaro.checkpoints import weight_file
 from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.weight_cache import CacheEntry
-from saguaro.models.architecture import Steps
+from saguaro.models.architecture import Decoder, Steps
 from saguaro.models.blocks.weights import Kind, Part, Weights
-from saguaro.models.decoder import Decoder
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.backend import ModelBackend
 from saguaro.ops.rules import Expert, Matrix, Projections, Vector
@@ -24,7 +22,6 @@ from saguaro.ops.rules import Expert, Matrix, Projections, Vector
 if TYPE_CHECKING:
     from saguaro.checkpoints.conversion import Converted, Converter
 
-logger = logging.getLogger(__name__)
 
 # How many layers are converted at once. More would gain little, since most of the time goes to touching new memory,
 # and each holds temporary copies.
@@ -44,12 +41,22 @@ def load_decoder(
 ) -> Decoder:
     """`advance` hears how many of this shard's parameters have been converted since it was last called."""
     checkpoint.fetch(before_download=lambda: None)
-    loading = _Loading(checkpoint, backend, precision, shard, advance)
+
+    def converter() -> "Converter":
+        from saguaro.checkpoints.conversion import Converter
+
+        return Converter(checkpoint, precision, shard)
+
+    def build(store: _Store) -> Steps:
+        weights = _LoadedWeights(checkpoint, backend, shard, store, advance)
+        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
+            return checkpoint.architecture.build(weights, threads.map if store.converts else map)
+
     file = None
     if backend.kind.maps_weights and checkpoint.is_worth_caching:
-        file = loading.open_or_fill_cache()
-    store: _Store = _MappedStore(file) if file else _MemoryStore(loading.converter(), backend)
-    steps = loading.build(store)
+        entry = CacheEntry(checkpoint, precision, shard)
+        file = entry.open() or entry.fill(lambda writer: build(_WritingStore(converter(), writer)))
+    steps = build(_MappedStore(file) if file else _MemoryStore(converter(), backend))
     return Decoder(checkpoint.architecture, shard, precision.kv_dtype(checkpoint.dtype), steps)
 
 
@@ -119,52 +126,18 @@ class _MappedStore:
         return tuple(packed.native() for packed in self._file.matrices(key))
 
 
-class _Loading:
-    """The loading of one rank's share of a checkpoint."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, backend: ModelBackend, precision: Precision, shard: Shard, advance: Advance
-    ) -> None:
-        self.checkpoint = checkpoint
-        self.backend = backend
-        self.shard = shard
-        self.advance = advance
-        self._precision = precision
-
-    def converter(self) -> "Converter":
-        from saguaro.checkpoints.conversion import Converter
-
-        return Converter(self.checkpoint, self._precision, self.shard)
-
-    def open_or_fill_cache(self) -> weight_file.WeightFile | None:
-        """Opens the model's file in the weight cache, after writing it if need be. None if it cannot be written."""
-        entry = CacheEntry(self.checkpoint, self._precision, self.shard)
-        if file := entry.open():
-            return file
-        try:
-            with entry.writing() as writer:
-                self.build(_WritingStore(self.converter(), writer))
-        except OSError as error:
-            logger.warning("The converted weights cannot be kept for the next start: %s.", error)
-            return None
-        return entry.open()
-
-    def build(self, store: _Store) -> Steps:
-        with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
-            return self.checkpoint.architecture.build(
-                _LoadedWeights(self, store), threads.map if store.converts else map
-            )
-
-
 class _LoadedWeights(Weights):
     """Answers the blocks from a store. Its keys are part of the weight cache's format."""
 
-    def __init__(self, loading: _Loading, store: _Store) -> None:
-        architecture = loading.checkpoint.architecture
-        super().__init__(architecture.hidden, architecture.eps, architecture.biased, loading.shard)
-        self._loading = loading
-        self._backend = loading.backend
+    def __init__(
+        self, checkpoint: Checkpoint, backend: ModelBackend, shard: Shard, store: _Store, advance: Advance
+    ) -> None:
+        architecture = checkpoint.architecture
+        super().__init__(architecture.hidden, architecture.eps, architecture.biased, shard)
+        self._checkpoint = checkpoint
+        self._backend = backend
         self._store = store
+        self._advance = advance
 
     def vector(self, part: Part) -> Vector:
         return self._backend.vector(self._numbers(part))
@@ -193,7 +166,7 @@ class _LoadedWeights(Weights):
         ]
 
     def head(self, part: Part, embedding: Matrix) -> Matrix:
-        [has_own] = self._store.numbers("has own head", lambda _: self._loading.checkpoint.has_own_head())
+        [has_own] = self._store.numbers("has own head", lambda _: self._checkpoint.has_own_head())
         return self.projection(part, kind="table")[0] if has_own else embedding
 
     def constant(self, values: Sequence[float]) -> Vector:
@@ -212,5 +185,5 @@ class _LoadedWeights(Weights):
         key = f"{self._key(*parts)} {expert}"
         matrices = self._store.matrices(key, lambda converter: converter.matrices(self.layer, parts, kind, expert))
         if self._store.converts:
-            self._loading.advance(sum(part.height * part.width for part in parts))
+            self._advance(sum(part.height * part.width for part in parts))
         return matrices

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,7 @@ from saguaro.models.blocks.attention import Attention
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.inventory import Needed
 from saguaro.models.naming import Naming, Stored
-from saguaro.ops.blocks import QuantizedBlocks
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from saguaro.ops.blocks import AnyTensor, QuantizedBlocks
 
 _OTHER_LAYOUT = "they are not in a layout that is supported, so use another conversion of the model"
 
@@ -82,7 +79,7 @@ class TensorIndex:
                 raise ModelError(f"{key} is {entry.type.name}, unlike the experts beside it, which is not supported")
         return keys
 
-    def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> "Tensor | QuantizedBlocks":
+    def read(self, name: Name, rows: Cut | None, columns: Cut | None, expert: int) -> AnyTensor:
         import torch
 
         found = self.expected(name)
@@ -92,17 +89,14 @@ class TensorIndex:
         wanted = self._stored_rows(name, stored, _indices(rows or [range(shape[0])]))
         height, width = _as_matrix(self._stored_shape(name, stored))
         first = 0 if found.is_one_by_one else expert * height
-        values: Tensor | QuantizedBlocks
+        values: AnyTensor
         if stored.is_transposed:
             values = torch.as_tensor(entry.read(first + np.arange(height), width)).T[wanted]
         else:
             values = entry.read(first + wanted, width)
         if columns and sum(map(len, columns)) < shape[1]:
-            cut = (
-                values.columns(_indices(columns))
-                if isinstance(values, QuantizedBlocks)
-                else values[:, _indices(columns)]
-            )
+            kept = _indices(columns)
+            cut = values.columns(kept) if isinstance(values, QuantizedBlocks) else values[:, kept]
             values = cut if isinstance(cut, QuantizedBlocks) else torch.as_tensor(cut)
         if len(shape) > 1:
             return values

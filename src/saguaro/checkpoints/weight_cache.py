@@ -1,11 +1,12 @@
 """The folder of converted models: one file for each model, precision and rank, within a limit on their total size."""
 
 import contextlib
+import logging
 import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from saguaro.checkpoints.weight_file import Index, WeightFile, Writer
 from saguaro.errors import OptionError
 from saguaro.models.shard import Shard
 from saguaro.storage import cache_path, entries, make_private, written_atomically
+
+logger = logging.getLogger(__name__)
 
 LIMIT_VARIABLE = "SAGUARO_CACHE_LIMIT_GB"
 DEFAULT_LIMIT_GB = 100
@@ -30,10 +33,6 @@ class Cached(NamedTuple):
     precision: str
     size_bytes: int
     last_used: float
-
-    def remove(self) -> None:
-        """Engines that have it mapped go on undisturbed."""
-        self.path.unlink(missing_ok=True)
 
 
 def limit_bytes() -> float:
@@ -88,23 +87,31 @@ class CacheEntry:
     def can_be_kept(self) -> bool:
         return self._path.exists() or not self._obstacle(contents())
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[Writer]:
-        """Raises OSError if there is no room, even with every other entry gone."""
+    def fill(self, write: Callable[[Writer], object]) -> WeightFile | None:
+        """Writes the entry and opens it. None if that fails, as when there is no room even with every other gone."""
+        precision = self._precision.of_weights
+        if self._shard.size > 1:
+            precision += f", rank {self._shard.rank} of {self._shard.size}"
+        try:
+            self._make_room()
+            with written_atomically(self._path) as file:
+                writer = Writer(file, Index(self._checkpoint.name, precision, self._source()))
+                write(writer)
+                writer.finish()
+        except OSError as error:
+            logger.warning("The converted weights cannot be kept for the next start: %s.", error)
+            return None
+        return self.open()
+
+    def _make_room(self) -> None:
+        """Engines that have a removed file mapped go on undisturbed."""
         with contextlib.suppress(NotADirectoryError):
             self._path.unlink(missing_ok=True)
         others = contents()
         if obstacle := self._obstacle(others):
             raise OSError(obstacle)
         while others and not self._fits_beside(others):
-            others.pop(0).remove()
-        precision = self._precision.of_weights
-        if self._shard.size > 1:
-            precision += f", rank {self._shard.rank} of {self._shard.size}"
-        with written_atomically(self._path) as file:
-            writer = Writer(file, Index(self._checkpoint.name, precision, self._source()))
-            yield writer
-            writer.finish()
+            others.pop(0).path.unlink(missing_ok=True)
 
     def _fits_beside(self, others: list[Cached]) -> bool:
         is_within_limit = sum(one.size_bytes for one in others) <= limit_bytes() - self._size()

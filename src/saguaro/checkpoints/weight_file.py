@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 
 from saguaro.arrays import Floats
 from saguaro.ops.blocks import Encoding
-from saguaro.ops.cpu_matrix import Packed
-from saguaro.ops.cpu_memory import HUGE_PAGE_BYTES, ask_for_huge_pages
+from saguaro.ops.cpu_memory import HUGE_PAGE_BYTES, Packed, ask_for_huge_pages
 
 # Raise it with any change to the bytes that a model is converted to.
 VERSION = 2

@@ -13,7 +13,7 @@ import typer
 
 from saguaro.cli import output
 from saguaro.cli.flags import SETTINGS, Model, with_flags
-from saguaro.cli.terminal import fit_for
+from saguaro.cli.output import fit_for
 from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.json_types import Json, JsonObject

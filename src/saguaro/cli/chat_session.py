@@ -13,7 +13,7 @@ from saguaro.cli.chat_file import ChatFiles
 from saguaro.cli.chat_history import History
 from saguaro.cli.chat_input import COMMAND
 from saguaro.engine.input_processor import Request
-from saguaro.errors import OptionError, PromptTooLong
+from saguaro.errors import ModelError, OptionError, PromptTooLong
 from saguaro.json_types import JsonObject
 from saguaro.launch.assembly import Assembly
 from saguaro.options import suggestion
@@ -138,8 +138,9 @@ class ChatSession:
                 _show(parser.feed(piece))
         _show(parser.feed("", last=True))
         output.show("\n")
-        output.check(request.result())
         [sequence] = request.sequences
+        if sequence.finish_reason == "error":
+            raise ModelError(str(sequence.stop_reason))
         if sequence.finish_reason == "length":
             is_full = len(sequence.tokens) >= self._parts.input_processor.max_length
             output.note(f"The answer was cut short by {'the end of the context' if is_full else 'max_tokens'}.")

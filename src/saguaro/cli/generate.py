@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from saguaro.cli import output, strict_json
-from saguaro.cli.batch.field_roles import check_roles
-from saguaro.cli.batch.job import Flags, Job, jobs_of
-from saguaro.cli.batch.job_result import JobResult
+from saguaro.cli.batch.job import Flags, Job, check_roles, jobs_of
+from saguaro.cli.batch.provenance import weights_name
 from saguaro.cli.batch.result_file import ResultFile
-from saguaro.cli.batch.running import InOrder, run_jobs
-from saguaro.cli.batch.weights import weights_name
+from saguaro.cli.batch.running import InOrder, JobResult, run_jobs
 from saguaro.cli.flags import SAMPLING, Model, TemplateVariables, with_flags
 from saguaro.cli.prompt_input import file_rows, single_row
 from saguaro.config import Settings

@@ -12,11 +12,11 @@ from saguaro.cli.bench import bench
 from saguaro.cli.cache import cache
 from saguaro.cli.chat import chat
 from saguaro.cli.generate import generate
+from saguaro.cli.output import LogFormatter
 from saguaro.cli.plan import plan
 from saguaro.cli.serve import serve
 from saguaro.cli.speculator import speculator
 from saguaro.cli.streams import guarded_streams
-from saguaro.cli.terminal import LogFormatter
 from saguaro.errors import SaguaroError
 from saguaro.storage import make_private
 

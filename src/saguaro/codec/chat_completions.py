@@ -1,7 +1,7 @@
 """OpenAI's chat completions: POST /v1/chat/completions."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
 
@@ -12,7 +12,7 @@ from saguaro.codec import fields
 from saguaro.codec.bodies import Body, Effort, Messages, Name, Object, Tools, Variables, check_choice
 from saguaro.codec.choices import ChoicesReply, Generation
 from saguaro.codec.refusal import Refusal
-from saguaro.codec.served_model import ServedModel
+from saguaro.codec.sampling import ServedModel
 from saguaro.engine.input_processor import Request
 from saguaro.engine.stepper import Update
 
@@ -93,7 +93,7 @@ class ToolConversation(Conversation):
 
 
 class ChatCompletion(Generation, ToolConversation):
-    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.CHAT_COMPLETIONS
+    UNSUPPORTED = fields.CHAT_COMPLETIONS
 
     messages: Messages[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]])
     logprobs: bool | None = None

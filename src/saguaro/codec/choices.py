@@ -1,5 +1,6 @@
 """What OpenAI's completions and chat completions share: some fields, and replies made of choices."""
 
+import itertools
 import secrets
 import time
 from abc import abstractmethod
@@ -10,18 +11,19 @@ from pydantic import Field
 
 from saguaro.codec import limits
 from saguaro.codec.bodies import Body, Object
-from saguaro.codec.encoding import compact
 from saguaro.codec.logprobs import LogprobWriter
 from saguaro.codec.refusal import Refusal
-from saguaro.codec.replies import Reply
-from saguaro.codec.sampling import Sampling
-from saguaro.codec.served_model import ServedModel
-from saguaro.codec.timeline import timeline
+from saguaro.codec.replies import Reply, compact
+from saguaro.codec.sampling import Sampling, ServedModel
 from saguaro.engine.input_processor import Request
+from saguaro.engine.sequence import Sequence
 from saguaro.engine.stepper import Update
 from saguaro.results import Stats, ratio
 
 _DONE = "data: [DONE]\n\n"
+
+# By whether the round's proposal was in the speculation cache. In `sd` there is none.
+_ORIGINS = {True: "hit", False: "miss", None: "drafted"}
 
 
 class StreamOptions(Body):
@@ -82,7 +84,7 @@ class ChoicesReply(Reply):
             self._has_begun = True
             extras |= self._about_prompt()
         if self._has_timeline:
-            extras["timeline"] = timeline(self.sequences[update.index], update)
+            extras["timeline"] = _timeline(self.sequences[update.index], update)
         for choice in self._deltas(update):
             yield self._chunk([choice], **extras)
             extras = {}
@@ -140,3 +142,31 @@ class ChoicesReply(Reply):
                 "tokens_per_second": stats.tokens_per_second,
             },
         }
+
+
+def token_starts(sequence: Sequence, update: Update) -> list[int]:
+    """Where each of an update's tokens starts in the text. An end token has no text."""
+    starts = sequence.transcript.starts[update.tokens.start : update.tokens.stop]
+    return starts + [update.text_start + len(update.text)] * (len(update.tokens) - len(starts))
+
+
+def _timeline(sequence: Sequence, update: Update) -> Object:
+    """What the page draws of a round: where each token came from, and what verifier and speculator did when."""
+    round = update.round
+    assert round is not None
+    own = next((one for one in round.sequences if one.sequence == sequence.number), None)
+    later_starts = [max(0, start - update.text_start) for start in token_starts(sequence, update)[1:]]
+    spans = itertools.pairwise([0, *later_starts, len(update.text)])
+    origins = [_ORIGINS[own.hit]] * own.accepted if own else []
+    return {
+        "tokens": [
+            {"text": update.text[start:end], "origin": origin}
+            for (start, end), origin in zip(spans, [*origins, "bonus"], strict=False)
+        ],
+        "hit": own and own.hit,
+        "verifier": [
+            ["wait", round.asked_s, round.proposed_s],
+            ["verify" if own else "prefill", round.proposed_s, round.verified_s],
+        ],
+        "speculator": [[step.kind, step.start_s, step.end_s] for step in round.draft_steps],
+    }

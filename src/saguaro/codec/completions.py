@@ -1,15 +1,13 @@
 """OpenAI's completions: POST /v1/completions."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from saguaro.cancellation import checkpoint
 from saguaro.codec import fields, limits
 from saguaro.codec.bodies import Many, Object
-from saguaro.codec.choices import ChoicesReply, Generation
+from saguaro.codec.choices import ChoicesReply, Generation, token_starts
 from saguaro.codec.refusal import Refusal
-from saguaro.codec.replies import Usage
-from saguaro.codec.served_model import ServedModel
-from saguaro.codec.timeline import token_starts
+from saguaro.codec.sampling import ServedModel
 from saguaro.engine.input_processor import Request
 from saguaro.engine.stepper import Update
 from saguaro.results import Logprob
@@ -19,7 +17,7 @@ _DEFAULT_TOKENS = 16  # as OpenAI has it
 
 
 class Completion(Generation):
-    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.COMPLETIONS
+    UNSUPPORTED = fields.COMPLETIONS
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     echo: bool | None = None
@@ -50,13 +48,9 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, requests: list[Request], body: Completion, model: ServedModel) -> None:
         super().__init__(requests, body, model)
-        self._silent = body.token_limit() == 0
+        self.is_silent = body.token_limit() == 0
         echoes = [self._echo(request) if body.echo else ("", []) for request in requests]
         self._echoes = [echo for echo, request in zip(echoes, requests, strict=True) for _ in request.sequences]
-
-    def usage(self) -> Usage:
-        usage = super().usage()
-        return usage._replace(output=0) if self._silent else usage
 
     def is_costly(self, update: Update) -> bool:
         scores_prompt = self.sequences[update.index].params.prompt_logprobs is not None
@@ -76,12 +70,16 @@ class CompletionReply(ChoicesReply):
 
     def _choice(self, update: Update) -> Object:
         sequence, (echo, echo_starts) = self.sequences[update.index], self._echoes[update.index]
-        is_first, places = update.tokens.start == 0, range(0) if self._silent else update.tokens
-        choice = {**self._ending(update), "text": echo * is_first + update.text * (not self._silent), "logprobs": None}
+        is_first, places = update.tokens.start == 0, range(0) if self.is_silent else update.tokens
+        choice = {
+            **self._ending(update),
+            "text": echo * is_first + update.text * (not self.is_silent),
+            "logprobs": None,
+        }
         choice |= self._token_ids(update.index, places)
         if self._returns_ids and is_first:
             choice["prompt_token_ids"] = sequence.prompt
-        if self._silent:
+        if self.is_silent:
             choice |= {"finish_reason": "length", "stop_reason": None}
         if sequence.params.logprobs is None:
             return choice

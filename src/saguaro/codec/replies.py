@@ -1,13 +1,15 @@
 """What a protocol's reply must be able to do. Whole and streamed replies are made from the same updates."""
 
+import io
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from saguaro.chat.blocks import Block, Event
-from saguaro.chat.parser import Reading, ReplyParser
+from saguaro.chat.blocks import Event
+from saguaro.chat.parser import ReplyParser
+from saguaro.chat.reading import Reading
 from saguaro.codec.bodies import Object
-from saguaro.codec.encoding import compact
 from saguaro.codec.refusal import Refusal
 from saguaro.engine.input_processor import Request
 from saguaro.engine.stepper import Update
@@ -24,17 +26,21 @@ class Reply(ABC):
 
     STREAM_TYPE = "text/event-stream"
 
-    def __init__(self, requests: list[Request], streams: bool | None) -> None:
+    def __init__(self, requests: list[Request], streams: bool | None, is_silent: bool = False) -> None:
+        """The engine always makes a token. A silent reply, to a request that wants none, leaves it out."""
         self.requests = requests
         self.sequences = [sequence for request in requests for sequence in request.sequences]
         self.streams = bool(streams)
+        self.is_silent = is_silent
 
     def usage(self) -> Usage:
         firsts = [request.sequences[0] for request in self.requests]
         return Usage(
             prompt=sum(len(first.prompt) for first in firsts),
             cached=sum(first.cached for first in firsts),
-            output=sum(len(sequence.tokens) - len(sequence.prompt) for sequence in self.sequences),
+            output=0
+            if self.is_silent
+            else sum(len(sequence.tokens) - len(sequence.prompt) for sequence in self.sequences),
         )
 
     @abstractmethod
@@ -67,23 +73,14 @@ class BlockReply(Reply):
     """The reply to a request of one sample, told in the events of its blocks."""
 
     def __init__(self, request: Request, streams: bool | None, is_silent: bool = False) -> None:
-        """The engine always makes a token. A silent reply, to a request that only warms the cache, leaves it out."""
-        super().__init__([request], streams)
-        self.is_silent = is_silent
+        super().__init__([request], streams, is_silent)
         [self.sequence] = request.sequences
         self._parser = ReplyParser(request.reading or Reading(is_raw=True))
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self._parser.blocks
+        self.blocks = self._parser.blocks
 
     @property
     def is_cut_short(self) -> bool:
         return self.sequence.finish_reason == "length"
-
-    def usage(self) -> Usage:
-        usage = super().usage()
-        return usage._replace(output=0) if self.is_silent else usage
 
     def whole(self, updates: list[Update]) -> Object:
         [update] = updates
@@ -108,3 +105,16 @@ class BlockReply(Reply):
 def typed_event(content: Object) -> str:
     """A server-sent event that is named after its type."""
     return f"event: {content['type']}\ndata: {compact(content)}\n\n"
+
+
+def compact(content: Any) -> str:
+    """ASCII only, so that it can quote a lone surrogate from a request."""
+    # Unlike dumps, dump lets other threads run meanwhile. A large reply would otherwise hold up every stream.
+    text = io.StringIO()
+    json.dump(content, text, allow_nan=False, separators=(",", ":"))
+    return text.getvalue()
+
+
+def with_members(encoded: str, members: str) -> str:
+    """Adds members, such as `"a":1`, to an object in JSON. What is long and sent often is then encoded only once."""
+    return f"{encoded[:-1]},{members}}}"

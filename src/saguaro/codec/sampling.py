@@ -1,5 +1,9 @@
-"""The sampling fields of OpenAI's and Anthropic's requests, with those that vLLM and llama.cpp add to them."""
+"""The sampling fields of OpenAI's and Anthropic's requests, and the model whose defaults fill them in.
 
+vLLM and llama.cpp add fields of their own, which are here too.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
@@ -7,9 +11,27 @@ from pydantic import AliasChoices, Field
 from saguaro.codec import limits
 from saguaro.codec.bodies import Body, Many, Object, Stop, Stops, check_schemas
 from saguaro.codec.refusal import Refusal
-from saguaro.codec.served_model import ServedModel
+from saguaro.engine.input_processor import InputProcessor, Prompt, Request
 from saguaro.grammars.schemas import enforceable
 from saguaro.request import SamplingParams
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    input_processor: InputProcessor
+    defaults: SamplingParams  # for what a body leaves out
+
+    def params(self, **given: Any) -> SamplingParams:
+        check_schemas(given.get("structured_outputs"), "response_format")
+        given["stop"] = given.get("stop") or None
+        if given.get("top_p") == 0:  # the APIs allow it, for the likeliest token alone
+            given["top_p"] = 1e-9
+        return replace(self.defaults, **{name: value for name, value in given.items() if value is not None})
+
+    def requests(self, prompts: list[Prompt], params: SamplingParams, must_fit: int | None = None) -> list[Request]:
+        """A reply ends where the context does. A server adds its limits, and sees that `must_fit` tokens would fit."""
+        return self.input_processor.requests(prompts, [params] * len(prompts))
 
 
 class JsonSchema(Body):

@@ -12,14 +12,14 @@ from saguaro.cancellation import checkpoint
 from saguaro.chat.blocks import as_message
 from saguaro.chat.ending import endings
 from saguaro.chat.grammar import reply_grammar
-from saguaro.chat.parser import Reading, parse
+from saguaro.chat.parser import parse
+from saguaro.chat.reading import Reading
 from saguaro.chat.template import Chat, ChatTemplate
 from saguaro.engine.sequence import Client, Sequence
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.grammars.compiler import Grammars
 from saguaro.grammars.schemas import as_lark
-from saguaro.kv.pages import PagePool
-from saguaro.kv.salts import NO_SALT, SALT_BYTES, salted
+from saguaro.kv.pages import NO_SALT, SALT_BYTES, PagePool, salted
 from saguaro.ops.noise import derive
 from saguaro.options import is_whole
 from saguaro.request import SamplingParams

@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import POSITION, SETTLED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes, Fold
-from saguaro.kv.pages import HybridConfig, PagePool, PageTable
-from saguaro.kv.salts import NO_SALT
+from saguaro.kv.pages import NO_SALT, HybridConfig, PagePool, PageTable
 
 # A later prompt may lack the end of this one, so resume points are made these many tokens before it, the most useful
 # first. The next turn drops the template's last tokens, such as an opening <think>. A new conversation drops the

@@ -1,5 +1,6 @@
 """The pool of KV pages, the index that lets sequences share a common prefix, and each sequence's page table."""
 
+import hashlib
 import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -8,7 +9,6 @@ from dataclasses import dataclass
 from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import Batch, Span
 from saguaro.kv.changes import Changes
-from saguaro.kv.salts import NO_SALT
 
 PAGE_SIZE = 16
 
@@ -17,6 +17,10 @@ PrefixName = bytes | int
 # A full page's contents: the name of the prefix before it, and its own tokens. Names are never
 # reused and keys are compared whole, so a match is exact.
 _Key = tuple[PrefixName, tuple[int, ...]]
+
+# Two sequences share pages only if their salts are equal.
+NO_SALT = b""
+SALT_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -267,3 +271,11 @@ class PageTable:
             page = self.pages[self._indexed]
             self._prefix = self._pool.publish(self._prefix, tokens[start : start + size], page)
             self._indexed += 1
+
+
+def salted(salt: bytes, part: bytes) -> bytes:
+    """Adds to a salt something beside the tokens that sequences must have in common to share pages.
+
+    That is a request's `cache_salt`, and anything that changes the keys and values, such as an adapter.
+    """
+    return hashlib.blake2b(part, key=salt, digest_size=SALT_BYTES).digest()

@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import Self
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass
 
 from saguaro.config import Settings
 from saguaro.engine.driver import Driver
@@ -28,7 +27,7 @@ OnLoss = Callable[[RankError], None]
 
 
 @dataclass(frozen=True)
-class Assembly:
+class Assembly(AbstractContextManager["Assembly"]):
     """A running engine, with the plan that it was built from."""
 
     engine: Engine
@@ -47,18 +46,11 @@ class Assembly:
             self.driver.close()
             self.owned.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
 
-def _log_loss(error: RankError) -> None:
-    logger.error("%s", error)
-
-
-def assemble(settings: Settings, model_cache: ModelCache | None = None, on_loss: OnLoss = _log_loss) -> Assembly:
+def assemble(settings: Settings, model_cache: ModelCache | None = None, on_loss: OnLoss = logger.error) -> Assembly:
     """`on_loss` is called from another thread if a tensor-parallel rank is lost, even while the engine is idle."""
     info = RankInfo.of(settings)
     if info.rank > 0:
@@ -70,7 +62,7 @@ def assemble(settings: Settings, model_cache: ModelCache | None = None, on_loss:
         # 1. Resolve.
         resolved = stack.enter_context(resolve(settings, {} if model_cache is None else model_cache))
         settings = resolved.settings
-        suppressed = resolved.target.suppressed_tokens()
+        resolved.target.suppressed_tokens()  # only to refuse a generation config that is not supported
         machine = Machine.detect(settings, info.local_size)
         fits_of(resolved, machine)  # only to refuse what cannot fit the memory, before it is downloaded
         traces = [stack.enter_context(closing(Trace(settings.trace)))] if settings.trace else []
@@ -84,9 +76,6 @@ def assemble(settings: Settings, model_cache: ModelCache | None = None, on_loss:
 
         # 3. Build.
         engine, input_processor = build(plan, resolved, loader, stack)
-        input_processor = replace(
-            input_processor, suppressed_ids=suppressed.always, suppressed_first_ids=suppressed.first
-        )
         engine.observers += traces
         logger.info("%s", plan.summary)
         return Assembly(engine, input_processor, Driver(engine), settings, plan, left_alone_by_forks(stack.pop_all()))

@@ -50,11 +50,14 @@ def _input_processor(plan: Plan, resolved: Resolved, runner: Runner) -> InputPro
     eos_ids = resolved.target.eos_ids
     if tokenizer.eos_id is not None:
         eos_ids |= {tokenizer.eos_id}
+    suppressed = resolved.target.suppressed_tokens()
     return InputProcessor(
         tokenizer,
         runner.pool,
         runner.vocab,
         eos_ids=eos_ids,
+        suppressed_ids=suppressed.always,
+        suppressed_first_ids=suppressed.first,
         max_length=plan.capacity.max_length,
         tree_config=plan.tree_config,
         defaults=resolved.target.sampling_defaults,

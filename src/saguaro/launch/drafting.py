@@ -1,7 +1,11 @@
 """Builds the draft's side from plain data, in whichever process it is to run."""
 
+import importlib
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -16,12 +20,11 @@ from saguaro.drafters.ngram import NgramDrafter
 from saguaro.drafters.rollout.tree_builder import RolloutTreeBuilder, RollsOut
 from saguaro.drafters.shortcut import ShortcutDrafter, ShortcutTranslatingDrafter
 from saguaro.drafters.translating import TranslatingDrafter
+from saguaro.errors import OptionError
 from saguaro.extend.adapter import PluginDrafter
 from saguaro.extend.drafter import Drafter
-from saguaro.grammars.compiler import Grammars
-from saguaro.grammars.drafts import DraftGrammars
+from saguaro.grammars.compiler import DraftGrammars, Grammars
 from saguaro.kv.pages import PAGE_SIZE
-from saguaro.launch import plugins
 from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, MAX_DRAFT_PASS_ROWS, Capacity
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
 from saguaro.machine.device import Cuda, device_of
@@ -93,9 +96,9 @@ def check_plugins(settings: Settings) -> None:
     """Fails before anything is loaded, and leaves the search path as a child process will need it."""
     for name in (settings.draft, settings.backup):
         if name and names_class(name):
-            plugins.load(name, Drafter, NodeDrafter)
+            _load_plugin(name, Drafter, NodeDrafter)
     if names_class(settings.fan_out):
-        plugins.load(settings.fan_out, Planner)
+        _load_plugin(settings.fan_out, Planner)
 
 
 def make_coupling(settings: Settings) -> Coupling:
@@ -105,7 +108,7 @@ def make_coupling(settings: Settings) -> Coupling:
 def make_planner(name: str, vocab: int) -> NodePlanner:
     if name == "probability":
         return ProbabilityPlanner()
-    planner_class = _CHAIN_PLANNERS.get(name) or plugins.load(name, Planner)
+    planner_class = _CHAIN_PLANNERS.get(name) or _load_plugin(name, Planner)
     return ChainPlanner(planner_class(), vocab)
 
 
@@ -191,5 +194,24 @@ def _modelless(name: str, vocab: int) -> NodeDrafter:
     if name in _MODELLESS:
         return _MODELLESS[name](vocab)
     # The benchmarks name drafters of the engine's own kind, which need no adapter.
-    plugin = plugins.load(name, Drafter, NodeDrafter)()
+    plugin = _load_plugin(name, Drafter, NodeDrafter)()
     return plugin if isinstance(plugin, NodeDrafter) else PluginDrafter(plugin, vocab)
+
+
+def _load_plugin(name: str, base: type, *others: type) -> type[Any]:
+    """The class named as module:Class. It extends `base`, or one of the `others`, which users are not told of."""
+    module, _, attribute = name.partition(":")
+    if module == "__main__":
+        raise OptionError(f"{name} cannot reach the speculator's process; move the class to a module of its own")
+    if os.getcwd() not in sys.path:  # a command does not look there by itself
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except Exception as error:  # importing runs the user's code
+        if isinstance(error, ModuleNotFoundError) and error.name == module and module.endswith(".py"):
+            meant = f"{module.removesuffix('.py')}:{attribute}"
+            raise OptionError(f"cannot load {name}: name the module and not its file, as in {meant}") from None
+        raise OptionError(f"cannot load {name}: {type(error).__name__}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, (base, *others))):
+        raise OptionError(f"{name} must be a subclass of saguaro.extend.{base.__name__}")
+    return found

@@ -9,9 +9,8 @@ from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, Footprint, fit
 from saguaro.launch.resolve import Resolved
 from saguaro.machine.device import device_of
-from saguaro.machine.gpus import usable_devices
 from saguaro.machine.hardware import Hardware
-from saguaro.machine.placement import Devices
+from saguaro.machine.placement import Devices, usable_devices
 from saguaro.models.aux_states import HALF_BYTES
 
 

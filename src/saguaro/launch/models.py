@@ -20,8 +20,8 @@ from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Capacity, Footprint
 from saguaro.machine.device import device_of
 from saguaro.machine.placement import Placement, make_backend
+from saguaro.models.architecture import Decoder
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
-from saguaro.models.decoder import Decoder
 from saguaro.models.heads.head import Head
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.backend import Backend

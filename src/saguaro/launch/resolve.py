@@ -1,21 +1,23 @@
 """The first step of a start: from the names in the settings to checkpoints. It reads configs, and loads no weights.
 
-They are fetched later, by `Resolved.download`. The exception is the draft that draft="auto" picks (siblings.py), since
+They are fetched later, by `Resolved.download`. The exception is the draft that draft="auto" picks, since
 n-grams take its place if it cannot be had.
 """
 
 import logging
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.heads.opening import has_mtp_head
 from saguaro.config import Settings
-from saguaro.errors import OptionError
+from saguaro.errors import ModelError, OptionError
 from saguaro.launch import drafting, speculators
-from saguaro.launch.background import in_background
 from saguaro.launch.models import (
     Model,
     ModelCache,
@@ -27,13 +29,21 @@ from saguaro.launch.models import (
     open_target,
     target_model,
 )
-from saguaro.launch.siblings import sibling_of
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.transport.remote import RemoteSpeculator
 
 logger = logging.getLogger(__name__)
+
+# A draft that is nearer to the target's size than this cannot pay for itself.
+MIN_RATIO = 2.5
+
+_Result = TypeVar("_Result")
+
+# Ctrl-C can strike the main thread while it holds one of Python's own locks, such as that of `logging`. A thread that
+# needs the lock then never ends, so it is waited for only this long. An executor would wait for ever.
+PATIENCE_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -119,3 +129,42 @@ def _tokenizer(target: Checkpoint, template: str | None) -> Tokenizer:
         # Ollama keeps the template of some chat models apart from their file.
         logger.warning("%s has no chat template, so it only continues text; chat_template gives it one.", target.name)
     return tokenizer
+
+
+def sibling_of(target: Checkpoint, settings: Settings) -> str:
+    """For draft="auto": the target's MTP head, or the small model of its family and vocabulary, or else ngram."""
+    if settings.load_format != "dummy" and has_mtp_head(target):
+        logger.info("The draft is the model's own MTP head.")
+        return "mtp"
+    name, parameters = target.family.siblings.get(target.architecture.vocab, ("", 0))
+    try:
+        if not name:
+            raise ModelError("no small sibling of this model is known")
+        if target.architecture.active_parameters < MIN_RATIO * parameters:
+            raise ModelError(f"{name} is not small enough beside this model")
+        draft = open_draft(settings, name)
+        draft.fetch(before_download=lambda: logger.info("Fetching the draft %s.", name))
+    except ModelError as error:
+        logger.info("The draft is ngram, since %s.", error)
+        return "ngram"
+    logger.info("The draft is %s.", name)
+    return name
+
+
+@contextmanager
+def in_background(call: Callable[[], _Result]) -> Iterator[Future[_Result]]:
+    """Runs one slow call of a start in a thread, beside the rest."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:  # whoever asks for the result gets it
+            future.set_exception(error)
+
+    thread = threading.Thread(target=run, name="background", daemon=True)
+    thread.start()
+    try:
+        yield future
+    finally:
+        thread.join(PATIENCE_S)

@@ -11,11 +11,9 @@ from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, fit
+from saguaro.launch.fitting import Machine
 from saguaro.launch.models import aux_layers_of, draft_model, load_vocabulary, open_draft
 from saguaro.machine import placement
-from saguaro.machine.device import device_of
-from saguaro.machine.gpus import usable_devices
-from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices
 from saguaro.transport import worker
 from saguaro.transport.network import Listener
@@ -29,8 +27,9 @@ class SpeculatorService:
         """`settings.model` is the draft, and `device` and `threads` are its own. A head needs its `target`."""
         self._settings = settings = replace(settings, draft=settings.model, draft_revision=settings.revision)
         drafting.check_plugins(settings)
-        device = usable_devices(settings)[0].target
-        self._placement = placement.taking_turns(settings, Hardware.detect(), Devices(device, device)).draft
+        machine = Machine.detect(settings)
+        device = machine.placements[0].target
+        self._placement = placement.taking_turns(settings, machine.hardware, Devices(device, device)).draft
         self._target = open_model(target, token=settings.hf_token) if target else None
         self._model = None
         self._capacity = Capacity(0, 0, 0, None)
@@ -41,7 +40,7 @@ class SpeculatorService:
             self._vocabulary = load_vocabulary(checkpoint)
             self._model = draft_model(settings, checkpoint, device)
             needs = self._model.footprint(branch_tokens=drafting.branch_tokens(settings))
-            free = {device: device_of(device).free_bytes(settings.gpu_memory_utilization)}
+            free = {device: machine.free_bytes(device)}
             self._capacity = fit(settings, checkpoint.architecture.max_positions, [needs], free)
             self._model.loaded(self._placement)
 

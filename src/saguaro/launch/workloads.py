@@ -1,24 +1,19 @@
 """What a pass of a named model reads and multiplies, from its config alone."""
 
-from typing import NamedTuple
-
 from saguaro.config import Settings
 from saguaro.launch.models import Model, draft_model, open_draft, open_target, target_model
 from saguaro.models.architecture import Architecture
 from saguaro.policy.cards import Workload
 
 
-class Workloads(NamedTuple):
-    target: Workload
-    draft: Workload
-    draft_shape: Architecture
-
-
-def workloads_of(model: str, draft: str, quantization: str | None, context: int) -> Workloads:
+def workloads_of(
+    model: str, draft: str, quantization: str | None, context: int
+) -> tuple[Workload, Workload, Architecture]:
+    """The target's and the draft's, and the draft's shape."""
     settings = Settings(model, quantization=quantization)
     big = target_model(settings, open_target(settings), "cuda:0", {})
     small = draft_model(settings, open_draft(settings, draft), "cuda:0")
-    return Workloads(_workload(big, context), _workload(small, context), small.checkpoint.architecture)
+    return _workload(big, context), _workload(small, context), small.checkpoint.architecture
 
 
 def _workload(model: Model, context: int) -> Workload:

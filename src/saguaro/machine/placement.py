@@ -1,5 +1,6 @@
 """Which device and cores each model gets."""
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,12 +11,14 @@ from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.extras import require
 from saguaro.machine.device import device_of
-from saguaro.machine.hardware import Hardware
+from saguaro.machine.hardware import Hardware, gpu_count
 from saguaro.ops.backend import Backend
 from saguaro.ops.kinds import TORCH, TRITON
 
 # A draft's products are small, and more threads would only wait for each other.
 _MAX_DRAFT_THREADS = 16
+
+logger = logging.getLogger(__name__)
 
 
 class Placement(msgspec.Struct, frozen=True):
@@ -159,3 +162,23 @@ def make_backend(placement: Placement, setting: str) -> Backend:
     from saguaro.ops.cpu import CpuBackend
 
     return CpuBackend(placement.threads, placement.cpus, with_spare=placement.with_spare)
+
+
+def usable_devices(settings: Settings, local_ranks: int = 1) -> list[Devices]:
+    """As `devices`, less those with a GPU that fails. If the settings name that GPU, it is an error."""
+    allowed = devices(settings, gpu_count(), local_ranks)
+
+    def used_by(on: Devices) -> list[str]:
+        return [*device_of(on.target).for_ranks(local_ranks), on.draft]
+
+    names = sorted({name for on in allowed for name in used_by(on)})
+    problems = {name: problem for name in names if (problem := device_of(name).problem(settings.backend))}
+    usable = [on for on in allowed if problems.keys().isdisjoint(used_by(on))]
+    said = "; ".join(f"{gpu} cannot be used: {problem}" for gpu, problem in problems.items())
+    if not usable:
+        raise OptionError(f"{said}; leave device and draft_device out to run without it")
+    if problems:
+        has_gpu = device_of(usable[0].target).is_accelerator
+        instead = "It is left out" if has_gpu else "The target runs on the CPU instead"
+        logger.warning("%s. %s.", said, instead)
+    return usable

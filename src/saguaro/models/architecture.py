@@ -171,3 +171,13 @@ class Architecture:
             return run.scale(run.ops.activate(logits, TANH), cap)
 
         return step
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Weights only. The caches are an argument, so several engines can share one decoder."""
+
+    architecture: Architecture
+    shard: Shard
+    kv_dtype: str
+    steps: Steps

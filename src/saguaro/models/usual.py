@@ -102,22 +102,14 @@ def mlp(config: Config, key: str = "intermediate_size") -> Mlp:
     return Mlp(config.size(key), activation(config))
 
 
-def experts(
-    config: Config,
-    expert: Mlp,
-    routing: Routing | None = None,
-    *,
-    has_selection_bias: bool = False,
-    has_expert_scales: bool = False,
-    shared: Mlp | None = None,
-) -> Experts:
+def experts(config: Config, expert: Mlp, routing: Routing | None = None) -> Experts:
     """A mixture of experts that all have the shape of `expert`. By default a softmax routes among them."""
     # transformers reads either key, and does not always save the one that the published config has.
     count = config.count("num_local_experts", config.get("num_experts"))
     routing = routing or Routing(config.count("num_experts_per_tok"))
     if routing.chosen > count:
         raise ModelError(f"the config chooses {routing.chosen} of {count} experts, which cannot be")
-    return Experts(expert, count, routing, has_selection_bias, has_expert_scales, shared)
+    return Experts(expert, count, routing)
 
 
 def biases(config: Config, *switches: str) -> frozenset[str]:

@@ -4,12 +4,18 @@ A weight is `scale * value + offset`. A block of 16 or 32 consecutive inputs sha
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Bytes, Floats, Ints
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Weights as a checkpoint gives them. The name lets a module speak of them without importing torch.
+AnyTensor: TypeAlias = "Tensor | QuantizedBlocks"
 
 # A power of two is stored as one byte: its exponent plus 128. Only lists of token ids are whole numbers.
 Number = Literal["float32", "float16", "bfloat16", "power_of_two", "int32", "int64"]
@@ -92,13 +98,9 @@ class QuantizedBlocks:
         inputs = codes[0].size
         shape = (outputs, inputs // encoding.span, -1)
         by_span = np.stack([own.reshape(shape) for own in scales], 2)
-        if factors is None:
-            return QuantizedBlocks(
-                encoding, inputs, codes.reshape(shape), by_span, np.empty((*by_span.shape[:3], 0), np.uint8)
-            )
-        return QuantizedBlocks(
-            encoding, inputs, codes.reshape(shape), by_span, np.stack([x.reshape(shape) for x in factors], 2)
-        )
+        no_factors = np.empty((*by_span.shape[:3], 0), np.uint8)
+        factors_by_span = np.stack([own.reshape(shape) for own in factors], 2) if factors else no_factors
+        return QuantizedBlocks(encoding, inputs, codes.reshape(shape), by_span, factors_by_span)
 
     @staticmethod
     def stack(parts: "list[QuantizedBlocks]") -> "QuantizedBlocks":

@@ -23,7 +23,7 @@ from torch import Tensor
 from saguaro.arrays import Bytes
 from saguaro.ops import _native
 from saguaro.ops.blocks import PIECE, Encoding, Number, QuantizedBlocks
-from saguaro.ops.cpu_matrix import Packed
+from saguaro.ops.cpu_memory import Packed
 
 LANES = _native.LANES
 

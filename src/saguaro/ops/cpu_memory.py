@@ -1,14 +1,17 @@
-"""Memory for the CPU kernels, taken from the system so that a page costs nothing until it is written."""
+"""Memory for the CPU kernels, and the matrices that lie in it. A page costs nothing until it is written."""
 
 import contextlib
 import math
 import mmap
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
-from saguaro.arrays import Bytes
+from saguaro.arrays import Bytes, Floats
 from saguaro.errors import CapacityError
+from saguaro.ops import _native
+from saguaro.ops.blocks import Encoding
 
 HUGE_PAGE_BYTES = 2 << 20
 
@@ -47,3 +50,19 @@ class Arena:
             padding = -size % 64  # the next array starts on a cache line
             self._rest = self._rest[size + padding :]
         return taken.reshape(shape)
+
+
+class Packed(NamedTuple):
+    encoding: Encoding
+    outputs: int
+    inputs: int
+    panels: Bytes  # [panel, byte]; see ops/cpu_layout.py
+    bias: Floats | None  # padded like the panels
+
+    def native(self) -> _native.Matrix:
+        """The kernels' handle to the matrix. It points into the arrays, and keeps them alive."""
+        own = self.encoding
+        kind = (_native.Number[own.number], own.bits, own.block, own.has_offset, own.level_bits, own.factor_bits)
+        levels = [level + own.zero_point for level in own.levels]
+        factors = (own.factor_step, own.factor_first)
+        return _native.Matrix(self.panels, self.bias, kind, self.outputs, self.inputs, levels, *factors)

@@ -11,8 +11,8 @@ import torch
 from saguaro.kv.batch import FIELDS, Batch
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
+from saguaro.models.architecture import Decoder
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
-from saguaro.models.decoder import Decoder
 from saguaro.models.shard import Shard
 from saguaro.ops.backend import Backend, Logits, Outputs
 from saguaro.parallel.group import Group

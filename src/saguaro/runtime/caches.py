@@ -2,7 +2,7 @@
 
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
-from saguaro.models.decoder import Decoder
+from saguaro.models.architecture import Decoder
 from saguaro.ops.backend import ModelBackend
 from saguaro.ops.rules import Cache, StateShape
 

@@ -8,9 +8,9 @@ from saguaro.arrays import Floats, Ints
 from saguaro.errors import ModelError
 from saguaro.kv.batch import Batch, MaskedBlock, Span
 from saguaro.kv.pages import PagePool
+from saguaro.models.architecture import Decoder
 from saguaro.models.blocks.run import Run
 from saguaro.models.blocks.weights import HEAD
-from saguaro.models.decoder import Decoder
 from saguaro.models.heads import assistant, dflash, eagle3
 from saguaro.models.heads.head import Head
 from saguaro.ops.backend import Backend, Draws, Logits, Outputs, Ranking

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from saguaro.kv.batch import TOKEN, Batch, Span
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool, PageTable
+from saguaro.models.architecture import Decoder
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
 from saguaro.models.blocks.run import Run
-from saguaro.models.decoder import Decoder
 from saguaro.ops.backend import Backend, Logits, Outputs, Reduce
 from saguaro.runtime.caches import Caches
 from saguaro.runtime.states import KeptStates

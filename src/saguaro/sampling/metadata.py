@@ -9,12 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from saguaro.arrays import Ints
-from saguaro.kv.trees import lineage
+from saguaro.arrays import Ints, lineage
 from saguaro.ops.backend import NO_FILTER, Draws, Filter, Logits, Paths, Penalties, SamplingBackend
 from saguaro.ops.noise import derive_each
 from saguaro.sampling.bias import Ban, add_biases
-from saguaro.sampling.state import ResolvedSamplingParams, Sampler, Stream
+from saguaro.sampling.state import Sampler, Stream
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,10 @@ def _draws(backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata)
         return Draws.greedy(len(seq_indices))
     floors = np.full(len(seq_indices), -np.inf)
     if any(one.filters for one in sampling_params):
-        filters = [_filter_of(one) for one in sampling_params]
+        filters = [
+            Filter(one.temperature, one.top_k, one.top_p, one.min_p) if one.filters else NO_FILTER
+            for one in sampling_params
+        ]
         floors = backend.cutoffs(logits, [filters[seq_index] for seq_index in seq_indices.tolist()])
     # These keys are those of `key_at`, for all rows at once.
     positions = np.array([sampler.position for sampler in metadata.samplers])[seq_indices] + metadata.depths
@@ -121,14 +123,6 @@ def _draws(backend: SamplingBackend, logits: Logits, metadata: SamplingMetadata)
     keys = derive_each(sequence_keys, len(Stream) * positions + Stream.TARGET)
     temperatures = np.array([one.temperature for one in sampling_params], np.float64)[seq_indices]
     return Draws(temperatures, floors, keys)
-
-
-def _filter_of(sampling_params: ResolvedSamplingParams) -> Filter:
-    return (
-        Filter(sampling_params.temperature, sampling_params.top_k, sampling_params.top_p, sampling_params.min_p)
-        if sampling_params.filters
-        else NO_FILTER
-    )
 
 
 def rows_of(logits: Logits, rows: list[int]) -> Logits:

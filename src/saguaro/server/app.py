@@ -15,10 +15,9 @@ from saguaro.errors import SaguaroError
 from saguaro.launch.assembly import Assembly
 from saguaro.server import tokens
 from saguaro.server.async_engine import AsyncEngine
-from saguaro.server.gate import Gate
+from saguaro.server.gate import Gate, OriginCheck
 from saguaro.server.json_response import JsonResponse, refuse
 from saguaro.server.metrics import Metrics
-from saguaro.server.origins import OriginCheck
 from saguaro.server.preprocessing import PreprocessingPool
 from saguaro.server.protocols import messages, ollama, openai, responses
 from saguaro.server.request_log import RequestLog
@@ -55,33 +54,9 @@ def make_app(parts: Assembly, settings: ServerSettings, async_engine: AsyncEngin
     service = Service(settings.model, parts.input_processor, parts.input_processor.defaults, settings, async_engine)
     for module in (openai, responses, messages, ollama, tokens):
         app.include_router(module.routes(service))
-    app.include_router(_models(service))
     app.include_router(_operation(parts, async_engine, metrics))
     app.mount("/static", _PageFiles(directory=_STATIC))
     return app
-
-
-def _models(service: Service) -> APIRouter:
-    router = APIRouter()
-    card = {
-        "id": service.name,
-        "object": "model",
-        "created": service.started_at,
-        "owned_by": "saguaro",
-        "root": service.settings.root,
-        "max_model_len": service.input_processor.max_length,
-    }
-
-    @router.get("/v1/models")
-    async def models() -> JsonResponse:
-        return JsonResponse({"object": "list", "data": [card]})
-
-    @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> JsonResponse:
-        service.check_model(name)
-        return JsonResponse(card)
-
-    return router
 
 
 def _operation(parts: Assembly, async_engine: AsyncEngine, metrics: Metrics) -> APIRouter:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from saguaro.chat.conversation import normalize
-from saguaro.chat.fitting import with_one_system_message
 from saguaro.chat.literals import as_json
+from saguaro.chat.turns import with_one_system_message
 from saguaro.codec import limits
 from saguaro.codec.bodies import Object
 from saguaro.codec.refusal import Refusal

@@ -6,8 +6,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from saguaro.codec.encoding import compact
 from saguaro.codec.refusal import Refusal, as_refusal
+from saguaro.codec.replies import compact
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

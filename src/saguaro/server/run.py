@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import uvicorn
 
@@ -44,18 +44,14 @@ def bind(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def _sharing_the_process() -> Iterator[None]:
-    usual_s = sys.getswitchinterval()
-    quiet = OncePerMinute()
-    loggers = [logging.getLogger(name) for name in ("asyncio", "uvicorn.error")]
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    for one in loggers:
-        one.addFilter(quiet)
-    try:
+    with ExitStack() as undo:
+        undo.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        quiet = OncePerMinute()
+        for noisy in map(logging.getLogger, ("asyncio", "uvicorn.error")):
+            noisy.addFilter(quiet)
+            undo.callback(noisy.removeFilter, quiet)
         yield
-    finally:
-        sys.setswitchinterval(usual_s)
-        for one in loggers:
-            one.removeFilter(quiet)
 
 
 class Server:

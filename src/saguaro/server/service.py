@@ -11,7 +11,7 @@ from saguaro.codec import limits
 from saguaro.codec.bodies import check_schemas
 from saguaro.codec.refusal import Overflow, Refusal
 from saguaro.codec.replies import Reply
-from saguaro.codec.served_model import ServedModel
+from saguaro.codec.sampling import ServedModel
 from saguaro.engine.input_processor import Prompt, Request
 from saguaro.errors import PromptTooLong
 from saguaro.request import SamplingParams

@@ -1,7 +1,5 @@
 """The tokenizer's routes, as vLLM has them."""
 
-from typing import ClassVar
-
 from fastapi import APIRouter
 from pydantic import Field
 
@@ -15,7 +13,7 @@ from saguaro.server.service import Service
 
 
 class Tokenize(Conversation):
-    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.TOKENIZE
+    UNSUPPORTED = fields.TOKENIZE
 
     prompt: str | None = None
     messages: Messages[Object] | None = None

@@ -3,7 +3,7 @@
 The *slow backup* is the primary drafter itself. It drafts well, but the whole batch waits for any one miss. A *fast
 backup*, such as n-grams, takes no time and drafts worse. The slow one wins below a critical batch size, b*, and the
 fast one from there on. The policy finds which side it is on by forecasting both (policy/search.py), and names the
-winner in `DraftParams.backup`. theory/fallback.py has the formula for b*, against which that choice is tested.
+winner in `DraftParams.backup`. benchmarks/paper/formulas.py has b*, against which that choice is tested.
 """
 
 import numpy as np

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from saguaro.kv.salts import NO_SALT
+from saguaro.kv.pages import NO_SALT
 from saguaro.sampling.state import ResolvedSamplingParams
 from saguaro.speculation.config import TreeConfig
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Flags, Ints, taken
-from saguaro.grammars.drafts import DraftGrammars
+from saguaro.grammars.compiler import DraftGrammars
 from saguaro.sampling.state import Sampler
 from saguaro.speculation.cache import SpeculationCache
 from saguaro.speculation.config import DraftParams, TreeConfig
@@ -34,11 +34,8 @@ class Outcomes(NamedTuple):
     paths: list[list[int]]  # the old root and the accepted nodes
     starts: Ints  # the bonus token's node, at which the next proposal's branch starts
     is_hit: Flags  # that branch was in the speculation cache
+    has_fixed_depth: Flags
     limits: Limits  # of this round's proposals
-
-    @property
-    def has_fixed_depth(self) -> Flags:
-        return self.limits.fixed_depth[self.seq_indices]
 
 
 class Proposals(NamedTuple):
@@ -115,7 +112,8 @@ class Proposer:
             starts[missed] = trees.start_branches(last_accepted[missed], bonus[missed], np.zeros(len(missed)))
         self.cache.free_other_branches(starts)
         limits = self.builder.limits.within(depth, token_budget)
-        return Outcomes(seq_indices, verified, paths, starts[seq_indices], is_hit, limits)
+        starts = starts[seq_indices]
+        return Outcomes(seq_indices, verified, paths, starts, is_hit, self.builder.has_fixed_depth(starts), limits)
 
     def finish(self, outcomes: Outcomes, is_awaited: Flags, force_first_step: bool) -> None:
         """Has the primary grow the awaited outcomes' branches, for as long as that is worth the verifier's wait."""

@@ -18,8 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from saguaro.arrays import Doubles, Flags, Ints, stacked, taken
-from saguaro.kv.trees import lineage
+from saguaro.arrays import Doubles, Flags, Ints, lineage, stacked, taken
 from saguaro.sampling.coupling import Candidates
 from saguaro.sampling.metadata import SamplingMetadata
 from saguaro.sampling.state import Sampler

@@ -1,1 +1,1 @@
-"""The paper's formulas, without torch."""
+"""The formulas that the engine runs, without torch."""

@@ -8,7 +8,7 @@ import msgspec
 
 from saguaro.errors import OptionError, SpeculatorError
 from saguaro.grammars.sandbox import sandbox
-from saguaro.kv.salts import SALT_BYTES
+from saguaro.kv.pages import SALT_BYTES
 from saguaro.models.aux_states import HALF_BYTES, AuxLayers
 from saguaro.request import MAX_LOOKAHEAD, MAX_TREE_NODES, SamplingParams
 from saguaro.sampling.coupling import Sparse

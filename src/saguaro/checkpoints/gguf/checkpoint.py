@@ -1,14 +1,13 @@
 """A GGUF model, in one file or several, seen as the transformers checkpoint that it was made from."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from saguaro.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from saguaro.checkpoints.checkpoint import Checkpoint, errors_about, fingerprint_of
 from saguaro.checkpoints.entries import Entry
 from saguaro.checkpoints.gguf.config import common_config, refuse_unread
 from saguaro.checkpoints.gguf.header import Header, read_header
@@ -23,10 +22,7 @@ from saguaro.models.config import Config
 from saguaro.models.family import Family, GgufFile
 from saguaro.models.naming import GGUF
 from saguaro.models.registry import bad_settings_explained, describe, find_family
-from saguaro.ops.blocks import Encoding, QuantizedBlocks
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from saguaro.ops.blocks import AnyTensor, Encoding
 
 # Where a file keeps each key of a generation config.
 _GENERATION_KEYS = {
@@ -71,16 +67,13 @@ class GgufCheckpoint(Checkpoint):
         self.tokenizer_source = metadata
         self.family = contents.family
         self.architecture = contents.architecture
-        self._index = contents.tensors
+        self.index = contents.tensors
+        types = {name: self.index.entry(name).type for name in self.architecture.tensors}
+        self._encodings = {name: kind.encoding for name, kind in types.items() if kind.is_quantized}
+        matrices = (name for name, needed in self.architecture.tensors.items() if needed.kind == "matrix")
+        self.dtype = next(types[name].dtype for name in matrices if name.layer == 0)
         self.generation_config = {ours: metadata[key] for ours, key in _GENERATION_KEYS.items() if key in metadata}
         self.eos_ids = _end_ids(metadata, (*_END_TOKENS, *self.family.end_tokens), self.architecture.vocab)
-
-    @property
-    def dtype(self) -> str:
-        first = next(
-            name for name, needed in self.architecture.tensors.items() if needed.kind == "matrix" and name.layer == 0
-        )
-        return self._index.entry(first).type.dtype
 
     @property
     def fingerprint(self) -> str:
@@ -90,9 +83,6 @@ class GgufCheckpoint(Checkpoint):
     def is_quantized(self) -> bool:
         return bool(self._encodings)
 
-    def fetch(self, before_download: Callable[[], object]) -> None:
-        """The architecture is in the same file as the weights, so they are here already."""
-
     def fetch_entries(self) -> Mapping[str, Entry]:
         """Every tensor in the files, by the name that llama.cpp gives it."""
         return self._entries
@@ -100,28 +90,14 @@ class GgufCheckpoint(Checkpoint):
     def quantized_encodings(self) -> dict[Name, Encoding]:
         return self._encodings
 
-    @cached_property
-    def _encodings(self) -> dict[Name, Encoding]:
-        types = {name: self._index.entry(name).type for name in self.architecture.tensors}
-        return {name: kind.encoding for name, kind in types.items() if kind.is_quantized}
-
-    def tensor(
-        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | QuantizedBlocks":
-        return self._index.read(name, rows, columns, expert)
-
-    def stored_name(self, name: Name) -> str:
-        return self._index.expected(name).key
+    def tensor(self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0) -> AnyTensor:
+        return self.index.read(name, rows, columns, expert)
 
 
 def read_contents(name: str, headers: Sequence[Header], rope_divisors: list[float] | None = None) -> Contents:
     """Refuses whatever cannot run. It needs nothing but the headers, so it can come before a download."""
-    try:
-        with bad_settings_explained():
-            return _read_contents(headers, rope_divisors)
-    except ModelError as error:
-        # The message may quote a damaged value of any length.
-        raise ModelError(f"{name}: {error!s:.600}") from None
+    with errors_about(name), bad_settings_explained():
+        return _read_contents(headers, rope_divisors)
 
 
 def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None) -> Contents:

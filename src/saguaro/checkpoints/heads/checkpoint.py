@@ -2,18 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from saguaro.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from saguaro.checkpoints.checkpoint import Checkpoint, errors_about, fingerprint_of
 from saguaro.checkpoints.entries import Entry
 from saguaro.checkpoints.tensor_index import TensorIndex
 from saguaro.errors import ModelError
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
 from saguaro.models.heads.head import Description, Head
-from saguaro.ops.blocks import Encoding, QuantizedBlocks
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from saguaro.ops.blocks import AnyTensor, Encoding
 
 # Gives the tensors in a head's files. If it has to download those, it calls its argument first.
 ReadEntries = Callable[[Callable[[], object]], Mapping[str, Entry]]
@@ -29,6 +25,7 @@ class HeadCheckpoint(Checkpoint):
         self.location = location
         self.architecture = described.head
         self.family = target.family
+        self.dtype = target.dtype
         self.tokenizer_source = target.tokenizer_source
         self.generation_config = target.generation_config
         self.eos_ids = target.eos_ids
@@ -43,10 +40,6 @@ class HeadCheckpoint(Checkpoint):
         return f"{super().identity}, a head of {self._target.identity}"
 
     @property
-    def dtype(self) -> str:
-        return self._target.dtype
-
-    @property
     def fingerprint(self) -> str:
         self._fetch_index()
         return fingerprint_of(self._paths) + self._target.fingerprint
@@ -54,10 +47,9 @@ class HeadCheckpoint(Checkpoint):
     def fetch(self, before_download: Callable[[], object]) -> None:
         self._fetch_index(before_download)
         self._target.fetch(before_download)
+        self.dtype = self._target.dtype
 
-    def tensor(
-        self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0
-    ) -> "Tensor | QuantizedBlocks":
+    def tensor(self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0) -> AnyTensor:
         if self._is_shared(name):
             return self._target.tensor(self._in_target(name), rows, columns, expert)
         return self._fetch_index().read(name, rows, columns, expert)
@@ -94,10 +86,8 @@ class HeadCheckpoint(Checkpoint):
     def _fetch_index(self, before_download: Callable[[], object] = lambda: None) -> TensorIndex:
         if self._index is None:
             entries = self._read(before_download)
-            try:
+            with errors_about(self.name):
                 self._index = self._checked(entries)
-            except ModelError as error:
-                raise ModelError(f"{self.name}: {error}") from None
             self._paths = sorted({entry.path for entry in entries.values()})
         return self._index
 

@@ -32,14 +32,13 @@ _WHOLE_NUMBERS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Pickled(Entry):
-    tensor: "Tensor | None" = field(default=None, compare=False)
+    tensor: "Tensor" = field(compare=False)
 
     def _bytes(self, rows: Ints, row_bytes: int) -> NDArray[np.uint8]:
         import torch
 
-        assert self.tensor is not None
         flat = self.tensor.detach().contiguous().view(math.prod(self.shape))
         return flat.view(torch.uint8).numpy().reshape(-1, row_bytes)[rows]
 

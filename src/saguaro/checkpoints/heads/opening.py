@@ -1,10 +1,9 @@
 """Tells a head from a whole model by its config, and opens it for a target."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.checkpoints.checkpoint import Checkpoint, errors_about
 from saguaro.checkpoints.entries import Entry
 from saguaro.checkpoints.files import INDEX, SINGLE_FILE, read_json, weight_files
 from saguaro.checkpoints.folder import FolderCheckpoint
@@ -40,7 +39,7 @@ def is_head_file(header: Header) -> bool:
 def open_head_folder(name: str, folder: Path, repository: Repository | None, target: Checkpoint) -> HeadCheckpoint:
     contents: JsonMapping = read_json(folder / "config.json")
     rename: Callable[[str], str] = str  # leaves a tensor's name as it is
-    with _explained(name):
+    with errors_about(name):
         if assistant.is_assistant(contents):
             described = assistant.describe(contents, target.architecture, target.family)
         elif dflash.is_dflash(contents):
@@ -62,7 +61,7 @@ def open_head_folder(name: str, folder: Path, repository: Repository | None, tar
 def open_head_file(name: str, path: Path, target: Checkpoint) -> HeadCheckpoint:
     header = read_header(path)
     kind = header.metadata.get("general.architecture")
-    with _explained(name), bad_settings_explained():
+    with errors_about(name), bad_settings_explained():
         described = mtp.describe_in_gguf(target.family, target.architecture)
         require_equal("architecture", kind, target.family.gguf_architectures[0])
         first_block = min(int(key.split(".")[1]) for key in header.entries if mtp.is_mtp_key(key))
@@ -78,7 +77,7 @@ def open_mtp(target: Checkpoint) -> HeadCheckpoint:
     assert isinstance(target, FolderCheckpoint | GgufCheckpoint)
     name = f"the MTP head of {target.name}"
     is_gguf = isinstance(target, GgufCheckpoint)
-    with _explained(target.name):
+    with errors_about(target.name):
         describe = mtp.describe_in_gguf if is_gguf else mtp.describe_in_safetensors
         described = describe(target.family, target.architecture)
 
@@ -119,11 +118,3 @@ def _files_beside(target: Checkpoint) -> list[Path]:
     """The file that is named after the target's, or else all that may hold its head."""
     found = sorted(target.location.parent.glob("mtp-*.gguf"))
     return [path for path in found if path.name == f"mtp-{target.location.name}"] or found
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"{name}: {error!s:.600}") from None

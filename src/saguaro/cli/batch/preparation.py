@@ -14,8 +14,7 @@ from saguaro.codec import chat_completions, completions
 from saguaro.codec.bodies import Many
 from saguaro.codec.choices import ChoicesReply
 from saguaro.codec.refusal import Refusal
-from saguaro.codec.sampling import ResponseFormat
-from saguaro.codec.served_model import ServedModel
+from saguaro.codec.sampling import ResponseFormat, ServedModel
 from saguaro.engine.input_processor import InputProcessor, Request
 from saguaro.engine.sequence import Sequence
 from saguaro.engine.stepper import Update

@@ -4,13 +4,13 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 
 from saguaro.cli.batch import provenance
 from saguaro.cli.batch.job import Job
-from saguaro.cli.batch.job_result import JobResult
 from saguaro.cli.batch.reuse import plan_reuse
+from saguaro.cli.batch.running import JobResult
 from saguaro.cli.batch.stored import VERSION, StoredResult, read_results
 from saguaro.errors import OptionError, PromptError
 from saguaro.writing import append_whole, open_alone, replace_whole
@@ -18,7 +18,7 @@ from saguaro.writing import append_whole, open_alone, replace_whole
 logger = logging.getLogger(__name__)
 
 
-class ResultFile:
+class ResultFile(AbstractContextManager["ResultFile"]):
     def __init__(self, path: Path, jobs: Sequence[Job], weights: Callable[[], str]) -> None:
         """`weights` names those of this run. It may have to fetch them, so it is called only when needed."""
         self.path = Path(os.path.realpath(path))
@@ -69,9 +69,6 @@ class ResultFile:
         self._results[job.index] = result
         if not result.is_failure:
             self.added += 1
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         """Results are written as they finish. Once every prompt has one, the file is put in the prompts' order."""

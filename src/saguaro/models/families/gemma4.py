@@ -58,7 +58,7 @@ def feed_forward(config: Config, units: int) -> Mlp | MlpBesideExperts:
     if not config.flag("enable_moe_block"):
         return Mlp(units, activation)
     expert = Mlp(config.size("moe_intermediate_size", config.get("expert_intermediate_size")), activation)
-    experts = usual.experts(config, expert, Routing(config.count("top_k_experts")), has_expert_scales=True)
+    experts = replace(usual.experts(config, expert, Routing(config.count("top_k_experts"))), has_expert_scales=True)
     return MlpBesideExperts(Mlp(units, activation), experts)
 
 

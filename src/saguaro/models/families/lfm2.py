@@ -53,7 +53,7 @@ def describe_experts(config: Config) -> Architecture:
         scale=config.number("routed_scaling_factor", 1),
     )
     expert = Mlp(config.size("moe_intermediate_size"))
-    experts = usual.experts(config, expert, routing, has_selection_bias=config.flag("use_expert_bias"))
+    experts = replace(usual.experts(config, expert, routing), has_selection_bias=config.flag("use_expert_bias"))
     dense_layers = config.count("num_dense_layers", minimum=0)
     blocks = [Mlp(config.size("intermediate_size")) if index < dense_layers else experts for index in config.layers]
     return describe(config, blocks)

@@ -52,7 +52,7 @@ def describe(config: Config, feed_forward: Mlp | Experts) -> Architecture:
 
 def describe_experts(config: Config) -> Architecture:
     shared = usual.mlp(config, "shared_expert_intermediate_size")
-    return describe(config, usual.experts(config, usual.mlp(config, "moe_intermediate_size"), shared=shared))
+    return describe(config, replace(usual.experts(config, usual.mlp(config, "moe_intermediate_size")), shared=shared))
 
 
 def from_gguf(file: GgufFile, common: JsonMapping) -> JsonMapping:

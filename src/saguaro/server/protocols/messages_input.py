@@ -60,7 +60,7 @@ class ContextManagement(Body):
 
 
 class MessagesBody(Sampling):
-    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.MESSAGES
+    UNSUPPORTED = fields.MESSAGES
 
     model: str | None = None
     messages: Messages[Turn] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])

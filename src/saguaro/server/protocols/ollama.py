@@ -12,10 +12,9 @@ from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event, joined
 from saguaro.codec.bodies import Object
-from saguaro.codec.encoding import compact
 from saguaro.codec.logprobs import LogprobWriter
 from saguaro.codec.refusal import Refusal
-from saguaro.codec.replies import BlockReply
+from saguaro.codec.replies import BlockReply, compact
 from saguaro.engine.input_processor import Request
 from saguaro.engine.stepper import Update
 from saguaro.server.json_response import JsonResponse

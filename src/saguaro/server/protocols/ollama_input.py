@@ -1,10 +1,8 @@
 """The bodies of requests to Ollama's API, and the prompts that they stand for."""
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -39,7 +37,7 @@ class OllamaBody(Body):
 class OllamaOptions(Caching):
     """Those about loading a model, such as num_ctx, are the server's own flags here."""
 
-    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.OTHER_SAMPLERS
+    UNSUPPORTED = fields.OTHER_SAMPLERS
 
     temperature: float | None = None
     top_p: float | None = None
@@ -55,7 +53,7 @@ class OllamaOptions(Caching):
 
 
 class OllamaGeneration(OllamaBody, Caching):
-    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.OLLAMA
+    UNSUPPORTED = fields.OLLAMA
 
     model: str | None = None
     stream: bool | None = None
@@ -99,6 +97,9 @@ class Tool(OllamaBody):
     id: str | None = None
     function: Function
 
+    def as_call(self) -> Object:
+        return history.function_call(self.id or "", self.function.name, self.function.arguments)
+
 
 class Message(OllamaBody):
     role: Annotated[str, AfterValidator(str.lower)]
@@ -109,10 +110,18 @@ class Message(OllamaBody):
     tool_call_id: str | None = None
     tool_name: str | None = None
 
-    def said(self) -> str | list[Object]:
-        if not self.images:
-            return self.content or ""
-        return [{"type": "image"}, history.text_part(self.content or "")]
+    def in_openai_shape(self) -> Object:
+        """Calls and results may lack ids. chat/pairing.py then pairs them by the tool's name, or else in order."""
+        text = self.content or ""
+        plain = {
+            "role": self.role,
+            "content": [{"type": "image"}, history.text_part(text)] if self.images else text,
+            "reasoning": self.thinking,
+            "tool_calls": [call.as_call() for call in self.tool_calls or []],
+            "tool_call_id": self.tool_call_id,
+            "name": self.tool_name,
+        }
+        return {key: value for key, value in plain.items() if value or key in ("role", "content")}
 
 
 class ChatBody(OllamaGeneration):
@@ -122,7 +131,8 @@ class ChatBody(OllamaGeneration):
     def as_prompt(self, service: Service) -> Prompt:
         functions = [tool.function for tool in self.tools or []]
         tools = [function_tool(one.name, one.description, one.parameters) for one in functions]
-        return self.chat(history.collected(_messages(self.messages or []), "messages"), tools)
+        messages = (message.in_openai_shape() for message in self.messages or [])
+        return self.chat(history.collected(messages, "messages"), tools)
 
 
 class GenerateBody(OllamaGeneration):
@@ -145,40 +155,3 @@ class GenerateBody(OllamaGeneration):
 class ShowBody(OllamaBody):
     model: str | None = None
     name: str | None = None
-
-
-def _messages(messages: list[Message]) -> Iterator[Object]:
-    unanswered = _Unanswered([])
-    for index, message in enumerate(messages):
-        calls = [
-            history.function_call(call.id or f"call_{index}_{number}", call.function.name, call.function.arguments)
-            for number, call in enumerate(message.tool_calls or [])
-        ]
-        plain: Object = {"role": message.role, "content": message.said(), "reasoning": message.thinking or None}
-        if calls:
-            unanswered = _Unanswered(calls)
-            plain["tool_calls"] = calls
-        elif message.role == "tool":
-            plain |= {"tool_call_id": unanswered.take(message) or f"call_{index}", "name": message.tool_name}
-        yield plain
-
-
-class _Unanswered:
-    """A result may come without an id. It then belongs to the first open call of its tool, or else of any tool."""
-
-    def __init__(self, calls: list[Object]) -> None:
-        self._answered: set[str] = set()
-        self._of_any_tool = deque(call["id"] for call in calls)
-        self._by_tool: defaultdict[str | None, deque[str]] = defaultdict(deque)
-        for call in calls:
-            self._by_tool[call["function"]["name"]].append(call["id"])
-
-    def take(self, result: Message) -> str | None:
-        call_id = result.tool_call_id or self._first(self._by_tool[result.tool_name]) or self._first(self._of_any_tool)
-        self._answered.add(call_id or "")
-        return call_id
-
-    def _first(self, ids: deque[str]) -> str | None:
-        while ids and ids[0] in self._answered:
-            ids.popleft()
-        return ids[0] if ids else None

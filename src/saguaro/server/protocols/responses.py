@@ -12,9 +12,8 @@ from starlette.responses import Response
 
 from saguaro.chat.blocks import Block, Event
 from saguaro.codec.bodies import Object
-from saguaro.codec.encoding import compact, with_members
 from saguaro.codec.refusal import Refusal, as_refusal
-from saguaro.codec.replies import BlockReply, typed_event
+from saguaro.codec.replies import BlockReply, compact, typed_event, with_members
 from saguaro.engine.input_processor import Request
 from saguaro.errors import PromptTooLong
 from saguaro.server.json_response import JsonResponse

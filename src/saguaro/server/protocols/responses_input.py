@@ -1,7 +1,7 @@
 """The body of a request to OpenAI's Responses API, and the chat that it stands for."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -43,7 +43,7 @@ class ContextManagement(Body):
 
 
 class ResponsesBody(Sampling):
-    UNSUPPORTED: ClassVar[fields.NeutralValues] = fields.RESPONSES
+    UNSUPPORTED = fields.RESPONSES
 
     model: str | None = None
     input: str | Messages[Item] | None = Field(None, examples=["Hello"])

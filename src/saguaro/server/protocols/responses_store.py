@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from saguaro.codec import limits
 from saguaro.codec.bodies import Object
-from saguaro.codec.encoding import compact
 from saguaro.codec.refusal import Refusal
+from saguaro.codec.replies import compact
 from saguaro.server.protocols.responses_history import Item
 
 
