@@ -5,15 +5,19 @@ DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BUNDLE_PYTHON ?= 3.12
 BUNDLE_MACHINE ?= x86_64
 BIN := .venv/bin
+QUICK := speculation theory engine kv ops text chat released
 
-.PHONY: demo test test-slow kernels sanitized arm bundle lint install
+.PHONY: demo quick test test-slow kernels sanitized arm bundle lint install
 
 demo: install
 	$(BIN)/saguaro generate $(TARGET) "Why is the sky blue?" --draft $(DRAFT) --mode ssd --temperature 0 --max-tokens 96 </dev/null
 	$(BIN)/saguaro bench $(TARGET) --draft $(DRAFT) --num-prompts 3 --max-tokens 32
 
+quick: install
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(addprefix tests/,$(QUICK))
+
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" --durations=20
 
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow
