@@ -1,11 +1,12 @@
 """Whether a head drafts ahead, or waits for the target's states."""
 
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
 
 from saguaro.config import Settings
-from saguaro.policy.forecast import Costs
+from saguaro.policy.forecast import Costs, Rates, SpeculationConfig, tokens_per_second
 from saguaro.policy.policy import Policy
 from saguaro.policy.search import AUTOMATIC, search_space_of
 from saguaro.rounds import Round, SequenceRound
@@ -33,13 +34,24 @@ def budgets(late_share, draft_s, search_space=FREE, rounds=200):
     [(1.0, 0.001, True), (0.6, 0.001, False), (1.0, 0.0001, False), (0.8, 0.0005, False)],
 )
 def test_the_acceptance_lost_is_weighed_against_the_wait_saved(late_share, draft_s, drafts_ahead):
-    found = budgets(late_share, draft_s)
-    assert (found[-1] > 0) == drafts_ahead
+    later = budgets(late_share, draft_s, rounds=3000)[2000:]
+    assert (fmean(map(bool, later)) > 0.5) == drafts_ahead
 
 
-def test_drafting_ahead_is_tried_again_but_seldom():
-    later = budgets(0.6, 0.001, rounds=5000)[200:]
-    assert 0 < sum(map(bool, later)) < 0.05 * len(later)
+@pytest.mark.parametrize(("draft_s", "drafts_ahead"), [(0.0005, False), (0.002, True)])
+def test_a_head_starts_with_what_would_pay_at_the_usual_late_share(draft_s, drafts_ahead):
+    assert set(map(bool, budgets(0.8, draft_s))) == {drafts_ahead}
+
+
+@pytest.mark.parametrize(("late_share", "draft_s"), [(0.6, 0.001), (0.8, 0.0005)])
+def test_drafting_ahead_is_tried_again_but_seldom(late_share, draft_s):
+    assert 0 < fmean(map(bool, budgets(late_share, draft_s, rounds=5000))) < 0.05
+
+
+def test_the_late_share_is_of_no_account_for_a_draft_that_is_no_head():
+    config = SpeculationConfig("ssd", 1, 4, 4, budget=8, backup="draft", backup_steps=4)
+    costs = Costs(Curve({1: 0.02}), Curve({1: 0.001}))
+    assert tokens_per_second(config, costs, Rates(late_share=0.5)) == tokens_per_second(config, costs, Rates())
 
 
 def test_a_given_budget_is_always_used():

@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median
 
-from saguaro.policy.forecast import Costs, Rates
+from saguaro.policy.forecast import USUAL_LATE_SHARE, Costs, Rates
 from saguaro.rounds import Round
 from saguaro.theory.curves import Curve, RunningMean
 from saguaro.theory.trees import miss_share
@@ -14,10 +14,10 @@ _WORST_RATIO = 2.0
 # The passes that say how fast the machine is just now.
 _RECENT = 12
 _MODEL_STEPS = ("plan", "ahead", "draft")
-# A head that drafts ahead has to choose before the target's hidden states come. Until the loss from that is measured,
-# it is taken to be none, with the weight of this many choices. The measurements fade round by round, so a speculator
-# that has stopped drafting ahead tries it again.
-_LATE_PRIOR, _LATE_MEMORY = 5.0, 0.998
+# A head that drafts ahead chooses before the target's hidden states come. Measuring that loss costs tokens, so the
+# counts start as if a trial had just shown the usual one. They fade round by round, towards a prior of a few choices
+# that lost nothing, so a speculator that waits tries drafting ahead now and then.
+_TRIAL_CHOICES, _LATE_PRIOR, _LATE_MEMORY = 50.0, 5.0, 0.998
 
 
 class Estimates:
@@ -45,7 +45,8 @@ class Estimates:
         # Rates.
         self._acceptance = RunningMean(_USUAL.acceptance, weight=20, memory=3 * memory)
         self._ngram_tokens = RunningMean(1 / (1 - _USUAL.ngram_acceptance), memory=memory)
-        self._right_when_late = self._right_when_redone = 0.0
+        self._right_when_late = USUAL_LATE_SHARE * _TRIAL_CHOICES
+        self._right_when_redone = _TRIAL_CHOICES
         self._misses = RunningMean(1 - _USUAL.hit_rate, weight=20, memory=2 * memory)
         self._miss_share = RunningMean(miss_share(_USUAL.lookahead, _USUAL.budget), weight=20, memory=2 * memory)
         self._shares: dict[int, float] = {}  # by sequence: the miss share of the proposal that was last verified

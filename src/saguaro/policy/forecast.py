@@ -87,7 +87,7 @@ def round_kinds(config: SpeculationConfig, rates: Rates) -> tuple[RoundKind, Rou
     def kind(nodes: Numbers, depth: Numbers, acceptance: float) -> RoundKind:
         return RoundKind(nodes, tree_tokens(acceptance, nodes, depth), rates.hit_rate_at(nodes, config.budget))
 
-    hit = kind(config.tree_nodes, config.lookahead, rates.acceptance * rates.late_share)
+    hit = kind(config.tree_nodes, config.lookahead, rates.acceptance * (rates.late_share if config.reads_states else 1))
     if config.backup == "draft":
         share = config.backup_steps / config.lookahead
         return hit, kind(share * config.tree_nodes, config.backup_steps, rates.acceptance)

@@ -6,7 +6,7 @@ be fastest. The scheduler gets the proposals' size from it, and the speculator g
 """
 
 import math
-from collections.abc import Sequence as Many
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -29,14 +29,14 @@ _BUDGET_GROWTH = 2
 _MIN_JITTER = 0.1
 
 
-class Sequence(Protocol):
-    """All that the policy needs to know of the engine's."""
+class HasTreeConfig(Protocol):
+    """All that the policy needs to know of one of the engine's sequences."""
 
     @property
     def tree_config(self) -> TreeConfig: ...
 
 
-_Sequence = TypeVar("_Sequence", bound=Sequence)
+_Running = TypeVar("_Running", bound=HasTreeConfig)
 
 
 class Decision(NamedTuple):
@@ -58,7 +58,7 @@ class Policy:
     def is_paused(self) -> bool:
         return self._pausing is not None and self._pausing.is_paused
 
-    def speculating(self, running: Many[_Sequence]) -> Many[_Sequence]:
+    def speculating(self, running: Sequence[_Running]) -> Sequence[_Running]:
         """The sequences to draft for. After a pause only some are tried, so that a useless draft reads few prompts."""
         if self.is_paused:
             return []
@@ -67,7 +67,7 @@ class Policy:
             return able[: max(1, len(able) // 4)]
         return able
 
-    def decide(self, running: Many[Sequence], search_space: SearchSpace) -> None:
+    def decide(self, running: Sequence[HasTreeConfig], search_space: SearchSpace) -> None:
         """Makes the decision that `max_nodes` and `draft_params` follow in the coming round."""
         drafted = self.speculating(running)
         if not drafted:
@@ -82,7 +82,7 @@ class Policy:
                 self._decisions[key] = decision
         self._decision = decision
 
-    def max_nodes(self, sequence: Sequence) -> int:
+    def max_nodes(self, sequence: HasTreeConfig) -> int:
         """The largest proposal that the sequence may get. The speculator may send a smaller one."""
         if sequence.tree_config.fixed_size:
             return sequence.tree_config.nodes

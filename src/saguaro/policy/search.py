@@ -35,10 +35,9 @@ def search_space_of(settings: Settings, mode: str, trees: bool = True, reads_sta
     """Any backup that takes no time but proposes something is forecast as the n-gram drafter."""
     named = {"auto": ("draft", "ngram"), "draft": ("draft",), "none": ("none",)}
     backups = named.get(settings.backup, ("ngram",))
-    may_wait = reads_states and not settings.cache_budget and "draft" in backups
-    return SearchSpace(
-        mode, trees, settings.cache_budget or 0, backups, settings.interrupt_drafting, reads_states, may_wait
-    )
+    budget = settings.cache_budget or 0
+    may_wait = reads_states and not budget and "draft" in backups
+    return SearchSpace(mode, trees, budget, backups, settings.interrupt_drafting, reads_states, may_wait)
 
 
 def best_config(
@@ -67,10 +66,8 @@ def _configs(
 ) -> list[SpeculationConfig]:
     """All the candidates. A configuration's arrays have an axis each for the backup's steps, depth, size and budget."""
     is_chain = tree_config.is_chain or not (search_space.trees or tree_config.fixed_size)
-    depths = (
-        [tree_config.depth] if tree_config.fixed_depth else [depth for depth in _DEPTHS if depth <= tree_config.depth]
-    )
-    depth = np.array(depths)[:, None, None]
+    free_depths = [depth for depth in _DEPTHS if depth <= tree_config.depth]
+    depth = np.array([tree_config.depth] if tree_config.fixed_depth else free_depths)[:, None, None]
     if is_chain:
         nodes = depth
     elif tree_config.fixed_size:

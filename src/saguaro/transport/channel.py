@@ -12,6 +12,8 @@ import msgspec
 from saguaro.transport.messages import FromSpeculator, ToSpeculator
 
 _LENGTH = struct.Struct("<I")
+# A round's hidden states should fit in one write. Any rest would wait for the engine's next call, and the head with it.
+_BUFFER_BYTES = 2 << 20
 
 
 class ChannelClosed(Exception):
@@ -55,8 +57,10 @@ class SocketChannel:
 
     def __init__(self, link: socket.socket, incoming: Any) -> None:
         link.setblocking(False)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._link = link
         self.expect(incoming)
+        self._last_read = memoryview(bytearray(_BUFFER_BYTES))
         self._unread = bytearray()
         self._unsent = bytearray()
         # Unlike select, poll takes any descriptor, and unlike epoll it needs none of its own.
@@ -98,14 +102,14 @@ class SocketChannel:
 
     def _read(self) -> None:
         try:
-            data = self._link.recv(1 << 16)
+            count = self._link.recv_into(self._last_read)
         except BlockingIOError:
             return
         except OSError:
-            data = b""
-        if not data:
+            count = 0
+        if not count:
             raise ChannelClosed("the connection was closed")
-        self._unread += data
+        self._unread += self._last_read[:count]
 
     def _flush(self) -> None:
         # A broken link shows at the next read, after the other side's last words.

@@ -114,9 +114,8 @@ class RemoteSpeculator:
         try:
             self._await_reply()  # to the requests that were announced
             if self.is_ready:
-                self._request(
-                    [request for request in requests if request.sequence not in self._proposals], params, other_rows
-                )
+                unannounced = [request for request in requests if request.sequence not in self._proposals]
+                self._request(unannounced, params, other_rows)
                 self._await_reply()
         except ChannelClosed as error:
             self._give_up(str(error))
@@ -193,10 +192,8 @@ class RemoteSpeculator:
 
     def _reply_time_limit_s(self, requests: list[DraftRequest], states: list[States]) -> float:
         # Each sequence may bring a chunk of its prompt, which is a step more than was measured.
-        prefill_steps = (
-            sum(min(len(self._sequences[request.sequence].prompt), PREFILL_CHUNK) for request in requests)
-            / PREFILL_CHUNK
-        )
+        prompts = (self._sequences[request.sequence].prompt for request in requests)
+        prefill_steps = sum(min(1.0, len(prompt) / PREFILL_CHUNK) for prompt in prompts)
         draft_steps = max((min(request.token_budget, request.depth) for request in requests), default=0)
         drafting_s = max(MIN_DEADLINE_S, PATIENCE * (2 + draft_steps + prefill_steps) * self._step_s)
         sending_s = sum(len(one.data) for one in states) / SLOWEST_BYTES_PER_S
