@@ -83,6 +83,10 @@ class TreeBuilder:
             self.prices = Prices(params)
         self._other_rows = other_rows
 
+    def has_fixed_depth(self, starts: Ints) -> Flags:
+        """For each of these branches, whether its depth is settled, so that it cannot be sent half grown."""
+        return self.limits.fixed_depth[self._trees.nodes.seq_index[starts]]
+
     def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
         """Has the drafter rank the tokens after each node, to plan with. It adds no children."""
         for step in drafter.split_into_steps(self._trees, nodes):
@@ -229,19 +233,22 @@ class TreeBuilder:
 
     def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:
         """Runs one draft step, and adds each node's likeliest tokens as its children."""
-        trees, limits = self._trees, self.limits
         frontier, candidates, token_probs = self._run_drafter(drafter, frontier, kind)
-        nodes = trees.nodes
-        seq_indices = nodes.seq_index[frontier]
-        children = min(trees.num_candidates, drafter.max_children, int(limits.children[seq_indices].max()))
-        path_probs = nodes.path_prob[frontier, None] * token_probs[:, :children]
+        self._trees.nodes.steps[self._trees.nodes.branch[frontier]] += 1
+        self._add_children(frontier, candidates.tokens[:, : drafter.max_children], token_probs)
+        self._note_step(drafter, frontier, kind, start_s)
+
+    def _add_children(self, parents: Ints, tokens: Ints, token_probs: np.ndarray) -> None:
+        """`tokens` has a row of candidates for each parent."""
+        nodes, limits = self._trees.nodes, self.limits
+        seq_indices = nodes.seq_index[parents]
+        children = min(tokens.shape[1], int(limits.children[seq_indices].max()))
+        path_probs = nodes.path_prob[parents, None] * token_probs[:, :children]
         is_child = (path_probs >= MIN_PATH_PROB) | limits.fixed_size[seq_indices, None]
         is_child[:, 0] = True  # the drafter's own choice, however unlikely
-        is_child &= (candidates.tokens[:, :children] >= 0) & (np.arange(children) < limits.children[seq_indices, None])
+        is_child &= (tokens[:, :children] >= 0) & (np.arange(children) < limits.children[seq_indices, None])
         rows, ranks = is_child.nonzero()
-        nodes.steps[nodes.branch[frontier]] += 1
-        trees.add_children(frontier[rows], candidates.tokens[rows, ranks], np.maximum(_TINY, path_probs[rows, ranks]))
-        self._note_step(drafter, frontier, kind, start_s)
+        self._trees.add_children(parents[rows], tokens[rows, ranks], np.maximum(_TINY, path_probs[rows, ranks]))
 
     def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
         """Records a step for the engine's estimates. If it ran the model, only the nodes that needed that count."""

@@ -2,7 +2,7 @@
 
 Step by step, the host would wait for each draw before it could name the next step's nodes. Here the device names
 them, by a beam search (ops/cuda/beam.py). Beforehand, the host knows all of a beam's row but its token: its depth,
-its noise and its slot. The draft trees are then grown as usual, but find their candidates ready and their nodes run.
+its noise and its slot. The rows that have run then become nodes of the draft trees (tree_builder.py).
 """
 
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from saguaro.arrays import Doubles, Ints
+from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.rollout.slots import RolledSlots
+from saguaro.drafters.rollout.slots import Beams, RolledSlots
 from saguaro.kv.batch import ChosenOnDevice
 from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
@@ -81,7 +81,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
 
         slots = self._beam_slots(trees, starts, steps, beam_width)
         start_slots = trees.nodes.slot[starts]
-        self._rolled.claim(start_slots, start_slots, len(slots))
+        self._rolled.claim(start_slots, start_slots, level=0)
         with self._backend.working():
             no_edges = torch.zeros(len(starts), 2, dtype=torch.int64, device=self._backend.device)
             self._unread.append(Step(start_slots, np.array([-1]), no_edges, torch.cat(ranked)))
@@ -113,25 +113,13 @@ class RolloutDrafter(ModelDrafter[Runner]):
             )
             self._rolled.fill(step.slots, step.parent_slots[parents], tokens, candidates)
 
-    def steps_below(self, trees: DraftTrees, nodes: Ints) -> Ints:
-        """How many more steps a rollout has run after each node's, or -1 if none has run the node."""
-        return self._rolled.steps_below(trees.nodes.slot[nodes])
+    def has_rolled(self, trees: DraftTrees, starts: Ints) -> Flags:
+        """Whether a rollout has been launched for each of these branches, and not yet taken."""
+        return self._rolled.has(trees.nodes.slot[starts])
 
-    def find_slots(self, trees: DraftTrees, children: Ints) -> None:
-        """Gives new nodes the slots in which a rollout has run them, if one has."""
-        nodes = trees.nodes
-        nodes.slot[children] = self._rolled.children(nodes.slot[nodes.parent[children]], nodes.token[children])
-
-    def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
-        slots = trees.nodes.slot[nodes]
-        is_rolled = self._rolled.has(slots)
-        if is_rolled.any():
-            self.read()
-        candidates = self._rolled.candidates(slots)
-        if not is_rolled.all():
-            others = super().candidates_after(trees, nodes[~is_rolled], proposing)
-            candidates.tokens[~is_rolled], candidates.scores[~is_rolled] = others.tokens, others.scores
-        return candidates
+    def take(self, trees: DraftTrees, starts: Ints) -> Beams:
+        """Hands over what rollouts have run for these branches. They must have been read."""
+        return self._rolled.take(trees.nodes.slot[starts])
 
     def _download(self, table: Tensor) -> Doubles:
         """Here the host waits for the device."""
@@ -181,7 +169,7 @@ class RolloutDrafter(ModelDrafter[Runner]):
                 metadata.samplers, metadata.seq_indices, depths, above, metadata.parents, metadata.tokens, paths
             )
             ranked = self._rank(logits, below)
-            self._rolled.claim(slots[level - 1], trees.nodes.slot[above], len(slots) - level)
+            self._rolled.claim(slots[level - 1], trees.nodes.slot[above], level)
             self._unread.append(Step(slots[level - 1], before.slots, edges, ranked))
 
     def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:

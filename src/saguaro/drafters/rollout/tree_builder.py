@@ -5,21 +5,19 @@ It cannot stop when a further step is no longer worth its time, so its depth and
 """
 
 import time
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from saguaro.arrays import Flags, Ints
-from saguaro.sampling.coupling import Candidates
+from saguaro.arrays import Doubles, Flags, Ints, lineage
+from saguaro.drafters.rollout.slots import Beams
 from saguaro.speculation.config import DraftParams
 from saguaro.speculation.drafter import NodeDrafter
 from saguaro.speculation.messages import DraftStep
 from saguaro.speculation.tree_builder import Limits, TreeBuilder
 from saguaro.speculation.trees import DraftTrees
-from saguaro.theory.trees import acceptance_with_siblings
+from saguaro.theory.trees import tree_tokens
 
-# Where a tree's size is free, it gets the beam width that makes a step at most this much slower.
-_BEAM_SLOWDOWN = 1.25
 # Between two looks at a device that is drafting ahead.
 _POLL_S = 1e-4
 
@@ -31,8 +29,21 @@ class RollsOut(Protocol):
     def roll_out(self, trees: DraftTrees, starts: Ints, steps: int, beam_width: int) -> list[int]: ...
     def is_running(self) -> bool: ...
     def read(self) -> None: ...
-    def steps_below(self, trees: DraftTrees, nodes: Ints) -> Ints: ...
-    def find_slots(self, trees: DraftTrees, children: Ints) -> None: ...
+    def has_rolled(self, trees: DraftTrees, starts: Ints) -> Flags: ...
+    def take(self, trees: DraftTrees, starts: Ints) -> Beams: ...
+
+
+class Shapes(NamedTuple):
+    """Those that a rollout may have."""
+
+    depths: Ints
+    widths: Ints
+    profits: Doubles  # [depths, widths]: the tokens that a branch should yield, less the price of its proposal's rows
+
+    def best(self, values: Doubles) -> tuple[int, int]:
+        """The depth and the width with the highest value."""
+        row, column = divmod(int(values.argmax()), len(self.widths))
+        return int(self.depths[row]), int(self.widths[column])
 
 
 class RolloutTreeBuilder(TreeBuilder):
@@ -51,98 +62,84 @@ class RolloutTreeBuilder(TreeBuilder):
         # Nobody may ever look at a rollout that the outcome has overtaken, so its end is unknown.
         self._untimed.clear()
 
-    def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
-        """A leaf that the beam left out is unlikely, so no step is spent on the outcomes after it."""
-        trees = self._trees
-        is_beside_beam = self._is_beside_beam(nodes)
-        if is_beside_beam.any():
-            blank = Candidates.none(int(is_beside_beam.sum()), trees.num_candidates)
-            trees.note_candidates(nodes[is_beside_beam], blank, np.zeros_like(blank.scores))
-        if not is_beside_beam.all():
-            super().score(drafter, nodes[~is_beside_beam])
+    def has_fixed_depth(self, starts: Ints) -> Flags:
+        return super().has_fixed_depth(starts) | self._drafter.has_rolled(self._trees, starts)
 
     def grow_ahead(self, drafter: NodeDrafter, seconds: float, rows: int, max_rows: int) -> bool:
+        """The rollouts stay with the drafter until the outcome says which branches are wanted."""
         if self._has_grammars:
             return super().grow_ahead(drafter, seconds, rows, max_rows)
         nodes = self._trees.nodes
-        starts = np.flatnonzero(nodes.is_cached & (nodes.candidate_row < 0) & (nodes.level == 0))
-        waiting = starts[self._drafter.steps_below(self._trees, starts) < 0]
-        if len(waiting):
-            likeliest_first = waiting[(-nodes.weight[waiting]).argsort()]
-            if self._launch_ahead(likeliest_first, seconds, max_rows):
-                return True
+        waiting = self._not_begun(np.flatnonzero(nodes.is_cached & (nodes.level == 0)))
+        if len(waiting) and self._launch_ahead(waiting[(-nodes.weight[waiting]).argsort()], seconds, max_rows):
+            return True
         if self._drafter.is_running():
             time.sleep(_POLL_S)
             return True
         self._read()
-        is_rolled = self._drafter.steps_below(self._trees, np.arange(len(self._trees))) >= 0
-        frontier = self._frontier(nodes.is_cached & is_rolled, self.limits)
-        if len(frontier):
-            self._expand(drafter, frontier, "ahead", time.perf_counter())
-        return bool(len(frontier))
+        return False
 
     def finish(self, drafter: NodeDrafter, growing: Ints, starts: Ints, limits: Limits, force_first_step: bool) -> None:
         if self._has_grammars:
             super().finish(drafter, growing, starts, limits, force_first_step)
             return
         nodes = self._trees.nodes
-        is_new = (nodes.candidate_row[growing] < 0) & (self._drafter.steps_below(self._trees, growing) < 0)
-        fresh = growing[is_new & (limits.depth[nodes.seq_index[growing]] > 0)]
+        growing = growing[(nodes.candidate_row[growing] < 0) & (limits.depth[nodes.seq_index[growing]] > 0)]
+        fresh = self._not_begun(growing)
         if len(fresh):
-            beam_width = self._beam_width(fresh, limits)
-            # A level yields a token for each sequence whose target comes that far.
-            price = self.prices.step(len(fresh) * beam_width) / len(fresh)
-            depth = self._depth(fresh, limits, beam_width, price)
+            shapes = self._shapes(fresh, limits)
+            values = self._profits_after_waiting(shapes, len(fresh))
             if force_first_step:
-                depth = max(1, depth)
+                values[shapes.depths == 0] = -np.inf
+            depth, beam_width = shapes.best(values)
             # One launch takes only as many branches as fit into a pass.
             while depth and len(fresh) and self._launch("draft", fresh, depth, beam_width):
-                fresh = fresh[self._drafter.steps_below(self._trees, fresh) < 0]
-        is_rolled = self._drafter.steps_below(self._trees, growing) >= 0
-        if (is_rolled & (nodes.candidate_row[growing] < 0)).any():
+                fresh = self._not_begun(fresh)
+        rolled = growing[self._drafter.has_rolled(self._trees, growing)]
+        if len(rolled):
             self._read()
-        rolled = growing[is_rolled]
-        while True:
-            frontier = self._frontier(self._in_branches(rolled), limits)
-            if not len(frontier):
-                break
-            self._expand(drafter, frontier, "draft", time.perf_counter())
+            self._graft(rolled, self._drafter.take(self._trees, rolled))
+
+    def _not_begun(self, starts: Ints) -> Ints:
+        return starts[(self._trees.nodes.candidate_row[starts] < 0) & ~self._drafter.has_rolled(self._trees, starts)]
 
     def _launch_ahead(self, starts: Ints, seconds: float, max_rows: int) -> bool:
         """Launches a rollout for the first of these branches, and says whether it did.
 
-        Where the depth is free, the rollout is sized to end before the outcome is due.
+        Where the depth is free, it has to end before the outcome is due. So more branches mean smaller ones.
         """
-        limits, prices = self.limits, self.prices
-        is_fixed = bool(limits.fixed_depth[self._trees.nodes.seq_index[starts]].any())
-        if not is_fixed and self._untimed:
+        is_fixed = self.limits.fixed_depth[self._trees.nodes.seq_index[starts]].any()
+        if self._untimed and not is_fixed:
             return False
-        starts = starts[: max_rows if is_fixed else prices.rows_within(seconds / 2, max_rows)]
-        if not len(starts):
-            return False
-        beam_width = self._beam_width(starts, limits)
-        depth = self._depth(starts, limits, beam_width, prices.row(self._other_rows))
-        step_s = prices.step_s(len(starts) * beam_width)
-        if not is_fixed and step_s * (depth + self._leaf_steps) > seconds:
-            depth = int(seconds / step_s) - self._leaf_steps
-        return depth > 0 and self._launch("ahead", starts, depth, beam_width)
+        shapes = self._shapes(starts, self.limits)
+        if is_fixed:
+            depth, beam_width = shapes.best(shapes.profits)
+            return self._launch("ahead", starts[: max(1, max_rows // beam_width)], depth, beam_width)
+        rows = np.array([self.prices.rows_within(seconds / (depth + 1), max_rows) for depth in shapes.depths])
+        branches = np.minimum(len(starts), rows[:, None] // shapes.widths)
+        hit_probs = np.append(0, self._trees.nodes.weight[starts].cumsum())[branches]
+        # A branch that is left out can still be drafted when its outcome has come.
+        values = hit_probs * (shapes.profits - self._profits_after_waiting(shapes, 1).max())
+        depth, beam_width = shapes.best(values)
+        count = branches.flat[values.argmax()]
+        return bool(values.max() > 0) and self._launch("ahead", starts[:count], depth, beam_width)
 
-    def _beam_width(self, starts: Ints, limits: Limits) -> int:
+    def _shapes(self, starts: Ints, limits: Limits) -> Shapes:
         seq_indices = self._trees.nodes.seq_index[starts]
-        most = int(np.minimum(limits.children, limits.nodes)[seq_indices].max())
-        if limits.fixed_size[seq_indices].any():
-            return max(1, most)
-        rows = self.prices.rows_within(_BEAM_SLOWDOWN * self.prices.step_s(len(starts)), most * len(starts))
-        return max(1, rows // len(starts))
+        deepest, largest = limits.depth[seq_indices].max(), limits.nodes[seq_indices].max()
+        widest = min(largest, limits.children[seq_indices].max())
+        depths = np.arange(deepest if limits.fixed_depth[seq_indices].any() else 0, deepest + 1)
+        widths = np.arange(widest if limits.fixed_size[seq_indices].any() else 1, widest + 1)
+        # A tree that is grown best first has levels of unequal size, so it fills about half of the beam that holds it.
+        sizes = np.minimum(largest, depths[:, None] * (widths + 1) / 2)
+        tokens = tree_tokens(self.prices.params.acceptance, sizes, depths[:, None])
+        return Shapes(depths, widths, tokens - sizes * self.prices.row(self._other_rows))
 
-    def _depth(self, starts: Ints, limits: Limits, beam_width: int, price: float) -> int:
-        """How many levels the target is expected to reach with a probability above the price."""
-        seq_indices = self._trees.nodes.seq_index[starts]
-        most = int(limits.depth[seq_indices].max())
-        if limits.fixed_depth[seq_indices].any():
-            return most
-        onward = acceptance_with_siblings(self.prices.params.acceptance, beam_width, 1)
-        return int((onward ** np.arange(1, most + 1) > price).sum())
+    def _profits_after_waiting(self, shapes: Shapes, branches: int) -> Doubles:
+        """Each branch also pays its share of the steps, since the verifier waits for them."""
+        steps = np.where(shapes.depths > 0, shapes.depths + self._leaf_steps, 0)
+        step_prices = np.array([self.prices.step(branches * width) for width in shapes.widths.tolist()])
+        return shapes.profits - steps[:, None] * step_prices / branches
 
     def _launch(self, kind: str, starts: Ints, depth: int, beam_width: int) -> bool:
         if not self._untimed:
@@ -159,24 +156,36 @@ class RolloutTreeBuilder(TreeBuilder):
             self.steps.append(DraftStep(kind, rows, times[index], times[index + 1]))
         self._untimed.clear()
 
-    def _is_beside_beam(self, nodes: Ints) -> Flags:
-        trees = self._trees
-        is_in_rollout = self._drafter.steps_below(trees, trees.nodes.branch[nodes]) >= 0
-        has_run = self._drafter.steps_below(trees, nodes) >= 0
-        return is_in_rollout & ~has_run & ~trees.from_backup(nodes)
+    def _graft(self, starts: Ints, beams: Beams) -> None:
+        """Makes a node of each row that has run below these starts, all at once.
 
-    def _frontier(self, among: Flags, limits: Limits) -> Ints:
-        if not self._has_grammars:
-            among = among & (self._drafter.steps_below(self._trees, np.arange(len(among))) >= self._leaf_steps)
-        return super()._frontier(among, limits)
+        A plan could predict no outcome after a node that has not run, so the last level gets children only in SD.
+        """
+        trees, first = self._trees, len(self._trees)
+        seq_indices = trees.nodes.seq_index[starts][beams.branches]
+        token_probs = self.calibration.token_probs(beams.candidates, self.sampled[seq_indices], from_backup=False)
+        path_probs = _path_probs(beams, token_probs, self.limits.children[seq_indices])
+        below = slice(len(starts), None)
+        as_nodes = np.concatenate([starts, first + np.arange(len(beams.slots) - len(starts))])
+        # Each node is added as a child of its start, and then moved down to its place.
+        trees.add_children(starts[beams.branches[below]], beams.tokens[below], path_probs[below])
+        trees.note_candidates(as_nodes, beams.candidates, token_probs)
+        nodes = trees.nodes
+        nodes.parent[first:] = as_nodes[beams.parents[below]]
+        nodes.source_row[first:] = nodes.candidate_row[nodes.parent[first:]]
+        nodes.level[first:] = beams.levels[below]
+        nodes.depth[first:] += beams.levels[below] - 1
+        nodes.slot[first:] = beams.slots[below]
+        is_leaf = (beams.levels == beams.levels[-1]) & (path_probs > 0)
+        if not self._leaf_steps and is_leaf.any():
+            self._add_children(as_nodes[is_leaf], beams.candidates.tokens[is_leaf], token_probs[is_leaf])
 
-    def _expand(self, drafter: NodeDrafter, frontier: Ints, kind: str, start_s: float) -> None:
-        first = len(self._trees)
-        super()._expand(drafter, frontier, kind, start_s)
-        if kind != "backup":
-            self._drafter.find_slots(self._trees, np.arange(first, len(self._trees)))
 
-    def _note_step(self, drafter: NodeDrafter, nodes: Ints, kind: str, start_s: float) -> None:
-        """Taking the candidates of a rollout runs no model, and `_read` has recorded that rollout's steps."""
-        if kind == "backup" or (self._drafter.steps_below(self._trees, nodes) < 0).any():
-            super()._note_step(drafter, nodes, kind, start_s)
+def _path_probs(beams: Beams, token_probs: np.ndarray, children: Ints) -> Doubles:
+    """It is 0, so that the node is never sent, from a token on that is not among its parent's first `children`."""
+    is_own = beams.candidates.tokens[beams.parents] == beams.tokens[:, None]
+    is_own &= np.arange(is_own.shape[1]) < children[:, None]
+    own_probs = np.where(beams.levels > 0, (token_probs[beams.parents] * is_own).sum(1, np.float64), 1.0)
+    paths = lineage(beams.parents, np.arange(len(own_probs)), int(beams.levels[-1]) + 1)
+    path_probs: Doubles = own_probs[paths].prod(1)
+    return path_probs
