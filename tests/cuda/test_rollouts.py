@@ -98,7 +98,7 @@ def test_a_rollout_guesses_what_single_steps_would(backend, small, case, tmp_pat
         assert [len(proposal.tokens) for proposal in proposals] == [3] * len(sampling_params)
         while speculator.work():
             pass
-        assert assert_candidates_are_the_cpus(trees, folder) >= 7 * len(sampling_params)
+        assert assert_candidates_are_the_cpus(trees, folder) == 4 * len(sampling_params)
     for number in range(len(sampling_params)):
         speculator.proposer.close(number)
     assert speculator.proposer.primary.held_pages() == 0

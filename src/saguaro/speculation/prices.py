@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from saguaro.arrays import Doubles
+from saguaro.arrays import Doubles, Ints
 from saguaro.speculation.config import DraftParams
 from saguaro.theory.curves import Curve
 
@@ -37,6 +37,12 @@ class Prices:
         """The price of one more row, in a verification that has `taken` rows."""
         self._cover(taken)
         return float(self._next_row[taken])
+
+    def rows(self, taken: int, more: Ints) -> Doubles:
+        """The price of each of these numbers of further rows."""
+        self._cover(taken + int(more.max()))
+        prices: Doubles = self._pass_prices[taken + more] - self._pass_prices[taken]
+        return prices
 
     def step_s(self, rows: int) -> float:
         self._cover(rows)

@@ -133,7 +133,10 @@ class RolloutTreeBuilder(TreeBuilder):
         # A tree that is grown best first has levels of unequal size, so it fills about half of the beam that holds it.
         sizes = np.minimum(largest, depths[:, None] * (widths + 1) / 2)
         tokens = tree_tokens(self.prices.params.acceptance, sizes, depths[:, None])
-        return Shapes(depths, widths, tokens - sizes * self.prices.row(self._other_rows))
+        # Every sequence sends a proposal, and rows may be free only up to some number.
+        batch = len(self._trees.sequences)
+        row_prices = self.prices.rows(self._other_rows, (batch * sizes).astype(np.int64)) / batch
+        return Shapes(depths, widths, tokens - row_prices)
 
     def _profits_after_waiting(self, shapes: Shapes, branches: int) -> Doubles:
         """Each branch also pays its share of the steps, since the verifier waits for them."""
