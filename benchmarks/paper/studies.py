@@ -31,8 +31,7 @@ from saguaro.text.tokenizer import Tokenizer
 TEMPERATURES = (0.0, 0.7, 1.0)
 SAGUARO_CS = (0.5, 0.2)
 SHAPES = (CHAIN, TreeConfig.tree(7, 4), TreeConfig.tree(15, 5), TreeConfig.tree(31, 5), TreeConfig.tree(63, 6))
-BATCHES = (1, 2, 4, 8, 16)
-SOME_BATCHES = (1, 4, 16)
+BATCHES = (1, 4, 16)
 
 Points = list[dict[str, Any]]
 Kept = TypeVar("Kept")
@@ -57,11 +56,8 @@ PLOTTED = (
 )
 SPEEDS = (
     *PLOTTED,
-    *(Run(name, options, SOME_BATCHES, 0.7) for name, options in _FREE_SHAPES.items()),
-    # sd also gets the fixed trees that come nearest to its free shape, and the CPU's way of drafting.
-    Run("sd-tree-63", {"mode": "sd", "tree_nodes": 63, "lookahead": 6}),
-    Run("sd-tree-15", {"mode": "sd", "tree_nodes": 15, "lookahead": 5}, (16,)),
-    Run("sd-steps", {"mode": "sd", "drafter": "steps"}, (1, 16)),
+    *(Run(name, options, temperature=0.7) for name, options in _FREE_SHAPES.items()),
+    Run("sd-steps", {"mode": "sd", "drafter": "steps"}, BATCHES),
 )
 # With a fixed budget a head always drafts ahead. Without one, the policy may have it wait for the target's states.
 _LATE_SHARES = (1.0, 0.8, 0.6)
