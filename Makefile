@@ -5,7 +5,7 @@ DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BUNDLE_PYTHON ?= 3.12
 BUNDLE_MACHINE ?= x86_64
 BIN := .venv/bin
-QUICK := speculation theory engine kv ops text chat released
+QUICK := speculation kv ops text released $(patsubst %,engine/test_%.py,same_tokens trees requests stopping fair_shares)
 
 .PHONY: demo quick test test-slow kernels sanitized arm bundle lint install
 
