@@ -88,7 +88,7 @@ def save(model, folder, tokenizer=None, **options):
 
 
 def runner_for(
-    folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, aux_layers=NO_AUX_LAYERS, **precision
+    folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, aux_layers=NO_AUX_LAYERS, idle=None, **precision
 ):
     backend = backend or CpuBackend()
     decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision), shard=shard)
@@ -97,7 +97,7 @@ def runner_for(
     return Runner(
         decoder,
         backend,
-        pool_of(pages, page_size, None, hybrid if shape.window or shape.is_recurrent else None),
+        pool_of(pages, page_size, idle, hybrid if shape.window or shape.is_recurrent else None),
         reduce,
         aux_layers,
     )

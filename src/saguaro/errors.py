@@ -32,6 +32,10 @@ class CapacityError(SaguaroError):
     """The job does not fit this machine."""
 
 
+class DeviceError(SaguaroError):
+    """A GPU has failed its self-check, so its logits cannot be trusted."""
+
+
 class SpeculatorError(SaguaroError):
     """The speculator could not be started or reached."""
 

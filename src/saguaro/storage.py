@@ -24,6 +24,7 @@ _END_BYTES = 64
 _ENDS = {
     "weights": re.compile(rb".*\}\}.{16}[^\0]\0{7}", re.DOTALL),  # the end of the index, then the trailer
     "probes": re.compile(rb'\{"version":\d+,"timing":.*', re.DOTALL),
+    "tiles": re.compile(rb'\{"version":\d+,"tile":.*', re.DOTALL),
     "digests": re.compile(rb"[0-9a-f]{16}"),
 }
 # Converted weights give away the model, which may be readable by its owner alone.

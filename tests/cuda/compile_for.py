@@ -1,29 +1,47 @@
-"""Compiles each kernel as a real model launches it, with no GPU. The argument is the architecture, such as 90."""
+"""Compiles each kernel and tile as real models launch them, with no GPU, and prints the names of the kernels.
+
+The arguments are the architecture, such as 90, and `all` or `some` of the tiles.
+"""
 
 import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import fields
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops.backend import Draws, Filter
 from saguaro.ops.blocks import Encoding, QuantizedBlocks
+from saguaro.ops.cuda import product, recurrence
+from saguaro.ops.cuda.arithmetic import Curve
 from saguaro.ops.cuda.backend import CudaBackend
+from saguaro.ops.cuda.graphs import uploaded
+from saguaro.ops.cuda.launcher import Features, Launcher
+from saguaro.ops.cuda.ops import Model
+from saguaro.ops.cuda.sampling import Sampling
+from saguaro.ops.cuda.tiles import ROW_CLASSES, Shape, candidates, shared_bytes
 from saguaro.ops.quantize import quantize
-from saguaro.ops.rules import SILU, Attending, DeltaRule, Expert, KvShape, Routing, StateShape
+from saguaro.ops.rules import GELU, SILU, TANH, Attending, DeltaRule, Expert, KvShape, Routing, StateShape
 
-# What a program may use. Code for sm_80 also has to suit the smaller cards of sm_86 and sm_89.
-SHARED_BYTES = (99 if sys.argv[1] == "80" else 227) << 10
-seen = set()
+ARCHITECTURE, TAKES_ALL = int(sys.argv[1]), sys.argv[2] == "all"
+TARGET = GPUTarget("cuda", ARCHITECTURE, 32)
+# What one program may use.
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}[ARCHITECTURE]
+# The cosine's own table for huge angles lies on the stack. It is no spill, and our angles never reach it.
+STACK_BYTES = {"_rotary": 40}
+FEATURES = Features(**{field.name: True for field in fields(Features)} | {"chained_launch": ARCHITECTURE >= 90})
+LAUNCHER = Launcher(FEATURES)
+BACKEND = CudaBackend("cpu")
+seen, faults = set(), []
 
 
-def spilled_bytes(compiled):
+def stack_bytes(compiled):
     """Registers that do not fit go to the stack."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -32,64 +50,116 @@ def spilled_bytes(compiled):
     return sum(map(int, re.search(r"STACK:(\d+) .*LOCAL:(\d+)", usage).groups()))
 
 
-def compile_instead(kernel, *arguments, grid, warmup, **options):
-    given = list(zip(kernel.params, arguments, strict=True))
-    constants = {one.name: value for one, value in given if one.is_constexpr}
-    signature = {one.name: "constexpr" if one.is_constexpr else mangle_type(value) for one, value in given}
-    aligned = {(one.num,): [["tt.divisibility", 16]] for one, value in given if isinstance(value, torch.Tensor)}
-    if (key := repr((kernel.__name__, signature, constants))) not in seen:
-        seen.add(key)
-        source = ASTSource(kernel, signature, constants, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_BYTES, key
-        assert not (IS_MAIN_SIZE and spilled_bytes(compiled)), key
-        print(kernel.__name__)
+def compile_instead(kernel, *arguments, grid, warmup, **given):
+    """It specialises the kernel for its arguments just as a launch would."""
+    compiler = make_backend(TARGET)
+    bound, specialization, _ = create_function_from_signature(kernel.signature, kernel.params, compiler)(*arguments, **given)
+    if (key := repr((kernel.__name__, specialization, given))) in seen:
+        return
+    seen.add(key)
+    options, signature, constants, attributes = kernel._pack_args(compiler, given, bound, specialization, given)
+    compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), TARGET, options.__dict__)
+    shared, stack = compiled.metadata.shared, stack_bytes(compiled)
+    if shared > SHARED_BYTES or stack > STACK_BYTES.get(kernel.__name__, 0):
+        faults.append(f"{kernel.__name__} takes {shared} shared bytes, and {stack} of stack: {constants}")
+    print(kernel.__name__, flush=True)
+
+
+def run(forward, rows):
+    batch = Batch.of([Span([0] * rows, 0, list(range(16)), rows)], 16)
+    Model(forward, BACKEND.device).run(FEATURES, uploaded(batch, BACKEND.device))
+
+
+def bfloat16(outputs, inputs):
+    return BACKEND.matrix(torch.ones(outputs, inputs, dtype=torch.bfloat16))
+
+
+def with_offsets(blocks):
+    return QuantizedBlocks.of(Encoding(bits=4, has_offset=True), blocks.codes & 15, [blocks.scales, blocks.scales])
+
+
+def products():
+    weight = torch.ones(256, 1024)
+    cases = [(weight.bfloat16(), None, None), (quantize(weight, 4), None, Curve.of(SILU))]
+    if TAKES_ALL:
+        cases += [
+            (weight.bfloat16(), None, Curve.of(SILU)),
+            (quantize(weight, 8), torch.ones(256), None),
+            (with_offsets(quantize(weight, 8)), None, None),
+            (weight, None, None),
+        ]
+    for stored, bias, curve in cases:
+        matrix = BACKEND.matrix(stored, bias)
+        x = torch.ones(3, 1024, dtype=matrix.input_dtype(torch.bfloat16))
+        shape = Shape.of(matrix, x.dtype, curve)
+        for rows in ROW_CLASSES if TAKES_ALL else ROW_CLASSES[::2]:
+            for tile in candidates(shape, rows)[: None if TAKES_ALL else 1]:
+                if shared_bytes(tile, shape) <= SHARED_BYTES:  # the tuner tries no others
+                    product.multiply(LAUNCHER, x, matrix, curve, tile)
+
+
+def attention(heads, kv_heads, dim, row_counts, **switches):
+    rule = Attending(heads, 0.1, **switches)
+    table = bfloat16(4, (heads + 2 * kv_heads) * dim)
+    cache = BACKEND.kv_cache(KvShape(kv_heads, dim), 256, "float16")
+    for rows in row_counts:
+        run(lambda ops: ops.attention(ops.embed(table), ops.rotary(torch.ones(dim // 2), 1.0), cache, rule), rows)
+
+
+def norms(width):
+    table, weight, matrix = bfloat16(4, width), torch.ones(width), bfloat16(256, width)
+
+    def forward(ops):
+        x = ops.embed(table)
+        logits = ops.linear(ops.norm(ops.add(x, ops.norm(x, weight, 1e-6)), weight, 1e-6), matrix)
+        return ops.gate(ops.activate(logits, TANH), GELU)
+
+    run(forward, 1)
+
+
+def experts(convert, rows):
+    """In the shape of Qwen3-30B-A3B's."""
+    expert = Expert((BACKEND.matrix(convert(torch.ones(1536, 2048))),), BACKEND.matrix(convert(torch.ones(2048, 768))))
+    mixture, table = [expert] * 128, bfloat16(4, 2048)
+
+    def forward(ops):
+        x = ops.embed(table)
+        return ops.experts(x, ops.columns(x, 0, 128), mixture, Routing(16), SILU)
+
+    run(forward, rows)
+
+
+def delta_net():
+    """In the shape of Qwen3.5's."""
+    table, memory = bfloat16(4, 12352), BACKEND.state_cache(StateShape(8192, 4, 32, 128, 128), 2, 16)
+    rule = DeltaRule(torch.ones(4 * 8192), torch.ones(32), torch.ones(32), torch.ones(128), 1e-6, 16, False)
+    run(lambda ops: ops.delta_net(ops.embed(table), memory, rule), 1)
+    recurrence.fold(LAUNCHER, [memory], 0, 5, [1, 2])
+
+
+def sampling():
+    own, logits = Sampling(LAUNCHER, BACKEND.device), torch.ones(1, 151936)
+    own.floors(logits, [Filter(1.0, 5, 0.9, 0.1)])
+    own.rank(logits, Draws.greedy(1), 2)
 
 
 JITFunction.run = compile_instead
-backend = CudaBackend("cpu")
-plain = quantize(torch.ones(64, 5120), 8)
-nibbles = QuantizedBlocks.of(Encoding(bits=4, has_offset=True), plain.codes & 15, [plain.scales, plain.scales])
-for dtype, kv_dtype, count in (
-    (torch.bfloat16, "float16", 1),
-    (torch.bfloat16, "float16", 17),
-    (torch.float32, "float32", 17),
-):
-    IS_MAIN_SIZE = dtype != torch.float32
-    table, weight = backend.matrix(torch.ones(4, 10240, dtype=dtype)), torch.ones(10240)
-    cache = backend.kv_cache(KvShape(8, 128), 32, kv_dtype)
-    matrices = [backend.matrix(plain), backend.matrix(nibbles, torch.ones(64))]
-
-    def forward(ops, table=table, weight=weight, cache=cache, matrices=matrices, count=count):
-        x = ops.embed(table)
-        qkv = ops.norm(ops.add(x, ops.norm(x, weight, 1e-6)), weight, 1e-6)
-        for matrix in matrices:
-            ops.linear(ops.gate(qkv, SILU), matrix)
-        norm = weight if count == 1 else None
-        return ops.attention(
-            qkv, ops.rotary(torch.ones(64), 1.0), cache, Attending(64, 0.1, query_norm=norm, key_norm=norm, eps=1e-6)
-        )
-
-    backend.compile(forward)(Batch.of([Span([0] * count, 0, [0, 1], 1)], 16))
-IS_MAIN_SIZE = True
-# The experts of Qwen3-30B-A3B, and the delta net of Qwen3.5.
-wide = backend.matrix(torch.ones(4, 12352, dtype=torch.bfloat16))
-mixtures = [
-    [Expert((backend.matrix(convert(torch.ones(1536, 2048))),), backend.matrix(convert(torch.ones(2048, 768))))] * 8
-    for convert in (torch.Tensor.bfloat16, lambda weight: quantize(weight, 4))
-]
-memory = backend.state_cache(StateShape(8192, 4, 32, 128, 128), 2, 16)
-rule = DeltaRule(torch.ones(4 * 8192), torch.ones(32), torch.ones(32), torch.ones(128), 1e-6, 16, False)
-
-
-def with_experts_and_delta_net(ops):
-    x = ops.embed(wide)
-    for experts in mixtures:
-        ops.experts(ops.columns(x, 0, 2048), ops.columns(x, 0, 8), experts, Routing(2), SILU)
-    return ops.delta_net(x, memory, rule)
-
-
-backend.compile(with_experts_and_delta_net)
-backend.fold([memory], 0, 5, [1, 2])
-backend.cutoffs(torch.ones(1, 151936), [Filter(1.0, 5, 0.9, 0.1)])
-backend.draw(torch.ones(1, 151936), Draws.greedy(1), 2)
+products()
+attention(32, 8, 128, [1, 200], query_norm=torch.ones(128), key_norm=torch.ones(128))  # Qwen3
+norms(4096)
+experts(torch.Tensor.bfloat16, 1)
+delta_net()
+sampling()
+if TAKES_ALL:
+    attention(32, 8, 128, [8, 16], growth=0.1, growth_period=8192)  # Ministral 3
+    attention(64, 8, 64, [1, 200], window=128, sinks=torch.ones(64))  # gpt-oss
+    attention(8, 4, 256, [1, 200], window=1024)  # Gemma 3
+    attention(16, 2, 512, [1, 200], value_norm=torch.ones(512))  # Gemma 4
+    attention(32, 8, 128, [16], block=16)  # DFlash
+    norms(8192)
+    experts(torch.Tensor.bfloat16, 200)
+    for rows in (1, 200):
+        experts(lambda weight: quantize(weight, 4), rows)
+    quantized_table = BACKEND.matrix(quantize(torch.ones(4, 1024), 4))
+    run(lambda ops: ops.embed(quantized_table), 1)
+sys.exit("\n".join(faults) or None)

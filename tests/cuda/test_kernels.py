@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from saguaro.kv.batch import Batch, Span
+from saguaro.kv.pages import PAGE_SIZE
 from saguaro.ops import noise
 from saguaro.ops.backend import Filter
 from saguaro.ops.quantize import quantize
@@ -71,7 +72,7 @@ def test_the_weight_only_product(backend, dtype, name, count):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_small_product_splits_its_inputs(backend, bits):
+def test_a_product_over_several_slabs(backend, bits):
     weight, bias = quantize(randn(40, 700) / 20, bits), randn(40)
 
     def build(on):
@@ -92,7 +93,7 @@ def test_a_quantised_embedding_that_holds_some_of_the_tokens(backend, bits):
 
 PAGES, OTHER, THIRD = list(range(70, 30, -1)), [3, 9, 1], list(range(75, 107))
 ROUNDS = [
-    # A short prompt beside one long enough for flash attention, which then gets a chunk that has a past.
+    # Two short prompts. One then gets so many more rows that its chunks are not split among programs.
     [Span(list(range(9)), 0, OTHER, 2), Span([i % 50 for i in range(10)], 0, PAGES, 0)],
     [Span([7], 9, OTHER, 1), Span([i % 47 for i in range(130)], 10, PAGES, 3)],
     # Verification beside decoding, padded from 5 rows to 8.
@@ -100,7 +101,7 @@ ROUNDS = [
     # More branches than a tile holds, at different forks. Then two of them go on, one past a block of slots.
     tiny.branches(PAGES, [(i, 135 + i, [i + 48]) for i in range(9)], 4),
     tiny.branches(PAGES, [(5, 135, [48, 60]), *((i, 136, [49, *range(64, 65 + i)]) for i in range(17))], 4),
-    # A tree beside a prompt, which still goes to flash attention.
+    # A tree beside such a prompt.
     [Span([1, 2, 3, 4, 5, 6], 144, PAGES, 6, [-1, -1, 0, 1, 3]), Span([i % 43 for i in range(128)], 0, THIRD, 1)],
     [Span([2], 11, OTHER, 0)],
 ]
@@ -128,7 +129,7 @@ def test_padding_rows_write_nothing_and_a_replay_sees_only_the_buffer(backend, m
     from saguaro.ops.cuda import graphs
 
     table, frequencies = backend.matrix(randn(9, 48)), backend.vector(torch.ones(8))
-    cache, seen = backend.kv_cache(KvShape(1, 16), 16, "float32").zero_(), []
+    cache, seen = backend.kv_cache(KvShape(1, 16), 48, "float32").zero_(), []
 
     def forward(ops):
         seen.append((len(ops._inputs.rows), ops._inputs.rows.data_ptr()))
@@ -136,13 +137,14 @@ def test_padding_rows_write_nothing_and_a_replay_sees_only_the_buffer(backend, m
 
     run = backend.compile(forward)
     seen.clear()
-    batches = [Batch.of([Span([1] * count, 0, [2, 3], count)], 4) for count in (5, 3)]
+    batches = [Batch.of([Span([1] * count, 0, [2], count)], PAGE_SIZE) for count in (5, 3)]
     results = [run(batch).logits.clone() for batch in batches]
-    assert cache[0, :, 0, 0].nonzero().flatten().tolist() == [8, 9, 10, 11, 12]
-    assert {size for size, _ in seen} >= {4, 8}
-    assert len({address for _, address in seen}) == 1
-    monkeypatch.setattr(graphs, "TABLE_ENTRIES", 1)  # too small a buffer means a pass outside the graphs
-    torch.testing.assert_close(run(batches[1]).logits, results[1])
+    assert cache[0, :, 0, 0].nonzero().flatten().tolist() == [32, 33, 34, 35, 36]
+    if backend.device.type == "cpu":  # a real graph never calls the pass again
+        assert [size for size, _ in seen] == [8, 4]
+        assert len({address for _, address in seen}) == 1
+    monkeypatch.setattr(graphs, "TABLE_ENTRIES", 0)  # too small a buffer means a pass outside the graphs
+    assert torch.equal(run(batches[1]).logits, results[1])
     assert seen[-1][0] == 3
 
 

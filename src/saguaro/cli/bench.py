@@ -56,8 +56,14 @@ def bench(
         Path | None, typer.Option(help="Write every round to this file, new or an earlier log.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Time nothing, and print the GPU's self-check.")] = False,
 ) -> None:
     """Time the modes, interleaved on the same prompts. Greedy by default. The exit status is 1 if any failed."""
+    if check:
+        from saguaro.bench import self_check
+
+        has_passed = self_check.check(Settings(model, **settings), lambda line: output.show(line + "\n"))
+        raise typer.Exit(0 if has_passed else 1)
     if preset not in (None, "paper"):
         raise OptionError(f"the only preset is paper, not {preset!r}")
     if preset:

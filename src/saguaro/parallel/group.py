@@ -81,14 +81,11 @@ class Group:
     def all_reduce(self, x: Tensor) -> None:
         if not x.numel():
             return
+        # A ring all-reduce adds each element in an order that depends on where it lies, and so on the batch.
+        # Gathering the parts and adding them in the ranks' order gives a row the same bits in any batch.
+        parts = list(x.new_empty(self.size, *x.shape))
         with self._watched(uses_nccl=x.is_cuda):
-            if x.is_cuda:
-                self._connect_for(x).allreduce([x]).wait()
-                return
-            # A ring all-reduce adds each element in an order that depends on where it lies, and so on the batch.
-            # Gathering the parts and adding them in the ranks' order gives a row the same bits in any batch.
-            parts = list(x.new_empty(self.size, *x.shape))
-            self._sums.allgather([parts], [x.contiguous()]).wait()
+            self._connect_for(x).allgather([parts], [x.contiguous()]).wait()
         x.copy_(sum(parts[1:], parts[0]))
 
     def gather(self, x: Tensor) -> list[Tensor]:

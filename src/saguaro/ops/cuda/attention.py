@@ -1,130 +1,231 @@
-"""Paged attention with branches, in two kernels and with no mask in memory.
+"""Paged attention for prompts, decoding and trees alike, in two kernels. online_softmax.py has its arithmetic.
 
-The first reads a page table once for a tile of rows, split over the keys so that a single sequence
-fills the GPU. The second joins the splits, and adds the few private slots of each branch.
+The first kernel reads a page table once for a tile of rows. The second finishes each row: it merges the chunks, and
+for a row with private slots it does the last blocks itself, with those slots in the places of their positions.
+
+A *lane* is one query: a row with one of the heads that share a KV head.
 """
+
+import math
+from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 
-from saguaro.ops.cuda.inputs import FIELDS, PAGES_AT, POSITION, PRIVATE_AT, SHARED, TILE_ROWS, Inputs
+from saguaro.ops import rules
+from saguaro.ops.cuda import online_softmax as softmax
+from saguaro.ops.cuda.inputs import FIELDS, PAGES_AT, POSITION, PRIVATE_AT, SETTLED, SHARED, TILE_ROWS, Inputs
+from saguaro.ops.cuda.launcher import Launcher, follow
+from saguaro.ops.rules import Attending
 
-_MAX_SPLITS = 16
-# A few programs for each multiprocessor of a large GPU.
+_CAUSAL = tl.constexpr(rules.CAUSAL)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# The smallest side that tensor cores take.
+_NARROW = tl.constexpr(16)
+# A block has at most this many keys, and this many bytes of them.
+MAX_BLOCK = 64
+_BLOCK_BYTES = 16 << 10
+# A wide tile has at most this many lanes, and this many numbers in its queries.
+_WIDE_LANES = 64
+_WIDE_NUMBERS = 64 * 128
+# Up to this many rows, the chunks are split among programs, so that a single sequence fills the GPU.
+MAX_SPLIT_ROWS = 128
+_MAX_SPLITS = 32
+# A few for each multiprocessor of a large GPU.
 _PROGRAMS = 512
-# The smallest side that tl.dot takes.
-_SMALLEST = 16
-# Stands for minus infinity as a running peak, which is subtracted from itself where no key is seen.
-_NO_PEAK = tl.constexpr(-1e30)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@dataclass(frozen=True)
+class Layout:
+    """One layer's attention, as a constant of the kernels."""
+
+    kv_heads: int
+    group: int  # the heads that share a KV head
+    dim: int
+    padded_dim: int
+    block: int  # the keys that are absorbed at once
+    page_size: int
+    window: int
+    horizon: int  # `Attending.block`
+
+
+@triton.jit
+def _reach(row: tl.tensor, is_row: tl.tensor, LAYOUT: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A row sees the positions from `first` to `end`. Those below `bound` it reads with its tile."""
+    position = tl.load(row + POSITION, is_row, -1)
+    shared = tl.load(row + SHARED, is_row, 0)
+    end = position + 1
+    first = tl.zeros_like(position)
+    if LAYOUT.window > 0:
+        first = tl.maximum(end - LAYOUT.window, 0)
+    if LAYOUT.horizon != _CAUSAL:
+        end = tl.where(position >= 0, tl.load(row + SETTLED, is_row, 0) + LAYOUT.horizon, 0)
+    bound = tl.where(shared >= end, end, shared // LAYOUT.block * LAYOUT.block)
+    return first, bound, end
+
+
+@triton.jit
+def _paged_slots(pages: tl.tensor, positions: tl.tensor, is_paged: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(pages + positions // PAGE_SIZE, is_paged, 0) * PAGE_SIZE + positions % PAGE_SIZE
+
+
+@triton.jit
+def _heads(memory: tl.tensor, index: tl.tensor, exists: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Loads queries, keys or values, from an array of heads."""
+    dims = tl.arange(0, LAYOUT.padded_dim)[None, :]
+    return tl.load(memory + index[:, None] * LAYOUT.dim + dims, exists[:, None] & (dims < LAYOUT.dim), 0.0)
+
+
+@triton.jit(do_not_specialize=["parts"])
 def _attend_pages(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, rows: tl.tensor, tiles: tl.tensor, tables: tl.tensor,
-    sums: tl.tensor, peaks: tl.tensor, totals: tl.tensor, splits: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr,
+    peaks: tl.tensor, totals: tl.tensor, sums: tl.tensor, parts: int, scale: float,
+    LAYOUT: tl.constexpr, LANES: tl.constexpr, IS_SPLIT: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
-    if count > 0:
-        lanes, dims = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D)
-        row, live, in_head = first + lanes // GROUP, lanes < count * GROUP, dims[None, :] < DIM
-        query = (row * KV_HEADS + kv_head) * GROUP + lanes % GROUP
-        q = tl.load(queries + query[:, None] * DIM + dims[None, :], live[:, None] & in_head, 0.0)
-        seen = tl.load(rows + row * FIELDS + SHARED, live, 0)
-        page_size, pages = tl.load(tables), tables + tl.load(rows + first * FIELDS + PAGES_AT)
-        length = tl.max(seen, 0)
-        share = tl.cdiv(length, splits * BLOCK_K) * BLOCK_K
+    """Stores `parts` partial results for each query.
 
-        peak, total = tl.full([BLOCK_Q], _NO_PEAK, tl.float32), tl.zeros([BLOCK_Q], tl.float32)
-        mixed = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-        for start in range(split * share, tl.minimum(length, split * share + share), BLOCK_K):
-            positions = start + tl.arange(0, BLOCK_K)
-            written = positions < length
-            slots = tl.load(pages + positions // page_size, written, 0) * page_size + positions % page_size
-            at = (slots.to(tl.int64)[:, None] * KV_HEADS + kv_head) * DIM + dims[None, :]
-            k = tl.load(keys + at, written[:, None] & in_head, 0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-            scores = tl.where(positions[None, :] < seen[:, None], scores, float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-            v = tl.load(values + at, written[:, None] & in_head, 0.0)
-            mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-            peak, total = higher, total * fade + tl.sum(weights, 1)
+    If it is split, those are the query's chunks. If not, they are all its whole chunks merged, and then the last.
+    """
+    follow(CHAINED)
+    tile = tiles + 2 * tl.program_id(2)
+    first_row, lane_count = tl.load(tile), tl.load(tile + 1) * LAYOUT.group
+    kv_head, first_lane = tl.program_id(1) % LAYOUT.kv_heads, tl.program_id(1) // LAYOUT.kv_heads * LANES
+    if first_lane < lane_count:
+        lanes = first_lane + tl.arange(0, LANES)
+        row, is_lane = first_row + lanes // LAYOUT.group, lanes < lane_count
+        query = (row.to(tl.int64) * LAYOUT.kv_heads + kv_head) * LAYOUT.group + lanes % LAYOUT.group
+        own_queries = _heads(queries, query, is_lane, LAYOUT)
+        first, bound, _ = _reach(rows + row * FIELDS, is_lane, LAYOUT)
+        tile_end = tl.max(bound, 0)
+        tile_first = tl.min(tl.where(is_lane, first, tile_end), 0)
+        pages = tables + tl.load(rows + first_row * FIELDS + PAGES_AT)
+        memory = peaks, totals, sums
 
-        part = query * splits + split
-        tl.store(peaks + part, peak, live)
-        tl.store(totals + part, total, live)
-        tl.store(sums + part[:, None] * DIM + dims[None, :], mixed, live[:, None] & in_head)
+        chunks_end = softmax.chunk_of(tl.maximum(tile_end - 1, 0)) + 1
+        for chunk in range(softmax.chunk_of(tile_first) + tl.program_id(0), chunks_end, tl.num_programs(0)):
+            start, end = softmax.chunk_start(chunk), softmax.chunk_start(chunk + 1)
+            partial = softmax.empty(LANES, LAYOUT.padded_dim)
+            first_block = tl.maximum(start, tile_first // LAYOUT.block * LAYOUT.block)
+            for block in range(first_block, tl.minimum(end, tile_end), LAYOUT.block):
+                positions = block + tl.arange(0, LAYOUT.block)
+                is_held = (positions >= tile_first) & (positions < tile_end)
+                slots = _paged_slots(pages, positions, is_held, LAYOUT.page_size)
+                at = slots.to(tl.int64) * LAYOUT.kv_heads + kv_head
+                is_visible = (positions[None, :] >= first[:, None]) & (positions[None, :] < bound[:, None])
+                own_keys, own_values = _heads(keys, at, is_held, LAYOUT), _heads(values, at, is_held, LAYOUT)
+                partial = softmax.absorbed(partial, own_queries, own_keys, own_values, is_visible, scale)
+            is_seen = is_lane & (first < end) & (start < bound)
+            if IS_SPLIT:
+                softmax.store(memory, query * parts + chunk - softmax.chunk_of(first), partial, is_seen)
+            else:
+                # The chunks so far wait in memory, since the registers cannot hold them beside the open one.
+                is_whole = end <= bound
+                part = query * parts + tl.where(is_whole, 0, 1)
+                earlier = softmax.load(memory, part, is_seen & is_whole & (first < start), LAYOUT.padded_dim)
+                partial = softmax.merged(earlier, partial)
+                tl.debug_barrier()
+                softmax.store(memory, part, partial, is_seen)
+                tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _join(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, rows: tl.tensor, tables: tl.tensor,
-    sums: tl.tensor, peaks: tl.tensor, totals: tl.tensor, out: tl.tensor, splits: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr,
+@triton.jit(do_not_specialize=["parts"])
+def _finish(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, rows: tl.tensor, tables: tl.tensor, sinks: tl.tensor,
+    peaks: tl.tensor, totals: tl.tensor, sums: tl.tensor, out: tl.tensor, parts: int, scale: float,
+    LAYOUT: tl.constexpr, IS_SPLIT: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, head = tl.program_id(0), tl.program_id(1)
-    query, own = row * KV_HEADS * GROUP + head, rows + row * FIELDS
-    lanes, dims = tl.arange(0, BLOCK), tl.arange(0, BLOCK_D)
-    in_head, position = dims < DIM, tl.load(own + POSITION)
-    parts, live = query * splits + lanes, (lanes < splits) & (position >= 0)
-    their_peaks = tl.load(peaks + parts, live, _NO_PEAK)
-    peak = tl.max(their_peaks, 0)
-    fades = tl.exp(their_peaks - peak)
-    total = tl.sum(fades * tl.load(totals + parts, live, 0.0), 0)
-    their_sums = tl.load(sums + parts[:, None] * DIM + dims[None, :], live[:, None] & in_head[None, :], 0.0)
-    mixed = tl.sum(fades[:, None] * their_sums, 0)
+    follow(CHAINED)
+    row, kv_head = rows + tl.program_id(0) * FIELDS, tl.program_id(1)
+    lanes = tl.program_id(2) * _NARROW + tl.arange(0, _NARROW)
+    head, is_lane = kv_head * LAYOUT.group + lanes, lanes < LAYOUT.group
+    query = tl.program_id(0).to(tl.int64) * LAYOUT.kv_heads * LAYOUT.group + head
+    first, bound, end = _reach(row, True, LAYOUT)
+    memory = peaks, totals, sums
 
-    q = tl.load(queries + query * DIM + dims, in_head, 0.0).to(tl.float32)
-    count, private = position + 1 - tl.load(own + SHARED), tables + tl.load(own + PRIVATE_AT)
-    for start in range(0, count, BLOCK):
-        seen = start + lanes < count
-        slots = tl.load(private + start + lanes, seen, 0).to(tl.int64)
-        at, present = (
-            (slots[:, None] * KV_HEADS + head // GROUP) * DIM + dims[None, :],
-            seen[:, None] & in_head[None, :],
-        )
-        scores = tl.sum(q[None, :] * tl.load(keys + at, present, 0.0).to(tl.float32), 1) * scale
-        scores = tl.where(seen, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 0))
-        weights, fade = tl.exp(scores - higher), tl.exp(peak - higher)
-        mixed = mixed * fade + tl.sum(weights[:, None] * tl.load(values + at, present, 0.0).to(tl.float32), 0)
-        peak, total = higher, total * fade + tl.sum(weights, 0)
+    # The chunk in which the bound lies is still open, and those before it are whole.
+    first_chunk, open_chunk = softmax.chunk_of(first), softmax.chunk_of(bound)
+    whole_chunks = tl.maximum(open_chunk - first_chunk, 0)
+    whole_parts = whole_chunks if IS_SPLIT else tl.minimum(whole_chunks, 1)
+    open_part = whole_chunks if IS_SPLIT else 1
+    has_open_part = (first_chunk <= open_chunk) & (softmax.chunk_start(open_chunk) < bound) & (first < bound)
+    partial = softmax.load(memory, query * parts + open_part, is_lane & has_open_part, LAYOUT.padded_dim)
+    whole = softmax.empty(_NARROW, LAYOUT.padded_dim)
+    for part in range(whole_parts):
+        whole = softmax.merged(whole, softmax.load(memory, query * parts + part, is_lane, LAYOUT.padded_dim))
+
+    if bound < end:
+        own_queries = _heads(queries, query, is_lane, LAYOUT)
+        shared = tl.load(row + SHARED)
+        pages, private = tables + tl.load(row + PAGES_AT), tables + tl.load(row + PRIVATE_AT)
+        for block in tl.range(bound, end, LAYOUT.block, num_stages=1):
+            if block == softmax.chunk_start(softmax.chunk_of(block)):
+                whole = softmax.merged(whole, partial)
+                partial = softmax.empty(_NARROW, LAYOUT.padded_dim)
+            positions = block + tl.arange(0, LAYOUT.block)
+            is_held, is_shared = (positions >= first) & (positions < end), positions < shared
+            paged_slots = _paged_slots(pages, positions, is_held & is_shared, LAYOUT.page_size)
+            private_slots = tl.load(private + positions - shared, is_held & ~is_shared, 0)
+            at = tl.where(is_shared, paged_slots, private_slots).to(tl.int64) * LAYOUT.kv_heads + kv_head
+            own_keys, own_values = _heads(keys, at, is_held, LAYOUT), _heads(values, at, is_held, LAYOUT)
+            partial = softmax.absorbed(partial, own_queries, own_keys, own_values, is_held[None, :], scale)
+    whole = softmax.merged(whole, partial)
+
+    if sinks is not None:  # a score that has no value
+        scores = tl.load(sinks + head, is_lane, 0.0) * _LOG2_E
+        whole = softmax.merged(whole, (scores, tl.full([_NARROW], 1.0, tl.float32), tl.zeros_like(whole[2])))
+    dims = tl.arange(0, LAYOUT.padded_dim)[None, :]
     # The peak's own weight is 1, so only a padding row has a smaller total.
-    tl.store(out + query * DIM + dims, mixed / tl.maximum(total, 0.5), in_head)
+    mixed = whole[2] / tl.maximum(whole[1], 0.5)[:, None]
+    tl.store(out + query[:, None] * LAYOUT.dim + dims, mixed, is_lane[:, None] & (dims < LAYOUT.dim))
 
 
-def attend(queries: Tensor, layer: Tensor, inputs: Inputs, scale: float, dtype: torch.dtype) -> Tensor:
+def attend(
+    launcher: Launcher, queries: Tensor, cache: Tensor, inputs: Inputs, rule: Attending, dtype: torch.dtype
+) -> Tensor:
     """From queries of [rows, heads, head_dim] and one layer's cache, [rows, heads * head_dim] in `dtype`."""
-    keys, values = layer
+    keys, values = cache
+    count = len(queries)
+    layout = _layout(keys, rule, inputs.page_size)
+    is_split = count <= MAX_SPLIT_ROWS
+    parts = softmax.chunk_count(rule.window or len(keys)) if is_split else 2
+    partials = [
+        queries.new_empty(count * rule.heads * parts * width, dtype=torch.float32)
+        for width in (1, 1, layout.padded_dim)
+    ]
+    scale = rule.scale * _LOG2_E.value
+
+    tile_lanes = min(count, TILE_ROWS) * layout.group
+    lanes = _NARROW.value
+    if launcher.features.wide_tiles and keys.dtype != torch.float32:
+        widest = min(_WIDE_LANES, _WIDE_NUMBERS // layout.padded_dim)
+        lanes = max(lanes, min(widest, triton.next_power_of_2(tile_lanes)))
+    lane_groups = layout.kv_heads * triton.cdiv(tile_lanes, lanes)
+    # A graph is captured before its tiles are known. They mostly hold a few rows each.
+    splits = _PROGRAMS // max(1, lane_groups * triton.cdiv(count, 4))
+    warps = 8 if layout.padded_dim > 256 else 4
+    launcher.run(
+        _attend_pages,
+        (max(1, min(splits, parts, _MAX_SPLITS)) if is_split else 1, lane_groups, len(inputs.tiles)),
+        *(queries, keys, values, inputs.rows, inputs.tiles, inputs.tables, *partials, parts, scale),
+        *(layout, lanes, is_split),
+        warps=warps,
+        stages=2,
+    )
     out = torch.empty_like(queries, dtype=dtype)
-    if len(inputs.tiles):
-        _attend_paged(queries, keys, values, inputs, scale, out)
-    for rows, slots in inputs.prompts:
-        q, k, v = (x.transpose(0, 1)[None] for x in (queries[rows], keys[slots], values[slots]))
-        if q.dtype == torch.float32:  # the one kernel for it that keeps no scores in memory has no grouped heads
-            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-        causal = causal_lower_right(q.shape[2], k.shape[2])
-        mixed = scaled_dot_product_attention(q, k, v, causal, scale=scale, enable_gqa=k.shape[1] < q.shape[1])
-        out[rows] = mixed[0].transpose(0, 1)
+    launcher.run(
+        _finish,
+        (count, layout.kv_heads, triton.cdiv(layout.group, _NARROW.value)),
+        *(queries, keys, values, inputs.rows, inputs.tables, rule.sinks, *partials, out, parts, scale),
+        *(layout, is_split),
+        warps=warps,
+    )
     return out.flatten(1)
 
 
-def _attend_paged(queries: Tensor, keys: Tensor, values: Tensor, inputs: Inputs, scale: float, out: Tensor) -> None:
-    count, (_, heads, dim), kv_heads = len(inputs.tiles), queries.shape, keys.shape[1]
-    # A graph is captured before its tiles are known. They mostly hold a few rows each.
-    splits = max(1, min(_MAX_SPLITS, _PROGRAMS // (kv_heads * triton.cdiv(count, 4))))
-    parts = [out.new_empty(count * heads * splits * width, dtype=torch.float32) for width in (dim, 1, 1)]
-    shape = (splits, scale, kv_heads, heads // kv_heads, dim)
-    block_q, block_d = (max(_SMALLEST, triton.next_power_of_2(n)) for n in (TILE_ROWS * heads // kv_heads, dim))
-    block_k = 128 // keys.itemsize  # float32 keys would otherwise overflow shared memory
-    _attend_pages[(count, kv_heads, splits)](
-        queries, keys, values, inputs.rows, inputs.tiles, inputs.tables, *parts, *shape, block_q, block_k, block_d
-    )
-    _join[(count, heads)](queries, keys, values, inputs.rows, inputs.tables, *parts, out, *shape, _MAX_SPLITS, block_d)
+def _layout(keys: Tensor, rule: Attending, page_size: int) -> Layout:
+    _, kv_heads, dim = keys.shape
+    padded_dim = max(_NARROW.value, triton.next_power_of_2(dim))
+    block = max(_NARROW.value, min(MAX_BLOCK, _BLOCK_BYTES // (padded_dim * keys.itemsize)))
+    return Layout(kv_heads, rule.heads // kv_heads, dim, padded_dim, block, page_size, rule.window, rule.block)

@@ -1,7 +1,8 @@
-"""The back end for a GPU. It is not batch-invariant: cuBLAS and the split over keys both follow the number of rows."""
+"""The back end for a GPU: it holds the weights, and turns a model's pass into tuned and checked graphs."""
 
 import contextlib
 import functools
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,18 +16,21 @@ from saguaro.arrays import Ints
 from saguaro.kv.batch import Batch
 from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Ranking
 from saguaro.ops.blocks import QuantizedBlocks
-from saguaro.ops.cuda import draw, recurrence
+from saguaro.ops.cuda import recurrence
 from saguaro.ops.cuda.capture import GATE
-from saguaro.ops.cuda.experts import Banks
-from saguaro.ops.cuda.filters import cutoffs
-from saguaro.ops.cuda.graphs import OnDevice, Passes
-from saguaro.ops.cuda.inputs import Inputs
-from saguaro.ops.cuda.ops import CudaOps
-from saguaro.ops.cuda.product import QuantizedMatrix
+from saguaro.ops.cuda.check.verdict import Report, SelfCheck
+from saguaro.ops.cuda.draw import as_ranking
+from saguaro.ops.cuda.graphs import Passes
+from saguaro.ops.cuda.launcher import Features, Launcher
+from saguaro.ops.cuda.matrices import CudaMatrix
+from saguaro.ops.cuda.ops import Model
+from saguaro.ops.cuda.sampling import Sampling
 from saguaro.ops.kinds import TRITON
-from saguaro.ops.reference import PlainMatrix, TorchBackend
+from saguaro.ops.reference import TorchBackend
 from saguaro.ops.reference_mixers import Memory
 from saguaro.ops.transfers import download, upload
+
+logger = logging.getLogger(__name__)
 
 # Rows that are normalised together. Each takes several float64 copies of the vocabulary.
 _EXACT_ROWS = 32
@@ -58,41 +62,43 @@ class CudaBackend(TorchBackend):
     copy_slots = _device_work(TorchBackend.copy_slots)
     copy_states = _device_work(TorchBackend.copy_states)
 
-    def matrix(self, weight: Tensor | QuantizedBlocks, bias: Tensor | None = None) -> PlainMatrix | QuantizedMatrix:
-        if isinstance(weight, QuantizedBlocks):
-            return QuantizedMatrix.of(weight, None if bias is None else self.vector(bias), self.device)
-        own_bias = None if bias is None else bias.to(self.device, weight.dtype, copy=True)
-        return PlainMatrix(weight.to(self.device, copy=True).contiguous(), own_bias)
+    def __init__(self, device: str, checks: bool | None = None) -> None:
+        """With `checks`, each pass is tuned and checked as it is compiled. By default that is on a GPU."""
+        super().__init__(device)
+        self.report: Report = logger.debug  # it is told what the self-check finds
+        self._checks = self.device.type == "cuda" if checks is None else checks
+        self._features = Features.of(self.device)
+        self._sampling = Sampling(Launcher(Features()), self.device)
+
+    def matrix(self, weight: Tensor | QuantizedBlocks, bias: Tensor | None = None) -> CudaMatrix:
+        return CudaMatrix.of(weight, None if bias is None else self.vector(bias), self.device)
 
     def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
-        # For quantised weights. Some models overflow float16, but Triton's interpreter has no bfloat16 product.
-        dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float16
-        # cuDNN's attention would build a plan for every new length of prompt.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        banks: dict[int, Banks] = {}
-
-        def on_device(inputs: Inputs) -> OnDevice:
-            ops = CudaOps(inputs, dtype, banks)
-            logits = forward(ops).tensor
-            return OnDevice(logits, torch.cat(ops.emitted, 1) if ops.emitted else None)
-
+        model = Model(forward, self.device, state_width)
         with GATE.capturing(), self._current():
-            passes = Passes(on_device, self.device, state_width)
+            check = SelfCheck(model, self.report) if self._checks else None
+            if check:
+                self._features = check.usable(self._features)
+            passes = Passes(model, self._features)
+            if passes.logit_width > self._sampling.vocab:
+                self._sampling = Sampling(Launcher(self._features), self.device, passes.logit_width)
+                if check:
+                    check.check_sampling(self._sampling)
 
         def run(batch: Batch) -> Outputs:
             with self.working():
-                logits, states = passes(batch)
+                logits, states, _ = passes(batch)
                 return Outputs(logits, None if states is None else download(states))
 
         return run
 
     @_device_work
     def fold(self, caches: Sequence[Memory], state: int, position: int, slots: Sequence[int]) -> None:
-        recurrence.fold(caches, state, position, slots)
+        recurrence.fold(Launcher(self._features), caches, state, position, slots)
 
     @_device_work
     def cutoffs(self, logits: Tensor, filters: Sequence[Filter]) -> Tensor:
-        return cutoffs(logits, filters)
+        return self._sampling.floors(logits, filters)
 
     @_device_work
     def normalizers(self, logits: Tensor, rules: Sequence[tuple[float, float]]) -> list[float]:
@@ -103,17 +109,17 @@ class CudaBackend(TorchBackend):
 
     @_device_work
     def draw(self, logits: Tensor, draws: Draws, count: int) -> Ranking:
-        return draw.as_ranking(download(draw.rank(logits, draws, count)))
+        return as_ranking(download(self._sampling.rank(logits, draws, count)))
 
     @_device_work
     def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
-        tokens, scores = draw.as_ranking(download(draw.choose_and_rank(logits, draws, count)))
+        tokens, scores = as_ranking(download(self._sampling.choose_and_rank(logits, draws, count)))
         return tokens[:, 0], Ranking(tokens[:, 1:], scores[:, 1:])
 
     @_device_work
     def choose_and_rank(self, logits: Tensor, draws: Draws, count: int) -> Tensor:
         """What `draw_and_rank` reads, left on the device."""
-        return draw.choose_and_rank(logits, draws, count)
+        return self._sampling.choose_and_rank(logits, draws, count)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ class Beam:
         self.ancestors = torch.empty_like(self.tokens)
 
     def advance(self, ranked: Tensor) -> Tensor:
-        """Takes what `draw.choose_and_rank` made of the last step. Returns each new row's parent and token.
+        """Takes what `Sampling.choose_and_rank` made of the last step. Returns each new row's parent and token.
 
         A lane for which no token was left gets the token -1.
         """

@@ -1,4 +1,4 @@
-"""Keeps the rest of the process away from the GPUs while graphs are captured.
+"""Captures CUDA graphs, and keeps the rest of the process away from the GPUs meanwhile.
 
 A capture fails if any thread frees device memory or waits for the device meanwhile. The garbage collector may do the
 first at any moment, and a draft's thread does both.
@@ -6,8 +6,14 @@ first at any moment, and a draft's thread does both.
 
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+Key = TypeVar("Key")
+Work = Callable[[], None]
 
 
 class CaptureGate:
@@ -53,3 +59,25 @@ class CaptureGate:
 
 # The CUDA runtime belongs to the whole process, so all engines in it share this.
 GATE = CaptureGate()
+
+
+def capture_all(works: Mapping[Key, Work], device: torch.device, prepare: Callable[[Key], None]) -> dict[Key, Work]:
+    """Each work as the replay of a graph; without a GPU, as it is. `prepare` makes a work's inputs safe to run on.
+
+    Call it inside `GATE.capturing`, at the start: compiling a kernel in mid-round would miss a deadline.
+    """
+    if device.type != "cuda":
+        return dict(works)
+    stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize(device)
+    replays: dict[Key, Work] = {}
+    for key, work in works.items():
+        with torch.cuda.stream(stream):  # this run compiles the kernels
+            prepare(key)
+            work()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            work()
+        replays[key] = graph.replay
+    torch.cuda.synchronize(device)
+    return replays

@@ -1,7 +1,7 @@
-"""A mixture of experts with no work on the host. The pairs of a row and its expert are sorted by expert, and each
-program multiplies one tile of one expert's pairs. No shape depends on the routing, so it all fits in a graph."""
+"""A mixture of experts. Each program multiplies one tile of one expert's pairs, which routing.py has grouped."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,25 +10,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saguaro.ops.cuda.product import BLOCK_K, BLOCK_N, QuantizedMatrix, widened
-from saguaro.ops.reference import PlainMatrix
-from saguaro.ops.rules import Expert
+from saguaro.ops.cuda import elementwise, product, routing
+from saguaro.ops.cuda.arithmetic import Curve
+from saguaro.ops.cuda.launcher import Launcher, follow
+from saguaro.ops.cuda.matrices import Arrays, CudaMatrix
+from saguaro.ops.cuda.product import multiply_tile
+from saguaro.ops.cuda.routing import Groups
+from saguaro.ops.cuda.tiles import Shape, reference_tile
+from saguaro.ops.rules import Expert, Routing
 from saguaro.ops.transfers import upload
 
-# Pairs in a tile. It is the smallest side that tl.dot takes, since most experts get only a few.
-_TILE = 16
+# The pairs in a tile. The narrow one is the least that tensor cores take, since in decoding an expert gets few.
+_NARROW, _WIDE = 16, 64
+_ARRAYS = tl.constexpr(len(Arrays._fields))
+_COLUMNS = 1024
 
 
 class Bank(NamedTuple):
     """The same matrix of every expert."""
 
-    first: PlainMatrix | QuantizedMatrix  # the others have its shape and types
-    addresses: Tensor  # [experts, 4]: of the arrays that `_arrays` lists
+    first: CudaMatrix  # the others have its shape and types
+    addresses: Tensor  # [experts, arrays]
 
     @staticmethod
-    def of(matrices: Sequence[PlainMatrix | QuantizedMatrix]) -> "Bank":
-        addresses = np.array([[array.data_ptr() for array in _arrays(matrix)] for matrix in matrices], np.int64)
-        return Bank(matrices[0], upload(addresses, _arrays(matrices[0])[0].device))
+    def of(matrices: Sequence[CudaMatrix]) -> "Bank":
+        addresses = [[0 if array is None else array.data_ptr() for array in matrix.arrays] for matrix in matrices]
+        return Bank(matrices[0], upload(np.array(addresses, np.int64), matrices[0].arrays.weights.device))
 
 
 class Banks(NamedTuple):
@@ -41,90 +48,91 @@ class Banks(NamedTuple):
         return Banks([Bank.of(matrices) for matrices in gate_up], Bank.of([expert.down for expert in experts]))
 
 
-class Tiles(NamedTuple):
-    pairs: Tensor  # in order of expert; a pair's number is its row times `chosen`, plus its rank
-    table: Tensor  # [tiles, 3]: an expert, its tile's first place in `pairs`, and the end of all its places
+@triton.jit
+def _array_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return tl.multiple_of(tl.load(address).to(like.dtype), 16)
 
 
-def _arrays(matrix: PlainMatrix | QuantizedMatrix) -> list[Tensor]:
-    """The weights, scales, offsets and bias. The weights stand in for whichever it lacks."""
-    if isinstance(matrix, PlainMatrix):
-        listed = [matrix.weight, None, None, matrix.bias]
-    else:
-        listed = [matrix.codes, matrix.scales, matrix.offsets, matrix.bias]
-    assert listed[0] is not None
-    return [listed[0] if array is None else array for array in listed]
-
-
-def tiles_of(chosen: Tensor, experts: int) -> Tiles:
-    """`chosen` is [rows, chosen]. There are as many tiles as any routing could need, and the last ones are empty."""
-    by_expert, pairs = chosen.flatten().sort(stable=True)
-    bounds = torch.searchsorted(by_expert, torch.arange(experts + 1, device=chosen.device))
-    counts = (bounds.diff() + _TILE - 1) // _TILE
-    ends = counts.cumsum(0)
-    tiles = torch.arange(min(experts, len(pairs)) + len(pairs) // _TILE, device=chosen.device)
-    owners = torch.searchsorted(ends, tiles, right=True).clamp(max=experts - 1)
-    firsts = bounds[owners] + (tiles - (ends - counts)[owners]) * _TILE
-    return Tiles(pairs, torch.stack([owners, firsts, bounds[owners + 1]], 1))
+@triton.jit(do_not_specialize=["pairs_a_row"])
+def _expert_product(
+    x: tl.tensor, out: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, addresses: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, offsets: tl.tensor, bias: tl.tensor,
+    pairs_a_row: int, outputs: int, inputs: int,
+    FORM: tl.constexpr, CURVE: tl.constexpr, TILE: tl.constexpr, PAIRED: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """It is given the first expert's arrays, for their types."""
+    follow(CHAINED)
+    tile = tiles + 3 * tl.program_id(0)
+    own = addresses + tl.load(tile) * _ARRAYS
+    first, end = tl.load(tile + 1), tl.load(tile + 2)
+    weights = _array_at(own, weights)
+    if scales is not None:
+        scales = _array_at(own + 1, scales)
+    if offsets is not None:
+        offsets = _array_at(own + 2, offsets)
+    if bias is not None:
+        bias = _array_at(own + 3, bias)
+    if first < end:
+        places = first + tl.arange(0, TILE.rows)
+        pair = tl.load(pairs + places, places < end, 0)
+        multiply_tile(
+            x, out, pair // pairs_a_row, pair, places < end, weights, scales, offsets, bias, tl.program_id(1),
+            outputs, inputs, FORM, CURVE, TILE, PAIRED,
+        )  # fmt: skip
 
 
 @triton.jit
-def _expert_product(
-    x: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, addresses: tl.tensor,
-    like_weights: tl.tensor, like_scales: tl.tensor, like_offsets: tl.tensor, like_bias: tl.tensor, out: tl.tensor,
-    PAIRS_A_ROW: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    BITS: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, HAS_OFFSET: tl.constexpr, HAS_BIAS: tl.constexpr,
-    TILE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+def _combine(
+    results: tl.tensor, weights: tl.tensor, out: tl.tensor, width: int,
+    CHOSEN: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile = tiles + 3 * tl.program_id(0)
-    own, first, end = addresses + 4 * tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    if first < end:
-        weights = tl.multiple_of(tl.load(own).to(like_weights.dtype), 16)
-        scales, offsets = tl.load(own + 1).to(like_scales.dtype), tl.load(own + 2).to(like_offsets.dtype)
-        places = first + tl.arange(0, TILE)
-        is_pair, pair = (places < end)[:, None], tl.load(pairs + places, places < end, 0)[:, None]
-        channels = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-        sums = tl.zeros([TILE, BLOCK_N], tl.float32)
-        for start in range(0, INPUTS, BLOCK_K):
-            inputs = start + tl.arange(0, BLOCK_K)[None, :]
-            values = tl.load(x + pair // PAIRS_A_ROW * INPUTS + inputs, is_pair & (inputs < INPUTS), 0.0)
-            if BITS:
-                part = widened(
-                    weights,
-                    scales,
-                    offsets,
-                    channels,
-                    start,
-                    OUTPUTS,
-                    BITS,
-                    BLOCK,
-                    BLOCKS,
-                    HAS_OFFSET,
-                    BLOCK_N,
-                    BLOCK_K,
-                )
-            else:
-                is_inside = (channels[:, None] < OUTPUTS) & (inputs < INPUTS)
-                part = tl.load(weights + channels[:, None] * INPUTS + inputs, is_inside, 0.0)
-            sums += tl.dot(values, tl.trans(part.to(values.dtype)), input_precision="ieee")
-        if HAS_BIAS:
-            bias = tl.load(own + 3).to(like_bias.dtype)
-            sums += tl.load(bias + channels, channels < OUTPUTS, 0.0).to(tl.float32)[None, :]
-        tl.store(out + pair * OUTPUTS + channels[None, :], sums, is_pair & (channels[None, :] < OUTPUTS))
+    """Adds a row's weighted results, in the order of their ranks."""
+    follow(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        pair = row * CHOSEN + rank
+        total += tl.load(weights + pair) * tl.load(results + pair * width + columns, columns < width, 0.0)
+    tl.store(out + row * width + columns, total, columns < width)
 
 
-def multiply(x: Tensor, bank: Bank, tiles: Tiles, dtype: torch.dtype) -> Tensor:
-    """A row for each pair. `x` has one for each pair too, or for each row. `dtype` serves for quantised weights."""
-    matrix = bank.first
-    if isinstance(matrix, PlainMatrix):
-        dtype, outputs, encoding = matrix.weight.dtype, len(matrix.weight), (0, 1, 1, False)
+def mix(launcher: Launcher, x: Tensor, logits: Tensor, banks: Banks, rule: Routing, curve: Curve) -> Tensor:
+    """`x` has the type that the experts' products take. The result is float32."""
+    count, experts = logits.shape
+    chosen, weights = routing.route(launcher, logits, rule)
+    is_crowded = chosen.numel() > _NARROW * experts and x.dtype != torch.float32
+    tile_rows = _WIDE if is_crowded and launcher.features.wide_tiles else _NARROW
+    groups = routing.group(launcher, chosen, experts, tile_rows)
+
+    if len(banks.gate_up) == 1 and launcher.features.fused_kernels:
+        units = _multiply(launcher, x, banks.gate_up[0], groups, tile_rows, curve)
     else:
-        outputs, blocks = matrix.scales.shape
-        encoding = (matrix.bits, matrix.block, blocks, matrix.offsets is not None)
-    out = x.new_empty(len(tiles.pairs), outputs, dtype=dtype)
-    _expert_product[(len(tiles.table), triton.cdiv(outputs, BLOCK_N))](
-        *(x.to(dtype).contiguous(), tiles.pairs, tiles.table, bank.addresses, *_arrays(matrix), out),
-        *(len(tiles.pairs) // len(x), outputs, x.shape[1], *encoding, matrix.bias is not None),
-        *(_TILE, BLOCK_N, BLOCK_K),
+        gate_up = torch.cat([_multiply(launcher, x, bank, groups, tile_rows) for bank in banks.gate_up], 1)
+        units = elementwise.gate(launcher, gate_up, curve, x.dtype)
+    results = _multiply(launcher, units, banks.down, groups, tile_rows)
+
+    width = results.shape[1]
+    out = results.new_empty(count, width)
+    launcher.run(_combine, (count, triton.cdiv(width, _COLUMNS)), results, weights, out, width, rule.chosen, _COLUMNS)
+    return out
+
+
+def _multiply(
+    launcher: Launcher, x: Tensor, bank: Bank, groups: Groups, tile_rows: int, curve: Curve | None = None
+) -> Tensor:
+    """A row for each pair. `x` has one for each pair too, or for each row."""
+    matrix = bank.first
+    x = x.to(matrix.input_dtype(x.dtype))
+    tile = replace(reference_tile(Shape.of(matrix, x.dtype, curve)), rows=tile_rows)
+    out = product.new_result(x, len(groups.pairs), matrix, curve)
+    launcher.run(
+        _expert_product,
+        (len(groups.tiles), triton.cdiv(matrix.outputs, tile.channels)),
+        *(x, out, *groups, bank.addresses, *matrix.arrays),
+        *(len(groups.pairs) // len(x), matrix.outputs, matrix.inputs),
+        *(matrix.form, curve, tile, product.unpacks_pairs(launcher, matrix)),
+        warps=tile.warps,
+        stages=tile.stages if tile_rows == _NARROW else 3,  # four wide stages overflow the smaller cards
     )
     return out

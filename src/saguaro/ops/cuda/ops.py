@@ -1,149 +1,168 @@
-"""The ops of a pass on a GPU. Where there is no Triton kernel yet, the reference op stands in."""
+"""The ops of a pass on a GPU. None of them needs the host, so every pass can be a CUDA graph.
+
+Plain torch only copies, adds and multiplies single numbers here, which gives the same bits however it goes about it.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from saguaro.kv.batch import POSITION, SETTLED, TOKEN
-from saguaro.ops import reference_experts, reference_mixers
-from saguaro.ops.backend import Reduce
-from saguaro.ops.cuda import attention, product, recurrence, rows
-from saguaro.ops.cuda import experts as mixture
-from saguaro.ops.cuda.inputs import Inputs, NeedsHost
-from saguaro.ops.cuda.product import QuantizedMatrix
-from saguaro.ops.reference import PlainMatrix, TorchOps, embedded, rotary
+from saguaro.kv.batch import POSITION, SETTLED
+from saguaro.ops import reference_mixers
+from saguaro.ops.backend import Forward, Reduce
+from saguaro.ops.cuda import attention, elementwise, recurrence, rope
+from saguaro.ops.cuda.arithmetic import Curve
+from saguaro.ops.cuda.experts import Banks, mix
+from saguaro.ops.cuda.inputs import Inputs
+from saguaro.ops.cuda.launcher import Features, Launcher
+from saguaro.ops.cuda.matrices import CudaMatrix
+from saguaro.ops.cuda.norm import Norm
+from saguaro.ops.cuda.tiles import Tiling
+from saguaro.ops.cuda.values import Evaluator, Normed, Product, Scaled, Sum, Value
 from saguaro.ops.reference_mixers import Memory
-from saguaro.ops.rules import CAUSAL, SILU, Activation, Attending, DeltaRule, Expert, Routing
+from saguaro.ops.rules import SILU, Activation, Attending, DeltaRule, Expert, Routing
 
 
-@dataclass
-class Value:
-    """A sum is left for the norm that follows to work out, which saves a kernel."""
+class Results(NamedTuple):
+    logits: Tensor
+    states: Tensor | None  # that the pass emitted
+    reads_recent: bool  # whether it looked at `Inputs.recent`
 
-    base: Tensor
-    addend: Tensor | None = None
 
-    @property
-    def tensor(self) -> Tensor:
-        return self.base if self.addend is None else self.base + self.addend
+@dataclass(frozen=True)
+class Model:
+    """A model's pass, and what is kept between its runs."""
+
+    forward: Forward
+    device: torch.device
+    state_width: int = 0
+    tiling: Tiling = field(default_factory=Tiling)
+    banks: dict[int, Banks] = field(default_factory=dict)  # by the identity of a layer's list of experts
+
+    def run(self, features: Features, inputs: Inputs) -> Results:
+        ops = CudaOps(self, Launcher(features), inputs)
+        logits = ops.tensor(self.forward(ops))
+        return Results(logits, torch.cat(ops.emitted, 1) if ops.emitted else None, ops.reads_recent)
 
 
 class CudaOps:
-    """The residual stream is float32. Other activations have the embedding's type, as cuBLAS wants them."""
-
-    def __init__(self, inputs: Inputs, dtype: torch.dtype, banks: dict[int, mixture.Banks]) -> None:
-        """`banks` outlives the pass. It has each layer's table of experts, by the identity of their list."""
+    def __init__(self, model: Model, launcher: Launcher, inputs: Inputs) -> None:
+        self._banks = model.banks
+        self._launcher = launcher
         self._inputs = inputs
-        self._banks = banks
-        self._dtype = dtype
+        # Until an embedding shows the model's type. Some models overflow float16, but the interpreter has no bfloat16.
+        dtype = torch.bfloat16 if model.device.type == "cuda" else torch.float16
+        self._evaluator = Evaluator(launcher, model.tiling, dtype)
+        self.tensor = self._evaluator.tensor
         self.emitted: list[Tensor] = []
+        self.reads_recent = False
 
-    @cached_property
-    def _reference(self) -> TorchOps:
-        if self._inputs.batch is None:
-            raise NeedsHost
-        return TorchOps(self._inputs.batch, self._inputs.rows.device)
-
-    @cached_property
-    def _recent(self) -> tuple[Inputs, Tensor]:
-        assert self._inputs.recent is not None
-        return self._inputs.recent, recurrence.links_of(self._inputs.recent)
-
-    def embed(self, table: PlainMatrix | QuantizedMatrix, first: int = 0) -> Value:
-        tokens = self._inputs.rows[:, TOKEN] - first
-        if isinstance(table, QuantizedMatrix):
-            return Value(embedded(table.channels, len(table.codes), tokens))
-        self._dtype = table.weight.dtype
-        return Value(embedded(table.weight.__getitem__, len(table.weight), tokens))
+    def embed(self, table: CudaMatrix, first: int = 0) -> Value:
+        self._evaluator.dtype = table.input_dtype(self._evaluator.dtype)
+        return Value(elementwise.embed(self._launcher, self._inputs.rows, table, first))
 
     def states(self) -> Value:
         assert self._inputs.states is not None
         return Value(self._inputs.states)
 
     def emit(self, x: Value) -> None:
-        self.emitted.append(x.tensor.float())
+        self.emitted.append(self.tensor(x))
 
     def rotary(self, frequencies: Tensor, scale: float) -> Value:
-        return Value(rotary(self._inputs.rows[:, POSITION], frequencies, scale))
+        return Value(elementwise.rotary(self._launcher, self._inputs.rows, frequencies, scale))
 
     def add(self, a: Value, b: Value) -> Value:
-        return Value(a.tensor, b.tensor)
+        return Value(Sum(a, b))
 
     def multiply(self, a: Value, b: Value) -> Value:
-        return Value(a.tensor * b.tensor)
+        return Value(self.tensor(a) * self.tensor(b))
 
     def scale(self, x: Value, factor: float) -> Value:
-        return Value(x.tensor.float() * factor)
+        return Value(Scaled(x, factor))
 
     def join(self, a: Value, b: Value) -> Value:
-        return Value(torch.cat([a.tensor, b.tensor], 1))
+        return Value(torch.cat([self.tensor(a), self.tensor(b)], 1))
 
     def columns(self, x: Value, start: int, stop: int) -> Value:
-        return Value(x.tensor[:, start:stop].contiguous())
+        return Value(self.tensor(x)[:, start:stop].clone(memory_format=torch.contiguous_format))
 
     def norm(self, x: Value, weight: Tensor, eps: float) -> Value:
-        runs = [None if part is None else part.reshape(-1, len(weight)) for part in (x.base, x.addend)]
-        assert runs[0] is not None
-        total, out = rows.norm(runs[0], runs[1], weight, eps, self._dtype)
-        x.base, x.addend = total.view_as(x.base), None
-        return Value(out.view_as(x.base))
+        return Value(Normed(x, Norm(weight, eps)))
 
-    def linear(self, x: Value, matrix: PlainMatrix | QuantizedMatrix) -> Value:
-        return Value(self._linear(x.tensor, matrix))
-
-    def _linear(self, x: Tensor, matrix: PlainMatrix | QuantizedMatrix) -> Tensor:
-        if isinstance(matrix, QuantizedMatrix):
-            return product.multiply(x.to(self._dtype), matrix)
-        return torch.nn.functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias)
+    def linear(self, x: Value, matrix: CudaMatrix) -> Value:
+        return Value(Product(x, matrix))
 
     def activate(self, x: Value, rule: Activation) -> Value:
-        return Value(reference_experts.activate(x.tensor, rule))
+        return Value(elementwise.activate(self._launcher, self.tensor(x), Curve.of(rule)))
 
     def gate(self, gate_up: Value, rule: Activation) -> Value:
-        return Value(rows.gate(gate_up.tensor) if rule == SILU else reference_experts.gate(gate_up.tensor, rule))
+        return Value(self._evaluator.gate(gate_up, Curve.of(rule)))
 
     def experts(
         self, x: Value, logits: Value, experts: Sequence[Expert], routing: Routing, activation: Activation
     ) -> Value:
-        if not len(x.base):
-            return Value(x.base)
         if id(experts) not in self._banks:
-            self._banks[id(experts)] = mixture.Banks.of(experts)
+            self._banks[id(experts)] = Banks.of(experts)
         banks = self._banks[id(experts)]
-        chosen, weights = reference_experts.route(logits.tensor.float(), routing)
-        tiles = mixture.tiles_of(chosen, len(experts))
-        gate_up = torch.cat([mixture.multiply(x.tensor, bank, tiles, self._dtype) for bank in banks.gate_up], 1)
-        down = mixture.multiply(self.gate(Value(gate_up), activation).tensor, banks.down, tiles, self._dtype)
-        return Value((weights[..., None] * down.unflatten(0, chosen.shape)).sum(1))
+        router_logits = self.tensor(logits)
+        if not len(router_logits):
+            return x
+        rows = self.tensor(x, banks.gate_up[0].first.input_dtype(self._evaluator.dtype))
+        return Value(mix(self._launcher, rows, router_logits, banks, routing, Curve.of(activation)))
 
     def attention(self, qkv: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> Value:
-        has_extras = rule.window or rule.growth or rule.sinks is not None or rule.value_norm is not None
-        if has_extras or rule.block != CAUSAL or not rule.stores:
-            return Value(self._reference.attention(qkv.tensor.float(), cos_sin.tensor, cache, rule))
-        queries = rows.rotate_and_store(qkv.tensor, cos_sin.tensor, self._inputs.rows, cache, rule)
-        return Value(attention.attend(queries, cache, self._inputs, rule.scale, self._dtype))
+        inputs = self._attention_inputs(cos_sin, rule)
+        queries = rope.rotate_and_store(self._launcher, self.tensor(qkv), self.tensor(cos_sin), inputs.rows, cache, rule)
+        return Value(attention.attend(self._launcher, queries, cache, inputs, rule, self._evaluator.dtype))
 
     def store(self, keys_values: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> None:
-        self._reference.store(keys_values.tensor.float(), cos_sin.tensor, cache, rule)
+        rows = self._attention_inputs(cos_sin, rule).rows
+        rope.rotate_and_store(self._launcher, self.tensor(keys_values), self.tensor(cos_sin), rows, cache, rule)
 
     def convolve_block(self, x: Value, changes: Value, taps: Tensor) -> Value:
         places = self._inputs.rows[:, POSITION] - self._inputs.rows[:, SETTLED]
-        return Value(reference_mixers.convolve_block(places, x.tensor, changes.tensor, taps))
+        return Value(reference_mixers.convolve_block(places, self.tensor(x), self.tensor(changes), taps))
 
     def convolve(self, x: Value, cache: Memory, taps: Tensor, bias: Tensor | None) -> Value:
-        convolved = recurrence.convolve(x.tensor, *self._recent, cache, taps)
-        return Value(convolved if bias is None else convolved + bias)
+        return Value(recurrence.convolve(self._launcher, self.tensor(x), self._recent, self._links, cache, taps, bias))
 
     def delta_net(self, x: Value, cache: Memory, rule: DeltaRule) -> Value:
-        mixed, gates = recurrence.delta_net(x.tensor, *self._recent, cache, rule)
-        return Value(self.norm(Value(mixed), rule.norm, rule.eps).tensor * torch.nn.functional.silu(gates))
+        mixed, gates = recurrence.delta_net(self._launcher, self.tensor(x), self._recent, self._links, cache, rule)
+        activated = elementwise.activate(self._launcher, gates, Curve.of(SILU))
+        return self.multiply(self.norm(Value(mixed), rule.norm, rule.eps), Value(activated))
 
     def outputs(self, x: Value) -> Value:
-        return Value(x.tensor[self._inputs.outputs])
+        whole = x.source if isinstance(x.source, Tensor) else self.tensor(x)
+        return Value(whole[self._inputs.outputs], has_only_output_rows=True)
 
     def all_reduce(self, x: Value, reduce: Reduce) -> Value:
-        reduce(total := x.tensor)
+        total = self.tensor(x)
+        reduce(total)
         return Value(total)
+
+    def _attention_inputs(self, cos_sin: Value, rule: Attending) -> Inputs:
+        if cos_sin.has_only_output_rows:
+            return self._recent_output_rows if rule.window else self._output_rows
+        return self._recent if rule.window else self._inputs
+
+    @property
+    def _recent(self) -> Inputs:
+        assert self._inputs.recent is not None
+        self.reads_recent = True
+        return self._inputs.recent
+
+    @cached_property
+    def _output_rows(self) -> Inputs:
+        return self._inputs.of_output_rows()
+
+    @cached_property
+    def _recent_output_rows(self) -> Inputs:
+        return self._recent.of_output_rows()
+
+    @cached_property
+    def _links(self) -> Tensor:
+        return recurrence.links_of(self._recent)
