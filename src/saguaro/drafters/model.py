@@ -67,13 +67,18 @@ class ModelDrafter(PagedDrafter[AnyRunner]):
         return self._length(sequence) - 1
 
     def _run(self, trees: DraftTrees, batch: Batch, nodes: Ints, proposing: bool) -> Iterator[Candidates]:
+        for own, logits in self._passes(trees, batch, nodes):
+            yield draw_candidates(self._coupling, self._runner.backend, logits, trees, own, proposing)
+
+    def _passes(self, trees: DraftTrees, batch: Batch, nodes: Ints) -> Iterator[tuple[Ints, Logits]]:
+        """Runs the batch, whose output rows are these nodes. Yields the nodes of each pass, and their logits."""
         done = 0
         for part in batch.split(self._max_rows):
             own = nodes[done : done + len(part.outputs)]
             done += len(own)
             logits = self._logits(part, trees.nodes.slot[own])
             if len(own):
-                yield draw_candidates(self._coupling, self._runner.backend, logits, trees, own, proposing)
+                yield own, logits
 
     def _logits(self, batch: Batch, slots: Ints) -> Logits:
         """Runs one pass, whose output rows are the nodes in these slots."""

@@ -5,6 +5,8 @@ them, by a beam search (ops/cuda/beam.py). Beforehand, the host knows all of a b
 its noise and its slot. The rows that have run then become nodes of the draft trees (tree_builder.py).
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from torch import Tensor
 from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.rollout.slots import Beams, RolledSlots
-from saguaro.kv.batch import ChosenOnDevice
+from saguaro.kv.batch import Batch, ChosenOnDevice
 from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
 from saguaro.ops.cuda.backend import CudaBackend
@@ -25,6 +27,7 @@ from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Candidates
 from saguaro.sampling.metadata import SamplingMetadata, process_logits
 from saguaro.sampling.shared_noise import SharedNoise
+from saguaro.speculation.drafter import NodeDrafter
 from saguaro.speculation.trees import DraftTrees
 
 
@@ -35,6 +38,16 @@ class Step(NamedTuple):
     parent_slots: Ints  # those of the step before
     edges: Tensor  # [rows, 2]: a row of that step, and the token after it
     ranked: Tensor
+
+
+class BeamRows(NamedTuple):
+    """The rows of a step after a rollout's first."""
+
+    starts: Ints  # the node at which each row's branch starts
+    slots: Ints  # [steps, rows]: of the beam's steps so far, and last of this one
+    parent_slots: Ints  # those of the step before
+    parents: Tensor  # each row's parent, as a row of that step
+    chosen: ChosenOnDevice
 
 
 @dataclass(frozen=True)
@@ -52,13 +65,14 @@ class BeamMetadata(SamplingMetadata):
         return self.whole_paths
 
 
-class RolloutDrafter(ModelDrafter[Runner]):
-    """A node that no rollout has run takes a step of its own, as in any draft model."""
+class Rollouts(NodeDrafter, ABC):
+    """It comes first among a drafter's bases. A node that no rollout has run is left to the others, for a step."""
 
-    def __init__(self, runner: Runner, vocab: int, max_rows: int, num_candidates: int) -> None:
-        super().__init__(runner, SharedNoise(), vocab, max_rows)
+    def __init__(self, runner: Runner, max_rows: int, num_candidates: int) -> None:
         assert isinstance(runner.backend, CudaBackend)
         self._backend = runner.backend
+        self._embedded_tokens = runner.vocab
+        self._max_rows = max_rows
         self._num_candidates = num_candidates
         self._rolled = RolledSlots(num_candidates)
         self._unread: list[Step] = []
@@ -67,17 +81,13 @@ class RolloutDrafter(ModelDrafter[Runner]):
     def roll_out(self, trees: DraftTrees, starts: Ints, steps: int, beam_width: int) -> list[int]:
         """Launches a step for these starts of branches, and up to `steps` more. Returns the rows of each."""
         starts = starts[trees.nodes.seq_index[starts].argsort(kind="stable")][: self._max_rows]
-        batch, reads, starts = self._prepare_pass(trees, starts)
-        ranked, done = [], 0
-        for part in batch.split(self._max_rows):
-            logits = self._runner.run(part)
-            own = starts[done : done + len(part.outputs)]
-            done += len(own)
-            if len(own):
-                ranked.append(self._rank(logits, trees.sampling_metadata(own)))
-        self._commit_reads(reads)
-        if not len(starts):
+        passes = [
+            (own, self._rank(logits, trees.sampling_metadata(own))) for own, logits in self._run_starts(trees, starts)
+        ]
+        if not passes:
             return []
+        ran, ranked = zip(*passes, strict=True)
+        starts = np.concatenate(ran)
 
         slots = self._beam_slots(trees, starts, steps, beam_width)
         start_slots = trees.nodes.slot[starts]
@@ -125,20 +135,24 @@ class RolloutDrafter(ModelDrafter[Runner]):
         """Here the host waits for the device."""
         return transfers.download(table)
 
-    def _sweep_slots(self, trees: DraftTrees) -> Ints:
-        return np.concatenate([trees.nodes.slot, self._rolled.keep_branches(trees.nodes.slot)])
+    @abstractmethod
+    def _run_starts(self, trees: DraftTrees, starts: Ints) -> Iterator[tuple[Ints, Logits]]:
+        """Gives slots to the nodes that have room, and runs them. Yields each pass's nodes and their logits."""
 
+    @abstractmethod
+    def _run_beam_rows(self, trees: DraftTrees, rows: BeamRows) -> Logits: ...
+
+    @abstractmethod
+    def _steps_that_fit(self, trees: DraftTrees, starts: Ints, steps: int) -> int:
+        """How many of that many steps after these nodes stay within the model's positions."""
+
+    @abstractmethod
     def _reserve_slots(self, trees: DraftTrees, count: int) -> Ints:
-        free = super()._reserve_slots(trees, count)
-        self._rolled.cover(self._scratch.capacity)
-        return free
+        """Returns up to `count` free slots, which `_rolled` must cover."""
 
     def _beam_slots(self, trees: DraftTrees, starts: Ints, steps: int, beam_width: int) -> Ints:
         """[steps, starts * beam_width]. Where room is short, a rollout gets narrower before it gets shorter."""
-        nodes = trees.nodes
-        lengths = np.array([self._length(sequence) for sequence in trees.sequences])
-        last_position = int((lengths[nodes.seq_index[starts]] + nodes.depth[starts]).max())
-        steps = max(0, min(steps, self._runner.max_positions - 1 - last_position))
+        steps = self._steps_that_fit(trees, starts, steps)
         beam_width = min(beam_width, self._max_rows // len(starts))
         free = self._reserve_slots(trees, steps * len(starts) * beam_width)
         beam_width = max(1, len(free) // max(1, steps * len(starts)))
@@ -157,13 +171,9 @@ class RolloutDrafter(ModelDrafter[Runner]):
             before = self._unread[-1]
             with self._backend.working():
                 edges = beam.advance(before.ranked)
-                chosen = ChosenOnDevice(beam.tokens[:, -1] % self._runner.vocab, beam.ancestors)
+                chosen = ChosenOnDevice(beam.tokens[:, -1] % self._embedded_tokens, beam.ancestors)
                 paths = torch.cat([paths_above, beam.tokens], 1)
-            # The host lays each row out as if it went straight on, and the device corrects that.
-            straight = np.concatenate([slots[:level][::-1].T, trees.nodes.slot[trees.lineage(above)]], 1)
-            rows = self._branch_rows(trees, above, straight, np.arange(len(above)))
-            batch = self._batch_of([]).with_branches(rows._replace(depths=rows.depths + level))
-            logits = self._runner.run(batch._replace(chosen=chosen))
+            logits = self._run_beam_rows(trees, BeamRows(above, slots[:level], before.slots, edges[:, 0], chosen))
             depths = metadata.depths + level
             below = BeamMetadata(
                 metadata.samplers, metadata.seq_indices, depths, above, metadata.parents, metadata.tokens, paths
@@ -173,7 +183,42 @@ class RolloutDrafter(ModelDrafter[Runner]):
             self._unread.append(Step(slots[level - 1], before.slots, edges, ranked))
 
     def _rank(self, logits: Logits, metadata: SamplingMetadata) -> Tensor:
-        logits = logits[:, : self._vocab]
         return self._backend.choose_and_rank(
             logits, process_logits(self._backend, logits, metadata), self._num_candidates
         )
+
+
+class RolloutDrafter(Rollouts, ModelDrafter[Runner]):
+    """Rollouts of a draft model, in the slots of its scratch table."""
+
+    def __init__(self, runner: Runner, vocab: int, max_rows: int, num_candidates: int) -> None:
+        ModelDrafter.__init__(self, runner, SharedNoise(), vocab, max_rows)
+        Rollouts.__init__(self, runner, max_rows, num_candidates)
+
+    def _run_starts(self, trees: DraftTrees, starts: Ints) -> Iterator[tuple[Ints, Logits]]:
+        batch, reads, running = self._prepare_pass(trees, starts)
+        yield from self._passes(trees, batch, running)
+        self._commit_reads(reads)
+
+    def _run_beam_rows(self, trees: DraftTrees, rows: BeamRows) -> Logits:
+        return self._logits(self._beam_batch(trees, rows), rows.slots[-1])
+
+    def _beam_batch(self, trees: DraftTrees, rows: BeamRows) -> Batch:
+        """The host lays each row out as if it went straight on, and the device corrects that."""
+        straight = np.concatenate([rows.slots[::-1].T, trees.nodes.slot[trees.lineage(rows.starts)]], 1)
+        branches = self._branch_rows(trees, rows.starts, straight, np.arange(len(rows.starts)))
+        batch = self._batch_of([]).with_branches(branches._replace(depths=branches.depths + len(rows.slots)))
+        return batch._replace(chosen=rows.chosen)
+
+    def _steps_that_fit(self, trees: DraftTrees, starts: Ints, steps: int) -> int:
+        lengths = np.array([self._length(sequence) for sequence in trees.sequences])
+        last_position = int((lengths[trees.nodes.seq_index[starts]] + trees.nodes.depth[starts]).max())
+        return max(0, min(steps, self._runner.max_positions - 1 - last_position))
+
+    def _sweep_slots(self, trees: DraftTrees) -> Ints:
+        return np.concatenate([trees.nodes.slot, self._rolled.keep_branches(trees.nodes.slot)])
+
+    def _reserve_slots(self, trees: DraftTrees, count: int) -> Ints:
+        free = ModelDrafter._reserve_slots(self, trees, count)
+        self._rolled.cover(self._scratch.capacity)
+        return free
