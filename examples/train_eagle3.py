@@ -64,9 +64,10 @@ def with_states(name: str, texts: list[tuple[list[int], list[int]]], depth: int)
         tokens, table = prompt + reply, runner.pool.table()
         table.reserve(len(tokens))
         runner.forward([table.span(tokens, 0)])
-        halves = runner.kept_states.read([table.slot(position) for position in range(len(tokens))])
+        [halves] = runner.kept_states.read([[table.slot(position) for position in range(len(tokens))]])
         table.release()
-        conversations.append(Conversation(torch.tensor(tokens), len(prompt), torch.tensor(halves).view(torch.bfloat16)))
+        states = torch.frombuffer(bytearray(halves), dtype=torch.bfloat16).view(len(tokens), -1)
+        conversations.append(Conversation(torch.tensor(tokens), len(prompt), states))
     return conversations
 
 

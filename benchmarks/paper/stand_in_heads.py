@@ -38,7 +38,8 @@ class TargetWithStates(PacedRunner):
 
     def __init__(self, replay: Replay, latency: Latency, aux_layers: AuxLayers) -> None:
         super().__init__(replay, replay.target, latency)
-        self.kept_states = KeptStates(aux_layers, WIDTH, self.pool.pages * self.pool.page_size)
+        slots = self.pool.pages * self.pool.page_size
+        self.kept_states = KeptStates(self.backend.state_arrays, aux_layers, WIDTH, slots)
 
     def run(self, batch: Batch) -> Floats:
         """Making the states is the model's time. Keeping them is the engine's, so that is added to it."""

@@ -63,17 +63,19 @@ class Spy(SharedNoise):
         return super().draft(backend, logits, sites, num_candidates, proposing)
 
 
-def rig_of(oracle, spy=None, pages=200, backend="auto", device="cpu", **options):
+def rig_of(oracle, spy=None, pages=200, backend="auto", device="cpu", draft_on=None, **options):
+    """`draft_on` has a back end and a device, where those are not the target's."""
     settings = Settings(oracle.model, oracle.draft, draft_quantization="none", backend=backend)
     checkpoint = open_draft(settings, oracle.draft)
     target = replace(target_model(settings, open_target(settings), device, {}), aux_layers=aux_layers_of(checkpoint))
-    draft = draft_model(settings, checkpoint, device)
+    draft_backend, draft_device = draft_on or (backend, device)
+    draft = replace(draft_model(settings, checkpoint, draft_device), backend=draft_backend)
 
     def runner(model, pages, scratch_tokens, *more):
         shape = model.checkpoint.architecture
         hybrid = HybridConfig(shape.window, shape.is_recurrent, SEATS, 6, 64, scratch_tokens)
         pool = pool_of(pages, PAGE, 50, hybrid if shape.window or shape.is_recurrent else None)
-        return model.runner(Placement(device, 1), pool, *more)
+        return model.runner(Placement(model.device, 1), pool, *more)
 
     def drafter(runner, coupling, vocab, rows):
         if isinstance(runner, AssistantRunner):
@@ -91,8 +93,8 @@ def rig_of(oracle, spy=None, pages=200, backend="auto", device="cpu", **options)
 
     started = runner(target, pages, 0)
     runners = started, lambda: runner(draft, 200, 120, started)
-    options = {"lookahead": LOOKAHEAD, "rows": 64, "in_turns": True} | options
-    return Rig(tiny.VOCAB, coupling=spy, drafter=drafter, runners=runners, pages=pages, sequences=SEATS, **options)
+    options = {"lookahead": LOOKAHEAD, "rows": 64, "in_turns": True, "drafter": drafter} | options
+    return Rig(tiny.VOCAB, coupling=spy, runners=runners, pages=pages, sequences=SEATS, **options)
 
 
 def spied(oracle, prompts, params=PARAMS, **options):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from saguaro.kv.batch import Batch, MaskedBlock, Span
-from saguaro.models.aux_states import AuxLayers, from_halves, to_halves
+from saguaro.models.aux_states import AuxLayers
 from saguaro.ops.cpu import CpuBackend
 from saguaro.ops.reference import TorchBackend
 from saguaro.ops.rules import Attending, KvShape
@@ -31,13 +31,16 @@ def test_taps_are_transformers_hidden_states_and_change_no_logit(case, backend, 
         torch.testing.assert_close(
             tiny.forward(runner, [span]), without_states, rtol=0, atol=1e-4 * (backend is TorchBackend)
         )
-        found = torch.from_numpy(from_halves(runner.kept_states.read(rows)))
+        [data] = runner.kept_states.read([rows])
+        found = torch.frombuffer(bytearray(data), dtype=torch.bfloat16).view(len(rows), -1).float()
         torch.testing.assert_close(found, expected[rows], rtol=2**-8, atol=1e-3)
 
 
 def test_halves_are_bfloat16():
     numbers = np.random.default_rng(0).normal(size=1000).astype(np.float32) * np.float32(1e6)
-    assert torch.equal(torch.from_numpy(from_halves(to_halves(numbers))), torch.from_numpy(numbers).bfloat16().float())
+    arrays = CpuBackend.state_arrays
+    rounded = arrays.from_halves(arrays.to_halves(numbers))
+    assert torch.equal(torch.from_numpy(rounded), torch.from_numpy(numbers).bfloat16().float())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -15,7 +15,7 @@ import numpy as np
 from saguaro.arrays import Flags, Ints, stacked
 from saguaro.kv.batch import Batch, Span
 from saguaro.kv.pages import PageTable
-from saguaro.ops.backend import Backend, Logits
+from saguaro.ops.backend import Logits, SamplingBackend
 from saguaro.runtime.runner import Runner
 from saguaro.sampling.coupling import Candidates, Coupling, Proposing
 from saguaro.speculation.drafter import NodeDrafter
@@ -128,7 +128,7 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
 
 
 def draw_candidates(
-    coupling: Coupling, backend: Backend, logits: Logits, trees: DraftTrees, nodes: Ints, proposing: bool
+    coupling: Coupling, backend: SamplingBackend, logits: Logits, trees: DraftTrees, nodes: Ints, proposing: bool
 ) -> Candidates:
     """Draws the candidates after each node, from its row of logits over the target's vocabulary."""
     settled = None

@@ -22,11 +22,14 @@ def due_states(
             accepted = [scheduled.end + index for index in result.path][max(0, start - scheduled.end) :]
             lacking.append((scheduled.sequence, start, [*range(start, scheduled.end), *accepted]))
     due = []
+    groups = []  # the slots of each
     rows_left = max(1, MAX_BYTES // kept.row_bytes)
     # A sequence that is decoding lacks only a few, and must not wait behind a prompt.
     for sequence, start, indices in sorted(lacking, key=lambda one: len(one[2])):
         if slots := [sequence.table.slot(index) for index in indices[:rows_left]]:
             pages = list(sequence.table.pages) if kept.aux_layers.reads_cache else []
-            due.append(States(sequence.number, start, kept.read(slots).tobytes(), pages))
+            due.append((sequence.number, start, pages))
+            groups.append(slots)
             rows_left -= len(slots)
-    return due
+    each = zip(due, kept.read(groups), strict=True)
+    return [States(number, start, data, pages) for (number, start, pages), data in each]

@@ -2,16 +2,19 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from saguaro.arrays import Floats, Ints
+from saguaro.arrays import Ints
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# A numpy array, or a tensor on the back end's device. See ops/state_arrays.py.
+OwnArray = Any
 
 
 class Span(msgspec.Struct, array_like=True):
@@ -80,7 +83,7 @@ class Batch(NamedTuple):
     outputs: NDArray[np.int32]  # the rows that want logits
     page_size: int
     recent: "Batch | None" = None  # the same rows in the recent pages, where a pool has those; see kv/hybrid.py
-    states: Floats | None = None  # [rows, width], for a model that takes hidden states in
+    states: OwnArray | None = None  # [rows, width], for a model that takes hidden states in
     chosen: ChosenOnDevice | None = None
 
     @staticmethod

@@ -29,6 +29,7 @@ from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, MAX_DRAFT_PASS_ROWS, 
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
 from saguaro.machine.device import Cuda, device_of
 from saguaro.machine.placement import Placement
+from saguaro.ops.shortlists import ShortlistSampling
 from saguaro.options import names_class
 from saguaro.policy.search import search_space_of, tree_config_of
 from saguaro.runtime.heads import AssistantRunner, BlockRunner, SteppingRunner
@@ -164,6 +165,8 @@ def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = Non
     coupling = make_coupling(settings)
     vocab = setup.vocab
     max_rows = min(capacity.max_rows, MAX_DRAFT_PASS_ROWS)
+    if setup.foreign is None and runner.backend.kind.rolls_out and isinstance(coupling, SharedNoise):
+        return gpu_drafter(runner, vocab, max_rows, num_candidates_of(settings))
     match runner:
         case SteppingRunner():
             return SteppingDrafter(runner, coupling, vocab, max_rows)
@@ -171,15 +174,26 @@ def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = Non
             return BlockDrafter(runner, coupling, vocab, max_rows)
         case AssistantRunner():
             return AssistantDrafter(runner, coupling)
-    if setup.foreign is None and runner.backend.kind.rolls_out and isinstance(coupling, SharedNoise):
-        from saguaro.drafters.rollout.drafter import RolloutDrafter
-
-        return RolloutDrafter(runner, vocab, max_rows, num_candidates_of(settings))
     if setup.foreign is None:
         same_vocabulary = ShortcutDrafter if setup.takes_shortcuts else ModelDrafter
         return same_vocabulary(runner, coupling, vocab, max_rows)
     translating = ShortcutTranslatingDrafter if setup.takes_shortcuts else TranslatingDrafter
     return translating(runner, coupling, vocab, max_rows, load_translation(setup.foreign, model.checkpoint))
+
+
+def gpu_drafter(runner: Runner, vocab: int, max_rows: int, num_candidates: int) -> NodeDrafter:
+    """One that waits for the device once for a whole branch, and not at each step. It drafts under shared noise."""
+    from saguaro.drafters.heads.rollouts import AssistantRollouts, SteppingRollouts
+    from saguaro.drafters.rollout.drafter import RolloutDrafter
+
+    match runner:
+        case SteppingRunner():
+            return SteppingRollouts(runner, vocab, max_rows, num_candidates)
+        case BlockRunner():
+            return BlockDrafter(runner, SharedNoise(), vocab, max_rows, ShortlistSampling())
+        case AssistantRunner():
+            return AssistantRollouts(runner, max_rows, num_candidates)
+    return RolloutDrafter(runner, vocab, max_rows, num_candidates)
 
 
 def _grammars(setup: DraftSetup) -> DraftGrammars | None:

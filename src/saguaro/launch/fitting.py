@@ -78,9 +78,10 @@ def _capacity(resolved: Resolved, machine: Machine, target: Footprint, draft_dev
     architecture = resolved.target.architecture
     needs = [target]
     if resolved.aux_layers:
-        # The auxiliary hidden states lie in the host's memory, wherever the target runs.
+        kind = device_of(target.device).backend_kind(resolved.settings.backend)
+        device = target.device if kind.states_on_device else "cpu"
         row_bytes = resolved.aux_layers.width(architecture.hidden) * HALF_BYTES
-        needs.append(Footprint(target.name, "cpu", weight_bytes=0, kv_bytes_per_token=row_bytes))
+        needs.append(Footprint(target.name, device, weight_bytes=0, kv_bytes_per_token=row_bytes))
     if draft := resolved.draft_on(draft_device):
         needs.append(draft.footprint(branch_tokens=drafting.branch_tokens(resolved.settings)))
     free = {need.device: machine.free_bytes(need.device) for need in needs}

@@ -5,8 +5,10 @@ import enum
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -19,10 +21,11 @@ from saguaro.launch.drafting import DraftSetup
 from saguaro.launch.models import Model, load_vocabulary
 from saguaro.machine.placement import make_backend
 from saguaro.runtime.runner import Runner
+from saguaro.speculation.messages import States
 from saguaro.speculation.speculator import NoSpeculator, Speculator
 from saguaro.transport import protocol, worker
 from saguaro.transport.channel import Channel, SocketChannel
-from saguaro.transport.messages import FromSpeculator, ToSpeculator
+from saguaro.transport.messages import FromSpeculator, Propose, ToSpeculator
 from saguaro.transport.remote import RemoteSpeculator
 
 # A thread cannot be killed. One that has not noticed its channel close by then is left to itself.
@@ -53,7 +56,7 @@ def local_speculator(
         case SpeculatorKind.INLINE:
             speculator = drafting.make_inline(setup, draft, start_target() if start_target else None)
         case SpeculatorKind.THREAD:
-            speculator = RemoteSpeculator(partial(_ThreadChannel, setup, draft))
+            speculator = _ThreadSpeculator(partial(_ThreadChannel, setup, draft))
         case SpeculatorKind.PROCESS:
             speculator = RemoteSpeculator(partial(_start_child, setup))
     # Weights that only the probe needed must not live as long as this context.
@@ -104,22 +107,49 @@ def _start_child(setup: DraftSetup) -> ChildChannel:
     return channel
 
 
+class _ThreadSpeculator(RemoteSpeculator):
+    def give_states(self, states: Sequence[States]) -> None:
+        """They stay on the device, which the thread shares."""
+        self._unsent_states += states
+
+
 class _ThreadChannel(SocketChannel):
+    """The hidden states of each `Propose` do not go through the socket, but beside it, as they are."""
+
     def __init__(self, setup: DraftSetup, draft: Model | None) -> None:
         # Built here, as a process may capture only one graph at a time.
         speculator = drafting.make_ahead(setup, draft)
         stream = make_backend(setup.placement, setup.settings.backend).own_stream()
         ours, theirs = socket.socketpair()
         super().__init__(ours, FromSpeculator)
+        self._states: deque[list[States]] = deque()
 
         def run() -> None:
-            channel = SocketChannel(theirs, ToSpeculator)
+            channel = _ThreadEnd(theirs, self._states)
             with contextlib.closing(channel), worker.reporting_failure(channel), stream:
                 worker.serve(speculator, channel)
 
         self._thread = threading.Thread(target=run, name="speculator", daemon=True)
         self._thread.start()
 
+    def send(self, message: object) -> None:
+        if isinstance(message, Propose):
+            self._states.append(message.states)
+            message = msgspec.structs.replace(message, states=[])
+        super().send(message)
+
     def close(self) -> None:
         super().close()
         self._thread.join(_THREAD_END_S)
+
+
+class _ThreadEnd(SocketChannel):
+    def __init__(self, link: socket.socket, states: deque[list[States]]) -> None:
+        super().__init__(link, ToSpeculator)
+        self._states = states
+
+    def receive(self, timeout_s: float | None) -> Any:
+        message = super().receive(timeout_s)
+        if isinstance(message, Propose):
+            message.states = self._states.popleft()
+        return message

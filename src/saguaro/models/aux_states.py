@@ -1,13 +1,8 @@
-"""What a drafter needs of the target beside its tokens, and the form in which hidden states are kept and sent."""
+"""What a drafter needs of the target beside its tokens."""
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from saguaro.arrays import Floats
-
-# The upper halves of float32 numbers, which is bfloat16. Heads are trained on that, and some states overflow float16.
-Halves = NDArray[np.uint16]
+# Of each number of a state, as it is kept and sent; see ops/state_arrays.py.
 HALF_BYTES = 2
 
 
@@ -29,12 +24,3 @@ class AuxLayers(msgspec.Struct, frozen=True):
 
 
 NO_AUX_LAYERS = AuxLayers()
-
-
-def to_halves(states: Floats) -> Halves:
-    rounded = states.view(np.uint32) + np.uint32(0x8000)
-    return (rounded >> 16).astype(np.uint16)
-
-
-def from_halves(halves: Halves) -> Floats:
-    return (halves.astype(np.uint32) << 16).view(np.float32)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from saguaro.arrays import Doubles, Flags, Floats, Ints
-from saguaro.kv.batch import Batch
+from saguaro.arrays import Doubles, Flags, Ints
+from saguaro.kv.batch import Batch, OwnArray
 from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.kinds import BackendKind
 from saguaro.ops.rules import (
@@ -23,6 +23,7 @@ from saguaro.ops.rules import (
     StateShape,
     Vector,
 )
+from saguaro.ops.state_arrays import StateArrays
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -91,7 +92,7 @@ class Ranking(NamedTuple):
 
 class Outputs(NamedTuple):
     logits: Logits
-    states: Floats | None = None  # all that the pass emitted, side by side; padding rows may follow its own
+    states: OwnArray | None = None  # all that the pass emitted, side by side; padding rows may follow its own
 
 
 class Ops(Protocol[T]):
@@ -161,6 +162,7 @@ class ModelBackend(Protocol):
     """Holds weights and caches on one device, and compiles passes."""
 
     kind: BackendKind
+    state_arrays: StateArrays
 
     def matrix(self, weight: "Tensor | QuantizedBlocks", bias: "Tensor | None" = None) -> Matrix:
         """Takes in a weight of [outputs, inputs], keeping no reference to it."""
@@ -195,10 +197,11 @@ class ModelBackend(Protocol):
 class SamplingBackend(Protocol):
     """Works on the logits that a pass gives, on the device where they lie."""
 
-    def spread(self, logits: Logits, tokens: Ints, vocab: int) -> Logits:
+    def spread(self, logits: Logits, tokens: OwnArray, vocab: int) -> Logits:
         """Logits over another vocabulary, in which column i stands for `tokens[row, i]`, or with -1 for none.
 
         One row of tokens may serve for all. A token gets the highest of its columns, or minus infinity.
+        Either argument may also be a numpy array.
         """
 
     def bias(self, logits: Logits, biases: Biases) -> None:
@@ -225,3 +228,6 @@ class SamplingBackend(Protocol):
 
 class Backend(ModelBackend, SamplingBackend, Protocol):
     """All the arithmetic of one device."""
+
+    def top_k(self, logits: Logits, count: int) -> tuple[OwnArray, OwnArray]:
+        """The tokens and scores of a greedy `draw`, without waiting for the device."""

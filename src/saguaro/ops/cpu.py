@@ -25,6 +25,7 @@ from saguaro.ops.cpu_memory import Arena, zeros
 from saguaro.ops.kinds import NATIVE
 from saguaro.ops.recorder import Recorder
 from saguaro.ops.rules import KvShape, StateShape
+from saguaro.ops.state_arrays import HostStateArrays, StateArrays
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,6 +52,7 @@ class CpuBackend:
     """Batch-invariant: a row's logits are the same bits in any batch and on any number of threads."""
 
     kind = NATIVE
+    state_arrays: StateArrays = HostStateArrays()
 
     def __init__(
         self,
@@ -164,6 +166,9 @@ class CpuBackend:
         ranking = Ranking(np.empty(shape, np.int64), np.empty(shape, np.float32))
         self._machine.draw(logits, *draws, *ranking)
         return ranking
+
+    def top_k(self, logits: Floats, count: int) -> tuple[Ints, Floats]:
+        return self.draw(logits, Draws.greedy(len(logits)), count)
 
     def draw_and_rank(self, logits: Floats, draws: Draws, count: int) -> tuple[Ints, Ranking]:
         return self.draw(logits, draws, 1).tokens[:, 0], self.draw(logits, draws.without_floors(), count)

@@ -29,3 +29,10 @@ def derive_each(keys: NDArray[np.uint64], counters: NDArray[np.int64]) -> NDArra
 def uniform(key: int) -> float:
     """The number in (0, 1) that a key stands for."""
     return ((key >> 12) + 0.5) * 2.0**-52
+
+
+def gumbel_each(keys: NDArray[np.uint64], tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The Gumbel noise of each token under its key."""
+    small = ((derive_each(keys, tokens) >> np.uint64(12)) + 0.5) * 2.0**-52
+    noise: NDArray[np.float64] = -np.log(-np.log1p(-small))
+    return noise

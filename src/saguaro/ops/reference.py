@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from saguaro.arrays import Flags, Ints
-from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch
+from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch, OwnArray
 from saguaro.ops import reference_experts, reference_mixers
 from saguaro.ops.backend import Biases, Draws, Filter, Floors, Forward, Outputs, Penalties, Ranking, Reduce
 from saguaro.ops.blocks import QuantizedBlocks
@@ -20,7 +20,8 @@ from saguaro.ops.kinds import TORCH
 from saguaro.ops.reference_mixers import Memory
 from saguaro.ops.reference_noise import gumbel
 from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, KvShape, Matrix, Routing, StateShape
-from saguaro.ops.transfers import upload
+from saguaro.ops.state_arrays import HostStateArrays, StateArrays
+from saguaro.ops.transfers import on_device
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ def rotary(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
 
 class TorchBackend:
     kind = TORCH
+    state_arrays: StateArrays = HostStateArrays()
 
     def __init__(self, device: str = "cpu") -> None:
         self.device = torch.device(device)
@@ -175,8 +177,8 @@ class TorchBackend:
     def spare_cores(self) -> AbstractContextManager[bool]:
         return nullcontext(False)
 
-    def spread(self, logits: Tensor, tokens: Ints, vocab: int) -> Tensor:
-        [columns] = self._on_device(tokens)
+    def spread(self, logits: Tensor, tokens: OwnArray, vocab: int) -> Tensor:
+        logits, columns = self._on_device(logits, tokens)
         # Ids outside the vocabulary go to one more column, which is then dropped.
         columns = columns.masked_fill((columns < 0) | (columns >= vocab), vocab).expand_as(logits)
         blank = logits.new_full((len(logits), vocab + 1), -math.inf)
@@ -194,7 +196,7 @@ class TorchBackend:
         logits.copy_(_penalized(logits, *self._on_device(*penalties)))
 
     def _on_device(self, *arrays: NDArray[np.generic] | Tensor) -> list[Tensor]:
-        return [array if isinstance(array, Tensor) else upload(array, self.device) for array in arrays]
+        return [on_device(array, self.device) for array in arrays]
 
     def keep(self, logits: Tensor, rows: Ints, allowed: Flags) -> None:
         # The flags travel to the device eight to a byte.
@@ -220,6 +222,9 @@ class TorchBackend:
         scores = functional.pad(scores, (0, max(0, count - scores.shape[1])), value=-math.inf)
         best, tokens = (x[:, :count] for x in scores.sort(descending=True, stable=True))
         return Ranking(tokens.masked_fill(best == -math.inf, -1).numpy(), best.float().numpy())
+
+    def top_k(self, logits: Tensor, count: int) -> tuple[OwnArray, OwnArray]:
+        return self.draw(logits, Draws.greedy(len(logits)), count)
 
     def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
         return self.draw(logits, draws, 1).tokens[:, 0], self.draw(logits, draws.without_floors(), count)

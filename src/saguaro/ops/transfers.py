@@ -17,6 +17,10 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
+def on_device(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    return array if isinstance(array, Tensor) else upload(array, device)
+
+
 def download(tensor: Tensor) -> NDArray[Any]:
     return tensor.to("cpu", copy=True).numpy()
 
@@ -30,3 +34,14 @@ class Marker:
     def is_passed(self) -> bool:
         """It never waits."""
         return self._event is None or bool(self._event.query())
+
+    def for_this_stream(self, tensor: Tensor) -> Tensor:
+        """Lets the current stream read a tensor that was written before this point, perhaps on another stream.
+
+        That stream waits for the point, and the host does not. The memory is not used again before it has read it.
+        """
+        if self._event is not None:
+            stream = torch.cuda.current_stream(tensor.device)
+            stream.wait_event(self._event)
+            tensor.record_stream(stream)
+        return tensor

@@ -6,19 +6,22 @@ import numpy as np
 
 from saguaro.arrays import Floats, Ints
 from saguaro.errors import ModelError
-from saguaro.kv.batch import Batch, MaskedBlock, Span
+from saguaro.kv.batch import Batch, ChosenOnDevice, MaskedBlock, OwnArray, Span
 from saguaro.kv.pages import PagePool
 from saguaro.models.architecture import Decoder
 from saguaro.models.blocks.run import Run
 from saguaro.models.blocks.weights import HEAD
 from saguaro.models.heads import assistant, dflash, eagle3
 from saguaro.models.heads.head import Head
-from saguaro.ops.backend import Backend, Draws, Logits, Outputs, Ranking
+from saguaro.ops.backend import Backend, Logits, Outputs, Ranking
 from saguaro.runtime.caches import Caches
 from saguaro.runtime.runner import Runner
 
 # Of a block's row, this many of the best logits are kept. The others would hardly ever be drawn.
 KEPT_LOGITS = 64
+
+# What a row of the assistant attends to: a length in the target's cache, and its pages.
+Context = tuple[int, list[int]]
 
 
 class HeadRunner(Runner):
@@ -32,8 +35,8 @@ class HeadRunner(Runner):
             by_layer = self.caches.by_layer
             self._read_states = backend.compile(lambda ops: read_states(Run(ops, by_layer)), self.head.aux_width)
 
-    def _zero_states(self, rows: int) -> Floats:
-        return np.zeros((rows, self.head.state_width), np.float32)
+    def _zero_states(self, rows: int) -> OwnArray:
+        return self.backend.state_arrays.zeros(rows, self.head.state_width)
 
 
 class SteppingRunner(HeadRunner):
@@ -41,14 +44,14 @@ class SteppingRunner(HeadRunner):
 
     def __init__(self, decoder: Decoder, backend: Backend, pool: PagePool) -> None:
         super().__init__(decoder, backend, pool)
-        self._drafted_tokens: Ints | None = None  # with a reduced vocabulary, the target's token for each logit
+        self._drafted_tokens: OwnArray | None = None  # with a reduced vocabulary, the target's token for each logit
         if (offsets := self.tables.get(eagle3.OFFSETS)) is not None:
             tokens = np.arange(len(offsets)) + offsets.astype(np.int64)
             if tokens.min() < 0 or tokens.max() >= self.vocab:
                 raise ModelError(f"the head was made for another target: its d2t leaves this one's {self.vocab} tokens")
-            self._drafted_tokens = tokens[None]
+            self._drafted_tokens = backend.state_arrays.from_host(tokens[None])
 
-    def own_states(self, aux_states: Floats) -> Floats:
+    def own_states(self, aux_states: OwnArray) -> OwnArray:
         """Turns the target's auxiliary hidden states into those that a step takes."""
         if self._read_states is None:
             return aux_states
@@ -58,7 +61,7 @@ class SteppingRunner(HeadRunner):
         assert states is not None
         return states[: len(aux_states)]
 
-    def step(self, batch: Batch) -> tuple[Logits, Floats]:
+    def step(self, batch: Batch) -> tuple[Logits, OwnArray]:
         """For each row that wants them: logits over the target's vocabulary, and the next step's state."""
         logits, states = self.compute(self.prepare(batch))
         assert states is not None
@@ -84,10 +87,12 @@ class BlockRunner(HeadRunner):
         return self._read_states(self.prepare(batch)).logits
 
     def draft(self, blocks: list[MaskedBlock]) -> tuple[Ranking, Floats | None]:
-        """The best tokens of each masked row, and its vector for the selector."""
+        """The best tokens of each masked row, and its vector for the selector. Here the host waits for them."""
         logits, vectors = self._run_blocks(blocks)
         count = self.head.selector.top_k if self.head.selector else min(KEPT_LOGITS, self.vocab)
-        return self.backend.draw(logits, Draws.greedy(len(logits)), count), vectors
+        wanted = [] if vectors is None else [vectors[: len(logits)]]
+        tokens, scores, *found = self.backend.state_arrays.to_host(*self.backend.top_k(logits, count), *wanted)
+        return Ranking(tokens, scores), found[0] if found else None
 
     def selection_terms(self, previous: Ints, candidates: Ints, vectors: Floats) -> Floats:
         """What the selector adds to the logit of each row's candidates, after that row's previous token."""
@@ -116,19 +121,26 @@ class AssistantRunner(HeadRunner):
 
     def __init__(self, decoder: Decoder, backend: Backend, target: Runner) -> None:
         super().__init__(decoder, backend, target.pool, target.caches)
+        if clusters := self.head.clusters:
+            members = self.tables[assistant.ORDERING].reshape(clusters.count, -1).astype(np.int64)
+            self._members = backend.state_arrays.from_host(members.clip(0, self.vocab - 1))
+            self._output_matrix = backend.state_arrays.from_host(self.tables[HEAD.role])
 
-    def step(self, tokens: list[int], states: Floats, contexts: list[tuple[int, list[int]]]) -> tuple[Logits, Floats]:
-        """Each row's logits, and its next state. A context is a length in the target's cache, and its pages."""
+    def step(
+        self, tokens: list[int], states: OwnArray, contexts: list[Context], chosen: ChosenOnDevice | None = None
+    ) -> tuple[Logits, OwnArray]:
+        """Each row's logits, and its next state."""
         size = self.pool.page_size
         blocks = []
         for token, (length, pages) in zip(tokens, contexts, strict=True):
             # A row has to name a slot, though it writes none. That of the last verified position is sure to exist.
             page, offset = divmod(length - 1, size)
             blocks.append(MaskedBlock([token], length, pages, [pages[page] * size + offset], 1))
-        batch = Batch.of_blocks(blocks, size)._replace(states=states)
+        batch = Batch.of_blocks(blocks, size)._replace(states=states, chosen=chosen)
         scores, emitted = self.compute(self.prepare(batch))
         assert emitted is not None
-        next_states, normed = np.hsplit(emitted[: len(tokens)], [self.head.state_width])
+        own, width = emitted[: len(tokens)], self.head.state_width
+        next_states, normed = own[:, :width], own[:, width:]
         logits = self._logits_in_clusters(scores, normed) if self.head.clusters else scores
         return logits, next_states
 
@@ -139,14 +151,13 @@ class AssistantRunner(HeadRunner):
         table.release()
         return logits
 
-    def _logits_in_clusters(self, scores: Logits, normed: Floats) -> Logits:
+    def _logits_in_clusters(self, scores: Logits, normed: OwnArray) -> Logits:
         """Computes logits for the tokens of each row's best clusters. Every other token gets minus infinity."""
         assert self.head.clusters is not None
-        best = self.backend.draw(scores, Draws.greedy(len(scores)), self.head.clusters.kept).tokens
-        members = self.tables[assistant.ORDERING].reshape(self.head.clusters.count, -1)
-        tokens = members[best].reshape(len(best), -1).astype(np.int64).clip(0, self.vocab - 1)
-        logits = np.stack([self.tables[HEAD.role][own] @ x for own, x in zip(tokens, normed, strict=True)])
-        return self.backend.spread(self.backend.vector(logits), tokens, self.vocab)
+        arrays = self.backend.state_arrays
+        best, _ = self.backend.top_k(scores, self.head.clusters.kept)
+        tokens = arrays.take(self._members, best).reshape(len(best), -1)
+        return self.backend.spread(arrays.products(self._output_matrix, tokens, normed), tokens, self.vocab)
 
 
 def head_runner(decoder: Decoder, backend: Backend, pool: PagePool, target: Runner | None) -> HeadRunner:

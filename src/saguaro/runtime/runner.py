@@ -36,7 +36,8 @@ class Runner:
         self.max_positions = architecture.max_positions
         self.caches = caches or Caches(decoder, backend, pool)
         if aux_layers:
-            self.kept_states = KeptStates(aux_layers, architecture.hidden, pool.pages * pool.page_size)
+            slots = pool.pages * pool.page_size
+            self.kept_states = KeptStates(backend.state_arrays, aux_layers, architecture.hidden, slots)
         # The compiled pass must not refer to the runner, or the cycle would keep the weights alive after it is dropped.
         by_layer = self.caches.by_layer
         forward = decoder.steps.forward

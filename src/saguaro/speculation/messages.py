@@ -1,10 +1,17 @@
 """What the engine tells a speculator, and what that reports back. transport/ sends these classes as they are."""
 
+from typing import TYPE_CHECKING
+
 import msgspec
 
 from saguaro.kv.pages import NO_SALT
 from saguaro.sampling.state import ResolvedSamplingParams
 from saguaro.speculation.config import TreeConfig
+
+if TYPE_CHECKING:
+    from saguaro.ops.state_arrays import StateBytes
+else:
+    StateBytes = bytes  # what a decoder makes, since nothing else leaves the process
 
 
 class Open(msgspec.Struct, tag=True):
@@ -32,8 +39,12 @@ class States(msgspec.Struct, array_like=True):
 
     sequence: int
     start: int
-    data: bytes  # as in models/aux_states.py
+    data: StateBytes
     pages: list[int] = []  # the sequence's page table, for a drafter that reads the target's cache
+
+    def on_host(self) -> "States":
+        """As it can be sent to another process."""
+        return States(self.sequence, self.start, bytes(self.data), self.pages)
 
 
 class DraftStep(msgspec.Struct):

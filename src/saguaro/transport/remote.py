@@ -103,7 +103,7 @@ class RemoteSpeculator:
         return {sequence: start for sequence, start in self._wanted_states.items() if sequence in self._sequences}
 
     def give_states(self, states: Sequence[States]) -> None:
-        self._unsent_states += states
+        self._unsent_states += [one.on_host() for one in states]
 
     def announce(self, requests: Iterable[DraftRequest], params: DraftParams, other_rows: int) -> None:
         if self.is_ready:

@@ -14,6 +14,7 @@ from saguaro.arrays import Floats, Ints
 from saguaro.drafters.heads.head import HeadDrafter
 from saguaro.drafters.paged import PagedDrafter, Read, draw_candidates, merge_candidates
 from saguaro.kv.batch import Batch, MaskedBlock
+from saguaro.ops.backend import SamplingBackend
 from saguaro.runtime.heads import BlockRunner
 from saguaro.sampling.coupling import Candidates, Coupling
 from saguaro.speculation.drafter import Adoption
@@ -43,9 +44,18 @@ class Start(NamedTuple):
 
 
 class BlockDrafter(HeadDrafter, PagedDrafter[BlockRunner]):
-    def __init__(self, runner: BlockRunner, coupling: Coupling, vocab: int, max_rows: int) -> None:
-        HeadDrafter.__init__(self, runner.head)
+    def __init__(
+        self,
+        runner: BlockRunner,
+        coupling: Coupling,
+        vocab: int,
+        max_rows: int,
+        sampling: SamplingBackend | None = None,
+    ) -> None:
+        """`sampling` picks the tokens from a block. By default the runner's back end does."""
+        HeadDrafter.__init__(self, runner)
         PagedDrafter.__init__(self, runner, coupling, vocab, max_rows)
+        self._sampling = sampling or runner.backend
         self.levels_per_pass = runner.head.block_size
         self._blocks: dict[DraftSequence, DraftedBlocks] = {}
 
@@ -100,8 +110,8 @@ class BlockDrafter(HeadDrafter, PagedDrafter[BlockRunner]):
         return sequence, self._tables[sequence].span([0] * tokens, 0)
 
     def _batch_of(self, reads: list[Read]) -> Batch:
-        aux_states = [self._states(sequence).between(span.start, span.settled) for sequence, span in reads]
-        return super()._batch_of(reads)._replace(states=np.concatenate(aux_states))
+        aux_states = self._aux_states((sequence, span.start, span.settled) for sequence, span in reads)
+        return super()._batch_of(reads)._replace(states=aux_states)
 
     def _publish(self, sequence: DraftSequence) -> None:
         length = self._tables[sequence].length
@@ -170,6 +180,5 @@ class BlockDrafter(HeadDrafter, PagedDrafter[BlockRunner]):
         logits = np.stack([drafted.logits[level] for drafted, level in rows])
         if vectors := [drafted.vectors[level] for drafted, level in rows if drafted.vectors is not None]:
             logits += self._runner.selection_terms(trees.nodes.token[nodes], tokens, np.stack(vectors))
-        backend = self._runner.backend
-        spread = backend.spread(backend.vector(logits), tokens, self._vocab)
-        return draw_candidates(self._coupling, backend, spread, trees, nodes, proposing)
+        spread = self._sampling.spread(logits, tokens, self._vocab)
+        return draw_candidates(self._coupling, self._sampling, spread, trees, nodes, proposing)

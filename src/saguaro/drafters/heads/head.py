@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from saguaro.arrays import Ints
 from saguaro.drafters.heads.late import LateChoices
 from saguaro.drafters.heads.received import ReceivedStates
-from saguaro.models.heads.head import Head
+from saguaro.kv.batch import OwnArray
+from saguaro.runtime.heads import HeadRunner
 from saguaro.speculation.drafter import NodeDrafter
 from saguaro.speculation.messages import Accuracy, States
 from saguaro.speculation.trees import DraftSequence, DraftTrees
@@ -14,19 +15,23 @@ from saguaro.speculation.trees import DraftSequence, DraftTrees
 # A head can start on a prompt only once the target has read it, but then reads many times faster than a draft model.
 _MAX_BACKLOG = 256
 
+# The positions of a sequence from one up to another.
+Stretch = tuple[DraftSequence, int, int]
+
 
 class HeadDrafter(NodeDrafter, ABC):
     """It comes first among the bases of a drafter, so that the others have opened a sequence before it does."""
 
-    def __init__(self, head: Head) -> None:
-        self.aux_layers = head.aux_layers
-        self.aux_width = head.aux_width
+    def __init__(self, runner: HeadRunner) -> None:
+        self.aux_layers = runner.head.aux_layers
+        self.aux_width = runner.head.aux_width
+        self._arrays = runner.backend.state_arrays
         self._received: dict[int, ReceivedStates] = {}  # by a sequence's number
         self._late_choices = LateChoices()
 
     def open(self, sequence: DraftSequence) -> None:
         super().open(sequence)
-        self._received[sequence.number] = ReceivedStates(self._first_wanted(sequence), self.aux_width)
+        self._received[sequence.number] = ReceivedStates(self._arrays, self._first_wanted(sequence), self.aux_width)
 
     def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
         super().close(trees, sequence)
@@ -50,6 +55,11 @@ class HeadDrafter(NodeDrafter, ABC):
 
     def _states(self, sequence: DraftSequence) -> ReceivedStates:
         return self._received[sequence.number]
+
+    def _aux_states(self, stretches: Iterable[Stretch]) -> OwnArray:
+        """The target's states in these stretches, end to end."""
+        halves = [self._states(sequence).between(start, end) for sequence, start, end in stretches]
+        return self._arrays.from_halves(self._arrays.join(halves))
 
     @abstractmethod
     def _first_wanted(self, sequence: DraftSequence) -> int:

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -17,7 +16,7 @@ from saguaro.kv.batch import Batch
 from saguaro.ops.backend import Draws, Filter, Forward, Outputs, Ranking
 from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.cuda import recurrence
-from saguaro.ops.cuda.capture import GATE
+from saguaro.ops.cuda.capture import GATE, made_current, working_on
 from saguaro.ops.cuda.check.verdict import Report, SelfCheck
 from saguaro.ops.cuda.draw import as_ranking
 from saguaro.ops.cuda.graphs import Passes
@@ -25,6 +24,7 @@ from saguaro.ops.cuda.launcher import Features, Launcher
 from saguaro.ops.cuda.matrices import CudaMatrix
 from saguaro.ops.cuda.ops import Model
 from saguaro.ops.cuda.sampling import Sampling
+from saguaro.ops.cuda.state_arrays import DeviceStateArrays
 from saguaro.ops.kinds import TRITON
 from saguaro.ops.reference import TorchBackend
 from saguaro.ops.reference_mixers import Memory
@@ -34,8 +34,6 @@ logger = logging.getLogger(__name__)
 
 # Rows that are normalised together. Each takes several float64 copies of the vocabulary.
 _EXACT_ROWS = 32
-# Without a GPU the kernels run in Triton's interpreter, which keeps its state in globals: one thread at a time.
-_INTERPRETER = threading.RLock()
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -65,6 +63,7 @@ class CudaBackend(TorchBackend):
     def __init__(self, device: str, checks: bool | None = None) -> None:
         """With `checks`, each pass is tuned and checked as it is compiled. By default that is on a GPU."""
         super().__init__(device)
+        self.state_arrays = DeviceStateArrays(self.device)
         self.report: Report = logger.debug  # it is told what the self-check finds
         self._checks = self.device.type == "cuda" if checks is None else checks
         self._features = Features.of(self.device)
@@ -75,7 +74,7 @@ class CudaBackend(TorchBackend):
 
     def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
         model = Model(forward, self.device, state_width)
-        with GATE.capturing(), self._current():
+        with GATE.capturing(), made_current(self.device):
             check = SelfCheck(model, self.report) if self._checks else None
             if check:
                 self._features = check.usable(self._features)
@@ -88,7 +87,8 @@ class CudaBackend(TorchBackend):
         def run(batch: Batch) -> Outputs:
             with self.working():
                 logits, states, _ = passes(batch)
-                return Outputs(logits, None if states is None else download(states))
+                # The next pass overwrites both, and a head may run one before it uses the states.
+                return Outputs(logits, None if states is None else states.clone())
 
         return run
 
@@ -117,18 +117,17 @@ class CudaBackend(TorchBackend):
         return tokens[:, 0], Ranking(tokens[:, 1:], scores[:, 1:])
 
     @_device_work
+    def top_k(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        scores, tokens = self._sampling.rank(logits, Draws.greedy(len(logits)), count).unbind(2)
+        return torch.where(scores > -math.inf, tokens, -1).long(), scores.float()
+
+    @_device_work
     def choose_and_rank(self, logits: Tensor, draws: Draws, count: int) -> Tensor:
         """What `draw_and_rank` reads, left on the device."""
         return self._sampling.choose_and_rank(logits, draws, count)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        with GATE.working(), self._current():
-            yield
-
-    def _current(self) -> contextlib.AbstractContextManager[object]:
-        """Triton launches on the current device, wherever the tensors are."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else _INTERPRETER
+    def working(self) -> contextlib.AbstractContextManager[None]:
+        return working_on(self.device)
 
 
 def _normalizers(logits: Tensor, temperature: Tensor, floor: Tensor) -> Tensor:

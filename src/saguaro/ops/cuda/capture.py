@@ -7,7 +7,7 @@ first at any moment, and a draft's thread does both.
 import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -59,6 +59,19 @@ class CaptureGate:
 
 # The CUDA runtime belongs to the whole process, so all engines in it share this.
 GATE = CaptureGate()
+# Without a GPU the kernels run in Triton's interpreter, which keeps its state in globals: one thread at a time.
+_INTERPRETER = threading.RLock()
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else _INTERPRETER
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    with GATE.working(), made_current(device):
+        yield
 
 
 def capture_all(works: Mapping[Key, Work], device: torch.device, prepare: Callable[[Key], None]) -> dict[Key, Work]:

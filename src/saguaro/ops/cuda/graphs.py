@@ -13,7 +13,7 @@ from saguaro.ops.cuda.capture import capture_all
 from saguaro.ops.cuda.inputs import Inputs, Sizes
 from saguaro.ops.cuda.launcher import Features
 from saguaro.ops.cuda.ops import Model, Results
-from saguaro.ops.transfers import staged, upload
+from saguaro.ops.transfers import on_device, staged, upload
 
 # Prompts, decoding, verification and draft steps are all just rows, so they share these.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -64,7 +64,7 @@ class Passes:
             if batch.chosen is not None:
                 _apply_chosen(_sizes(bucket).unpack(self._buffers[index], PAGE_SIZE), view, batch.chosen)
         if batch.states is not None:
-            self._given_states[: len(batch.states)].copy_(staged(batch.states, self._device), non_blocking=True)
+            self._given_states[: len(batch.states)].copy_(on_device(batch.states, self._device))
 
     def _loaded(self, bucket: int) -> Inputs:
         whole, recent = (_sizes(bucket).unpack(buffer, PAGE_SIZE) for buffer in self._buffers)
@@ -89,7 +89,7 @@ def uploaded(batch: Batch, device: torch.device) -> Inputs:
         return inputs
 
     whole = inputs_of(batch)
-    states = None if batch.states is None else upload(batch.states, device)
+    states = None if batch.states is None else on_device(batch.states, device).contiguous()
     return replace(whole, states=states, recent=whole if batch.recent is None else inputs_of(batch.recent))
 
 
