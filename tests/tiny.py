@@ -88,7 +88,15 @@ def save(model, folder, tokenizer=None, **options):
 
 
 def runner_for(
-    folder, backend=None, pages=64, page_size=16, shard=WHOLE, reduce=None, aux_layers=NO_AUX_LAYERS, idle=None, **precision
+    folder,
+    backend=None,
+    pages=64,
+    page_size=16,
+    shard=WHOLE,
+    reduce=None,
+    aux_layers=NO_AUX_LAYERS,
+    idle=None,
+    **precision,
 ):
     backend = backend or CpuBackend()
     decoder = load_decoder(open_model(str(folder)), backend, Precision(**precision), shard=shard)

@@ -9,8 +9,16 @@ from torch import Tensor
 from saguaro.kv.batch import Batch
 from saguaro.kv.pages import PageTable
 from saguaro.ops.backend import Forward, Outputs
+from saguaro.ops.cuda.check.against_reference import ReferenceOps
 from saguaro.ops.reference import PlainMatrix, TorchBackend, TorchOps
 from saguaro.runtime.runner import Runner
+
+
+class ReferenceOnCudaWeights(TorchBackend):
+    """The reference ops, for a decoder that the CUDA back end has loaded."""
+
+    def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
+        return lambda batch: Outputs(forward(ReferenceOps(batch, self.device)), None)
 
 
 class RoundingBackend(TorchBackend):

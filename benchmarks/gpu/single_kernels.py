@@ -5,7 +5,6 @@ nor the device's cache decides its time.
 """
 
 import copy
-import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,10 +20,17 @@ from saguaro.kv.batch import Batch, Span
 from saguaro.kv.pages import PAGE_SIZE
 from saguaro.ops.backend import Draws, Filter, Forward
 from saguaro.ops.cuda.backend import CudaBackend
+from saguaro.ops.cuda.card import Card
+from saguaro.ops.cuda.launcher import Features, Launcher
+from saguaro.ops.cuda.matrices import CudaMatrix
+from saguaro.ops.cuda.product import multiply
+from saguaro.ops.cuda.tiles import Shape, Tiling
+from saguaro.ops.cuda.tuner import tune
 from saguaro.ops.quantize import quantize
 from saguaro.ops.rules import Attending, KvShape
 
 ROW_COUNTS = (1, 16)
+PROMPT_ROWS = 2048
 
 
 class Timing(NamedTuple):
@@ -34,25 +40,43 @@ class Timing(NamedTuple):
 
 
 def time_products(bits: int | None, name: str, size: Size) -> Iterator[Timing]:
-    """Without `bits` the weights keep their 16, and the product is that of cuBLAS."""
+    """Without `bits` the weights keep their 16."""
+    for role, (outputs, inputs) in _matrices(name).items():
+        weight = _random(size, outputs, inputs).cpu()
+        yield from _time_product(role, quantize(weight, bits) if bits else weight, inputs, size)
+
+
+def against_cublas(name: str, size: Size) -> Iterator[Row]:
+    """The speed of each product over a prompt's rows, as a share of that of cuBLAS, which gives no equal bits."""
+    device, rows = torch.device(size.device), size.context if size.is_tiny else PROMPT_ROWS
+    launcher = Launcher(Features.of(device))
+    for role, (outputs, inputs) in _matrices(name).items():
+        x, weight = _random(size, rows, inputs), _random(size, outputs, inputs)
+        matrix = CudaMatrix.of(weight, None, device)
+        shape = Shape.of(matrix, x.dtype, None)
+        tiling = Tiling({shape: matrix})
+        if not size.is_tiny:
+            tune(launcher, tiling, Card.of(device))
+        tile = tiling.tile(shape, rows)
+        ours = seconds(partial(multiply, launcher, x, matrix, None, tile), size.device, size.repeats)
+        theirs = seconds(partial(torch.nn.functional.linear, x, weight), size.device, size.repeats)
+        yield {"matrix": role, "prompt_tokens": rows, "tile": str(tile), "against_cublas": theirs / ours}
+
+
+def _matrices(name: str) -> dict[str, tuple[int, int]]:
     shape = SHAPES[name]
-    matrices = {
+    return {
         "qkv": (shape.qkv_width, shape.hidden),
         "attention output": (shape.hidden, shape.heads * shape.head_dim),
         "gate and up": (2 * shape.intermediate, shape.hidden),
         "down": (shape.hidden, shape.intermediate),
     }
-    for role, (outputs, inputs) in matrices.items():
-        weight = _random(size, outputs, inputs).cpu()
-        yield from _time_product(role, quantize(weight, bits) if bits else weight, inputs, size)
 
 
 def _time_product(role: str, weight: Any, inputs: int, size: Size) -> Iterator[Timing]:
     backend = CudaBackend(size.device)
     matrix = backend.matrix(weight)
-    parts = [getattr(matrix, field.name) for field in dataclasses.fields(matrix)]
-    matrix_bytes = sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
-    copies = [copy.deepcopy(matrix) for _ in range(_copies(matrix_bytes, size))]
+    copies = [copy.deepcopy(matrix) for _ in range(_copies(matrix.nbytes, size))]
     table = backend.matrix(_random(size, max(ROW_COUNTS), inputs))
     ones = backend.vector(torch.ones(inputs))
 
@@ -61,10 +85,11 @@ def _time_product(role: str, weight: Any, inputs: int, size: Size) -> Iterator[T
         x = ops.norm(ops.embed(table), ones, 1e-6)
         for one in copies:
             product = ops.linear(x, one)
-        return product
+            ops.tensor(product)  # a product that nothing reads would not run
+        return ops.outputs(product)
 
     for rows, pass_s in _time_rows(backend, forward, 0, size):
-        yield Timing({"matrix": role, "rows": rows}, pass_s / len(copies), matrix_bytes)
+        yield Timing({"matrix": role, "rows": rows}, pass_s / len(copies), matrix.nbytes)
 
 
 def time_attention(name: str, size: Size) -> Iterator[Timing]:
@@ -84,15 +109,18 @@ def time_attention(name: str, size: Size) -> Iterator[Timing]:
         angles = ops.rotary(frequencies, 1)
         for cache in caches:
             mixed = ops.attention(qkv, angles, cache, rule)
-        return mixed
+        return ops.outputs(mixed)
 
     for rows, pass_s in _time_rows(backend, forward, size.long_context, size):
         yield Timing({"context": size.long_context, "rows": rows}, pass_s / len(caches), kv_bytes)
 
 
 def time_draws(name: str, size: Size) -> Iterator[Timing]:
-    """These run outside the graphs, so their times include the launches and the wait for the tokens."""
-    backend = CudaBackend(size.device)
+    """Their times include the wait for the tokens."""
+    backend = CudaBackend(size.device, checks=False)
+    # Compiling a pass also captures the graphs that sample from logits of its width.
+    table = backend.matrix(_random(size, 1, SHAPES[name].vocab))
+    backend.compile(lambda ops: ops.embed(table))
 
     def draw(logits: torch.Tensor, rule: Filter | None) -> None:
         rows = len(logits)

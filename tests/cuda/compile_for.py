@@ -53,7 +53,9 @@ def stack_bytes(compiled):
 def compile_instead(kernel, *arguments, grid, warmup, **given):
     """It specialises the kernel for its arguments just as a launch would."""
     compiler = make_backend(TARGET)
-    bound, specialization, _ = create_function_from_signature(kernel.signature, kernel.params, compiler)(*arguments, **given)
+    bound, specialization, _ = create_function_from_signature(kernel.signature, kernel.params, compiler)(
+        *arguments, **given
+    )
     if (key := repr((kernel.__name__, specialization, given))) in seen:
         return
     seen.add(key)

@@ -22,22 +22,10 @@ ROOT = Path(__file__).parents[2]
 
 # Python imports sitecustomize as it starts. This one gives the gate GELU's slope in place of SiLU's.
 WRONG_GATE = """
-import triton
-import triton.language as tl
+from saguaro.ops.cuda.arithmetic import Curve
 
-from saguaro.ops.cuda import rows
-
-
-@triton.jit
-def wrong_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gates = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
-    ups = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gates * tl.sigmoid(1.702 * gates) * ups, inside)
-
-
-rows._gate = wrong_gate
+right = Curve.of
+Curve.of = lambda rule: right(rule._replace(slope=1.702))
 """
 
 
@@ -60,6 +48,7 @@ def test_every_stage_at_its_tiny_size(backend, tmp_path):
 
     kernels = measured(tmp_path, "kernels")
     assert [row["rows"] for row in kernels if "against_one_row" in row] == [1, 8, 16]
+    assert sum("against_cublas" in row for row in kernels) == 4
     assert len({row["kernel"] for row in kernels if "kernel" in row}) == 5
 
     modes = measured(tmp_path, "modes")

@@ -49,7 +49,7 @@ def test_a_sound_device_keeps_every_feature_and_its_tiles_for_the_next_start(sta
     from saguaro.ops.cuda import tuner
 
     with caplog.at_level(logging.WARNING, "saguaro"):
-        runner, lines = start()
+        _, lines = start()
     assert not caplog.records
     assert "equal bits: in a prompt, in a tree, alone" in lines
     assert any(line.startswith("features in use: fused kernels, wide tiles, tuned tiles") for line in lines)
@@ -78,7 +78,7 @@ def test_an_order_that_follows_the_batch_is_refused(start, monkeypatch):
     def add_in_two_halves_for_few_rows(result, launcher, x, matrix, curve, tile):
         if len(x) > 1:
             return result
-        weights, half = matrix.channels(torch.arange(matrix.outputs)), x.shape[1] // 2
+        weights, half = matrix.channels(torch.arange(matrix.outputs, device=x.device)), x.shape[1] // 2
         return x[:, :half].float() @ weights[:, :half].T + x[:, half:].float() @ weights[:, half:].T
 
     plant(monkeypatch, product, "multiply", add_in_two_halves_for_few_rows)
@@ -100,7 +100,9 @@ def test_a_feature_that_fails_is_turned_off_with_one_line(start, backend, small,
     with caplog.at_level(logging.WARNING, "saguaro"):
         runner, lines = start()
     [warning] = caplog.messages
-    assert re.search("turned off wide tiles, with which a pass (has other bits in a prompt|raised RuntimeError)", warning)
+    assert re.search(
+        "turned off wide tiles, with which a pass (has other bits in a prompt|raised RuntimeError)", warning
+    )
     assert any(line.startswith("features in use: fused kernels, tuned tiles") for line in lines)
     assert "/" not in "".join(lines)
     assert torch.equal(tiny.all_logits(runner, [5, 6, 7]), expected)

@@ -98,7 +98,7 @@ def test_a_family_with_trees_and_padding(
         )
         return torch.cat(logit_errors(*runners, context, row_counts))
 
-    errors = errors_of(CudaBackend(SIZE.device))
+    errors = errors_of(CudaBackend(SIZE.device, checks=False))
     if dtype == "float32":
         error, allowed = float(errors.max()), TOLERANCE[dtype]
     else:

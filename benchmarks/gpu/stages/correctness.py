@@ -14,6 +14,8 @@ from saguaro.machine.hardware import Hardware
 
 # The kernels go first, since a fault in one explains the failures of whole passes.
 _FILES = ("tests/cuda/test_kernels.py", "tests/cuda/timed_passes.py")
+# On a GPU these follow, in case the time runs out.
+_NEXT = ("tests/cuda/test_self_check.py", "tests/cuda/test_equal_bits.py")
 # These say nothing about the device: one runs this benchmark, and the other compiles for GPUs that are absent.
 _LEFT_OUT = ("test_benchmark.py", "test_compiling.py")
 # Most of the time on a GPU goes to compiling kernels, which processes can share out. Each takes GPU memory.
@@ -45,7 +47,13 @@ class Reporter:
 
 def run(size: Size, root: Path, results: Results) -> None:
     others = sorted(str(path) for path in Path("tests/cuda").glob("test_*.py") if path.name not in _LEFT_OUT)
-    arguments = [*dict.fromkeys([*_FILES, *others]), "-m", "not slow", "--tb=short", f"--basetemp={root / 'checks'}"]
+    arguments = [
+        *dict.fromkeys([*_FILES, *_NEXT, *others]),
+        "-m",
+        "not slow",
+        "--tb=short",
+        f"--basetemp={root / 'checks'}",
+    ]
     # Only these plug-ins are loaded, since the host may have others that do not suit this version of pytest.
     arguments += ["--disable-plugin-autoload", "-p", "pytest_timeout", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
     if size.is_tiny:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu import single_kernels
-from benchmarks.gpu.comparison import logit_errors, tokens_needed
+from benchmarks.gpu.comparison import ReferenceOnCudaWeights, logit_errors, tokens_needed
 from benchmarks.gpu.engines import release_memory, settings_for
 from benchmarks.gpu.results import Results, Row, skipped
 from benchmarks.gpu.sizes import Size
@@ -17,7 +17,6 @@ from saguaro.launch.capacity import make_pool
 from saguaro.launch.models import Model, open_target, target_model
 from saguaro.machine.device import device_of
 from saguaro.machine.placement import Placement
-from saguaro.ops.reference import TorchBackend
 from saguaro.runtime.runner import Runner
 
 ROW_COUNTS = (1, 8, 16)
@@ -40,6 +39,7 @@ def run(size: Size, root: Path, results: Results) -> None:
         release_memory()
         timings = time_kernel(names[0], size)
         results.record(partial(_against_limit, timings, bandwidth), model=names[0], kernel=kernel)
+    results.record(partial(single_kernels.against_cublas, names[0], size), model=names[0])
     for name in names[1:]:
         record_passes(name)
 
@@ -62,13 +62,15 @@ def time_passes(name: str, size: Size, root: Path, bandwidth: float) -> Iterator
 
     # The reference ops run on the same weights, since the device may have no room for a second copy.
     decoder, _ = model.loaded(place)
-    reference = Runner(decoder, TorchBackend(size.device), make_pool(kv_tokens, None))
+    reference = Runner(decoder, ReferenceOnCudaWeights(size.device), make_pool(kv_tokens, None))
     error = float(torch.cat(logit_errors(runner, reference, size.context, ROW_COUNTS)).max())
     if error > _MAX_LOGIT_ERROR:
         yield {"status": "failed", "logit_error": error, "reason": "the logits are not those of the reference ops"}
 
     pages = list(range(runner.pool.pages))
-    runner.forward([Span([1] * size.context, 0, pages, 0)])
+    prompt = Span([1] * size.context, 0, pages, 1)
+    prompt_s = seconds(partial(runner.forward, [prompt]), size.device, size.repeats)
+    yield {"prompt_tokens": size.context, "ms": 1000 * prompt_s}
     limit_s = _bytes_of_a_pass(model, size.context) / bandwidth
     times = {}
     for rows in ROW_COUNTS:

@@ -36,7 +36,7 @@ def list_entries() -> None:
 
 @cache.command()
 def clear(model: Annotated[str | None, typer.Argument(help="As the list shows it. By default, all.")] = None) -> None:
-    """Remove one model's converted weights, or all weights, timings and digests. They are made again when needed."""
+    """Remove one model's converted weights, or all that the cache holds. It is made again when needed."""
     from saguaro.checkpoints import weight_cache
 
     if model is None:

@@ -95,7 +95,7 @@ def _attend_pages(
     if first_lane < lane_count:
         lanes = first_lane + tl.arange(0, LANES)
         row, is_lane = first_row + lanes // LAYOUT.group, lanes < lane_count
-        query = (row.to(tl.int64) * LAYOUT.kv_heads + kv_head) * LAYOUT.group + lanes % LAYOUT.group
+        query = (row * LAYOUT.kv_heads + kv_head) * LAYOUT.group + lanes % LAYOUT.group
         own_queries = _heads(queries, query, is_lane, LAYOUT)
         first, bound, _ = _reach(rows + row * FIELDS, is_lane, LAYOUT)
         tile_end = tl.max(bound, 0)
@@ -104,7 +104,8 @@ def _attend_pages(
         memory = peaks, totals, sums
 
         chunks_end = softmax.chunk_of(tl.maximum(tile_end - 1, 0)) + 1
-        for chunk in range(softmax.chunk_of(tile_first) + tl.program_id(0), chunks_end, tl.num_programs(0)):
+        first_chunk = softmax.chunk_of(tile_first) + tl.program_id(0)
+        for chunk in range(first_chunk, chunks_end, tl.num_programs(0)):
             start, end = softmax.chunk_start(chunk), softmax.chunk_start(chunk + 1)
             partial = softmax.empty(LANES, LAYOUT.padded_dim)
             first_block = tl.maximum(start, tile_first // LAYOUT.block * LAYOUT.block)
@@ -113,7 +114,9 @@ def _attend_pages(
                 is_held = (positions >= tile_first) & (positions < tile_end)
                 slots = _paged_slots(pages, positions, is_held, LAYOUT.page_size)
                 at = slots.to(tl.int64) * LAYOUT.kv_heads + kv_head
-                is_visible = (positions[None, :] >= first[:, None]) & (positions[None, :] < bound[:, None])
+                is_visible = positions[None, :] < bound[:, None]
+                if LAYOUT.window > 0:
+                    is_visible &= positions[None, :] >= first[:, None]
                 own_keys, own_values = _heads(keys, at, is_held, LAYOUT), _heads(values, at, is_held, LAYOUT)
                 partial = softmax.absorbed(partial, own_queries, own_keys, own_values, is_visible, scale)
             is_seen = is_lane & (first < end) & (start < bound)
@@ -122,12 +125,9 @@ def _attend_pages(
             else:
                 # The chunks so far wait in memory, since the registers cannot hold them beside the open one.
                 is_whole = end <= bound
-                part = query * parts + tl.where(is_whole, 0, 1)
-                earlier = softmax.load(memory, part, is_seen & is_whole & (first < start), LAYOUT.padded_dim)
-                partial = softmax.merged(earlier, partial)
-                tl.debug_barrier()
-                softmax.store(memory, part, partial, is_seen)
-                tl.debug_barrier()
+                is_first = start <= first
+                softmax.store(memory, query * parts + tl.where(is_whole & is_first, 0, 1), partial, is_seen)
+                softmax.merge_next(memory, query * parts, is_seen & is_whole & ~is_first, LAYOUT.padded_dim)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -140,7 +140,7 @@ def _finish(
     row, kv_head = rows + tl.program_id(0) * FIELDS, tl.program_id(1)
     lanes = tl.program_id(2) * _NARROW + tl.arange(0, _NARROW)
     head, is_lane = kv_head * LAYOUT.group + lanes, lanes < LAYOUT.group
-    query = tl.program_id(0).to(tl.int64) * LAYOUT.kv_heads * LAYOUT.group + head
+    query = tl.program_id(0) * LAYOUT.kv_heads * LAYOUT.group + head
     first, bound, end = _reach(row, True, LAYOUT)
     memory = peaks, totals, sums
 
@@ -204,7 +204,7 @@ def attend(
     lane_groups = layout.kv_heads * triton.cdiv(tile_lanes, lanes)
     # A graph is captured before its tiles are known. They mostly hold a few rows each.
     splits = _PROGRAMS // max(1, lane_groups * triton.cdiv(count, 4))
-    warps = 8 if layout.padded_dim > 256 else 4
+    warps = 8 if layout.padded_dim > 128 else 4
     launcher.run(
         _attend_pages,
         (max(1, min(splits, parts, _MAX_SPLITS)) if is_split else 1, lane_groups, len(inputs.tiles)),

@@ -82,7 +82,12 @@ def _find_peak(table: tl.tensor, workspaces: tl.tensor, CHUNK: tl.constexpr, CHA
 
 @triton.jit(do_not_specialize=["step"])
 def _weigh(
-    table: tl.tensor, workspaces: tl.tensor, step: int, IS_TOP_P: tl.constexpr, CHUNK: tl.constexpr, CHAINED: tl.constexpr
+    table: tl.tensor,
+    workspaces: tl.tensor,
+    step: int,
+    IS_TOP_P: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
     row, workspace = table + tl.program_id(0) * FIELDS, workspaces + tl.program_id(0) * _WORKSPACE

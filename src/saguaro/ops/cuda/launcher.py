@@ -10,6 +10,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _HOPPER = (9, 0)
+_REGISTERS = 1 << 16  # of a multiprocessor
+_MAX_THREAD_REGISTERS = 255
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Launcher:
             num_warps=warps,
             num_stages=stages,
             launch_pdl=is_chained,
+            # Left to itself, the assembler may spill a few registers to fit one more program on a multiprocessor.
+            maxnreg=min(_MAX_THREAD_REGISTERS, _REGISTERS // (32 * warps)),
             # Whether the compiler fuses a product with a sum depends on the code around them, and changes the bits.
             enable_fp_fusion=False,
         )

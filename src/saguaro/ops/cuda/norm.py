@@ -44,7 +44,9 @@ def _norm(
     if addend is not None:
         added = tl.load(addend + at, exists, 0.0)
         if addend_weight is not None:
-            added = added * inverse_rms(added, WIDTH, addend_eps) * tl.load(addend_weight + columns, columns < WIDTH, 0.0)
+            added = (
+                added * inverse_rms(added, WIDTH, addend_eps) * tl.load(addend_weight + columns, columns < WIDTH, 0.0)
+            )
         values = (values + added * addend_factor) * total_factor
         tl.store(total + at, values, exists)
     normed = values * inverse_rms(values, WIDTH, eps) * tl.load(weight + columns, columns < WIDTH, 0.0)

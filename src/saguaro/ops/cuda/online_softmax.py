@@ -16,6 +16,8 @@ from saguaro.ops.cuda.arithmetic import ordered_sum
 # The first 16 chunks have this length. After them it doubles every 8 chunks, so that a long context needs few.
 CHUNK = tl.constexpr(256)
 _CHUNKS_OF_A_LENGTH = tl.constexpr(8)
+# The dimensions that `merge_next` takes at a time. More would not fit the registers.
+_STRIP = tl.constexpr(16)
 # Stands for minus infinity as a peak, which is subtracted from itself where no key is seen.
 _NO_PEAK = tl.constexpr(-1e30)
 # Every float16 up to 1 is a whole multiple of one over this.
@@ -91,3 +93,21 @@ def store(memory: "Partial", at: tl.tensor, partial: "Partial", is_stored: tl.te
 def load(memory: "Partial", at: tl.tensor, is_stored: tl.tensor, WIDTH: tl.constexpr) -> "Partial":
     mixed = tl.load(memory[2] + at[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], is_stored[:, None], 0.0)
     return tl.load(memory[0] + at, is_stored, _NO_PEAK), tl.load(memory[1] + at, is_stored, 0.0), mixed
+
+
+@triton.jit
+def merge_next(memory: "Partial", at: tl.tensor, is_due: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Merges into each stored partial result the one after it, a strip of dimensions at a time."""
+    peaks, totals, sums = memory
+    tl.debug_barrier()
+    earlier = tl.load(peaks + at, is_due, _NO_PEAK), tl.load(totals + at, is_due, 0.0)
+    later = tl.load(peaks + at + 1, is_due, _NO_PEAK), tl.load(totals + at + 1, is_due, 0.0)
+    tl.debug_barrier()
+    for start in tl.range(0, WIDTH, _STRIP, num_stages=1):
+        own = sums + at[:, None] * WIDTH + start + tl.arange(0, _STRIP)[None, :]
+        earlier_sums, later_sums = tl.load(own, is_due[:, None], 0.0), tl.load(own + WIDTH, is_due[:, None], 0.0)
+        peak, total, mixed = merged((earlier[0], earlier[1], earlier_sums), (later[0], later[1], later_sums))
+        tl.store(peaks + at, peak, is_due)
+        tl.store(totals + at, total, is_due)
+        tl.store(own, mixed, is_due[:, None])
+    tl.debug_barrier()

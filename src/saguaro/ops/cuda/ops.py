@@ -116,7 +116,9 @@ class CudaOps:
 
     def attention(self, qkv: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> Value:
         inputs = self._attention_inputs(cos_sin, rule)
-        queries = rope.rotate_and_store(self._launcher, self.tensor(qkv), self.tensor(cos_sin), inputs.rows, cache, rule)
+        queries = rope.rotate_and_store(
+            self._launcher, self.tensor(qkv), self.tensor(cos_sin), inputs.rows, cache, rule
+        )
         return Value(attention.attend(self._launcher, queries, cache, inputs, rule, self._evaluator.dtype))
 
     def store(self, keys_values: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> None:

@@ -68,7 +68,9 @@ def _prefetch(
 
 
 @triton.jit
-def _per_code(numbers: tl.tensor, at: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tensor:
+def _per_code(
+    numbers: tl.tensor, at: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
+) -> tl.tensor:
     """[channels, WIDTH]: the scales or offsets of a slab, each repeated for the codes or words of its block."""
     own = tl.load(numbers + at * BLOCKS + tl.arange(0, BLOCKS)[None, :], exists, 0.0)
     return tl.reshape(tl.broadcast_to(own[:, :, None], [at.shape[0], BLOCKS, WIDTH // BLOCKS]), [at.shape[0], WIDTH])
@@ -79,7 +81,7 @@ def _unpacked(
     words: tl.tensor, PLACE: tl.constexpr, IS_SIGNED: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr
 ) -> tl.tensor:
     """The value of the code in one place of each word."""
-    if PAIRED and DTYPE == tl.bfloat16:
+    if PAIRED and tl.bfloat16 == DTYPE:
         assembly: tl.constexpr = _UNPACK_PAIR[PLACE if IS_SIGNED else PLACES + PLACE]
         values = tl.inline_asm_elementwise(assembly, "=r,r", [words], dtype=tl.bfloat16, is_pure=True, pack=2)
     else:

@@ -1,4 +1,4 @@
-"""All that attention does to a row's heads before it looks at other rows: their norms, rope, and the write to the cache."""
+"""What attention does to each row by itself: the norms of its heads, rope, and the write to the cache."""
 
 import torch
 import triton

@@ -44,8 +44,8 @@ class Shape(NamedTuple):
 # steps, to keep the memory busy. Many rows want large tiles, which fetch each weight less often.
 _FOR_16_BITS = (
     (Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 4, 4), Tile(16, 64, 64, 4, 6), Tile(16, 16, 256, 2, 5)),
-    (Tile(64, 64, 128, 4, 3), Tile(32, 64, 128, 4, 4), Tile(64, 32, 128, 4, 4)),
-    (Tile(128, 128, 64, 8, 3), Tile(256, 128, 64, 8, 3), Tile(64, 128, 64, 4, 4)),
+    (Tile(64, 64, 128, 4, 3), Tile(32, 64, 128, 4, 4), Tile(32, 32, 256, 4, 3)),
+    (Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 4), Tile(64, 128, 64, 4, 4)),
 )
 _FOR_QUANTIZED = (
     (Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 2, 4), Tile(16, 64, 256, 4, 4), Tile(16, 16, 256, 1, 4)),
