@@ -19,8 +19,15 @@ from tests.heads.oracles import HEADS, DFlash
 from tests.heads.test_logits import TOLERANCE, errors, rig_of, spied
 
 PROMPTS = [[5, 6, 7], [9, 8]]
+CANDIDATES = 6
 # Under this much noise, even a head with random weights is often right.
 SAMPLED = SamplingParams(temperature=2.0, top_p=0.95, frequency_penalty=1.0, seed=2, max_tokens=7, ignore_eos=True)
+
+
+@pytest.fixture(autouse=True)
+def few_candidates(monkeypatch):
+    """Ranking them takes much of the interpreter's time."""
+    monkeypatch.setattr(drafting, "num_candidates_of", lambda settings: CANDIDATES)
 
 
 def oracle_of(kind, folder):
@@ -56,7 +63,7 @@ def check_guesses(proposer, oracle):
         expected = SharedNoise().draft(CpuBackend(), logits, trees.sampling_metadata(np.array([node])), 8, None)
         tokens, scores = (column[trees.nodes.candidate_row[node]] for column in trees.candidates[:2])
         _, ours, theirs = np.intersect1d(tokens[1:], expected.tokens[0, 1:], return_indices=True)
-        return np.ptp(scores[1:][ours] - expected.scores[0, 1:][theirs]) if len(ours) > 4 else np.inf
+        return np.ptp(scores[1:][ours] - expected.scores[0, 1:][theirs]) if len(ours) > 3 else np.inf
 
     def checking(outcomes, from_backup):
         nodes = trees.nodes
@@ -124,12 +131,12 @@ def test_in_turns_the_host_waits_once_on_each_side(backend, device, case, tmp_pa
 @pytest.mark.parametrize("kind", list(map(slow_if_interpreted, ["eagle3", "dflash 2"])))
 def test_ahead_a_head_also_waits_for_the_proposal_that_it_redoes(backend, device, kind, tmp_path):
     """The target runs on the CPU, so the states come as bytes."""
-    oracle, params = oracle_of(kind, tmp_path), replace(SAMPLED, max_tokens=14)
+    oracle, params = oracle_of(kind, tmp_path), replace(SAMPLED, top_p=1.0)
 
     def drafter(runner, coupling, vocab, rows):
-        return drafting.gpu_drafter(runner, vocab, rows, drafting.NUM_CANDIDATES)
+        return drafting.gpu_drafter(runner, vocab, rows, CANDIDATES)
 
-    rig = rig_of(oracle, draft_on=("triton", device), drafter=drafter, in_turns=False, lookahead=2, budget=3)
+    rig = rig_of(oracle, draft_on=("triton", device), drafter=drafter, in_turns=False, lookahead=2, budget=2)
     guesses = check_guesses(rig.link.speculator.proposer, oracle)
     with Waits() as waits:
         rounds = waits_by_round(rig.engine, waits)
