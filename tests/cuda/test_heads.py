@@ -151,12 +151,13 @@ def test_ahead_a_head_also_waits_for_the_proposal_that_it_redoes(backend, device
 
 @pytest.mark.parametrize("kind", [slow_if_interpreted("mtp")])
 def test_a_thread_gets_the_states_without_a_download(backend, device, kind, tmp_path, monkeypatch):
+    oracle = oracle_of(kind, tmp_path)
+    expected = plain_text(oracle, PROMPTS[:1], SAMPLED)
     monkeypatch.setattr("saguaro.launch.plan._speculator_kind", lambda layout, is_remote: SpeculatorKind.THREAD)
     monkeypatch.setattr("saguaro.transport.remote.MIN_DEADLINE_S", 60.0)
     monkeypatch.delattr("saguaro.ops.cuda.state_arrays.BytesOnDevice.__bytes__")
-    oracle = oracle_of(kind, tmp_path)
     options = {"backend": "triton", "device": device, "draft_device": device, "kv_cache_tokens": 256}
     with LLM(oracle.model, oracle.draft, mode="ssd", lookahead=2, cache_budget=2, backup="draft", **options) as llm:
         [result] = llm.generate(PROMPTS[:1], SAMPLED)
-    assert tiny.ids([result]) == plain_text(oracle, PROMPTS[:1], SAMPLED)
+    assert tiny.ids([result]) == expected
     assert result.stats.accepted_tokens > 0
