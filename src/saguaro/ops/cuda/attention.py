@@ -24,9 +24,9 @@ _CAUSAL = tl.constexpr(rules.CAUSAL)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # The smallest side that tensor cores take.
 _NARROW = tl.constexpr(16)
-# A block has at most this many keys, and this many bytes of them.
+# A block has at most this many keys, and unless it is the smallest, this many bytes of them.
 MAX_BLOCK = 64
-_BLOCK_BYTES = 16 << 10
+_BLOCK_BYTES = 8 << 10
 # A wide tile has at most this many lanes, and this many numbers in its queries.
 _WIDE_LANES = 64
 _WIDE_NUMBERS = 64 * 128
@@ -211,7 +211,8 @@ def attend(
         *(queries, keys, values, inputs.rows, inputs.tiles, inputs.tables, *partials, parts, scale),
         *(layout, lanes, is_split),
         warps=warps,
-        stages=2,
+        # Five stages fetch two blocks ahead, since each block's slots have to be fetched before it.
+        stages=5 if layout.block * layout.padded_dim * keys.itemsize <= _BLOCK_BYTES else 2,
     )
     out = torch.empty_like(queries, dtype=dtype)
     launcher.run(

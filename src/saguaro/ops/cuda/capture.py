@@ -79,7 +79,7 @@ def capture_all(works: Mapping[Key, Work], device: torch.device, prepare: Callab
 
     Call it inside `GATE.capturing`, at the start: compiling a kernel in mid-round would miss a deadline.
     """
-    if device.type != "cuda":
+    if device.type != "cuda" or not works:
         return dict(works)
     stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
     torch.cuda.synchronize(device)
