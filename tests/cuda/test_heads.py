@@ -131,7 +131,7 @@ def test_in_turns_the_host_waits_once_on_each_side(backend, device, case, tmp_pa
 @pytest.mark.parametrize("kind", list(map(slow_if_interpreted, ["eagle3", "dflash 2"])))
 def test_ahead_a_head_also_waits_for_the_proposal_that_it_redoes(backend, device, kind, tmp_path):
     """The target runs on the CPU, so the states come as bytes."""
-    oracle, params = oracle_of(kind, tmp_path), replace(SAMPLED, top_p=1.0)
+    oracle, params = oracle_of(kind, tmp_path), replace(SAMPLED, top_p=1.0, max_tokens=8)
 
     def drafter(runner, coupling, vocab, rows):
         return drafting.gpu_drafter(runner, vocab, rows, CANDIDATES)
@@ -141,11 +141,10 @@ def test_ahead_a_head_also_waits_for_the_proposal_that_it_redoes(backend, device
     with Waits() as waits:
         rounds = waits_by_round(rig.engine, waits)
         results = rig.generate(PROMPTS[:1], params)
-    print(rounds, [one.hit for round in rig.rounds for one in round.sequences])
     assert tiny.ids(results) == plain_text(oracle, PROMPTS[:1], params)
-    assert sum(round.accuracy.right_when_redone for round in rig.rounds) > 0
+    assert {one.hit for round in rig.rounds[:-1] for one in round.sequences} >= {True, False}
     assert max(guesses.values()) < 2 * TOLERANCE
-    assert max(draft for _, draft, _ in rounds) <= 3
+    assert max(draft for _, draft, _ in rounds) == 2, rounds
     rig.assert_all_free()
 
 

@@ -3,7 +3,7 @@
 A row of a beam takes its parent's output as its state. Only the device knows the parent, so it gathers the states.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from saguaro.ops.cuda.draw import as_ranking
 from saguaro.runtime.heads import AssistantRunner, SteppingRunner
 from saguaro.sampling.coupling import Candidates
 from saguaro.sampling.shared_noise import SharedNoise
-from saguaro.speculation.drafter import Adoption
 from saguaro.speculation.trees import DraftTrees
 
 
@@ -28,16 +27,12 @@ class SteppingRollouts(RolloutDrafter, SteppingDrafter):
         SteppingDrafter.__init__(self, runner, SharedNoise(), vocab, max_rows)
         Rollouts.__init__(self, runner, max_rows, num_candidates)
 
-    def split_into_steps(self, trees: DraftTrees, nodes: Ints) -> list[Ints]:
-        """`candidates_after` takes all depths at once."""
-        return [nodes]
-
     def candidates_after(self, trees: DraftTrees, nodes: Ints, proposing: bool) -> Candidates:
         """The tokens of a proposal that is redone are known, so each depth is launched without reading the last."""
         if proposing:
             return super().candidates_after(trees, nodes, proposing)
         ran, ranked = [], []
-        for step in super().split_into_steps(trees, nodes):
+        for step in self.split_into_steps(trees, nodes):
             for own, logits in self._run_starts(trees, step):
                 ran += own.tolist()
                 ranked.append(self._rank(logits, trees.sampling_metadata(own)))
@@ -61,10 +56,6 @@ class AssistantRollouts(Rollouts, AssistantDrafter):
     def __init__(self, runner: AssistantRunner, max_rows: int, num_candidates: int) -> None:
         AssistantDrafter.__init__(self, runner, SharedNoise())
         Rollouts.__init__(self, runner, max_rows, num_candidates)
-
-    def adopt(self, trees: DraftTrees, adoptions: Sequence[Adoption]) -> None:
-        super().adopt(trees, adoptions)
-        self._rolled.keep_branches(trees.nodes.slot)
 
     def _run_starts(self, trees: DraftTrees, starts: Ints) -> Iterator[tuple[Ints, Logits]]:
         running = starts[self._have_inputs(trees, starts)]

@@ -65,6 +65,12 @@ class RolloutTreeBuilder(TreeBuilder):
     def has_fixed_depth(self, starts: Ints) -> Flags:
         return super().has_fixed_depth(starts) | self._drafter.has_rolled(self._trees, starts)
 
+    def score(self, drafter: NodeDrafter, nodes: Ints) -> None:
+        """The drafter takes all the steps in one call, and waits only for the last. They share its time evenly."""
+        steps, start_s = drafter.split_into_steps(self._trees, nodes), time.perf_counter()
+        self._run_drafter(drafter, nodes, "plan")
+        self._note_steps([("plan", len(step)) for step in steps], start_s)
+
     def grow_ahead(self, drafter: NodeDrafter, seconds: float, rows: int, max_rows: int) -> bool:
         """The rollouts stay with the drafter until the outcome says which branches are wanted."""
         if self._has_grammars:
@@ -154,10 +160,13 @@ class RolloutTreeBuilder(TreeBuilder):
     def _read(self) -> None:
         """Only the end of the last step can be seen, so the steps share the time evenly."""
         self._drafter.read()
-        times = np.linspace(self._launched_s, time.perf_counter(), len(self._untimed) + 1).tolist()
-        for index, (kind, rows) in enumerate(self._untimed):
-            self.steps.append(DraftStep(kind, rows, times[index], times[index + 1]))
+        self._note_steps(self._untimed, self._launched_s)
         self._untimed.clear()
+
+    def _note_steps(self, steps: list[tuple[str, int]], start_s: float) -> None:
+        times = np.linspace(start_s, time.perf_counter(), len(steps) + 1).tolist()
+        for index, (kind, rows) in enumerate(steps):
+            self.steps.append(DraftStep(kind, rows, times[index], times[index + 1]))
 
     def _graft(self, starts: Ints, beams: Beams) -> None:
         """Makes a node of each row that has run below these starts, all at once.
