@@ -148,7 +148,8 @@ class RolloutTreeBuilder(TreeBuilder):
         """Each branch also pays its share of the steps, since the verifier waits for them."""
         steps = np.where(shapes.depths > 0, shapes.depths + self._leaf_steps, 0)
         step_prices = np.array([self.prices.step(branches * width) for width in shapes.widths.tolist()])
-        return shapes.profits - steps[:, None] * step_prices / branches
+        profits: Doubles = shapes.profits - steps[:, None] * step_prices / branches
+        return profits
 
     def _launch(self, kind: str, starts: Ints, depth: int, beam_width: int) -> bool:
         if not self._untimed:
