@@ -211,8 +211,7 @@ def attend(
         *(queries, keys, values, inputs.rows, inputs.tiles, inputs.tables, *partials, parts, scale),
         *(layout, lanes, is_split),
         warps=warps,
-        # Five stages fetch two blocks ahead, since each block's slots have to be fetched before it.
-        stages=5 if layout.block * layout.padded_dim * keys.itemsize <= _BLOCK_BYTES else 2,
+        stages=_stages(layout, keys.itemsize, is_split),
     )
     out = torch.empty_like(queries, dtype=dtype)
     launcher.run(
@@ -230,3 +229,11 @@ def _layout(keys: Tensor, rule: Attending, page_size: int) -> Layout:
     padded_dim = max(_NARROW.value, triton.next_power_of_2(dim))
     block = max(_NARROW.value, min(MAX_BLOCK, _BLOCK_BYTES // (padded_dim * keys.itemsize)))
     return Layout(kv_heads, rule.heads // kv_heads, dim, padded_dim, block, page_size, rule.window, rule.block)
+
+
+def _stages(layout: Layout, item_bytes: int, is_split: bool) -> int:
+    """Fetching a block ahead takes two stages, since its slots have to come first."""
+    if layout.block * layout.padded_dim * item_bytes > _BLOCK_BYTES:
+        return 2  # shared memory has no room for more
+    # Few rows mostly wait for memory, so they fetch two blocks ahead.
+    return 5 if is_split else 3

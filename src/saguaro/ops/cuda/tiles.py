@@ -53,7 +53,7 @@ _FOR_QUANTIZED = (
     (Tile(128, 128, 128, 8, 2), Tile(64, 128, 128, 8, 3)),
 )
 # Without tensor cores there is little to gain, and large tiles take long to compile.
-_FOR_FLOAT32 = ((Tile(16, 64, 32, 4, 3),), (Tile(32, 64, 32, 4, 3),), (Tile(32, 64, 32, 4, 3),))
+_FOR_FLOAT32 = ((Tile(16, 64, 32, 4, 3),), (Tile(32, 64, 32, 8, 3),), (Tile(32, 64, 32, 8, 3),))
 _QUANTIZED_IN_FLOAT32 = ((Tile(16, 32, 128, 4, 2),),) * len(ROW_CLASSES)
 
 
