@@ -52,6 +52,15 @@ def read_scored(path: Path) -> list[Scored]:
     return msgspec.json.decode(path.read_bytes(), type=list[Scored])
 
 
+def made_up(seed: int, tokens: int, ranks: int = 20) -> Scored:
+    """Needs no model. The draft's first guess is right seven times in ten, and otherwise its second is."""
+    rng = np.random.default_rng(seed)
+    guesses = [rng.permutation(1000)[:ranks].tolist() for _ in range(tokens)]
+    output = [row[int(rng.random() > 0.7)] for row in guesses]
+    text = Text([1, 2, 3], output, ResolvedSamplingParams(temperature=0.0, key=0))
+    return Scored(text, guesses, [[-1.5 * rank for rank in range(ranks)]] * tokens)
+
+
 @dataclass
 class Pair:
     """Both models, loaded once. Their prefix caches last from run to run, so each prompt is read once."""

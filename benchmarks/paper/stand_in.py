@@ -101,6 +101,11 @@ class ReplayRunner(Runner):
         places: Ints = (positions - self._starts[texts]).clip(0, self._length - 1)
         return places
 
+    def places_in_recording(self, batch: Batch) -> Ints:
+        """[outputs, 1]: the same, counted through all texts."""
+        texts, positions = self.outputs_of(batch)
+        return (texts * self._length + self.places(texts, positions))[:, None]
+
     def apply(self, changes: Changes) -> None:
         pass
 

@@ -75,8 +75,7 @@ class QueueingRunner(ReplayRunner):
 
     def run(self, batch: Batch) -> Tensor:
         self.backend.queue(self._latency(len(batch.rows)))
-        texts, positions = self.outputs_of(batch)
-        return torch.from_numpy(texts * self._length + self.places(texts, positions))[:, None]
+        return torch.from_numpy(self.places_in_recording(batch))
 
 
 class PacedRollouts(RolloutDrafter):

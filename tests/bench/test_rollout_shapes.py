@@ -4,6 +4,7 @@ import pytest
 
 pytest.importorskip("triton")
 
+from benchmarks.paper.recording import made_up
 from benchmarks.paper.stand_in import DRAFT_STEP, VERIFY, Latency, Replay
 from benchmarks.paper.stand_in_gpu import PacedRollouts
 from saguaro.config import Settings
@@ -12,10 +13,9 @@ from saguaro.policy.search import AUTOMATIC
 from saguaro.sampling.state import ResolvedSamplingParams
 from saguaro.speculation.config import DraftParams, TreeConfig
 from saguaro.speculation.messages import DraftRequest, Open
-from tests.bench.test_studies import made_up
 from tests.speculation.by_hand import propose
 
-REPLAY = Replay([made_up(0)])
+REPLAY = Replay([made_up(0, 24)])
 TEXT = REPLAY.outputs[0]
 
 

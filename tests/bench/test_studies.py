@@ -6,29 +6,18 @@ import time
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import pytest
 
 pytest.importorskip("triton")
 
 from benchmarks.paper import studies
-from benchmarks.paper.recording import Scored, Text
+from benchmarks.paper.recording import made_up
 from benchmarks.paper.stand_in import Latency, Replay
 from benchmarks.paper.stand_in_gpu import QueueingRunner
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops.backend import Draws
-from saguaro.sampling.state import ResolvedSamplingParams
 
-TOKENS, RANKS = 24, 20
-
-
-def made_up(seed):
-    """The draft's first guess is right seven times in ten, and otherwise its second is."""
-    rng = np.random.default_rng(seed)
-    guesses = [rng.permutation(1000)[:RANKS].tolist() for _ in range(TOKENS)]
-    output = [row[int(rng.random() > 0.7)] for row in guesses]
-    text = Text([1, 2, 3], output, ResolvedSamplingParams(temperature=0.0, key=0))
-    return Scored(text, guesses, [[-1.5 * rank for rank in range(RANKS)]] * TOKENS)
+TOKENS = 24
 
 
 @pytest.fixture
@@ -36,7 +25,7 @@ def study(target, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # so that the child fails if it launches a kernel
     (tmp_path / "prompts.txt").write_text("one\ntwo\n")
-    (tmp_path / "scores-0.0.json").write_bytes(msgspec.json.encode([made_up(0), made_up(1)]))
+    (tmp_path / "scores-0.0.json").write_bytes(msgspec.json.encode([made_up(0, TOKENS), made_up(1, TOKENS)]))
 
     def run(flags):
         places = ["--model", target, "--prompts", tmp_path / "prompts.txt", "--work", tmp_path, "--out", tmp_path]
@@ -68,7 +57,7 @@ def test_the_stand_in_gpu_runs_its_passes_in_turn_while_the_host_goes_on(monkeyp
         now[0] += 0.001
         return now[0]
 
-    recorded = made_up(0)
+    recorded = made_up(0, TOKENS)
     replay = Replay([recorded])
     runner = QueueingRunner(replay, Latency(1, 0))
     monkeypatch.setattr(time, "perf_counter", clock)
