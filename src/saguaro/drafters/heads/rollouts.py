@@ -12,10 +12,9 @@ from saguaro.arrays import Ints, taken
 from saguaro.drafters.heads.assistant import AssistantDrafter
 from saguaro.drafters.heads.stepping import SteppingDrafter
 from saguaro.drafters.paged import merge_candidates
-from saguaro.drafters.rollout.drafter import BeamRows, RolloutDrafter, Rollouts
+from saguaro.drafters.rollout.drafter import BeamRows, RolloutDrafter, Rollouts, as_candidates
 from saguaro.kv.batch import Batch
-from saguaro.ops.backend import Logits, Ranking
-from saguaro.ops.cuda.draw import as_ranking
+from saguaro.ops.backend import Logits
 from saguaro.runtime.heads import AssistantRunner, SteppingRunner
 from saguaro.sampling.coupling import Candidates
 from saguaro.sampling.shared_noise import SharedNoise
@@ -39,8 +38,7 @@ class SteppingRollouts(RolloutDrafter, SteppingDrafter):
         if not ran:
             return Candidates.none(len(nodes), trees.num_candidates)
         with self._backend.working():
-            tokens, scores = as_ranking(self._download(torch.cat(ranked)))
-        found = Candidates.choosing(tokens[:, 0], Ranking(tokens[:, 1:], scores[:, 1:]))
+            found = as_candidates(self._download(torch.cat(ranked)))
         row_of = {node: row for row, node in enumerate(ran)}
         rows = np.array([row_of.get(node, -1) for node in nodes.tolist()])
         return merge_candidates([taken(found, rows[rows >= 0])], rows >= 0, trees.num_candidates)

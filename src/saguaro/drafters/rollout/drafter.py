@@ -5,6 +5,7 @@ them, by a beam search (ops/cuda/beam.py). Beforehand, the host knows all of a b
 its noise and its slot. The rows that have run then become nodes of the draft trees (tree_builder.py).
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from torch import Tensor
 from saguaro.arrays import Doubles, Flags, Ints
 from saguaro.drafters.model import ModelDrafter
 from saguaro.drafters.rollout.slots import Beams, RolledSlots
-from saguaro.kv.batch import Batch, ChosenOnDevice
+from saguaro.kv.batch import POSITION, PRIVATE_AT, SLOT, Batch, ChosenOnDevice
 from saguaro.ops import transfers
 from saguaro.ops.backend import Logits, Ranking
 from saguaro.ops.cuda.backend import CudaBackend
@@ -65,8 +66,14 @@ class BeamMetadata(SamplingMetadata):
         return self.whole_paths
 
 
+def as_candidates(ranked: Doubles) -> Candidates:
+    """Takes what `choose_and_rank` made, once it is on the host."""
+    tokens, scores = as_ranking(ranked)
+    return Candidates.choosing(tokens[:, 0], Ranking(tokens[:, 1:], scores[:, 1:]))
+
+
 class Rollouts(NodeDrafter, ABC):
-    """It comes first among a drafter's bases. A node that no rollout has run is left to the others, for a step."""
+    """It comes first among a drafter's bases. A single step, as for a plan or a grammar, is left to the others."""
 
     def __init__(self, runner: Runner, max_rows: int, num_candidates: int) -> None:
         assert isinstance(runner.backend, CudaBackend)
@@ -111,17 +118,15 @@ class Rollouts(NodeDrafter, ABC):
         if not self._unread:
             return
         steps, self._unread = self._unread, []
+        slots, parent_slots, edges, ranked = zip(*steps, strict=True)
         with self._backend.working():
-            parts = [torch.cat([step.edges[:, None].double(), step.ranked], 1) for step in steps]
-            table = self._download(torch.cat(parts))
-        # In order of launch, since a later rollout may have taken over the slots of a dead one.
-        for step, own in zip(steps, np.split(table, np.cumsum([len(step.slots) for step in steps])), strict=False):
-            parents, tokens = own[:, 0].astype(np.int64).T
-            ranking = as_ranking(own[:, 1:])
-            candidates = Candidates.choosing(
-                ranking.tokens[:, 0], Ranking(ranking.tokens[:, 1:], ranking.scores[:, 1:])
-            )
-            self._rolled.fill(step.slots, step.parent_slots[parents], tokens, candidates)
+            table = self._download(torch.cat([torch.cat(edges)[:, None].double(), torch.cat(ranked)], 1))
+        parents, tokens = table[:, 0].astype(np.int64).T
+        # A parent is a row of one step, and the steps' slots are laid end to end.
+        offsets = np.array([0, *itertools.accumulate(map(len, parent_slots[:-1]))])
+        parents = np.concatenate(parent_slots)[parents + offsets.repeat(list(map(len, slots)))]
+        # A later rollout may have taken over the slots of a dead one. Its rows come later, and so prevail.
+        self._rolled.fill(np.concatenate(slots), parents, tokens, as_candidates(table[:, 1:]))
 
     def has_rolled(self, trees: DraftTrees, starts: Ints) -> Flags:
         """Whether a rollout has been launched for each of these branches, and not yet taken."""
@@ -191,6 +196,8 @@ class Rollouts(NodeDrafter, ABC):
 class RolloutDrafter(Rollouts, ModelDrafter[Runner]):
     """Rollouts of a draft model, in the slots of its scratch table."""
 
+    _beam_batches: list[Batch]  # for each step of the beam that is being launched
+
     def __init__(self, runner: Runner, vocab: int, max_rows: int, num_candidates: int) -> None:
         ModelDrafter.__init__(self, runner, SharedNoise(), vocab, max_rows)
         Rollouts.__init__(self, runner, max_rows, num_candidates)
@@ -200,15 +207,20 @@ class RolloutDrafter(Rollouts, ModelDrafter[Runner]):
         yield from self._passes(trees, batch, running)
         self._commit_reads(reads)
 
+    def _run_beams(self, trees: DraftTrees, starts: Ints, slots: Ints) -> None:
+        """The host lays each row out as if it went straight on, and the device corrects that."""
+        above = starts.repeat(slots.shape[1] // len(starts))
+        straight = np.concatenate([slots[::-1].T, trees.nodes.slot[trees.lineage(above)]], 1)
+        branches = self._branch_rows(trees, above, straight, np.arange(len(above)))
+        last = self._batch_of([]).with_branches(branches._replace(depths=branches.depths + len(slots)))
+        self._beam_batches = [_ancestors_of(last, steps) for steps in reversed(range(len(slots)))]
+        super()._run_beams(trees, starts, slots)
+
     def _run_beam_rows(self, trees: DraftTrees, rows: BeamRows) -> Logits:
         return self._logits(self._beam_batch(trees, rows), rows.slots[-1])
 
     def _beam_batch(self, trees: DraftTrees, rows: BeamRows) -> Batch:
-        """The host lays each row out as if it went straight on, and the device corrects that."""
-        straight = np.concatenate([rows.slots[::-1].T, trees.nodes.slot[trees.lineage(rows.starts)]], 1)
-        branches = self._branch_rows(trees, rows.starts, straight, np.arange(len(rows.starts)))
-        batch = self._batch_of([]).with_branches(branches._replace(depths=branches.depths + len(rows.slots)))
-        return batch._replace(chosen=rows.chosen)
+        return self._beam_batches[len(rows.slots) - 1]._replace(chosen=rows.chosen)
 
     def _steps_that_fit(self, trees: DraftTrees, starts: Ints, steps: int) -> int:
         lengths = np.array([self._length(sequence) for sequence in trees.sequences])
@@ -222,3 +234,14 @@ class RolloutDrafter(Rollouts, ModelDrafter[Runner]):
         free = ModelDrafter._reserve_slots(self, trees, count)
         self._rolled.cover(self._scratch.capacity)
         return free
+
+
+def _ancestors_of(branches: Batch, steps: int) -> Batch:
+    """For a batch of branch rows alone: the rows that lie that many steps above them."""
+    rows = branches.rows.copy()
+    slots = branches.slots.reshape(len(rows), -1)
+    slots = slots[:, : slots.shape[1] - steps]
+    rows[:, POSITION] -= steps
+    rows[:, SLOT] = slots[:, -1]
+    rows[:, PRIVATE_AT] -= steps * np.arange(len(rows))
+    return branches._replace(rows=rows, slots=slots.ravel())

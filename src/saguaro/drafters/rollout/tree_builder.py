@@ -165,9 +165,9 @@ class RolloutTreeBuilder(TreeBuilder):
         self._untimed.clear()
 
     def _note_steps(self, steps: list[tuple[str, int]], start_s: float) -> None:
-        times = np.linspace(start_s, time.perf_counter(), len(steps) + 1).tolist()
+        step_s = (time.perf_counter() - start_s) / max(1, len(steps))
         for index, (kind, rows) in enumerate(steps):
-            self.steps.append(DraftStep(kind, rows, times[index], times[index + 1]))
+            self.steps.append(DraftStep(kind, rows, start_s + index * step_s, start_s + (index + 1) * step_s))
 
     def _graft(self, starts: Ints, beams: Beams) -> None:
         """Makes a node of each row that has run below these starts, all at once.
