@@ -9,8 +9,7 @@ from saguaro.errors import DeviceError, OptionError
 from saguaro.launch.capacity import make_pool
 from saguaro.launch.models import open_target, target_model
 from saguaro.machine.device import device_of
-from saguaro.machine.gpus import usable_devices
-from saguaro.machine.placement import Placement
+from saguaro.machine.placement import Placement, usable_devices
 from saguaro.ops.kinds import TRITON
 from saguaro.runtime.runner import Runner
 
