@@ -127,16 +127,17 @@ def test_an_mtp_file_is_not_taken_for_a_model():
     assert pick(names, "mtp-m-Q8_0") == pick(names, "mtp-Q8_0") == names[1:]
 
 
-def fits_on_two_gpus(oracle):
-    settings = Settings(oracle.model, oracle.draft)
+def fits_on_two_gpus(oracle, **options):
+    settings = Settings(oracle.model, oracle.draft, **options)
     machine = Machine(Hardware.detect(), devices(settings, 2), lambda device: 1e6 if device == "cpu" else 1e10)
     with resolve(settings, {}) as resolved:
         return fits_of(resolved, machine)
 
 
-def test_the_kept_states_count_against_the_hosts_memory(oracle_of):
-    capacity = fits_on_two_gpus(oracle_of("eagle3"))["cuda:0", "cuda:0"].capacity
-    assert 0 < capacity.kv_tokens * 3 * 48 * 2 <= 1e6
+@pytest.mark.parametrize(("backend", "lie_on_host"), [("torch", True), ("auto", False)])
+def test_the_kept_states_count_against_the_memory_that_they_lie_in(oracle_of, backend, lie_on_host):
+    capacity = fits_on_two_gpus(oracle_of("eagle3"), backend=backend)["cuda:0", "cuda:0"].capacity
+    assert (0 < capacity.kv_tokens * 3 * 48 * 2 <= 1e6) == lie_on_host
 
 
 def test_a_head_that_reads_the_targets_cache_stays_on_its_device(oracle_of):
