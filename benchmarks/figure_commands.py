@@ -161,6 +161,7 @@ def _costs(inputs: Inputs) -> Figures:
             inputs.write_random_qwen,
             f"benchmarks.cpu.row_cost {inputs.gguf('Q4_0')} {inputs.random_qwen} {inputs.gguf('Q4_0', EXPERTS)}",
         ],
+        "formats": [f"benchmarks.cpu.formats {DRAFT}"],
         "draft-cost": [f"benchmarks.cpu.draft_cost {inputs.prompt_flag}"],
         "overhead": ["benchmarks.cpu.overhead --quantization int8"],
         "http": ["benchmarks.server.through_http"],
@@ -180,6 +181,10 @@ def _studies(inputs: Inputs) -> Figures:
         "trees": [f"{study} --only trees"],
         "speeds": [f"{study} --only speeds"],
         "heads": [f"{study} --only heads"],
+        "small-card": [
+            f"{study} --only recordings",
+            f"benchmarks.paper.small_card {inputs.output('studies')}/scores-0.0.json",
+        ],
         "forecasts": [
             f"{model} --acceptance 0.78 --hit-rate 0.91",
             f"{model} --acceptance 0.77 --hit-rate 0.86",

@@ -53,9 +53,23 @@ std::span<const Group> Mixture::groups_of(const Bank& bank) {
   return groups_;
 }
 
+int Mixture::expert_at(int place) const { return std::ranges::upper_bound(starts_, place) - starts_.begin() - 1; }
+
+// Each expert takes its inputs in an order of its own, and so prepares its own rows.
+void Mixture::multiply_reordered(const Product& product, Pool& pool, const Bank& bank, Rows x, Rows out) {
+  const Rows copies = rows_in(copies_, out.count, bank[0].inputs);
+  const auto prepare = [&](int first, int count, uint8_t* to) {
+    for (int place = first; place < first + count; ++place)
+      std::copy_n(x[sources_[place]], bank[0].inputs, copies[place]);
+    product.prepare(bank[expert_at(first)], {copies.data, copies.stride, first, count}, to);
+  };
+  products_.multiply(pool, product, groups_of(bank), prepare, out);
+}
+
 // Each row is prepared once, and then copied into the tiles of the experts that it chose.
 void Mixture::multiply_inputs(const Kernels& kernels, Pool& pool, const Bank& bank, Rows x, Rows out) {
   const Product product = kernels.product(bank[0].encoding);
+  if (bank[0].order) return multiply_reordered(product, pool, bank, x, out);
   const size_t row_bytes = product.row_bytes(bank[0]), step_bytes = product.prepared_bytes;
   uint8_t* inputs = aligned(inputs_, x.count * row_bytes);
   each_row(pool, x, bank[0].inputs,
@@ -91,7 +105,7 @@ void Mixture::run(const Kernels& kernels, Pool& pool, const Experts& experts, Ro
     for (int place = first; place < first + rows; ++place) {
       kernels.gate(experts.activation, gate_ups[place], gate_ups[place], down.inputs);
     }
-    product.prepare(down, {gate_ups.data, gate_ups.stride, first, rows}, to);
+    product.prepare(experts.down[expert_at(first)], {gate_ups.data, gate_ups.stride, first, rows}, to);
   };
   products_.multiply(pool, product, groups_of(experts.down), gate, results);
 

@@ -31,6 +31,8 @@ class Mixture {
   static void route(const Routing& routing, float* scores, int count, Choice* chosen);
   void sort_by_expert(int experts, int chosen);
   std::span<const Group> groups_of(const Bank& bank);
+  int expert_at(int place) const;
+  void multiply_reordered(const Product& product, Pool& pool, const Bank& bank, Rows x, Rows out);
   void multiply_inputs(const Kernels& kernels, Pool& pool, const Bank& bank, Rows x, Rows out);
 
   std::vector<Choice> choices_;  // [row][rank]
@@ -38,7 +40,7 @@ class Mixture {
   std::vector<int> sources_;     // each place's row
   std::vector<Group> groups_;
   std::vector<uint8_t> inputs_;
-  std::vector<float> gate_ups_, results_;
+  std::vector<float> copies_, gate_ups_, results_;
   Products products_;
 };
 

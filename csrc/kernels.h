@@ -18,6 +18,9 @@ constexpr int kStripPanels = 2;
 // Quantised weights are unpacked for this many inputs at a time.
 constexpr int kPieceInputs = 32;
 
+// For the few functions that kernels share. Inlined, no instruction set can be handed another's copy.
+#define SAGUARO_LAYOUT __attribute__((always_inline))
+
 // A packed weight matrix. ops/cpu_layout.py writes the layout and describes it.
 struct Matrix {
   const uint8_t* data;
@@ -28,6 +31,17 @@ struct Matrix {
   size_t panel_bytes;
   uint8_t levels[16];               // what each code stands for, plus the zero point
   float factor_step, factor_first;  // a factor that is stored as n is first + n * step
+  const float* channel_scales;      // null, or a factor for each padded output
+  int stored_inputs;                // the inputs, and any gaps in `order`
+  // The rest is for encodings with a grouping.
+  const int32_t* order;  // null, or the input that each stored weight multiplies; -1 for none
+  int group_inputs;
+  Number group_number;  // of a group's scale
+
+  // Each lane's scale, and for integers a byte with its zero point.
+  SAGUARO_LAYOUT int group_header_bytes() const {
+    return kLanes * (bytes_of(group_number) + (encoding.grouping == Grouping::kIntegers));
+  }
 };
 
 // One token of a batch. kv/batch.py has the same fields in the same order.
@@ -54,9 +68,6 @@ struct Batch {
     return pages[row.pages_at + position / page_size] * page_size + position % page_size;
   }
 };
-
-// For the few functions that kernels share. Inlined, no instruction set can be handed another's copy.
-#define SAGUARO_LAYOUT __attribute__((always_inline))
 
 // One layer's keys and values: [slot / kLanes][kv head][keys, values][kLanes * padded_dim].
 // Keys lie as [dim][slot], so that a lane scores one key; values as [slot][dim].
@@ -182,7 +193,11 @@ struct Product {
   void (*multiply)(const Matrix&, const uint8_t* prepared, int panel, int step, Rows out);
   void (*read_channel)(const Matrix&, int channel, float* out);
 
-  size_t steps(const Matrix& matrix) const { return (matrix.inputs + step_inputs - 1) / step_inputs; }
+  size_t steps(const Matrix& matrix) const { return (matrix.stored_inputs + step_inputs - 1) / step_inputs; }
+  size_t panel_bytes(const Matrix& matrix) const {
+    const size_t groups = matrix.group_inputs ? (matrix.stored_inputs - 1) / matrix.group_inputs + 1 : 0;
+    return steps(matrix) * weight_bytes + groups * matrix.group_header_bytes();
+  }
   size_t row_bytes(const Matrix& matrix) const { return steps(matrix) * prepared_bytes; }
 };
 

@@ -155,7 +155,8 @@ using AttendingFields =
     std::tuple<int, float, int, bool, Optional, Optional, Optional, float, Optional, float, int, int>;
 using RoutingFields = std::tuple<int, bool, bool, float, Optional, Optional>;
 using DeltaFields = std::tuple<Vector, Vector, Vector, Vector, float, int, bool>;
-using EncodingFields = std::tuple<Number, int, int, bool, int, int>;
+using EncodingFields = std::tuple<Number, int, int, bool, int, int, Grouping>;
+using GroupFields = std::tuple<int, Number>;  // its inputs, and the type of its scale
 using TablesFields = std::tuple<Array<const int32_t, 2>, Indices, Indices, int>;
 
 const float* data_or_null(const Optional& vector) { return vector ? vector->data() : nullptr; }
@@ -180,28 +181,44 @@ Tables tables_of(const TablesFields& fields) {
 }
 
 void check_format(const Bank& bank, size_t experts) {
-  const auto format = [](const Matrix& m) { return std::tie(m.encoding, m.outputs, m.inputs); };
+  const auto format = [](const Matrix& m) {
+    return std::tuple(m.encoding, m.outputs, m.inputs, m.stored_inputs, m.group_inputs, !m.order);
+  };
   const auto is_like_first = [&](const Matrix& matrix) { return format(matrix) == format(bank[0]); };
   if (bank.size() != experts || !std::all_of(bank.begin(), bank.end(), is_like_first)) {
     throw std::invalid_argument("experts differ in shape or format");
   }
 }
 
+bool has_valid_groups(const Matrix& matrix) {
+  if (matrix.encoding.grouping == Grouping::kNone) return matrix.group_inputs == 0 && !matrix.order;
+  const auto is_input_or_gap = [&](int input) { return input >= -1 && input < matrix.inputs; };
+  const int least_bytes = matrix.encoding.grouping == Grouping::kFloats ? 4 : 2;
+  return matrix.group_inputs > 0 && matrix.group_inputs % kPieceInputs == 0 &&
+         bytes_of(matrix.group_number) >= least_bytes &&
+         (!matrix.order || std::all_of(matrix.order, matrix.order + matrix.stored_inputs, is_input_or_gap));
+}
+
 // Checks that the arrays have the sizes that the kernels will assume.
 void make_matrix(Matrix* self, const Array<const uint8_t, 2>& panels, const Optional& bias,
                  const EncodingFields& fields, int outputs, int inputs, const std::vector<uint8_t>& levels,
-                 float factor_step, float factor_first) {
+                 float factor_step, float factor_first, const Optional& channel_scales,
+                 const std::optional<Indices>& order, const GroupFields& group) {
   const auto encoding = rule_of<Encoding>(fields);
   if (std::count(std::begin(kEncodings), std::end(kEncodings), encoding) == 0)
     throw std::invalid_argument("no kernel has this encoding");
   Matrix matrix{panels.data(),        data_or_null(bias), encoding, outputs,     inputs,
                 int(panels.shape(0)), panels.shape(1),    {},       factor_step, factor_first};
+  matrix.channel_scales = data_or_null(channel_scales);
+  matrix.stored_inputs = order ? order->size() : inputs;
+  matrix.order = order ? order->data() : nullptr;
+  std::tie(matrix.group_inputs, matrix.group_number) = group;
+  const auto fits_panels = [&](const Optional& own) { return !own || own->size() == size_t(matrix.panels) * kLanes; };
   const Product product = kernels_portable.product(encoding);
   const bool has_whole_steps = !encoding.factor_bits || inputs % product.step_inputs == 0;
   if (outputs < 1 || inputs < 1 || !has_whole_steps || levels.size() > sizeof(matrix.levels) ||
-      matrix.panels != ceil_div(outputs, kStripPanels * kLanes) * kStripPanels ||
-      matrix.panel_bytes != product.steps(matrix) * product.weight_bytes ||
-      (bias && bias->size() != size_t(matrix.panels) * kLanes)) {
+      matrix.panels != ceil_div(outputs, kStripPanels * kLanes) * kStripPanels || !has_valid_groups(matrix) ||
+      matrix.panel_bytes != product.panel_bytes(matrix) || !fits_panels(bias) || !fits_panels(channel_scales)) {
     throw std::invalid_argument("the arrays do not have the matrix's size");
   }
   std::copy(levels.begin(), levels.end(), matrix.levels);
@@ -214,10 +231,16 @@ void bind_data(nb::module_& module) {
       .value("float16", Number::kFloat16)
       .value("bfloat16", Number::kBFloat16)
       .value("power_of_two", Number::kPowerOfTwo)
-      .value("int8", Number::kInt8);
+      .value("int8", Number::kInt8)
+      .value("float8", Number::kFloat8);
+  nb::enum_<Grouping>(module, "Grouping")
+      .value("none", Grouping::kNone)
+      .value("integers", Grouping::kIntegers)
+      .value("floats", Grouping::kFloats);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "panels"_a, "bias"_a.none(), "encoding"_a, "outputs"_a, "inputs"_a, "levels"_a,
-           "factor_step"_a, "factor_first"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+           "factor_step"_a, "factor_first"_a, "channel_scales"_a.none(), "order"_a.none(), "group"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 10>(), nb::keep_alive<1, 11>())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   nb::class_<Cache>(module, "Cache")

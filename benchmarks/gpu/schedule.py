@@ -16,7 +16,7 @@ from benchmarks.gpu.results import Results, Row, read_rows
 
 ROOT = Path(__file__).parents[2]
 # The stages in the order that they run, each with its share of the time. What one leaves goes to those after it.
-SHARES = {"correctness": 10, "kernels": 5, "modes": 9, "serving": 3, "cores": 4, "several_gpus": 1}
+SHARES = {"correctness": 10, "kernels": 5, "modes": 9, "serving": 3, "cores": 4, "split": 6, "several_gpus": 1}
 # No stage of a run of 15 minutes takes more than 7.5.
 _MAX_SHARE = 0.5
 

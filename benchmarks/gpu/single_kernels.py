@@ -27,6 +27,7 @@ from saguaro.ops.cuda.product import multiply
 from saguaro.ops.cuda.tiles import Shape, Tiling
 from saguaro.ops.cuda.tuner import tune
 from saguaro.ops.quantize import quantize
+from saguaro.ops.reference_mixers import kv_tensors
 from saguaro.ops.rules import Attending, KvShape
 
 ROW_COUNTS = (1, 16)
@@ -99,7 +100,9 @@ def time_attention(name: str, size: Size) -> Iterator[Timing]:
     kv_shape = KvShape(shape.kv_heads, shape.head_dim)
     kv_bytes = size.long_context * kv_shape.slot_bytes("float16")
     slots = size.long_context + max(ROW_COUNTS)
-    caches = [backend.kv_cache(kv_shape, slots, "float16").normal_() for _ in range(_copies(kv_bytes, size))]
+    caches = [
+        kv_tensors(backend.kv_cache(kv_shape, slots, "float16"))[0].normal_() for _ in range(_copies(kv_bytes, size))
+    ]
     table = backend.matrix(_random(size, max(ROW_COUNTS), shape.qkv_width))
     frequencies = backend.vector(0.9 ** torch.arange(shape.head_dim // 2))
     rule = Attending(shape.heads, shape.head_dim**-0.5)

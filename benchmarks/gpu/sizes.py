@@ -13,6 +13,7 @@ class Size:
     pairs: tuple[Pair, ...]  # the first is also quantised, served, and compared with other engines
     largest_pair: Pair  # for five GPUs or more
     cpu_pair: Pair
+    split_pairs: tuple[Pair, ...]  # larger than a small card
     context: int  # tokens in a prompt
     long_context: int  # for the attention kernel alone
     tokens: int  # in an output
@@ -35,6 +36,7 @@ FULL = Size(
     pairs=(("Llama-3.1-8B", "Llama-3.2-1B"), ("Qwen3-32B", "Qwen3-0.6B")),
     largest_pair=("Llama-3.1-70B", "Llama-3.2-1B"),
     cpu_pair=("SmolLM2-1.7B", "SmolLM2-135M"),
+    split_pairs=(("Qwen3-32B", "Qwen3-0.6B"), ("Qwen3.5-35B-A3B", "Qwen3.5-0.8B")),
     context=128,
     long_context=4096,
     tokens=192,
@@ -54,6 +56,7 @@ TINY = Size(
     pairs=(("tiny", "tiny"),),
     largest_pair=("tiny", "tiny"),
     cpu_pair=("tiny", "tiny"),
+    split_pairs=(("tiny", "tiny"),),
     context=2,
     long_context=16,
     tokens=8,

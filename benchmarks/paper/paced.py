@@ -8,9 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
+import msgspec
+
 from benchmarks.paper import stand_in_heads as heads
 from benchmarks.paper.recording import read_scored
-from benchmarks.paper.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, PacedRunner, Replay
+from benchmarks.paper.stand_in import DRAFT_STEP, POOL_TOKENS, VERIFY, Pace, PacedRunner, Replay
 from benchmarks.paper.stand_in_gpu import PacedRollouts
 from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
@@ -46,13 +48,24 @@ from saguaro.tuning import probe
 # The drafters are made as plug-ins, perhaps in a child process, so these tell them what to replay and to rank.
 _PATH_VARIABLE = "PACED_RECORDING"
 _CANDIDATES_VARIABLE = "PACED_CANDIDATES"
+_DRAFT_STEP_VARIABLE = "PACED_DRAFT_STEP"
+
+
+def _draft_step() -> Pace:
+    """The paper's, unless `measure` was given other costs."""
+    given = os.environ[_DRAFT_STEP_VARIABLE]
+    return _pace(Curve(msgspec.json.decode(given, type=dict[int, float]))) if given else DRAFT_STEP
+
+
+def _pace(seconds: Curve) -> Pace:
+    return lambda rows: float(seconds(rows))
 
 
 class PacedRolloutDrafter(PacedRollouts):
     """How a small model drafts on a GPU."""
 
     def __init__(self) -> None:
-        super().__init__(_replay(), DRAFT_STEP, int(os.environ[_CANDIDATES_VARIABLE]))
+        super().__init__(_replay(), _draft_step(), int(os.environ[_CANDIDATES_VARIABLE]))
 
 
 class PacedStepDrafter(ModelDrafter[Runner]):
@@ -60,7 +73,7 @@ class PacedStepDrafter(ModelDrafter[Runner]):
 
     def __init__(self) -> None:
         replay = _replay()
-        super().__init__(PacedRunner(replay, replay.draft, DRAFT_STEP), SharedNoise(), replay.vocab, Cuda.max_rows)
+        super().__init__(PacedRunner(replay, replay.draft, _draft_step()), SharedNoise(), replay.vocab, Cuda.max_rows)
 
 
 class PacedShortcutDrafter(Shortcuts, PacedStepDrafter):
@@ -118,22 +131,31 @@ def measure(
     batches: Sequence[int],
     drafter: str = "rollouts",
     late_share: float = USUAL_LATE_SHARE,
+    given_costs: Costs | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """`options` are settings of the engine. Each figure is over the rounds in which the batch was full."""
+    """`options` are settings of the engine. Each figure is over the rounds in which the batch was full.
+
+    With `given_costs`, the target and a small model take those times instead of the paper's.
+    """
     recorded = read_scored(path)
     replay, source = Replay(recorded), f"benchmarks.paper.paced:{_DRAFTERS[drafter].__name__}"
     settings = Settings("paced", source, threads=1, draft_threads=1, **options)
     os.environ[_PATH_VARIABLE] = str(path)
     os.environ[_CANDIDATES_VARIABLE] = str(num_candidates_of(settings))
     os.environ[heads.LATE_SHARE_VARIABLE] = str(late_share)
+    os.environ[_DRAFT_STEP_VARIABLE] = msgspec.json.encode(given_costs.draft_s.points).decode() if given_costs else ""
     layout = placement.side_by_side(settings, Hardware.detect(), ON_CPU)
     # The stand-in uses no device. Naming one gives the speculator the chunks in which a GPU reads a prompt.
     place, capacity = (
         Placement("cuda:0", 1, layout.draft.cpus),
         Capacity(4096, max(batches), POOL_TOKENS, None, Cuda.max_rows),
     )
-    target, costs = _target_and_costs(replay, _probed_costs(path), drafter)
+    verify = _pace(given_costs.verify_s) if given_costs else VERIFY
+    if given_costs:
+        target, costs = PacedRunner(replay, replay.target, verify), given_costs
+    else:
+        target, costs = _target_and_costs(replay, _probed_costs(path), drafter)
     tree_config = TreeConfig() if settings.mode == "ar" else tree_config_of(settings)
     input_processor = InputProcessor(tokenizer, target.pool, replay.vocab, frozenset(), 4096, tree_config)
     temperature = recorded[0].text.sampling_params.temperature
@@ -153,7 +175,7 @@ def measure(
             if [request.sequences[0].output for request in requests] != [replay.outputs[text] for text in texts]:
                 raise SystemExit("the engine did not give the recorded text")
             where = {**options, "temperature": temperature, "batch": batch}
-            points.append(where | _figures(recording.at_batch(batch)))
+            points.append(where | _figures(recording.at_batch(batch), verify))
     return points
 
 
@@ -163,7 +185,7 @@ def _texts_for(batch: int, recorded: int, mode: str) -> list[int]:
     return [index % recorded for index in range(count)]
 
 
-def _figures(recording: Recording) -> dict[str, float | None]:
+def _figures(recording: Recording, verify: Pace) -> dict[str, float | None]:
     rounds = recording.rounds
     outcomes = [one for round in rounds for one in round.sequences]
     return {
@@ -174,5 +196,5 @@ def _figures(recording: Recording) -> dict[str, float | None]:
         "hit_rate": fmean(recording.hits) if recording.hits else None,
         "share_ahead": fmean(one.hit is not None for one in outcomes),
         # All of a round but the target's pass: the wait for the draft, and the engine's own work.
-        "idle_ms": 1000 * fmean(round.end_s - round.start_s - VERIFY(round.rows) for round in rounds),
+        "idle_ms": 1000 * fmean(round.end_s - round.start_s - verify(round.rows) for round in rounds),
     }

@@ -5,6 +5,7 @@ real draft had there on the target's text, so nothing tells the speculator which
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,10 @@ from saguaro.ops.cpu import CpuBackend
 from saguaro.runtime.runner import Runner
 
 POOL_TOKENS = 1 << 17
+
+
+# The seconds of a pass, by its rows.
+Pace = Callable[[int], float]
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class PacedRunner(ReplayRunner):
 
     backend: PacedBackend
 
-    def __init__(self, replay: Replay, logits: Floats, latency: Latency) -> None:
+    def __init__(self, replay: Replay, logits: Floats, latency: Pace) -> None:
         super().__init__(replay, PacedBackend())
         self._logits = logits
         self._latency = latency

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.paper.stand_in import Latency, Replay, ReplayRunner, wait_until
+from benchmarks.paper.stand_in import Pace, Replay, ReplayRunner, wait_until
 from saguaro.arrays import Doubles, Floats, Ints
 from saguaro.drafters.rollout.drafter import RolloutDrafter
 from saguaro.kv.batch import Batch
@@ -69,7 +69,7 @@ class PacedGpu(CudaBackend):
 class QueueingRunner(ReplayRunner):
     backend: PacedGpu
 
-    def __init__(self, replay: Replay, latency: Latency) -> None:
+    def __init__(self, replay: Replay, latency: Pace) -> None:
         super().__init__(replay, PacedGpu(replay.draft))
         self._latency = latency
 
@@ -79,7 +79,7 @@ class QueueingRunner(ReplayRunner):
 
 
 class PacedRollouts(RolloutDrafter):
-    def __init__(self, replay: Replay, latency: Latency, num_candidates: int) -> None:
+    def __init__(self, replay: Replay, latency: Pace, num_candidates: int) -> None:
         runner = QueueingRunner(replay, latency)
         super().__init__(runner, replay.vocab, Cuda.max_rows, num_candidates)
         self._gpu = runner.backend

@@ -41,6 +41,7 @@ struct Blocks {
   struct Scales {
     Columns<Reg> scales[kBlocks], offsets[kBlocks];
 
+    Scales() = default;
     INLINE explicit Scales(const Strip& strip) {
       UNROLL for (int block = 0; block < kBlocks; ++block) {
         UNROLL for (int c = 0; c < kColumns; ++c) {
@@ -86,5 +87,7 @@ struct Blocks {
       const Weights weights{matrix, strip, kHeaderBytes};
       weights.read(channel % kLanes, own.scales, own.offsets, matrix.inputs - input, out + input);
     }
+    for (int input = 0; matrix.channel_scales && input < matrix.inputs; ++input)
+      out[input] *= matrix.channel_scales[channel];
   }
 };

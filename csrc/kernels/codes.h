@@ -62,9 +62,15 @@ struct Strip {
     const uint8_t* from = of(column, offset, bytes_of(N));
     if constexpr (N == Number::kFloat32) return read<Reg>(from);
     if constexpr (N == Number::kFloat16) return widen(reinterpret_cast<const Half*>(from));
+    if constexpr (N == Number::kBFloat16) {
+      using Shorts = uint16_t __attribute__((vector_size(2 * kRegisterLanes)));
+      return Reg(__builtin_convertvector(read<Shorts>(from), Words) << 16);
+    }
+    const Ints byte = widen(reinterpret_cast<const int8_t*>(from)) & 255;
+    // A scale in FP8 is never negative. The lowest eight are subnormal.
+    if constexpr (N == Number::kFloat8) return byte < 8 ? to_floats(byte) * 0x1p-9f : Reg((byte << 20) + (120 << 23));
     // Two to the power of the byte less 128. The lowest two are subnormal.
-    const Words exponent = Words(widen(reinterpret_cast<const int8_t*>(from))) & 255;
-    return Reg(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+    return Reg(byte < 2 ? (byte + 1) << 21 : (byte - 1) << 23);
   }
 };
 

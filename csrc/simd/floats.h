@@ -35,6 +35,19 @@ INLINE Floats high_bfloat16(const uint8_t* from) {
   EACH_PART(Reg(read<Words>(from + i * kRegisterBytes) & 0xffff0000));
 }
 
+// A 16-bit word holds two FP8 numbers. One bit further down, the upper one is a float16 that is 256 times too small.
+constexpr float kFloat8Shortfall = 256;
+INLINE Reg shrunk_float8(const uint8_t* from, bool is_upper) {
+  using Shorts = int16_t __attribute__((vector_size(2 * kRegisterLanes)));
+  using UnsignedShorts = uint16_t __attribute__((vector_size(2 * kRegisterLanes)));
+  const UnsignedShorts pairs = read<UnsignedShorts>(from);
+  const Shorts halves = Shorts(is_upper ? pairs : pairs << 8) >> 1 & int16_t(0xbf80);
+  return widen(reinterpret_cast<const Half*>(&halves));
+}
+INLINE Floats shrunk_float8s(const uint8_t* from, bool is_upper) {
+  EACH_PART(shrunk_float8(from + 2 * i * kRegisterLanes, is_upper));
+}
+
 INLINE void store(float* to, Floats x) {
   UNROLL for (int i = 0; i < kParts; ++i) write(to + i * kRegisterLanes, x.part[i]);
 }

@@ -47,7 +47,9 @@ class Settings(Options):
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
     quantization: str | None = option(None, _precision, "The target's weights: none (the default), int8 or int4.")
     draft_quantization: str | None = option(
-        None, one_of("none", "int8", "int5", "int4"), "The draft's weights: also int5, the default on a CPU."
+        None,
+        one_of("none", "int8", "int5", "int4"),
+        "The draft's weights: also int5. By default int5 on a CPU, and int8 on a GPU.",
     )
     threads: int | None = option(None, whole(1, 1024), "The target's CPU threads.")
     draft_threads: int | None = option(None, whole(1, 1024), "The speculator's CPU threads, in ssd.")
@@ -75,6 +77,10 @@ class Settings(Options):
     interrupt_drafting: bool = option(True, flag, "Stop drafting ahead as soon as the outcome arrives.")
     device: str | None = option(None, _device, "The target's device: cpu, cuda, cuda:N or mps.")
     draft_device: str | None = option(None, _device, "The draft's device.")
+    n_gpu_layers: int | None = option(
+        None, whole(0), "Layers on the card; the CPU takes the first ones. By default, as many as fit."
+    )
+    n_cpu_moe: int | None = option(None, whole(0), "Keep the experts of this many first layers on the CPU.")
     tensor_parallel_size: int = option(1, whole(1, 256), "Ranks that share the target, each with a GPU or some cores.")
     speculator: str | None = option(
         None, check_address, "Draft on another host: the tcp://host:port of saguaro speculator."
@@ -84,7 +90,7 @@ class Settings(Options):
         "auto", one_of("auto", "float32", "float16", "bfloat16"), "The weights' type; auto keeps the file's."
     )
     kv_cache_dtype: str = option(
-        "auto", one_of("auto", "int8"), "int8 halves the target's KV cache on a CPU, and changes the text slightly."
+        "auto", one_of("auto", "int8"), "int8 halves the target's KV cache, and changes the text slightly."
     )
     backend: str = option("auto", one_of("auto", "torch", "triton"), "torch runs the plain definition of each op.")
     load_format: str = option("auto", one_of("auto", "dummy"), "dummy makes the weights up, for timing.")
@@ -112,5 +118,11 @@ class Settings(Options):
                 "tree_nodes needs the coupling 'gumbel': rejection sampling tests one drafted token at a position, "
                 "and would be biased by a choice among several"
             )
+        if self.asks_for_split and self.tensor_parallel_size > 1:
+            raise OptionError("ranks cannot split a model with the CPU; leave out n_gpu_layers and n_cpu_moe")
         if self.saguaro_c != 1 and self.coupling != "rejection":
             raise OptionError("saguaro_c applies only under the coupling 'rejection'")
+
+    @property
+    def asks_for_split(self) -> bool:
+        return self.n_gpu_layers is not None or self.n_cpu_moe is not None

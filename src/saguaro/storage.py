@@ -25,6 +25,7 @@ _ENDS = {
     "weights": re.compile(rb".*\}\}.{16}[^\0]\0{7}", re.DOTALL),  # the end of the index, then the trailer
     "probes": re.compile(rb'\{"version":\d+,"timing":.*', re.DOTALL),
     "tiles": re.compile(rb'\{"version":\d+,"tile":.*', re.DOTALL),
+    "splits": re.compile(rb'\{"version":\d+,"split":.*', re.DOTALL),
     "digests": re.compile(rb"[0-9a-f]{16}"),
 }
 # Converted weights give away the model, which may be readable by its owner alone.

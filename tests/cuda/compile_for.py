@@ -9,12 +9,15 @@ import sys
 import tempfile
 from dataclasses import fields
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from saguaro.checkpoints.number_types import TYPES
+from saguaro.checkpoints.quantized.module import in_groups
 from saguaro.kv.batch import Batch, Span
 from saguaro.ops.backend import Draws, Filter
 from saguaro.ops.blocks import Encoding, QuantizedBlocks
@@ -80,6 +83,15 @@ def with_offsets(blocks):
     return QuantizedBlocks.of(Encoding(bits=4, has_offset=True), blocks.codes & 15, [blocks.scales, blocks.scales])
 
 
+def published_forms():
+    codes, halves = np.ones((256, 1024), np.uint8), np.ones((256, 8), np.float16)
+    for bits in (4, 8):
+        yield in_groups(Encoding(bits=bits, block=128, has_zero_points=True), codes, halves, codes[:, :8])
+    yield in_groups(Encoding("float32", 8, 128, is_float=True), codes, halves.astype(np.float32), None)
+    yield TYPES[39].blocks(np.ones((256, 32 * 17), np.uint8))
+    yield TYPES[40].blocks(np.ones((256, 16 * 36), np.uint8))
+
+
 def products():
     weight = torch.ones(256, 1024)
     cases = [(weight.bfloat16(), None, None), (quantize(weight, 4), None, Curve.of(SILU))]
@@ -89,6 +101,7 @@ def products():
             (quantize(weight, 8), torch.ones(256), None),
             (with_offsets(quantize(weight, 8)), None, None),
             (weight, None, None),
+            *((blocks, None, None) for blocks in published_forms()),
         ]
     for stored, bias, curve in cases:
         matrix = BACKEND.matrix(stored, bias)
@@ -100,10 +113,10 @@ def products():
                     product.multiply(LAUNCHER, x, matrix, curve, tile)
 
 
-def attention(heads, kv_heads, dim, row_counts, **switches):
+def attention(heads, kv_heads, dim, row_counts, kv_dtype="float16", **switches):
     rule = Attending(heads, 0.1, **switches)
     table = bfloat16(4, (heads + 2 * kv_heads) * dim)
-    cache = BACKEND.kv_cache(KvShape(kv_heads, dim), 256, "float16")
+    cache = BACKEND.kv_cache(KvShape(kv_heads, dim), 256, kv_dtype)
     for rows in row_counts:
         run(lambda ops: ops.attention(ops.embed(table), ops.rotary(torch.ones(dim // 2), 1.0), cache, rule), rows)
 
@@ -158,6 +171,8 @@ if TAKES_ALL:
     attention(8, 4, 256, [1, 200], window=1024)  # Gemma 3
     attention(16, 2, 512, [1, 200], value_norm=torch.ones(512))  # Gemma 4
     attention(32, 8, 128, [16], block=16)  # DFlash
+    attention(32, 8, 128, [1, 16, 200], "int8")
+    attention(8, 4, 256, [1, 200], "int8", window=1024)
     norms(8192)
     experts(torch.Tensor.bfloat16, 200)
     for rows in (1, 200):

@@ -57,7 +57,7 @@ def test_every_stage_at_its_tiny_size(backend, tmp_path):
     assert ours >= {("sd", "greedy", "int8"), ("ssd", "greedy", "int4")}
     assert [row["is_compiled"] for row in modes if row["engine"] == "transformers"] == [True]
 
-    for stage in ("modes", "serving", "cores", "several_gpus"):
+    for stage in ("modes", "serving", "cores", "split", "several_gpus"):
         drafted = [row for row in measured(tmp_path, stage) if row["mode"] in ("sd", "ssd")]
         assert {row["mode"] for row in drafted} == {"sd", "ssd"}
         assert all(row["tokens_per_round"] > 1 for row in drafted)

@@ -54,3 +54,10 @@ def test_sensible_answers_that_speculation_leaves_alone(name, quantization):
         assert expected in result.outputs[0].text.lower()
     drafted = answers(name, quantization=quantization, draft="ngram", mode="sd", lookahead=3)
     assert [result.outputs for result in drafted] == [result.outputs for result in plain]
+
+
+@pytest.mark.parametrize("placed", [{"n_cpu_moe": 24}, {"n_gpu_layers": 6, "n_cpu_moe": 21}])
+def test_granite_split_between_the_native_and_torch_back_ends(placed):
+    whole = answers(MODELS[0])
+    split = answers(MODELS[0], backend="torch", device="cpu", **placed)
+    assert [result.outputs[0].text for result in split] == [result.outputs[0].text for result in whole]

@@ -73,13 +73,13 @@ def test_auto_drafts_ahead_where_the_target_does_not_miss_the_cores(names):
     ]
 
 
-def test_a_target_too_large_for_the_gpu_moves_to_the_cpu_or_is_refused(names):
-    plan = plan_for(Settings(names[0]), gpus=1, gpu_bytes=8 * GB)
+def test_a_target_with_no_room_on_the_gpu_moves_to_the_cpu_or_is_refused(names):
+    plan = plan_for(Settings(names[0]), gpus=1, gpu_bytes=GB // 10)
     assert plan.layout.target.device == "cpu"
     [warning] = plan.warnings
     assert warning.endswith("It runs on the CPU instead.")
     with pytest.raises(CapacityError, match="too large for the memory"):
-        plan_for(Settings(names[0]), gpus=1, gpu_bytes=8 * GB, host_bytes=8 * GB)
+        plan_for(Settings(names[0]), gpus=1, gpu_bytes=4 * GB, host_bytes=4 * GB)
 
 
 def test_apples_gpu_is_sized_as_an_accelerator(names):

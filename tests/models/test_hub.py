@@ -115,7 +115,7 @@ def test_files_that_a_repository_never_had_are_not_missed_offline(hub, target, m
 @pytest.mark.parametrize(
     ("file", "contents", "message"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "already quantised, as NVFP4"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "INT4_AWQ"}}, "already quantised, as INT4_AWQ"),
         ("adapter_config.json", {}, "a LoRA adapter beside its base weights"),
     ],
 )

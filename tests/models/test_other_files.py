@@ -63,7 +63,7 @@ def test_the_recipe_that_merges_an_adapter(folder, is_beside, tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     ("described", "name"),
-    [({"quant_algo": "FP8"}, "FP8"), ({"bits": 4, "group_size": 64}, "mlx"), ({"ignore": ["a"]}, "a format that")],
+    [({"quant_algo": "MXFP8"}, "MXFP8"), ({"bits": 4, "group_size": 64}, "mlx"), ({"ignore": ["a"]}, "a format that")],
 )
 def test_a_quantised_format_is_called_by_its_name(folder, described, name):
     configure(quantization_config=described)(folder)

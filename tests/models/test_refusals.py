@@ -59,7 +59,7 @@ DAMAGE = {
     "pickles such as .bin are never read": lambda folder: (folder / "model.safetensors").rename(
         folder / "pytorch_model.bin"
     ),
-    "already quantised, as awq.*use a GGUF": configure(quantization_config={"quant_method": "awq"}),
+    "already quantised, as hqq.*use a GGUF": configure(quantization_config={"quant_method": "hqq"}),
     "config.json implies": configure(intermediate_size=80),
     "too large for the memory": configure(intermediate_size=2**31),
     "truncated or damaged": truncate,

@@ -22,13 +22,19 @@ struct Weights {
   Weights(Encoding encoding, int outputs, int inputs)
       : matrix{nullptr, nullptr, encoding, outputs, inputs, outputs / kLanes, 0, {}, 1.0f / 64, -0.25f} {
     const Product product = kernels_portable.product(encoding);
-    const int size = bytes_of(encoding.number), blocks = encoding.factor_bits ? 1 : kPieceInputs / encoding.block;
+    const bool has_groups = encoding.grouping != Grouping::kNone;
+    matrix.stored_inputs = inputs;
+    matrix.group_inputs = has_groups ? 2 * kPieceInputs : 0;
+    matrix.group_number = Number::kFloat32;
+    const int size = has_groups ? 4 : bytes_of(encoding.number),
+              blocks = encoding.factor_bits ? 1 : kPieceInputs / encoding.block;
     const int header_bytes = encoding.bits ? (1 + encoding.has_offset) * blocks * kLanes * size : product.weight_bytes;
     std::mt19937 random(outputs + inputs);
-    matrix.panel_bytes = product.steps(matrix) * product.weight_bytes;
+    matrix.panel_bytes = product.panel_bytes(matrix);
+    const int period = has_groups ? matrix.panel_bytes * matrix.group_inputs / inputs : product.weight_bytes;
     for (size_t i = 0; i < matrix.panel_bytes * matrix.panels; ++i) {
       const uint8_t bits = random();
-      const bool is_top_of_float = int(i % product.weight_bytes) < header_bytes && int(i % size) == size - 1;
+      const bool is_top_of_float = int(i % period) < header_bytes && int(i % size) == size - 1;
       const uint8_t top = size == 1 ? 120 + bits % 2 : (bits & 0x80) | (encoding.bits && size == 2 ? 0x18 : 0x3c);
       memory.push_back(is_top_of_float ? top : bits);
     }

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -51,11 +52,13 @@ class Converter:
         tensors = [self._checkpoint.tensor(name, part.rows, part.columns, expert) for name, part in named]
         bits = self._precision.bits(kind)
         first_name, _ = named[0]
+        needed = self._checkpoint.architecture.tensors.get(first_name)
+        kind_of = partial(_kind_of, is_expert=bool(needed and needed.experts))
         fused: list[AnyTensor]
         if bits and first_name not in self._already_quantized:
             fused = [quantize(_concatenated(tensors), bits)]
         else:
-            fused = [self._stacked(list(alike)) for _, alike in itertools.groupby(tensors, _encoding)]
+            fused = [self._stacked(list(alike)) for _, alike in itertools.groupby(tensors, kind_of)]
         if kind == "table" or not any(part.role in self._biased for part in parts):
             return [Converted(matrix, None) for matrix in fused]
         bias = torch.cat([self.bias(name, part, expert) for name, part in named])
@@ -79,5 +82,11 @@ def _concatenated(parts: list[AnyTensor]) -> torch.Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
-def _encoding(weight: AnyTensor) -> object:
-    return weight.encoding if isinstance(weight, QuantizedBlocks) else weight.dtype
+def _kind_of(weight: AnyTensor, is_expert: bool) -> object:
+    """Matrices can be fused if this is equal."""
+    if not isinstance(weight, QuantizedBlocks):
+        return weight.dtype
+    if weight.order is None:
+        return weight.encoding
+    # All the experts of a layer have to be fused alike, whether or not their parts happen to share an order.
+    return id(weight) if is_expert else (weight.encoding, weight.order.tobytes())

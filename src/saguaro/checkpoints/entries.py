@@ -18,11 +18,10 @@ class Entry:
     shape: tuple[int, ...]  # outermost first, as in torch
     type: NumberType
     start: int  # in the file
-    scales: "Entry | None" = None  # a byte for each block, where those are a tensor of their own
 
     @property
     def end(self) -> int:
-        return self.start + math.prod(self.shape) // self.type.weights * self._block_bytes
+        return self.start + math.prod(self.shape) // self.type.weights * self.type.size
 
     def read(self, rows: Ints, width: int) -> AnyTensor:
         """Some rows, when all of it is seen as rows of `width` numbers."""
@@ -34,20 +33,10 @@ class Entry:
         return torch.from_numpy(raw).view(getattr(torch, self.type.dtype))
 
     def raw(self, rows: Ints, width: int) -> NDArray[np.uint8]:
-        """The bytes of those rows. Scales that are stored apart are put in front of their blocks, as in GGUF."""
-        blocks = width // self.type.weights
-        raw = self._bytes(rows, blocks * self._block_bytes)
-        if self.scales is None:
-            return raw
-        parts = (self.scales._bytes(rows, blocks), raw)
-        return np.concatenate([part.reshape(len(rows), blocks, -1) for part in parts], 2).reshape(len(rows), -1)
+        """The bytes of those rows."""
+        return self.byte_rows(rows, width // self.type.weights * self.type.size)
 
-    @property
-    def _block_bytes(self) -> int:
-        """A block is one byte shorter in the file if its scale is stored apart."""
-        return self.type.size if self.scales is None else self.type.size - 1
-
-    def _bytes(self, rows: Ints, row_bytes: int) -> NDArray[np.uint8]:
+    def byte_rows(self, rows: Ints, row_bytes: int) -> NDArray[np.uint8]:
         """Read rather than mapped, so that the file does not count as memory in use."""
         first = int(rows.min())
         count = int(rows.max()) - first + 1

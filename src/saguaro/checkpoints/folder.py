@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,10 @@ from saguaro.checkpoints.entries import Entry
 from saguaro.checkpoints.files import SINGLE_FILE, first_bytes, has_weights, read_json, weight_files
 from saguaro.checkpoints.generation import SUPPRESSING_KEYS
 from saguaro.checkpoints.hub import Repository
-from saguaro.checkpoints.number_types import SAFETENSORS_MXFP4, safetensors_type
-from saguaro.checkpoints.refusals import has_mxfp4, refuse_adapter
+from saguaro.checkpoints.number_types import safetensors_type
+from saguaro.checkpoints.quantized.joining import with_matrices_joined
+from saguaro.checkpoints.quantized.scheme import read_scheme
+from saguaro.checkpoints.refusals import refuse_adapter
 from saguaro.checkpoints.tensor_index import TensorIndex
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping, JsonObject
@@ -38,7 +39,7 @@ class FolderCheckpoint(Checkpoint):
         config = read_json(folder / "config.json")
         with errors_about(name):
             self.family, self.architecture = read_config(config)
-            self._has_mxfp4 = has_mxfp4(folder, config)
+            self._scheme = read_scheme(folder, config)
         config = _with_text_config(config)
         generation_path = folder / "generation_config.json"
         in_config = {key: config[key] for key in SUPPRESSING_KEYS if key in config}
@@ -49,7 +50,7 @@ class FolderCheckpoint(Checkpoint):
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint_of(self.location / name for name in weight_files(self.location))
+        return fingerprint_of(self.location / name for name in weight_files(self.location)) + repr(self._scheme or "")
 
     def fetch(self, before_download: Callable[[], object]) -> None:
         if self._repository and not has_weights(self.location):
@@ -59,9 +60,20 @@ class FolderCheckpoint(Checkpoint):
     def tensor(self, name: Name, rows: Cut | None = None, columns: Cut | None = None, expert: int = 0) -> AnyTensor:
         return self.fetch_index().read(name, rows, columns, expert)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self._scheme is not None and not self._scheme.only_experts
+
     def quantized_encodings(self) -> Mapping[Name, Encoding]:
-        stacks = (name for name, needed in self.architecture.tensors.items() if needed.experts and not name.is_bias)
-        return dict.fromkeys(stacks, SAFETENSORS_MXFP4.encoding) if self._has_mxfp4 else {}
+        """Until the weights are here, it is what the config suggests."""
+        scheme, tensors = self._scheme, self.architecture.tensors
+        if scheme is None:
+            return {}
+        if has_weights(self.location):
+            types = {name: self.fetch_index().entry(name).type for name in tensors}
+            return {name: stored.encoding for name, stored in types.items() if stored.is_quantized}
+        matrices = (name for name, needed in tensors.items() if needed.kind == "matrix")
+        return {name: scheme.encoding for name in matrices if tensors[name].experts or not scheme.only_experts}
 
     def has_own_head(self) -> bool:
         """A config may say tied and yet store a different head. Transformers then uses that head."""
@@ -72,6 +84,8 @@ class FolderCheckpoint(Checkpoint):
         index = self.fetch_index()
         if not index.find(HEAD) or index.entry(HEAD) == index.entry(EMBEDDING):
             return False
+        if index.entry(HEAD).type.is_quantized or index.entry(EMBEDDING).type.is_quantized:
+            return True
         return not torch.equal(torch.as_tensor(self.tensor(HEAD)), torch.as_tensor(self.tensor(EMBEDDING)))
 
     def fetch_entries(self) -> Mapping[str, Entry]:
@@ -79,7 +93,9 @@ class FolderCheckpoint(Checkpoint):
         if self._entries is None:
             if self._repository and not has_weights(self.location):
                 self._repository.fetch_weights(self.location)
-            self._entries = _with_mxfp4_joined(safetensors_in(self.location))
+            entries = safetensors_in(self.location)
+            with errors_about(self.name):
+                self._entries = with_matrices_joined(entries, self._scheme) if self._scheme else entries
         return self._entries
 
     def fetch_index(self) -> TensorIndex:
@@ -108,6 +124,8 @@ class FolderCheckpoint(Checkpoint):
             if index.find(HEAD):
                 names.append(HEAD)
             used = {key for name in names for key in index.check(name, "config.json")}
+            if self._scheme and self._scheme.is_reordered and index.entry(EMBEDDING).type.is_quantized:
+                raise ModelError("its embedding is quantised with reordered groups, which is not supported")
             self._refuse_unused(self._in_layers(entries, root), used)
         return index
 
@@ -173,15 +191,3 @@ def _safetensors_entries(path: Path) -> dict[str, Entry]:
         key: Entry(path, tuple(own["shape"]), safetensors_type(own["dtype"]), 8 + length + own["data_offsets"][0])
         for key, own in header.items()
     }
-
-
-def _with_mxfp4_joined(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Such a tensor is stored as two: NAME_blocks, with 16 bytes for each block, and NAME_scales, with one."""
-    for key, codes in entries.items():
-        scales = entries.get(key.removesuffix("_blocks") + "_scales")
-        if not (scales and scales.shape):
-            continue
-        if codes.shape == (*scales.shape, 16) and codes.type.name == scales.type.name == "U8":
-            shape = (*scales.shape[:-1], scales.shape[-1] * SAFETENSORS_MXFP4.weights)
-            entries[key] = replace(codes, shape=shape, type=SAFETENSORS_MXFP4, scales=scales)
-    return entries

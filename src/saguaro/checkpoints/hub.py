@@ -11,7 +11,8 @@ from pathlib import Path
 from saguaro.checkpoints.files import INDEX, has_weights, read_json, weight_files
 from saguaro.checkpoints.gguf.header import MAGIC, Header, parse_header
 from saguaro.checkpoints.gguf.names import pick, split_names
-from saguaro.checkpoints.refusals import ADAPTER_CONFIG, MODELOPT_CONFIG
+from saguaro.checkpoints.quantized.scheme import AWQ_CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
+from saguaro.checkpoints.refusals import ADAPTER_CONFIG
 from saguaro.errors import ModelError
 
 # All but the weights. Code is never fetched.
@@ -20,6 +21,8 @@ _SMALL_FILES = [
     "generation_config.json",
     ADAPTER_CONFIG,
     MODELOPT_CONFIG,
+    GPTQ_CONFIG,
+    AWQ_CONFIG,
     INDEX,
     "tokenizer.json",
     "tokenizer_config.json",

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,7 @@ from saguaro.checkpoints.weight_cache import CacheEntry
 from saguaro.models.architecture import Decoder, Steps
 from saguaro.models.blocks.weights import Kind, Part, Weights
 from saguaro.models.shard import WHOLE, Shard
+from saguaro.models.split import UNSPLIT, Split
 from saguaro.ops.backend import ModelBackend
 from saguaro.ops.rules import Expert, Matrix, Projections, Vector
 
@@ -38,8 +39,13 @@ def load_decoder(
     precision: Precision,
     advance: Advance = lambda parameters: None,
     shard: Shard = WHOLE,
+    split: Split = UNSPLIT,
+    host: ModelBackend | None = None,
 ) -> Decoder:
-    """`advance` hears how many of this shard's parameters have been converted since it was last called."""
+    """`advance` hears how many of this shard's parameters have been converted since it was last called.
+
+    `host` is the CPU's back end, for a split model.
+    """
     checkpoint.fetch(before_download=lambda: None)
 
     def converter() -> "Converter":
@@ -47,17 +53,21 @@ def load_decoder(
 
         return Converter(checkpoint, precision, shard)
 
-    def build(store: _Store) -> Steps:
-        weights = _LoadedWeights(checkpoint, backend, shard, store, advance)
+    def build(main: _Side, other: _Side | None = None) -> Steps:
+        weights = _LoadedWeights(checkpoint, shard, advance, main, other or main, split)
         with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
-            return checkpoint.architecture.build(weights, threads.map if store.converts else map)
+            return checkpoint.architecture.build(weights, threads.map if main.store.converts else map)
 
-    file = None
-    if backend.kind.maps_weights and checkpoint.is_worth_caching:
-        entry = CacheEntry(checkpoint, precision, shard)
-        file = entry.open() or entry.fill(lambda writer: build(_WritingStore(converter(), writer)))
-    steps = build(_MappedStore(file) if file else _MemoryStore(converter(), backend))
-    return Decoder(checkpoint.architecture, shard, precision.kv_dtype(checkpoint.dtype), steps)
+    def side_of(own: ModelBackend) -> _Side:
+        """The weight cache has the whole model, so it serves any split."""
+        file = None
+        if own.kind.maps_weights and checkpoint.is_worth_caching:
+            entry = CacheEntry(checkpoint, precision, shard)
+            file = entry.open() or entry.fill(lambda writer: build(_Side(own, _WritingStore(converter(), writer))))
+        return _Side(own, _MappedStore(file) if file else _MemoryStore(converter(), own))
+
+    steps = build(side_of(backend), side_of(host) if host else None)
+    return Decoder(checkpoint.architecture, shard, precision.kv_dtype(checkpoint.dtype), steps, split)
 
 
 class _Store(Protocol):
@@ -126,34 +136,42 @@ class _MappedStore:
         return tuple(packed.native() for packed in self._file.matrices(key))
 
 
+class _Side(NamedTuple):
+    """One of the devices of a split model, or the only one of any other."""
+
+    backend: ModelBackend
+    store: _Store
+
+
 class _LoadedWeights(Weights):
     """Answers the blocks from a store. Its keys are part of the weight cache's format."""
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: ModelBackend, shard: Shard, store: _Store, advance: Advance
+        self, checkpoint: Checkpoint, shard: Shard, advance: Advance, main: _Side, host: _Side, split: Split
     ) -> None:
         architecture = checkpoint.architecture
         super().__init__(architecture.hidden, architecture.eps, architecture.biased, shard)
         self._checkpoint = checkpoint
-        self._backend = backend
-        self._store = store
         self._advance = advance
+        self._main = main
+        self._host = host
+        self._split = split
 
     def vector(self, part: Part) -> Vector:
-        return self._backend.vector(self._numbers(part))
+        return self._side(part.role).backend.vector(self._numbers(part))
 
     def bias(self, part: Part) -> Vector | None:
         if part.role not in self.biased:
             return None
         name = self.name(part)
-        numbers = self._store.numbers(f"{self._key(part)} bias", lambda converter: converter.bias(name, part))
-        return self._backend.vector(numbers)
+        backend, store = self._side(part.role)
+        return backend.vector(store.numbers(f"{self._key(part)} bias", lambda converter: converter.bias(name, part)))
 
     def scalar(self, role: str) -> float:
         return float(self._numbers(Part(role, (1,)))[0])
 
     def table(self, part: Part) -> Floats:
-        numbers = self._store.numbers(self._key(part), lambda converter: converter.table(self.name(part), part))
+        numbers = self._host.store.numbers(self._key(part), lambda converter: converter.table(self.name(part), part))
         return numbers.reshape(part.shape)
 
     def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
@@ -166,24 +184,30 @@ class _LoadedWeights(Weights):
         ]
 
     def head(self, part: Part, embedding: Matrix) -> Matrix:
-        [has_own] = self._store.numbers("has own head", lambda _: self._checkpoint.has_own_head())
+        [has_own] = self._host.store.numbers("has own head", lambda _: self._checkpoint.has_own_head())
         return self.projection(part, kind="table")[0] if has_own else embedding
 
     def constant(self, values: Sequence[float]) -> Vector:
-        return self._backend.vector(np.array(values, np.float32))
+        return self._side("").backend.vector(np.array(values, np.float32))
 
     def rounded(self, factor: float) -> float:
-        return float(self._store.numbers(f"rounded {factor}", lambda converter: converter.rounded(factor))[0])
+        return float(self._host.store.numbers(f"rounded {factor}", lambda converter: converter.rounded(factor))[0])
+
+    def _side(self, role: str) -> _Side:
+        tied = self._checkpoint.architecture.tied
+        return self._host if self._split.has_on_host(role, self.layer, self.of_routed_experts, tied) else self._main
 
     def _key(self, *parts: Part) -> str:
         return " ".join([str(self.layer), *(part.role for part in parts)])
 
     def _numbers(self, part: Part) -> Floats:
-        return self._store.numbers(self._key(part), lambda converter: converter.vector(self.name(part), part))
+        store = self._side(part.role).store
+        return store.numbers(self._key(part), lambda converter: converter.vector(self.name(part), part))
 
     def _matrices(self, parts: Sequence[Part], kind: Kind, expert: int = 0) -> Projections:
         key = f"{self._key(*parts)} {expert}"
-        matrices = self._store.matrices(key, lambda converter: converter.matrices(self.layer, parts, kind, expert))
-        if self._store.converts:
+        store = self._side(parts[0].role).store
+        matrices = store.matrices(key, lambda converter: converter.matrices(self.layer, parts, kind, expert))
+        if store.converts:
             self._advance(sum(part.height * part.width for part in parts))
         return matrices

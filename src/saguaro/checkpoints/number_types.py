@@ -1,13 +1,16 @@
 """The types that files store numbers in. Quantised ones are read into our blocks without changing a value."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from saguaro.arrays import Bytes
 from saguaro.checkpoints import unpacking
 from saguaro.checkpoints.unpacking import Unpacked
 from saguaro.errors import ModelError
-from saguaro.ops.blocks import Encoding, QuantizedBlocks
+from saguaro.ops.blocks import FP4_LEVELS, Encoding, QuantizedBlocks
 
 
 class NumberType(NamedTuple):
@@ -15,12 +18,12 @@ class NumberType(NamedTuple):
     weights: int  # how many a stored block holds; 1 for a float type
     size: int  # the bytes of a stored block
     encoding: Encoding
-    unpack: Callable[[Bytes], Unpacked] | None = None  # of a quantised type
+    unpack: Callable[[Bytes], Unpacked] | None = None  # of a quantised type that is stored block by block
     remedy: str = ""  # for a type that we cannot read
 
     @property
     def is_quantized(self) -> bool:
-        return self.unpack is not None
+        return self.encoding.bits > 0
 
     @property
     def dtype(self) -> str:
@@ -35,7 +38,10 @@ class NumberType(NamedTuple):
         """From the bytes of whole rows, [rows, bytes]."""
         assert self.unpack is not None
         codes, scales, factors = self.unpack(raw.reshape(-1, self.size))
-        return QuantizedBlocks.of(self.encoding, codes.reshape(len(raw), -1), scales, factors)
+        blocks = QuantizedBlocks.of(self.encoding, codes.reshape(len(raw), -1), scales, factors)
+        if self.encoding == NVFP4:  # our levels are doubled
+            return replace(blocks, channel_scales=np.full(len(raw), 0.5, np.float32))
+        return blocks
 
 
 def _from_codebook(
@@ -49,8 +55,8 @@ def _either_sign(*magnitudes: int) -> tuple[int, ...]:
 
 
 _IQ4 = Encoding(bits=4, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-# The values of a four-bit float, doubled so that they are whole.
-_FP4 = Encoding(bits=4, levels=_either_sign(0, 1, 2, 3, 4, 6, 8, 12))
+MXFP4 = Encoding("power_of_two", bits=4, levels=FP4_LEVELS)
+NVFP4 = Encoding("float8", bits=4, block=16, levels=FP4_LEVELS)
 _IQ3_S = Encoding(bits=4, levels=_either_sign(*range(1, 16, 2)), factor_bits=4, factor_step=2, factor_first=1)
 _IQ3_XXS = _IQ3_S._replace(levels=_either_sign(4, 12, 20, 28, 36, 44, 52, 62), factor_step=1 / 2, factor_first=1 / 4)
 _IQ2 = Encoding(bits=3, block=16, levels=_either_sign(8, 25, 43), factor_bits=4, factor_step=1 / 4, factor_first=1 / 8)
@@ -69,8 +75,8 @@ TYPES = {
     6: NumberType("Q5_0", 32, 22, Encoding(bits=5), unpacking.q5_0),
     7: NumberType("Q5_1", 32, 24, Encoding(bits=5, has_offset=True), unpacking.q5_1),
     20: NumberType("IQ4_NL", 32, 18, _IQ4, unpacking.q4_0),
-    39: NumberType("MXFP4", 32, 17, _FP4._replace(number="power_of_two"), unpacking.mxfp4),
-    40: NumberType("NVFP4", 64, 36, _FP4._replace(block=16), unpacking.nvfp4),
+    39: NumberType("MXFP4", 32, 17, MXFP4, unpacking.mxfp4),
+    40: NumberType("NVFP4", 64, 36, NVFP4, unpacking.nvfp4),
     10: NumberType("Q2_K", 256, 84, Encoding(bits=2, block=16, has_offset=True, factor_bits=4), unpacking.q2_k),
     11: NumberType("Q3_K", 256, 110, Encoding(bits=3, block=16, factor_bits=6, factor_first=-32), unpacking.q3_k),
     12: NumberType("Q4_K", 256, 144, Encoding(bits=4, has_offset=True, factor_bits=6), unpacking.q4_k),
@@ -96,7 +102,9 @@ def gguf_type(number: int) -> NumberType:
 
 def safetensors_type(name: str) -> NumberType:
     plain = {kind.name: kind for kind in TYPES.values() if not kind.is_quantized}
-    remedy = f"only {', '.join(plain)} are, so use a GGUF of the model, or a 16-bit release"
+    remedy = (
+        f"a tensor with no scales must be one of {', '.join(plain)}, so use a GGUF of the model, or a 16-bit release"
+    )
     return plain.get(name) or NumberType(name, 1, 0, Encoding(), remedy=remedy)
 
 

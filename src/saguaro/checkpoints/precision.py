@@ -7,6 +7,7 @@ from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.models.blocks.weights import Kind, Name
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.ops.blocks import NUMBER_BYTES, Encoding
+from saguaro.ops.kinds import NATIVE, TORCH, TRITON, BackendKind
 from saguaro.ops.rules import KvShape, StateShape
 
 # The bits of each kind of matrix. In int4 the embedding and the head keep 8, because their errors reach the logits
@@ -48,10 +49,10 @@ class Precision:
     def bits(self, kind: Kind) -> int | None:
         return _BITS.get(self.quantization, {}).get(kind)
 
-    def weight_bytes(self, checkpoint: Checkpoint, on_gpu: bool = False) -> int:
-        return int(sum(self.tensor_bytes(checkpoint, on_gpu).values()))
+    def weight_bytes(self, checkpoint: Checkpoint, backend: BackendKind = NATIVE) -> int:
+        return int(sum(self.tensor_bytes(checkpoint, backend).values()))
 
-    def tensor_bytes(self, checkpoint: Checkpoint, on_gpu: bool = False) -> dict[Name, float]:
+    def tensor_bytes(self, checkpoint: Checkpoint, backend: BackendKind = NATIVE) -> dict[Name, float]:
         given = checkpoint.quantized_encodings()
         plain_bytes = NUMBER_BYTES[self.weight_dtype(checkpoint.dtype)]
 
@@ -60,14 +61,17 @@ class Precision:
             encoding = given.get(name) or (Encoding(bits=bits) if bits else None)
             if encoding is None:
                 return NUMBER_BYTES["float32"] if kind == "lookup" else plain_bytes
-            return (encoding.widened if on_gpu else encoding).bits_per_weight / 8
+            if backend is TORCH:  # it has no kernels for codes
+                return NUMBER_BYTES["float32"]
+            return (encoding.widened if backend is TRITON else encoding).bits_per_weight / 8
 
         tensors = checkpoint.architecture.tensors
         return {name: needed.size * bytes_each(name, needed.kind) for name, needed in tensors.items()}
 
-    def cache_bytes(self, checkpoint: Checkpoint, shard: Shard = WHOLE) -> CacheBytes:
+    def cache_bytes(self, checkpoint: Checkpoint, shard: Shard = WHOLE, layers: range | None = None) -> CacheBytes:
         dtype = self.kv_dtype(checkpoint.dtype)
-        caches = checkpoint.architecture.caches(shard).values()
+        by_layer = checkpoint.architecture.caches(shard)
+        caches = [shape for layer, shape in by_layer.items() if layers is None or layer in layers]
         kv = [one for one in caches if isinstance(one, KvShape)]
         states = [one for one in caches if isinstance(one, StateShape)]
         window_bytes = sum(one.slot_bytes(dtype) for one in kv if one.is_windowed)

@@ -1,14 +1,11 @@
-"""Folders that hold something else than plain weights: an adapter, or a quantised format that is not read."""
+"""Folders that hold an adapter, and not plain weights."""
 
 from pathlib import Path
 
 from saguaro.checkpoints.files import has_weights, read_json
 from saguaro.errors import ModelError
-from saguaro.json_types import Json, JsonMapping
 
 ADAPTER_CONFIG = "adapter_config.json"
-# NVIDIA's ModelOpt may say only here that it has quantised a model.
-MODELOPT_CONFIG = "hf_quant_config.json"
 
 # transformers cannot save a model that it has loaded with an adapter, so it is shown links to the other files.
 _BASE_WITHOUT_ADAPTER = [
@@ -47,31 +44,3 @@ def refuse_adapter(name: str, folder: Path, is_on_hub: bool) -> None:
         f"{name} holds {holds}, and adapters are not applied. Merge the two in Python, and run the folder merged:\n"
         + "\n".join(lines)
     )
-
-
-def has_mxfp4(folder: Path, config: JsonMapping) -> bool:
-    """Refuses every other way in which a checkpoint can be quantised."""
-    text = config.get("text_config")
-    described = config.get("quantization_config") or config.get("quantization")
-    if not described and isinstance(text, dict):
-        described = text.get("quantization_config")
-    if not described and (folder / MODELOPT_CONFIG).exists():
-        modelopt = read_json(folder / MODELOPT_CONFIG)
-        described = modelopt.get("quantization", modelopt)
-        # It may have quantised only the KV cache.
-        described = described if isinstance(described, dict) and described.get("quant_algo") else None
-    if described and (method := _method(described)) != "mxfp4":
-        raise ModelError(
-            f"the checkpoint is already quantised, as {method:.60}, which is not supported; use a GGUF of the model, "
-            "or a 16-bit release, if it has one, with the quantization option"
-        )
-    return bool(described)
-
-
-def _method(described: Json) -> str:
-    if not isinstance(described, dict):
-        return str(described)
-    names = [str(described[key]) for key in ("quant_method", "quant_algo") if described.get(key)]
-    if names:
-        return " ".join(names)
-    return "mlx" if {"bits", "group_size"} <= described.keys() else "a format that its config does not name"

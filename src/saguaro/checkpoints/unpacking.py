@@ -67,9 +67,7 @@ def mxfp4_in_pairs(raw: Bytes) -> Unpacked:
 
 def nvfp4(raw: Bytes) -> Unpacked:
     """A scale is an unsigned eight-bit float, in which 127 stands for zero."""
-    stored = np.where(raw[:, :4] == 127, 0, raw[:, :4] & 127).astype(np.uint16)
-    # Moved to where a float16 has its exponent, it is 256 times too small. Our levels are doubled.
-    return Unpacked(_fields(raw[:, 4:], 8, 4), [(stored << 7).view(np.float16) * np.float16(128)])
+    return Unpacked(_fields(raw[:, 4:], 8, 4), [np.where(raw[:, :4] == 127, 0, raw[:, :4] & 127)])
 
 
 def q2_k(raw: Bytes) -> Unpacked:

@@ -22,7 +22,7 @@ from saguaro.ops.blocks import Encoding
 from saguaro.ops.cpu_memory import HUGE_PAGE_BYTES, Packed, ask_for_huge_pages
 
 # Raise it with any change to the bytes that a model is converted to.
-VERSION = 2
+VERSION = 3
 _ALIGNMENT = 64
 # The index's length, the checksum of all that comes before the trailer, and the version.
 _TRAILER = struct.Struct("<QQQ")
@@ -39,6 +39,8 @@ class _Matrix(NamedTuple):
     inputs: int
     panels: _Array
     bias: _Array | None
+    channel_scales: _Array | None
+    order: _Array | None
 
 
 class Index(msgspec.Struct):
@@ -65,8 +67,14 @@ class Writer:
 
     def add_matrices(self, key: str, matrices: list[Packed]) -> None:
         self._index.matrices[key] = [
-            _Matrix(encoding, outputs, inputs, self._add(panels), None if bias is None else self._add(bias))
-            for encoding, outputs, inputs, panels, bias in matrices
+            _Matrix(
+                encoding,
+                outputs,
+                inputs,
+                self._add(panels),
+                *(None if own is None else self._add(own) for own in others),
+            )
+            for encoding, outputs, inputs, panels, *others in matrices
         ]
 
     def finish(self) -> None:
@@ -125,8 +133,9 @@ class WeightFile:
         return [self._packed(matrix) for matrix in self.index.matrices[key]]
 
     def _packed(self, matrix: _Matrix) -> Packed:
-        bias = None if matrix.bias is None else self._array(matrix.bias, np.float32)
-        return Packed(matrix.encoding, matrix.outputs, matrix.inputs, self._array(matrix.panels, np.uint8), bias)
+        others = ((matrix.bias, np.float32), (matrix.channel_scales, np.float32), (matrix.order, np.int32))
+        arrays = (None if own is None else self._array(own, dtype) for own, dtype in others)
+        return Packed(matrix.encoding, matrix.outputs, matrix.inputs, self._array(matrix.panels, np.uint8), *arrays)
 
     def _array(self, array: _Array, dtype: type) -> NDArray[Any]:
         return np.frombuffer(self._memory, dtype, math.prod(array.shape), array.start).reshape(array.shape)

@@ -139,6 +139,7 @@ def estimated(
     if target_load.weight_bytes > ranks * card.memory_gb * 1e9:
         need, have = target_load.weight_bytes / 1e9, ranks * card.memory_gb
         notes.append(f"The target does not fit: its weights take {need:.0f} GB, and the cards hold {have:.0f} GB.")
+        notes.append("--memory GB shows how it would be split between one card and the CPU.")
     if run is not None:
         return replace(recorded(run), costs=costs, notes=notes, drafter=drafter)
     return Basis(

@@ -13,12 +13,13 @@ from saguaro.engine.trace import Trace
 from saguaro.errors import RankError
 from saguaro.forks import left_alone_by_forks
 from saguaro.launch.build import build
-from saguaro.launch.fitting import Machine, fits_of
+from saguaro.launch.fitting import Machine
 from saguaro.launch.loader import Loader, StartTarget
 from saguaro.launch.models import Model, ModelCache
 from saguaro.launch.plan import Plan, make_plan
 from saguaro.launch.rank_info import RankInfo
 from saguaro.launch.resolve import resolve
+from saguaro.launch.splitting import placed, remember
 from saguaro.machine.placement import Layout
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def assemble(settings: Settings, model_cache: ModelCache | None = None, on_loss:
         settings = resolved.settings
         resolved.target.suppressed_tokens()  # only to refuse a generation config that is not supported
         machine = Machine.detect(settings, info.local_size)
-        fits_of(resolved, machine)  # only to refuse what cannot fit the memory, before it is downloaded
+        placed(resolved, machine)  # only to refuse what cannot fit the memory, before it is downloaded
         traces = [stack.enter_context(closing(Trace(settings.trace)))] if settings.trace else []
         resolved.download()
 
@@ -76,6 +77,7 @@ def assemble(settings: Settings, model_cache: ModelCache | None = None, on_loss:
 
         # 3. Build.
         engine, input_processor = build(plan, resolved, loader, stack)
+        remember(resolved, machine, plan.layout)
         engine.observers += traces
         logger.info("%s", plan.summary)
         return Assembly(engine, input_processor, Driver(engine), settings, plan, left_alone_by_forks(stack.pop_all()))

@@ -24,7 +24,7 @@ def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> t
     """Whatever must be closed with the engine is put on `stack`."""
     stack.callback(sandbox.close)
     layout, capacity = plan.layout, plan.capacity
-    target = replace(resolved.target_on(layout.target.device), aux_layers=plan.aux_layers)
+    target = replace(resolved.target_on(layout.target.device, layout.target.split), aux_layers=plan.aux_layers)
     pool = target.pool(capacity)
     start_target = cache(partial(loader.start_target, target, layout.target_with_spare_cores(), pool))
 

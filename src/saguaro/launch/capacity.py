@@ -37,6 +37,7 @@ class Footprint:
     state_bytes: int = 0
     # Weights that every pass reads from a mapped file. The system reports their memory as free.
     mapped_bytes: int = 0
+    pass_rows: int = 0  # where the CPU, and not its own device, sets the size of a pass
 
     @property
     def on_accelerator(self) -> bool:
@@ -56,7 +57,8 @@ class Footprint:
         """All but the pages of verified tokens. On a CPU, only what is written counts."""
         own = replace(self, window=min(self.window, length))
         if self.on_accelerator:
-            hybrid = own.hybrid(running_slots, device_of(self.device).max_rows, MIN_RESUME_POINTS)
+            pass_rows = max(self.pass_rows or device_of(self.device).max_rows, 2 * running_slots)
+            hybrid = own.hybrid(running_slots, pass_rows, MIN_RESUME_POINTS)
         else:
             own = replace(own, branch_tokens=0)
             hybrid = own.hybrid(running_slots, pass_rows=0, points=0)
@@ -125,7 +127,7 @@ def _running_slots(settings: Settings, length: int, models: list[Footprint], fre
         loaded = [one for one in models[:count] if one.device == model.device]
         needed = sum(one.fixed_bytes(1, length) + PAGE_SIZE * one.kv_bytes_per_token for one in loaded)
         if needed > free_bytes[model.device]:
-            remedies = "quantization, tensor_parallel_size" if model.on_accelerator else "quantization"
+            remedies = "quantization, n_gpu_layers, tensor_parallel_size" if model.on_accelerator else "quantization"
             raise CapacityError(
                 f"{model.name} is too large for the memory: the weights need {needed / 1e9:.1f} GB "
                 f"on {model.device}, and {free_bytes[model.device] / 1e9:.1f} GB are free; "

@@ -8,10 +8,11 @@ from saguaro.errors import CapacityError
 from saguaro.launch import drafting
 from saguaro.launch.capacity import Capacity, Footprint, fit
 from saguaro.launch.resolve import Resolved
-from saguaro.machine.device import device_of
+from saguaro.machine.device import Cpu, device_of
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import Devices, usable_devices
 from saguaro.models.aux_states import HALF_BYTES
+from saguaro.models.split import UNSPLIT, Split
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,28 @@ class Machine:
     placements: Sequence[Devices]  # those that the settings allow, the preferred ones first
     free_bytes: Callable[[str], int]  # on a device
     local_ranks: int = 1  # of a tensor-parallel target
+    card_name: Callable[[str], str] = str  # of a device
 
     @staticmethod
     def detect(settings: Settings, local_ranks: int = 1) -> "Machine":
         def free_bytes(device: str) -> int:
             return device_of(device).free_bytes(settings.gpu_memory_utilization)
 
-        return Machine(Hardware.detect(), usable_devices(settings, local_ranks), free_bytes, local_ranks)
+        def card_name(device: str) -> str:
+            return device_of(device).description()
+
+        return Machine(Hardware.detect(), usable_devices(settings, local_ranks), free_bytes, local_ranks, card_name)
 
 
 @dataclass(frozen=True)
 class Fit:
     capacity: Capacity
     warnings: tuple[str, ...] = ()  # what had to be given up
+    split: Split = UNSPLIT
 
 
 def fits_of(resolved: Resolved, machine: Machine) -> dict[Devices, Fit]:
-    """The placements that fit, or CapacityError. All have the target on the first device that holds it."""
+    """The placements that hold the target whole, or CapacityError. All have it on the first device that holds it."""
     allowed = machine.placements
     if resolved.aux_layers.reads_cache:
         allowed = list(dict.fromkeys(Devices(on.target, on.target) for on in allowed))
@@ -49,7 +55,7 @@ def fits_of(resolved: Resolved, machine: Machine) -> dict[Devices, Fit]:
         if fits and (resolved.draft is None or on.target != next(iter(fits)).target):
             continue
         try:
-            fits[on] = _fit(resolved, machine, on)
+            fits[on] = fit_on(resolved, machine, on)
         except CapacityError as error:
             errors.append(error)
     if not fits:
@@ -60,29 +66,35 @@ def fits_of(resolved: Resolved, machine: Machine) -> dict[Devices, Fit]:
     return {on: Fit(found.capacity, (*found.warnings, moved)) for on, found in fits.items()}
 
 
-def _fit(resolved: Resolved, machine: Machine, on: Devices) -> Fit:
-    target = resolved.target_on(on.target)
-    whole = target.footprint(machine.local_ranks)
+def fit_on(resolved: Resolved, machine: Machine, on: Devices, split: Split = UNSPLIT) -> Fit:
+    resolved = resolved.for_split(split)
+    target = resolved.target_on(on.target, split)
+    first, *others = needs_of(resolved, machine, on, split)
     try:
-        return Fit(_capacity(resolved, machine, whole, on.draft))
+        return Fit(capacity_for(resolved, machine, [first, *others]), (), split)
     except CapacityError:
         pageable_share = target.pageable_share()
         if not pageable_share:
             raise
-    paged = replace(whole, weight_bytes=int(whole.weight_bytes * (1 - pageable_share)))
-    warning = f"{whole.name} does not fit the memory, so its experts are read from disk as needed."
-    return Fit(_capacity(resolved, machine, paged, on.draft), (warning,))
+    paged = replace(first, weight_bytes=int(first.weight_bytes * (1 - pageable_share)))
+    warning = f"{first.name} does not fit the memory, so its experts are read from disk as needed."
+    return Fit(capacity_for(resolved, machine, [paged, *others]), (warning,), split)
 
 
-def _capacity(resolved: Resolved, machine: Machine, target: Footprint, draft_device: str) -> Capacity:
-    architecture = resolved.target.architecture
-    needs = [target]
+def needs_of(resolved: Resolved, machine: Machine, on: Devices, split: Split) -> list[Footprint]:
+    """The target's come first."""
+    resolved = resolved.for_split(split)
+    target = resolved.target_on(on.target, split)
+    needs = target.footprints(machine.local_ranks)
     if resolved.aux_layers:
-        kind = device_of(target.device).backend_kind(resolved.settings.backend)
-        device = target.device if kind.states_on_device else "cpu"
-        row_bytes = resolved.aux_layers.width(architecture.hidden) * HALF_BYTES
-        needs.append(Footprint(target.name, device, weight_bytes=0, kv_bytes_per_token=row_bytes))
-    if draft := resolved.draft_on(draft_device):
+        device = on.target if target.kind.states_on_device else "cpu"
+        row_bytes = resolved.aux_layers.width(resolved.target.architecture.hidden) * HALF_BYTES
+        needs.append(Footprint(resolved.target.name, device, weight_bytes=0, kv_bytes_per_token=row_bytes))
+    if draft := resolved.draft_on(on.draft):
         needs.append(draft.footprint(branch_tokens=drafting.branch_tokens(resolved.settings)))
+    return [replace(need, pass_rows=Cpu.max_rows) for need in needs] if split else needs
+
+
+def capacity_for(resolved: Resolved, machine: Machine, needs: list[Footprint]) -> Capacity:
     free = {need.device: machine.free_bytes(need.device) for need in needs}
-    return fit(resolved.settings, architecture.max_positions, needs, free)
+    return fit(resolved.settings, resolved.target.architecture.max_positions, needs, free)

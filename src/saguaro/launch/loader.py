@@ -31,7 +31,7 @@ class Loader:
 
     def measure(self, layout: Layout) -> Costs:
         """The times of the layout's passes. They are kept on disk, so only a first start loads models for this."""
-        target = self._resolved.target_on(layout.target.device)
+        target = self._resolved.target_on(layout.target.device, layout.target.split)
         draft = self._probed_drafts.setdefault(layout.draft.device, self._resolved.draft_on(layout.draft.device))
         devices = [device_of(device).description() for device in layout.devices]
         key = (devices, layout, target.workload, draft and draft.workload)

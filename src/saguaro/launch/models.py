@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.files import first_bytes
 from saguaro.checkpoints.heads.opening import open_mtp
 from saguaro.checkpoints.loader import load_decoder
-from saguaro.checkpoints.precision import Precision
+from saguaro.checkpoints.precision import CacheBytes, Precision
 from saguaro.checkpoints.sources import open_model
 from saguaro.checkpoints.weight_cache import CacheEntry
 from saguaro.config import Settings
@@ -22,9 +23,12 @@ from saguaro.machine.device import device_of
 from saguaro.machine.placement import Placement, make_backend
 from saguaro.models.architecture import Decoder
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
+from saguaro.models.blocks.weights import Name
 from saguaro.models.heads.head import Head
 from saguaro.models.shard import WHOLE, Shard
+from saguaro.models.split import UNSPLIT, Split
 from saguaro.ops.backend import Backend
+from saguaro.ops.kinds import NATIVE, TORCH, BackendKind
 from saguaro.progress import progress
 from saguaro.runtime.heads import head_runner
 from saguaro.runtime.runner import Runner
@@ -32,8 +36,19 @@ from saguaro.text.tokenizer import Tokenizer, tokenizer_json
 from saguaro.text.translation import Translation
 from saguaro.text.vocabulary import Vocabulary, read_vocabulary
 
+if TYPE_CHECKING:
+    from saguaro.ops.cpu import CpuBackend
+
 # Loaded weights. Engines that are given the same cache share them.
 ModelCache = dict[tuple[object, ...], Decoder]
+
+
+class Share(NamedTuple):
+    """What one device holds of a split model."""
+
+    tensor_bytes: dict[Name, float]
+    layers: range  # whose mixers and caches it has
+    cache_bytes: CacheBytes
 
 
 @dataclass(frozen=True)
@@ -45,16 +60,21 @@ class Model:
     model_cache: ModelCache
     shard: Shard = WHOLE
     aux_layers: AuxLayers = NO_AUX_LAYERS  # what its drafter needs of a target
+    split: Split = UNSPLIT
 
     @property
     def _key(self) -> tuple[object, ...]:
-        return self.checkpoint.identity, self.precision, self.device, self.backend, self.shard
+        return self.checkpoint.identity, self.precision, self.device, self.backend, self.shard, self.split
+
+    @property
+    def kind(self) -> BackendKind:
+        return device_of(self.device).backend_kind(self.backend)
 
     def footprint(self, local_ranks: int = 1, branch_tokens: int = 0) -> Footprint:
         """Of all the ranks on this device. Those on other devices are taken to have as much memory as the first."""
         device = device_of(self.device)
         ranks = device.for_ranks(local_ranks).count(self.device)
-        size = self.precision.weight_bytes(self.checkpoint, device.is_accelerator) // self.shard.size
+        size = self.precision.weight_bytes(self.checkpoint, self.kind) // self.shard.size
         weight_bytes = 0 if self._key in self.model_cache else ranks * size
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
@@ -63,20 +83,58 @@ class Model:
             self.checkpoint.name, self.device, weight_bytes, token, branch_tokens, window, recent_token, state, mapped
         )
 
+    def shares(self) -> tuple[Share, Share]:
+        """What lies on the CPU, and what on the device."""
+        shape, host_layers = self.checkpoint.architecture, self.split.host_layers
+        on_host = {
+            name
+            for name, needed in shape.tensors.items()
+            if self.split.has_on_host(name.role, name.layer, bool(needed.experts), shape.tied)
+        }
+
+        def share(is_host: bool, kind: BackendKind, layers: range) -> Share:
+            sizes = self.precision.tensor_bytes(self.checkpoint, kind)
+            own = {name: size for name, size in sizes.items() if (name in on_host) == is_host}
+            return Share(own, layers, self.precision.cache_bytes(self.checkpoint, self.shard, layers))
+
+        return share(True, NATIVE, range(host_layers)), share(False, self.kind, range(host_layers, len(shape.layers)))
+
+    def footprints(self, local_ranks: int = 1) -> list[Footprint]:
+        """One for each device. The CPU's comes first, since it sets the size of a pass."""
+        whole = self.footprint(local_ranks)
+        if not self.split:
+            return [whole]
+        found: list[Footprint] = []
+        for device, share in zip(("cpu", self.device), self.shares(), strict=True):
+            size = int(sum(share.tensor_bytes.values()))
+            own = replace(
+                whole,
+                device=device,
+                weight_bytes=size if whole.weight_bytes else 0,
+                kv_bytes_per_token=share.cache_bytes.token,
+                recent_bytes_per_token=share.cache_bytes.recent_token,
+                state_bytes=share.cache_bytes.state,
+                mapped_bytes=int(size * (1 - self.pageable_share())) if self._is_mapped and not found else 0,
+            )
+            found.append(own)
+        return found
+
     @property
     def _is_mapped(self) -> bool:
-        """Whether it runs from a file of the weight cache."""
-        kind = device_of(self.device).backend_kind(self.backend)
-        is_cached = kind.maps_weights and self.checkpoint.is_worth_caching
+        """Whether it runs from a file of the weight cache, or its part on the CPU does."""
+        is_cached = (self.kind.maps_weights or bool(self.split)) and self.checkpoint.is_worth_caching
         return is_cached and CacheEntry(self.checkpoint, self.precision, self.shard).can_be_kept()
 
     def pageable_share(self) -> float:
         """The share of the weights that need not be in memory at once: mapped experts that a token does not choose."""
         if not self._is_mapped:
             return 0
-        sizes, tensors = self.precision.tensor_bytes(self.checkpoint), self.checkpoint.architecture.tensors
-        idle = sum(sizes[name] * (1 - own.chosen / own.experts) for name, own in tensors.items() if own.experts)
-        return idle / sum(sizes.values())
+        sizes = self.shares()[0].tensor_bytes if self.split else self.precision.tensor_bytes(self.checkpoint)
+        stacks = {name: own for name, own in self.checkpoint.architecture.tensors.items() if own.experts}
+        idle = sum(
+            size * (1 - stacks[name].chosen / stacks[name].experts) for name, size in sizes.items() if name in stacks
+        )
+        return idle / max(1, sum(sizes.values()))
 
     def pool(self, capacity: Capacity, branch_tokens: int = 0) -> PagePool:
         return capacity.pool(self.footprint(branch_tokens=branch_tokens))
@@ -103,7 +161,7 @@ class Model:
                 f"Loading {self.checkpoint.name}", self.checkpoint.architecture.parameters // self.shard.size
             ) as advance:
                 self.model_cache[self._key] = load_decoder(
-                    self.checkpoint, backend, self.precision, advance, self.shard
+                    self.checkpoint, backend, self.precision, advance, self.shard, self.split, self._host(placement)
                 )
         return self.model_cache[self._key], backend
 
@@ -111,7 +169,14 @@ class Model:
         """`target` is needed by a head that reads its cache."""
         if isinstance(self.checkpoint.architecture, Head):
             return head_runner(*self.loaded(placement), pool, target)
-        return Runner(*self.loaded(placement), pool, aux_layers=self.aux_layers)
+        return Runner(*self.loaded(placement), pool, aux_layers=self.aux_layers, host=self._host(placement))
+
+    def _host(self, placement: Placement) -> "CpuBackend | None":
+        if not self.split:
+            return None
+        from saguaro.ops.cpu import CpuBackend
+
+        return CpuBackend(placement.threads, placement.cpus)
 
 
 def open_target(settings: Settings) -> Checkpoint:
@@ -180,15 +245,18 @@ def target_model(
     shard = Shard(rank, settings.tensor_parallel_size)
     checkpoint.architecture.check_ranks(shard.size)
     precision = _precision(settings, checkpoint, settings.quantization, "none")
-    if settings.kv_cache_dtype != "auto":
-        if not device_of(device).backend_kind(settings.backend).has_int8_kv:
-            raise OptionError(f"kv_cache_dtype {settings.kv_cache_dtype!r} needs the CPU kernels; leave it at 'auto'")
-        precision = replace(precision, kv_cache_dtype=settings.kv_cache_dtype)
+    precision = replace(precision, kv_cache_dtype=settings.kv_cache_dtype)
     return Model(checkpoint, precision, device, settings.backend, model_cache, shard)
 
 
 def draft_model(settings: Settings, checkpoint: Checkpoint, device: str) -> Model:
-    precision = _precision(settings, checkpoint, settings.draft_quantization, device_of(device).draft_quantization)
+    own = device_of(device)
+    # The torch back end would hold quantised weights as float32.
+    usual = "none" if own.is_accelerator and own.backend_kind(settings.backend) is TORCH else own.draft_quantization
+    precision = _precision(settings, checkpoint, settings.draft_quantization, usual)
+    # On a card, a small model's KV cache may take more than its weights, and both take room from the target.
+    if own.has_own_memory and (checkpoint.is_quantized or precision.quantization != "none"):
+        precision = replace(precision, kv_cache_dtype="int8")
     return Model(checkpoint, precision, device, settings.backend, {})
 
 

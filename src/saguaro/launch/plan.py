@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from saguaro.engine.pass_size import min_efficient_rows
 from saguaro.launch.capacity import Capacity
 from saguaro.launch.drafting import DraftSetup
-from saguaro.launch.fitting import Machine, fits_of
+from saguaro.launch.fitting import Machine
 from saguaro.launch.resolve import Resolved
 from saguaro.launch.speculators import SpeculatorKind
+from saguaro.launch.splitting import placed
 from saguaro.machine.device import device_of
 from saguaro.machine.placement import Layout
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
@@ -54,9 +55,10 @@ class Plan:
 
 def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], Costs]) -> Plan:
     """`measure` gives the times of a layout's passes. It is asked only where the settings leave a choice."""
-    settings = resolved.settings
-    fits = fits_of(resolved, machine)
-    choice = choose(settings, machine.hardware, list(fits), measure, resolved.aux_layers)
+    fits = placed(resolved, machine)
+    split = next(iter(fits.values())).split
+    settings = resolved.for_split(split).settings
+    choice = choose(settings, machine.hardware, list(fits), measure, resolved.aux_layers, split)
     layout = choice.layout
     # A draft on another host takes no memory here, so the target's first placement stands.
     fit = next(iter(fits.values())) if resolved.remote else fits[layout.devices]
@@ -74,7 +76,7 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
         foreign=resolved.foreign,
         takes_shortcuts=is_automatic and speculator is SpeculatorKind.INLINE,
     )
-    on_accelerator = device_of(layout.target.device).is_accelerator
+    on_accelerator = device_of(layout.target.device).is_accelerator and not split
     return Plan(
         layout=layout,
         reason=choice.reason,

@@ -30,6 +30,7 @@ from saguaro.launch.models import (
     target_model,
 )
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
+from saguaro.models.split import UNSPLIT, Split
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.vocabulary import Vocabulary
 from saguaro.transport.remote import RemoteSpeculator
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 # A draft that is nearer to the target's size than this cannot pay for itself.
 MIN_RATIO = 2.5
+SPLIT_SEQUENCES = 4
 
 _Result = TypeVar("_Result")
 
@@ -58,6 +60,7 @@ class Resolved:
     remote: RemoteSpeculator | None = None  # the connection to a speculator on another host
     aux_layers: AuxLayers = NO_AUX_LAYERS  # the target's hidden states that the drafter needs
     foreign: Vocabulary | None = None  # the target's vocabulary, where the draft has another
+    asked_draft: str | None = None  # as the user gave it
 
     @property
     def draft_source(self) -> str:
@@ -66,9 +69,15 @@ class Resolved:
             return str(self.draft.location)
         return self.settings.draft or ""
 
-    def target_on(self, device: str) -> Model:
+    def for_split(self, split: Split) -> "Resolved":
+        """A split model runs few sequences by default, since their states and branches take the card from its layers."""
+        if not split or self.settings.max_num_seqs:
+            return self
+        return replace(self, settings=replace(self.settings, max_num_seqs=SPLIT_SEQUENCES))
+
+    def target_on(self, device: str, split: Split = UNSPLIT) -> Model:
         model = target_model(self.settings, self.target, device, self.model_cache)
-        return replace(model, aux_layers=self.aux_layers)
+        return replace(model, aux_layers=self.aux_layers, split=split)
 
     def draft_on(self, device: str) -> Model | None:
         return draft_model(self.settings, self.draft, device) if self.draft else None
@@ -86,7 +95,7 @@ def resolve(settings: Settings, model_cache: ModelCache) -> Iterator[Resolved]:
     target = open_target(settings)
     with ExitStack() as stack:
         tokenizer = stack.enter_context(in_background(partial(_tokenizer, target, settings.chat_template)))
-        resolved = Resolved(settings, model_cache, target, tokenizer)
+        resolved = Resolved(settings, model_cache, target, tokenizer, asked_draft=settings.draft)
         if settings.mode == "ar":
             yield resolved
         elif settings.speculator:
@@ -94,10 +103,10 @@ def resolve(settings: Settings, model_cache: ModelCache) -> Iterator[Resolved]:
             remote = stack.enter_context(speculators.distant_speculator(settings, target))
             yield replace(resolved, remote=remote, aux_layers=remote.aux_layers)
         else:
-            yield _with_local_draft(resolved)
+            yield with_local_draft(resolved)
 
 
-def _with_local_draft(resolved: Resolved) -> Resolved:
+def with_local_draft(resolved: Resolved) -> Resolved:
     settings = resolved.settings
     if settings.draft == "auto":
         settings = replace(settings, draft=sibling_of(resolved.target, settings))
@@ -117,8 +126,13 @@ def _check_sharing_cache(settings: Settings, draft: Checkpoint) -> None:
     reason = f"{draft.name} reads the target's cache"
     if settings.mode == "ssd":
         raise OptionError(f"{reason}, so it cannot draft ahead; use mode 'sd' or 'auto'")
-    if settings.tensor_parallel_size > 1 or settings.draft_device not in (None, settings.device):
-        raise OptionError(f"{reason}, so the two need one device; leave out draft_device and tensor_parallel_size")
+    if (
+        settings.tensor_parallel_size > 1
+        or settings.asks_for_split
+        or settings.draft_device not in (None, settings.device)
+    ):
+        options = "draft_device, tensor_parallel_size, n_gpu_layers and n_cpu_moe"
+        raise OptionError(f"{reason}, so the two need one device; leave out {options}")
 
 
 def _tokenizer(target: Checkpoint, template: str | None) -> Tokenizer:

@@ -1,7 +1,7 @@
 """What a pass of a named model reads and multiplies, from its config alone."""
 
 from saguaro.config import Settings
-from saguaro.launch.models import Model, draft_model, open_draft, open_target, target_model
+from saguaro.launch.models import Model, Share, draft_model, open_draft, open_target, target_model
 from saguaro.models.architecture import Architecture
 from saguaro.policy.cards import Workload
 
@@ -13,19 +13,26 @@ def workloads_of(
     settings = Settings(model, quantization=quantization)
     big = target_model(settings, open_target(settings), "cuda:0", {})
     small = draft_model(settings, open_draft(settings, draft), "cuda:0")
-    return _workload(big, context), _workload(small, context), small.checkpoint.architecture
+    return workload_of(big, context), workload_of(small, context), small.checkpoint.architecture
 
 
-def _workload(model: Model, context: int) -> Workload:
-    shape, footprint = model.checkpoint.architecture, model.footprint()
-    bytes_each = footprint.weight_bytes / shape.parameters
-    stacks = [needed for needed in shape.tensors.values() if needed.experts]
-    expert_bytes = bytes_each * sum(needed.size for needed in stacks)
-    chosen_share = stacks[0].chosen / stacks[0].experts if stacks else 0
-    always_read_bytes = bytes_each * shape.active_parameters - chosen_share * expert_bytes
-    kv_bytes = context * footprint.kv_bytes_per_token + min(context, shape.window) * footprint.recent_bytes_per_token
+def workload_of(model: Model, context: int) -> Workload:
+    """For a split model, of its part on the device."""
+    return _workload(model, model.shares()[1], context)
+
+
+def host_workload_of(model: Model, context: int) -> Workload:
+    return _workload(model, model.shares()[0], context)
+
+
+def _workload(model: Model, share: Share, context: int) -> Workload:
+    shape, sizes = model.checkpoint.architecture, share.tensor_bytes
+    active = {name: count for name, count in shape.active_parameters_by_tensor.items() if name in sizes}
+    stacks = {name: shape.tensors[name] for name in sizes if shape.tensors[name].experts}
+    chosen_share = next((needed.chosen / needed.experts for needed in stacks.values()), 0)
+    always_read_bytes = sum(sizes[name] for name in active if name not in stacks)
+    token, recent_token, state = share.cache_bytes
     # A state is read and written.
-    cache_bytes = kv_bytes + 2 * footprint.state_bytes
-    return Workload(
-        len(shape.layers), shape.active_parameters, always_read_bytes, cache_bytes, expert_bytes, chosen_share
-    )
+    cache_bytes = context * token + min(context, shape.window) * recent_token + 2 * state
+    expert_bytes = sum(sizes[name] for name in stacks)
+    return Workload(len(share.layers), sum(active.values()), always_read_bytes, cache_bytes, expert_bytes, chosen_share)

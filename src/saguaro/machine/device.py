@@ -25,6 +25,7 @@ class Device(ABC):
     default_backend: ClassVar[BackendKind]
     draft_quantization: ClassVar[str] = "none"
     has_streams: ClassVar[bool] = False  # on which two threads' work runs at the same time
+    has_own_memory: ClassVar[bool] = False  # so that the CPU can take what it has no room for
 
     @abstractmethod
     def free_bytes(self, utilization: float) -> int:
@@ -69,6 +70,8 @@ class Cuda(Device):
     kv_share = 1.0
     default_backend = TRITON
     has_streams = True
+    has_own_memory = True
+    draft_quantization = "int8"
 
     # Kept free for activations, logits and graphs.
     WORKSPACE_BYTES = 2 << 30
@@ -84,7 +87,11 @@ class Cuda(Device):
 
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.name)
-        return max(0, int(free - (1 - utilization) * total) - self.WORKSPACE_BYTES)
+        return self.usable_bytes(free, total, utilization)
+
+    @classmethod
+    def usable_bytes(cls, free: float, total: float, utilization: float) -> int:
+        return max(0, int(free - (1 - utilization) * total) - cls.WORKSPACE_BYTES)
 
     def for_ranks(self, ranks: int) -> list[str]:
         return [f"cuda:{self.index + rank}" for rank in range(ranks)]

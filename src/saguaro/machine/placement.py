@@ -12,6 +12,7 @@ from saguaro.errors import OptionError
 from saguaro.extras import require
 from saguaro.machine.device import device_of
 from saguaro.machine.hardware import Hardware, gpu_count
+from saguaro.models.split import UNSPLIT, Split
 from saguaro.ops.backend import Backend
 from saguaro.ops.kinds import TORCH, TRITON
 
@@ -26,11 +27,13 @@ class Placement(msgspec.Struct, frozen=True):
     threads: int
     cpus: tuple[int, ...] = ()  # those it is pinned to; none leaves it to the system
     with_spare: tuple[int, tuple[int, ...]] | None = None  # its threads and cpus while it may use a draft's too
+    split: Split = UNSPLIT  # what the threads run, of a model that is otherwise on the device
 
     def __str__(self) -> str:
-        if self.device != "cpu":
-            return self.device
-        return "1 core" if self.threads == 1 else f"{self.threads} cores"
+        cores = "1 core" if self.threads == 1 else f"{self.threads} cores"
+        if self.split:
+            return f"{self.device}, with {self.split} on {cores}"
+        return cores if self.device == "cpu" else self.device
 
     def of_rank(self, rank: int, ranks: int) -> "Placement":
         """The ranks of a host take consecutive GPUs, or equal shares of the cores."""
@@ -78,7 +81,7 @@ class Layout:
     def target_with_spare_cores(self) -> Placement:
         """The target's placement, with the cores that it may borrow from a draft beside it."""
         target, draft = self.target, self.draft
-        if not self.is_side_by_side or self.ranks > 1 or self.devices != ON_CPU or not draft.cpus:
+        if not self.is_side_by_side or self.ranks > 1 or self.devices != ON_CPU or target.split or not draft.cpus:
             return target
         return msgspec.structs.replace(target, with_spare=(target.threads + draft.threads, target.cpus + draft.cpus))
 
@@ -103,35 +106,38 @@ def devices(settings: Settings, gpus: int, local_ranks: int = 1) -> list[Devices
     return found
 
 
-def taking_turns(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
+def taking_turns(settings: Settings, hardware: Hardware, on: Devices, split: Split = UNSPLIT) -> Layout:
     """For ar and sd: whichever model is running has all the cores."""
     threads = settings.threads or hardware.usable
     cpus = _pins(hardware, 0, len(hardware.cores), threads)
     return Layout(
-        "sd", Placement(on.target, threads, cpus), Placement(on.draft, threads, cpus), settings.tensor_parallel_size
+        "sd",
+        Placement(on.target, threads, cpus, split=split),
+        Placement(on.draft, threads, cpus),
+        settings.tensor_parallel_size,
     )
 
 
-def side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> Layout:
+def side_by_side(settings: Settings, hardware: Hardware, on: Devices, split: Split = UNSPLIT) -> Layout:
     """For ssd: the draft takes the last cores, which are the slow ones of a hybrid processor."""
     usable = hardware.usable
     count = len(hardware.cores)
     ranks = settings.tensor_parallel_size
     if device_of(on.draft).is_accelerator:
         draft = 1
-    elif settings.threads or device_of(on.target).is_accelerator:
+    elif settings.threads or (device_of(on.target).is_accelerator and not split):
         draft = max(1, min(usable - (settings.threads or ranks), _MAX_DRAFT_THREADS))
     else:
         draft = max(1, usable // 4)
     draft = settings.draft_threads or draft
     target = settings.threads or max(1, usable - draft)
     if target + draft > count:
-        return Layout("ssd", Placement(on.target, target), Placement(on.draft, draft), ranks)
+        return Layout("ssd", Placement(on.target, target, split=split), Placement(on.draft, draft), ranks)
     # Cores that neither needs are shared out, so that two engines do not crowd the same few.
     border = count - count * draft // (target + draft)
     return Layout(
         "ssd",
-        Placement(on.target, target, _pins(hardware, 0, border, target)),
+        Placement(on.target, target, _pins(hardware, 0, border, target), split=split),
         Placement(on.draft, draft, _pins(hardware, border, count, draft)),
         ranks,
     )

@@ -15,6 +15,7 @@ from saguaro.models.blocks.token_inputs import TokenInputs
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
 from saguaro.models.inventory import Inventory, Needed
 from saguaro.models.shard import WHOLE, Shard
+from saguaro.models.split import UNSPLIT, Split
 from saguaro.ops.rules import TANH, KvShape, Matrix, StateShape
 
 # No model has enough heads for more ranks than this.
@@ -71,13 +72,17 @@ class Architecture:
 
     @property
     def active_parameters(self) -> int:
+        return sum(self.active_parameters_by_tensor.values())
+
+    @property
+    def active_parameters_by_tensor(self) -> dict[Name, int]:
         """The parameters that one token is multiplied by. A table that only has rows looked up does not count."""
         head = EMBEDDING if self.tied else HEAD
-        return sum(
-            math.prod(needed.shape) * (needed.chosen or 1)
+        return {
+            name: math.prod(needed.shape) * (needed.chosen or 1)
             for name, needed in self.tensors.items()
             if needed.kind not in ("table", "lookup") or name == head
-        )
+        }
 
     @property
     def window(self) -> int:
@@ -181,3 +186,4 @@ class Decoder:
     shard: Shard
     kv_dtype: str
     steps: Steps
+    split: Split = UNSPLIT

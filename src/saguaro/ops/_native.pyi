@@ -26,6 +26,12 @@ class Number(enum.Enum):
     bfloat16 = 2
     power_of_two = 3
     int8 = 4
+    float8 = 5
+
+class Grouping(enum.Enum):
+    none = 0
+    integers = 1
+    floats = 2
 
 class Matrix:
     outputs: int
@@ -34,12 +40,15 @@ class Matrix:
         self,
         panels: NDArray[np.uint8],
         bias: _Floats | None,
-        encoding: tuple[Number, int, int, bool, int, int],
+        encoding: tuple[Number, int, int, bool, int, int, Grouping],
         outputs: int,
         inputs: int,
         levels: Sequence[int],
         factor_step: float,
         factor_first: float,
+        channel_scales: _Floats | None,
+        order: _Indices | None,
+        group: tuple[int, Number],
     ) -> None: ...
 
 class Cache:

@@ -26,6 +26,7 @@ from saguaro.ops.rules import (
 from saguaro.ops.state_arrays import StateArrays
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 # Float32, [rows, vocab]: a numpy array or a torch tensor, whichever the back end makes without a copy.
@@ -93,6 +94,22 @@ class Ranking(NamedTuple):
 class Outputs(NamedTuple):
     logits: Logits
     states: OwnArray | None = None  # all that the pass emitted, side by side; padding rows may follow its own
+
+
+class HostStage(Protocol):
+    """A part of a split model's pass that the CPU runs, in the middle of another device's. See runtime/split."""
+
+    has_only_output_rows: Sequence[bool]  # for each of its results
+
+    def run(
+        self,
+        inputs: Sequence["Tensor"],
+        rows: int,
+        output_rows: int,
+        device: "torch.device",
+        outside_graph: Callable[[Callable[[], None]], None],
+    ) -> list["Tensor"]:
+        """The counts include any padding. `outside_graph` is given the work that a CUDA graph cannot hold."""
 
 
 class Ops(Protocol[T]):

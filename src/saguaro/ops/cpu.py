@@ -78,6 +78,11 @@ class CpuBackend:
         panels[:] = packed.panels
         return packed._replace(panels=panels, bias=None if packed.bias is None else self.vector(packed.bias)).native()
 
+    @staticmethod
+    def holds(operand: object) -> bool:
+        """Whether this is a matrix, a vector or a cache in this back end's form."""
+        return isinstance(operand, Matrix | Cache | Memory | np.ndarray)
+
     def vector(self, values: ArrayLike) -> Floats:
         return np.asarray(values, np.float32).copy()
 
@@ -99,6 +104,15 @@ class CpuBackend:
 
     def copy_states(self, caches: Sequence[Memory], sources: Sequence[int], destinations: Sequence[int]) -> None:
         self._machine.copy_states(caches, sources, destinations)
+
+    def recorder(self) -> Recorder:
+        return Recorder(_native.Program(self._machine), 0)
+
+    def replay(self, recorder: Recorder, batch: Batch) -> None:
+        """Runs a program that takes and gives its values by `Recorder.visit`, and so has no result."""
+        nothing = np.empty((len(batch.rows), 1), np.float32)
+        tables = (_tables(batch), _tables(batch.for_recent()))
+        recorder.program.run(self._machine, *tables, batch.outputs, Value(-1, 1, False), nothing)
 
     def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
         recorder = Recorder(_native.Program(self._machine), state_width)

@@ -7,6 +7,8 @@ in which each vector lane belongs to one channel:
 - bfloat16: [input pair][lane][2], so that a shift and a mask each make a float32 vector.
 - codes: for each span, its scales and offsets as [number][lane], then its factors as one run of fields, then
   a run of fields for each piece of 32 codes.
+- groups: for each group, its scales as [lane] and any zero points as [lane], then its codes. Integers are a run of
+  fields for each piece, and FP8 lies as [input pair][lane][2]. The last group stops where the inputs do.
 
 A run of fields is [word][lane][4 bytes], and a byte belongs to one field of a group of four. Narrow fields of
 consecutive groups share the bytes, the first in the lowest bits. Fields of 3, 5 or 6 bits are two runs: their
@@ -32,7 +34,10 @@ def pack(weight: Tensor | QuantizedBlocks, bias: Tensor | None) -> Packed:
     outputs, inputs = weight.shape
     biases = None if bias is None else _with_whole_strips(bias.float().numpy())
     if isinstance(weight, QuantizedBlocks):
-        return Packed(weight.encoding, outputs, inputs, _pack_blocks(weight), biases)
+        panels = _pack_groups(weight) if weight.encoding.has_groups else _pack_blocks(weight)
+        scales = None if weight.channel_scales is None else _with_whole_strips(weight.channel_scales)
+        order = None if weight.order is None else weight.order.astype(np.int32)
+        return Packed(weight.encoding, outputs, inputs, panels, biases, scales, order)
     number = cast(Number, str(weight.dtype).removeprefix("torch."))
     return Packed(Encoding(number), outputs, inputs, _pack_floats(weight), biases)
 
@@ -54,6 +59,21 @@ def _pack_blocks(weight: QuantizedBlocks) -> Bytes:
     parts.append(_run_of(weight.codes.reshape(outputs, spans, -1, PIECE), encoding.bits))
     panels = np.concatenate([_by_lane(part.reshape(outputs, spans, -1)) for part in parts], 2)
     return panels.reshape(len(panels), -1)
+
+
+def _pack_groups(weight: QuantizedBlocks) -> Bytes:
+    encoding = weight.encoding
+    outputs, groups, _ = weight.codes.shape
+    if weight.zero_points is None:
+        parts = [weight.scales, np.ascontiguousarray(weight.codes).view(np.int16)]
+    else:
+        codes = _run_of(weight.codes.reshape(outputs, groups, -1, PIECE), encoding.bits)
+        parts = [weight.scales, weight.zero_points, codes]
+    panels = np.concatenate([_by_lane(part.reshape(outputs, groups, -1)) for part in parts], 2)
+    panels = panels.reshape(len(panels), -1)
+    step = LANES if encoding.is_float else PIECE
+    unused_inputs = (groups * encoding.block - weight.stored_inputs) // step * step
+    return np.ascontiguousarray(panels[:, : panels.shape[1] - unused_inputs * LANES * encoding.bits // 8])
 
 
 def _run_of(fields: Bytes, bits: int) -> NDArray[np.int32]:

@@ -7,11 +7,12 @@ import threading
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from saguaro.arrays import Bytes, Floats
 from saguaro.errors import CapacityError
 from saguaro.ops import _native
-from saguaro.ops.blocks import Encoding
+from saguaro.ops.blocks import PIECE, Encoding
 
 HUGE_PAGE_BYTES = 2 << 20
 
@@ -58,11 +59,29 @@ class Packed(NamedTuple):
     inputs: int
     panels: Bytes  # [panel, byte]; see ops/cpu_layout.py
     bias: Floats | None  # padded like the panels
+    channel_scales: Floats | None = None  # likewise
+    order: NDArray[np.int32] | None = None
 
     def native(self) -> _native.Matrix:
         """The kernels' handle to the matrix. It points into the arrays, and keeps them alive."""
         own = self.encoding
-        kind = (_native.Number[own.number], own.bits, own.block, own.has_offset, own.level_bits, own.factor_bits)
+        number, block, grouping = _native.Number[own.number], own.block, _native.Grouping.none
+        group = (own.block if own.has_groups else 0, number)
+        if own.has_groups:  # one kernel serves groups of any length, and any type of scale
+            number, block = _native.Number.float16, PIECE
+            grouping = _native.Grouping.floats if own.is_float else _native.Grouping.integers
+        kind = (number, own.bits, block, own.has_offset, own.level_bits, own.factor_bits, grouping)
         levels = [level + own.zero_point for level in own.levels]
         factors = (own.factor_step, own.factor_first)
-        return _native.Matrix(self.panels, self.bias, kind, self.outputs, self.inputs, levels, *factors)
+        return _native.Matrix(
+            self.panels,
+            self.bias,
+            kind,
+            self.outputs,
+            self.inputs,
+            levels,
+            *factors,
+            self.channel_scales,
+            self.order,
+            group,
+        )

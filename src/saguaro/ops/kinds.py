@@ -6,11 +6,10 @@ from typing import NamedTuple
 class BackendKind(NamedTuple):
     name: str
     maps_weights: bool = False  # it runs from a file of the weight cache, which is in the layout of its kernels
-    has_int8_kv: bool = False
     states_on_device: bool = False  # the hidden states that are kept for a head lie there, and not on the host
     rolls_out: bool = False  # a draft runs all of a round's steps on the device, without waiting for the host
 
 
-NATIVE = BackendKind("native", maps_weights=True, has_int8_kv=True)  # ops/cpu.py
+NATIVE = BackendKind("native", maps_weights=True)  # ops/cpu.py
 TRITON = BackendKind("triton", states_on_device=True, rolls_out=True)  # ops/cuda
 TORCH = BackendKind("torch")  # ops/reference.py

@@ -54,10 +54,17 @@ class Recorder:
         return self._record(self.program.embed, table, first, width=table.inputs)
 
     def states(self) -> Value:
-        return self._record(lambda out: self.program.visit(out, self.exchange.give), width=self._state_width)
+        return self.given(self.exchange.give, self._state_width)
 
     def emit(self, x: Value) -> None:
-        self.program.visit(x, self.exchange.take)
+        self.visit(x, self.exchange.take)
+
+    def given(self, fill: Callable[[Floats], None], width: int, outputs_only: bool = False) -> Value:
+        """A value that the caller writes in each run."""
+        return self._record(lambda out: self.program.visit(out, fill), width=width, outputs_only=outputs_only)
+
+    def visit(self, x: Value, visitor: Callable[[Floats], None]) -> None:
+        self.program.visit(x, visitor)
 
     def rotary(self, frequencies: Floats, scale: float) -> Value:
         return self._record(self.program.rotary, frequencies, scale, width=2 * len(frequencies))

@@ -14,10 +14,10 @@ from torch.nn import functional
 from saguaro.arrays import Flags, Ints
 from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch, OwnArray
 from saguaro.ops import reference_experts, reference_mixers
-from saguaro.ops.backend import Biases, Draws, Filter, Floors, Forward, Outputs, Penalties, Ranking, Reduce
+from saguaro.ops.backend import Biases, Draws, Filter, Floors, Forward, HostStage, Outputs, Penalties, Ranking, Reduce
 from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.kinds import TORCH
-from saguaro.ops.reference_mixers import Memory
+from saguaro.ops.reference_mixers import Int8Cache, KvCache, Memory, kv_tensors
 from saguaro.ops.reference_noise import gumbel
 from saguaro.ops.rules import Activation, Attending, DeltaRule, Expert, KvShape, Matrix, Routing, StateShape
 from saguaro.ops.state_arrays import HostStateArrays, StateArrays
@@ -85,13 +85,13 @@ class TorchOps:
     ) -> Tensor:
         return reference_experts.mix(self.linear, x, logits, experts, routing, activation)
 
-    def attention(self, qkv: Tensor, cos_sin: Tensor, cache: Tensor, rule: Attending) -> Tensor:
+    def attention(self, qkv: Tensor, cos_sin: Tensor, cache: KvCache, rule: Attending) -> Tensor:
         batch = self._batch.for_recent() if rule.window else self._batch
         if len(qkv) < len(batch.rows):  # only the rows that want logits have come this far
             batch = batch._replace(rows=batch.rows[batch.outputs])
         return reference_mixers.attention(batch, qkv, cos_sin, cache, rule)
 
-    def store(self, keys_values: Tensor, cos_sin: Tensor, cache: Tensor, rule: Attending) -> None:
+    def store(self, keys_values: Tensor, cos_sin: Tensor, cache: KvCache, rule: Attending) -> None:
         batch = self._batch.for_recent() if rule.window else self._batch
         reference_mixers.store(batch, keys_values, cos_sin, cache, rule)
 
@@ -111,6 +111,10 @@ class TorchOps:
     def all_reduce(self, x: Tensor, reduce: Reduce) -> Tensor:
         reduce(x)
         return x
+
+    def on_host(self, stage: HostStage, inputs: Sequence[Tensor]) -> list[Tensor]:
+        counts = (len(self._batch.rows), len(self._batch.outputs))
+        return stage.run(inputs, *counts, self._device, lambda work: work())
 
 
 def embedded(look_up: Callable[[Tensor], Tensor], count: int, index: Tensor) -> Tensor:
@@ -139,16 +143,19 @@ class TorchBackend:
         own = values if isinstance(values, Tensor) else torch.tensor(values)
         return own.to(self.device, torch.float32, copy=True)
 
-    def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Tensor:
-        return torch.empty(2, slots, shape.kv_heads, shape.head_dim, dtype=getattr(torch, dtype), device=self.device)
+    def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> KvCache:
+        heads = (2, slots, shape.kv_heads)
+        stored = torch.empty(*heads, shape.head_dim, dtype=getattr(torch, dtype), device=self.device)
+        return Int8Cache(stored, torch.empty(*heads, 1, device=self.device)) if dtype == "int8" else stored
 
     def state_cache(self, shape: StateShape, states: int, slots: int) -> Memory:
         return Memory.blank(shape, states, slots, self.device)
 
-    def copy_slots(self, caches: Sequence[Tensor], sources: Sequence[int], destinations: Sequence[int]) -> None:
+    def copy_slots(self, caches: Sequence[KvCache], sources: Sequence[int], destinations: Sequence[int]) -> None:
         origin, end = self._on_device(np.array(sources), np.array(destinations))
         for cache in caches:
-            cache[:, end] = cache[:, origin]
+            for tensor in kv_tensors(cache):
+                tensor[:, end] = tensor[:, origin]
 
     def fold(self, caches: Sequence[Memory], state: int, position: int, slots: Sequence[int]) -> None:
         for cache in caches:

@@ -20,11 +20,26 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def attention(batch: Batch, qkv: Tensor, cos_sin: Tensor, cache: Tensor, rule: Attending) -> Tensor:
+class Int8Cache(NamedTuple):
+    """Keys and values as whole numbers, with a scale for each head."""
+
+    codes: Tensor  # [keys or values, slot, kv head, dimension]
+    scales: Tensor  # the same, with one for all dimensions
+
+
+# Otherwise a cache is one tensor in the shape of those codes.
+KvCache = Tensor | Int8Cache
+
+
+def kv_tensors(cache: KvCache) -> tuple[Tensor, ...]:
+    return cache if isinstance(cache, Int8Cache) else (cache,)
+
+
+def attention(batch: Batch, qkv: Tensor, cos_sin: Tensor, cache: KvCache, rule: Attending) -> Tensor:
     """Rotates, writes the new keys and values, and attends to what the cache then holds."""
-    keys, values = cache  # [slots, kv_heads, head_dim]
+    stored, *scales = kv_tensors(cache)
     rows = torch.from_numpy(batch.rows).to(qkv.device).long()
-    heads = qkv.unflatten(-1, (-1, keys.shape[2]))
+    heads = qkv.unflatten(-1, (-1, stored.shape[3]))
     queries = _rotate(rms_norm(heads[:, : rule.heads], rule.query_norm, rule.eps), cos_sin)
     growth = 1 + rule.growth * torch.log1p(rows[:, POSITION] // rule.growth_period)
     queries = queries * rule.scale * growth[:, None, None]
@@ -38,18 +53,24 @@ def attention(batch: Batch, qkv: Tensor, cos_sin: Tensor, cache: Tensor, rule: A
         seen = [_seen_slots(batch, row, rule) for row in own]
         slots = np.unique(np.concatenate(seen))
         is_visible = torch.from_numpy(np.stack([np.isin(slots, one) for one in seen])).to(qkv.device)
-        mixed[own] = _attend(queries[own], keys[slots].float(), values[slots].float(), is_visible, rule.sinks)
+        keys, values = stored[:, slots].float() * (scales[0][:, slots] if scales else 1)
+        mixed[own] = _attend(queries[own], keys, values, is_visible, rule.sinks)
     return mixed.flatten(1)
 
 
-def store(batch: Batch, keys_values: Tensor, cos_sin: Tensor, cache: Tensor, rule: Attending) -> None:
-    keys, values = cache
-    slots = torch.from_numpy(batch.rows[:, SLOT]).to(keys.device).long()
-    k, v = keys_values.unflatten(-1, (-1, keys.shape[2])).chunk(2, 1)
-    k, v = _rotate(rms_norm(k, rule.key_norm, rule.eps), cos_sin), rms_norm(v, rule.value_norm, rule.eps)
-    limit = torch.finfo(keys.dtype).max
-    keys[slots] = k.clamp(-limit, limit).to(keys.dtype)
-    values[slots] = v.clamp(-limit, limit).to(keys.dtype)
+def store(batch: Batch, keys_values: Tensor, cos_sin: Tensor, cache: KvCache, rule: Attending) -> None:
+    stored = kv_tensors(cache)[0]
+    slots = torch.from_numpy(batch.rows[:, SLOT]).to(stored.device).long()
+    k, v = keys_values.unflatten(-1, (-1, stored.shape[3])).chunk(2, 1)
+    both = torch.stack([_rotate(rms_norm(k, rule.key_norm, rule.eps), cos_sin), rms_norm(v, rule.value_norm, rule.eps)])
+    if isinstance(cache, Int8Cache):
+        scales = both.abs().amax(-1, keepdim=True) / 127
+        cache.scales[:, slots] = scales
+        both = (both / scales).nan_to_num().round()
+    else:
+        limit = torch.finfo(stored.dtype).max
+        both = both.clamp(-limit, limit)
+    stored[:, slots] = both.to(stored.dtype)
 
 
 def _seen_slots(batch: Batch, row: int, rule: Attending) -> NDArray[np.int32]:

@@ -2,16 +2,20 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from saguaro.kv.batch import TOKEN, Batch, Span
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool, PageTable
 from saguaro.models.architecture import Decoder
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
-from saguaro.models.blocks.run import Run
-from saguaro.ops.backend import Backend, Logits, Outputs, Reduce
+from saguaro.models.blocks.run import Run, Value
+from saguaro.ops.backend import Backend, Logits, Ops, Outputs, Reduce
 from saguaro.runtime.caches import Caches
 from saguaro.runtime.states import KeptStates
+
+if TYPE_CHECKING:
+    from saguaro.ops.cpu import CpuBackend
 
 
 class Runner:
@@ -27,23 +31,31 @@ class Runner:
         reduce: Reduce | None = None,
         aux_layers: AuxLayers = NO_AUX_LAYERS,
         caches: Caches | None = None,
+        host: "CpuBackend | None" = None,
     ) -> None:
-        """`caches` are another runner's, for a model that only reads those."""
+        """`caches` are another runner's, for a model that only reads those. `host` runs a split model's other part."""
         architecture = decoder.architecture
         self.backend = backend
         self.pool = pool
         self.vocab = architecture.vocab
         self.max_positions = architecture.max_positions
-        self.caches = caches or Caches(decoder, backend, pool)
+        self.caches = caches or Caches(decoder, backend, pool, host)
         if aux_layers:
             slots = pool.pages * pool.page_size
             self.kept_states = KeptStates(backend.state_arrays, aux_layers, architecture.hidden, slots)
         # The compiled pass must not refer to the runner, or the cycle would keep the weights alive after it is dropped.
         by_layer = self.caches.by_layer
         forward = decoder.steps.forward
-        self._run = backend.compile(
-            lambda ops: forward(Run(ops, by_layer, reduce, aux_layers)), architecture.state_width
-        )
+
+        def whole_pass(ops: Ops[Value]) -> Value:
+            return forward(Run(ops, by_layer, reduce, aux_layers))
+
+        if host is None:
+            self._run = backend.compile(whole_pass, architecture.state_width)
+        else:
+            from saguaro.runtime.split.passes import compile_split
+
+            self._run = compile_split(whole_pass, backend, host)
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""

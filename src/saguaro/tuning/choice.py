@@ -11,6 +11,7 @@ from saguaro.machine.device import device_of
 from saguaro.machine.hardware import Hardware
 from saguaro.machine.placement import ON_CPU, Devices, Layout, Placement
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
+from saguaro.models.split import UNSPLIT, Split
 from saguaro.policy.forecast import USUAL_LATE_SHARE, Costs, Rates, tokens_per_second
 from saguaro.policy.search import best_config, search_space_of, tree_config_of
 from saguaro.theory.curves import Curve
@@ -31,16 +32,18 @@ class Choice:
     reason: str
 
 
-def candidates(settings: Settings, hardware: Hardware, options: Sequence[Devices]) -> list[Layout]:
+def candidates(
+    settings: Settings, hardware: Hardware, options: Sequence[Devices], split: Split = UNSPLIT
+) -> list[Layout]:
     """The layouts that are worth timing, the simplest first. `options` differ in the draft's device alone."""
     layouts = []
     if settings.mode in ("auto", "sd"):
-        layouts += _in_turns(settings, hardware, options[0])
+        layouts += _in_turns(settings, hardware, options[0], split)
     for on in options:
         # Only a draft that takes time gains from running beside the target, and only if a core or a GPU is left for it.
         may_gain = settings.draft != "ngram" and (on != ON_CPU or hardware.usable > 1)
         if settings.mode == "ssd" or (settings.mode == "auto" and may_gain):
-            layouts += _side_by_side(settings, hardware, on)
+            layouts += _side_by_side(settings, hardware, on, split)
     return layouts
 
 
@@ -50,23 +53,25 @@ def _fast_cores_of_hybrid(hardware: Hardware) -> int | None:
     return fast if 0 < fast < hardware.usable else None
 
 
-def _in_turns(settings: Settings, hardware: Hardware, on: Devices) -> list[Layout]:
+def _in_turns(settings: Settings, hardware: Hardware, on: Devices, split: Split) -> list[Layout]:
     """On all the cores, and on a hybrid processor's fast ones alone."""
-    layouts = [placement.taking_turns(settings, hardware, on)]
+    layouts = [placement.taking_turns(settings, hardware, on, split)]
     fast = _fast_cores_of_hybrid(hardware)
-    if fast and not settings.threads and not device_of(on.target).is_accelerator:
-        layouts.append(placement.taking_turns(replace(settings, threads=fast), hardware, on))
+    if fast and not settings.threads and (split or not device_of(on.target).is_accelerator):
+        layouts.append(placement.taking_turns(replace(settings, threads=fast), hardware, on, split))
     return layouts
 
 
-def _side_by_side(settings: Settings, hardware: Hardware, on: Devices) -> list[Layout]:
+def _side_by_side(settings: Settings, hardware: Hardware, on: Devices, split: Split) -> list[Layout]:
     """The draft gets an eighth, a quarter or half of the cores, or a hybrid processor's slow ones."""
     if settings.threads or settings.draft_threads or on != ON_CPU:
-        return [placement.side_by_side(settings, hardware, on)]
+        return [placement.side_by_side(settings, hardware, on, split)]
     shares = {max(1, hardware.usable // part) for part in (8, 4, 2)}
     if fast := _fast_cores_of_hybrid(hardware):
         shares.add(hardware.usable - fast)
-    return [placement.side_by_side(replace(settings, draft_threads=share), hardware, on) for share in sorted(shares)]
+    return [
+        placement.side_by_side(replace(settings, draft_threads=share), hardware, on, split) for share in sorted(shares)
+    ]
 
 
 def likeliest_for_ssd(options: Sequence[Devices]) -> Devices:
@@ -80,9 +85,10 @@ def choose(
     options: Sequence[Devices],
     measure: Callable[[Layout], Costs],
     aux_layers: AuxLayers = NO_AUX_LAYERS,
+    split: Split = UNSPLIT,
 ) -> Choice:
-    """`aux_layers` are the drafter's."""
-    turns = placement.taking_turns(settings, hardware, options[0])
+    """`aux_layers` are the drafter's, and `split` is the target's."""
+    turns = placement.taking_turns(settings, hardware, options[0], split)
     plain = replace(turns, mode="ar")
     if settings.mode == "ar":
         return Choice(plain, None, "as asked")
@@ -96,24 +102,24 @@ def choose(
     if settings.mode == "sd" and settings.lookahead:
         return Choice(turns, None, "as asked")
     if settings.mode == "ssd" and settings.lookahead:
-        return Choice(placement.side_by_side(settings, hardware, likeliest_for_ssd(options)), None, "as asked")
+        return Choice(placement.side_by_side(settings, hardware, likeliest_for_ssd(options), split), None, "as asked")
 
-    layouts = candidates(settings, hardware, options)
+    layouts = candidates(settings, hardware, options, split)
     if aux_layers.reads_cache:
         layouts = [layout for layout in layouts if not layout.is_side_by_side]
     return _fastest(settings, {layout: measure(layout) for layout in layouts}, aux_layers, plain)
 
 
 def _fastest(settings: Settings, costs: dict[Layout, Costs], aux_layers: AuxLayers, plain: Layout) -> Choice:
-    speeds = {layout: _speed(settings, layout.mode, own, USUAL, aux_layers) for layout, own in costs.items()}
+    speeds = {layout: predicted_speed(settings, layout.mode, own, USUAL, aux_layers) for layout, own in costs.items()}
     simplest = best = next(iter(speeds))
     for layout, speed in speeds.items():
         if speed > MARGIN * speeds[best]:
             best = layout
     if settings.mode != "auto":
         return Choice(best, costs[best], "as asked")
-    predicted = {"ar": _speed(settings, "ar", costs[simplest], USUAL, aux_layers)}
-    if _speed(settings, best.mode, costs[best], HOPEFUL, aux_layers) < predicted["ar"]:
+    predicted = {"ar": predicted_speed(settings, "ar", costs[simplest], USUAL, aux_layers)}
+    if predicted_speed(settings, best.mode, costs[best], HOPEFUL, aux_layers) < predicted["ar"]:
         return Choice(plain, None, "this draft is too slow to pay, even if nine guesses in ten were right")
     for layout, speed in speeds.items():
         predicted[layout.mode] = max(speed, predicted.get(layout.mode, 0))
@@ -121,7 +127,7 @@ def _fastest(settings: Settings, costs: dict[Layout, Costs], aux_layers: AuxLaye
     return Choice(best, costs[best], f"timed passes predict {figures} tokens/s if 3 guesses in 4 are right")
 
 
-def _speed(settings: Settings, mode: str, costs: Costs, rates: Rates, aux_layers: AuxLayers) -> float:
+def predicted_speed(settings: Settings, mode: str, costs: Costs, rates: Rates, aux_layers: AuxLayers) -> float:
     search_space = search_space_of(settings, mode, trees=settings.draft != "ngram", reads_states=bool(aux_layers))
     if aux_layers:
         # In ssd a head may choose to wait for the target's states, which is sd. Here it is judged as drafting ahead.

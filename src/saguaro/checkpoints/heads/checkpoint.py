@@ -19,7 +19,13 @@ class HeadCheckpoint(Checkpoint):
     architecture: Head
 
     def __init__(
-        self, name: str, location: Path, target: Checkpoint, described: Description, read: ReadEntries
+        self,
+        name: str,
+        location: Path,
+        target: Checkpoint,
+        described: Description,
+        read: ReadEntries,
+        says_quantized: bool = False,
     ) -> None:
         self.name = name
         self.location = location
@@ -32,6 +38,7 @@ class HeadCheckpoint(Checkpoint):
         self._target = target
         self._described = described
         self._read = read
+        self._may_be_quantized = says_quantized or location.is_file() or target.is_quantized
         self._index: TensorIndex | None = None
         self._paths: list[Path] = []
 
@@ -62,8 +69,8 @@ class HeadCheckpoint(Checkpoint):
         return any(not self._is_shared(name) for name in self.quantized_encodings())
 
     def quantized_encodings(self) -> Mapping[Name, Encoding]:
-        """Only GGUF files are looked into, so that nothing is downloaded just to be measured."""
-        if not (self.location.is_file() or self._target.is_quantized):
+        """A plain head is not looked into, so that it is not downloaded just to be measured."""
+        if not self._may_be_quantized:
             return {}
         encodings = {}
         in_target = self._target.quantized_encodings()

@@ -36,7 +36,7 @@ _WHOLE_NUMBERS = {
 class _Pickled(Entry):
     tensor: "Tensor" = field(compare=False)
 
-    def _bytes(self, rows: Ints, row_bytes: int) -> NDArray[np.uint8]:
+    def byte_rows(self, rows: Ints, row_bytes: int) -> NDArray[np.uint8]:
         import torch
 
         flat = self.tensor.detach().contiguous().view(math.prod(self.shape))

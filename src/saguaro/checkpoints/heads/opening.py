@@ -12,6 +12,8 @@ from saguaro.checkpoints.gguf.header import Header, read_header
 from saguaro.checkpoints.heads.checkpoint import HeadCheckpoint
 from saguaro.checkpoints.heads.files import folder_entries
 from saguaro.checkpoints.hub import Repository
+from saguaro.checkpoints.quantized.joining import with_matrices_joined
+from saguaro.checkpoints.quantized.scheme import read_scheme
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
 from saguaro.models.heads import assistant, dflash, eagle3, mtp
@@ -40,6 +42,7 @@ def open_head_folder(name: str, folder: Path, repository: Repository | None, tar
     contents: JsonMapping = read_json(folder / "config.json")
     rename: Callable[[str], str] = str  # leaves a tensor's name as it is
     with errors_about(name):
+        scheme = read_scheme(folder, contents)
         if assistant.is_assistant(contents):
             described = assistant.describe(contents, target.architecture, target.family)
         elif dflash.is_dflash(contents):
@@ -53,9 +56,12 @@ def open_head_folder(name: str, folder: Path, repository: Repository | None, tar
             raise ModelError(f"of the heads in the speculators format eagle3 and dflash are supported, not {kind!r}")
 
     def read(before_download: Callable[[], object]) -> dict[str, Entry]:
-        return {rename(key): entry for key, entry in folder_entries(folder, repository, before_download).items()}
+        entries = folder_entries(folder, repository, before_download)
+        with errors_about(name):
+            joined = with_matrices_joined(entries, scheme) if scheme else entries
+        return {rename(key): entry for key, entry in joined.items()}
 
-    return HeadCheckpoint(name, folder, target, described, read)
+    return HeadCheckpoint(name, folder, target, described, read, says_quantized=scheme is not None)
 
 
 def open_head_file(name: str, path: Path, target: Checkpoint) -> HeadCheckpoint:

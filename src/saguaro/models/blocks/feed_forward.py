@@ -70,6 +70,7 @@ class Experts:
         """This rank's share of the output, from the experts' input and the router's."""
         # Rounding the router would change which experts run.
         router = weights.projection(Part("ffn_gate_inp", (self.count, weights.hidden)), kind="exact")
+        weights = weights.of_experts()
         routing = self.routing
         if self.has_selection_bias:
             routing = routing._replace(selection_bias=weights.vector(Part("exp_probs_b", (self.count,))))

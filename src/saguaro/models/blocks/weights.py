@@ -61,12 +61,19 @@ class Weights(ABC):
         self.biased = biased  # the roles that have a bias
         self.shard = shard
         self.layer: int | None = None
+        self.of_routed_experts = False
 
     def of_layer(self, layer: int) -> Self:
         """A copy through which roles mean the tensors of that layer."""
         in_layer = copy.copy(self)
         in_layer.layer = layer
         return in_layer
+
+    def of_experts(self) -> Self:
+        """A copy for the routed experts, which may lie on another device than the rest of their layer."""
+        routed = copy.copy(self)
+        routed.of_routed_experts = True
+        return routed
 
     def name(self, part: Part) -> Name:
         return Name(part.role, self.layer)

@@ -18,6 +18,8 @@ from saguaro.ops import rules
 from saguaro.ops.cuda import online_softmax as softmax
 from saguaro.ops.cuda.inputs import FIELDS, PAGES_AT, POSITION, PRIVATE_AT, SETTLED, SHARED, TILE_ROWS, Inputs
 from saguaro.ops.cuda.launcher import Launcher, follow
+from saguaro.ops.cuda.rope import parts_of
+from saguaro.ops.reference_mixers import KvCache
 from saguaro.ops.rules import Attending
 
 _CAUSAL = tl.constexpr(rules.CAUSAL)
@@ -75,12 +77,24 @@ def _paged_slots(pages: tl.tensor, positions: tl.tensor, is_paged: tl.tensor, PA
 def _heads(memory: tl.tensor, index: tl.tensor, exists: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """Loads queries, keys or values, from an array of heads."""
     dims = tl.arange(0, LAYOUT.padded_dim)[None, :]
-    return tl.load(memory + index[:, None] * LAYOUT.dim + dims, exists[:, None] & (dims < LAYOUT.dim), 0.0)
+    return tl.load(memory + index[:, None] * LAYOUT.dim + dims, exists[:, None] & (dims < LAYOUT.dim), 0)
+
+
+@triton.jit
+def _cached(
+    memory: tl.tensor, scales: tl.tensor, index: tl.tensor, exists: tl.tensor, LAYOUT: tl.constexpr
+) -> tl.tensor:
+    """Loads keys or values. Those in int8 become float16."""
+    heads = _heads(memory, index, exists, LAYOUT)
+    if scales is not None:
+        heads = (heads.to(tl.float32) * tl.load(scales + index, exists, 0.0)[:, None]).to(tl.float16)
+    return heads
 
 
 @triton.jit(do_not_specialize=["parts"])
 def _attend_pages(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, rows: tl.tensor, tiles: tl.tensor, tables: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
+    rows: tl.tensor, tiles: tl.tensor, tables: tl.tensor,
     peaks: tl.tensor, totals: tl.tensor, sums: tl.tensor, parts: int, scale: float,
     LAYOUT: tl.constexpr, LANES: tl.constexpr, IS_SPLIT: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -117,7 +131,8 @@ def _attend_pages(
                 is_visible = positions[None, :] < bound[:, None]
                 if LAYOUT.window > 0:
                     is_visible &= positions[None, :] >= first[:, None]
-                own_keys, own_values = _heads(keys, at, is_held, LAYOUT), _heads(values, at, is_held, LAYOUT)
+                own_keys = _cached(keys, key_scales, at, is_held, LAYOUT)
+                own_values = _cached(values, value_scales, at, is_held, LAYOUT)
                 partial = softmax.absorbed(partial, own_queries, own_keys, own_values, is_visible, scale)
             is_seen = is_lane & (first < end) & (start < bound)
             if IS_SPLIT:
@@ -132,7 +147,8 @@ def _attend_pages(
 
 @triton.jit(do_not_specialize=["parts"])
 def _finish(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, rows: tl.tensor, tables: tl.tensor, sinks: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
+    rows: tl.tensor, tables: tl.tensor, sinks: tl.tensor,
     peaks: tl.tensor, totals: tl.tensor, sums: tl.tensor, out: tl.tensor, parts: int, scale: float,
     LAYOUT: tl.constexpr, IS_SPLIT: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -168,7 +184,8 @@ def _finish(
             paged_slots = _paged_slots(pages, positions, is_held & is_shared, LAYOUT.page_size)
             private_slots = tl.load(private + positions - shared, is_held & ~is_shared, 0)
             at = tl.where(is_shared, paged_slots, private_slots).to(tl.int64) * LAYOUT.kv_heads + kv_head
-            own_keys, own_values = _heads(keys, at, is_held, LAYOUT), _heads(values, at, is_held, LAYOUT)
+            own_keys = _cached(keys, key_scales, at, is_held, LAYOUT)
+            own_values = _cached(values, value_scales, at, is_held, LAYOUT)
             partial = softmax.absorbed(partial, own_queries, own_keys, own_values, is_held[None, :], scale)
     whole = softmax.merged(whole, partial)
 
@@ -182,12 +199,12 @@ def _finish(
 
 
 def attend(
-    launcher: Launcher, queries: Tensor, cache: Tensor, inputs: Inputs, rule: Attending, dtype: torch.dtype
+    launcher: Launcher, queries: Tensor, cache: KvCache, inputs: Inputs, rule: Attending, dtype: torch.dtype
 ) -> Tensor:
     """From queries of [rows, heads, head_dim] and one layer's cache, [rows, heads * head_dim] in `dtype`."""
-    keys, values = cache
+    keys, values, *scales = parts_of(cache)
     count = len(queries)
-    layout = _layout(keys, rule, inputs.page_size)
+    layout = _layout(keys, queries.itemsize, rule, inputs.page_size)
     is_split = count <= MAX_SPLIT_ROWS
     parts = softmax.chunk_count(rule.window or len(keys)) if is_split else 2
     partials = [
@@ -208,26 +225,26 @@ def attend(
     launcher.run(
         _attend_pages,
         (max(1, min(splits, parts, _MAX_SPLITS)) if is_split else 1, lane_groups, len(inputs.tiles)),
-        *(queries, keys, values, inputs.rows, inputs.tiles, inputs.tables, *partials, parts, scale),
+        *(queries, keys, values, *scales, inputs.rows, inputs.tiles, inputs.tables, *partials, parts, scale),
         *(layout, lanes, is_split),
         warps=warps,
-        stages=_stages(layout, keys.itemsize, is_split),
+        stages=_stages(layout, queries.itemsize, is_split),
     )
     out = torch.empty_like(queries, dtype=dtype)
     launcher.run(
         _finish,
         (count, layout.kv_heads, triton.cdiv(layout.group, _NARROW.value)),
-        *(queries, keys, values, inputs.rows, inputs.tables, rule.sinks, *partials, out, parts, scale),
+        *(queries, keys, values, *scales, inputs.rows, inputs.tables, rule.sinks, *partials, out, parts, scale),
         *(layout, is_split),
         warps=warps,
     )
     return out.flatten(1)
 
 
-def _layout(keys: Tensor, rule: Attending, page_size: int) -> Layout:
+def _layout(keys: Tensor, item_bytes: int, rule: Attending, page_size: int) -> Layout:
     _, kv_heads, dim = keys.shape
     padded_dim = max(_NARROW.value, triton.next_power_of_2(dim))
-    block = max(_NARROW.value, min(MAX_BLOCK, _BLOCK_BYTES // (padded_dim * keys.itemsize)))
+    block = max(_NARROW.value, min(MAX_BLOCK, _BLOCK_BYTES // (padded_dim * item_bytes)))
     return Layout(kv_heads, rule.heads // kv_heads, dim, padded_dim, block, page_size, rule.window, rule.block)
 
 

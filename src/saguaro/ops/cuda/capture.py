@@ -8,12 +8,19 @@ import gc
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 Key = TypeVar("Key")
 Work = Callable[[], None]
+# Takes work that only the host can do. While a graph is captured, it ends that graph and begins another.
+OutsideGraph = Callable[[Work], None]
+
+
+def at_once(work: Work) -> None:
+    work()
 
 
 class CaptureGate:
@@ -74,23 +81,59 @@ def working_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-def capture_all(works: Mapping[Key, Work], device: torch.device, prepare: Callable[[Key], None]) -> dict[Key, Work]:
+class _Piecewise:
+    """Graphs, with the host's work between them. They share a pool, so tensors live on from one to the next."""
+
+    def __init__(self, device: torch.device, pool: Any) -> None:
+        self._device = device
+        self._pool = pool
+        self._steps: list[Work] = []
+
+    def capture(self, work: Callable[[OutsideGraph], None]) -> None:
+        self._begin()
+        try:
+            work(self._interrupt)
+        finally:
+            self._graph.capture_end()
+
+    def replay(self) -> None:
+        for step in self._steps:
+            step()
+
+    def _begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._steps.append(self._graph.replay)
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _interrupt(self, work: Work) -> None:
+        # A graph must not be empty, as it would be where a pass starts on the host.
+        if len(self._steps) == 1:
+            torch.zeros(1, device=self._device)
+        self._graph.capture_end()
+        self._steps.append(work)
+        self._begin()
+
+
+def capture_all(
+    works: Mapping[Key, Callable[[OutsideGraph], None]], device: torch.device, prepare: Callable[[Key], None]
+) -> dict[Key, Work]:
     """Each work as the replay of a graph; without a GPU, as it is. `prepare` makes a work's inputs safe to run on.
 
     Call it inside `GATE.capturing`, at the start: compiling a kernel in mid-round would miss a deadline.
     """
     if device.type != "cuda" or not works:
-        return dict(works)
+        return {key: partial(work, at_once) for key, work in works.items()}
     stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
     torch.cuda.synchronize(device)
     replays: dict[Key, Work] = {}
     for key, work in works.items():
-        with torch.cuda.stream(stream):  # this run compiles the kernels
+        graphs = _Piecewise(device, pool)
+        with torch.cuda.stream(stream):
             prepare(key)
-            work()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            work()
-        replays[key] = graph.replay
+            work(at_once)  # this run compiles the kernels
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
+            graphs.capture(work)
+        replays[key] = graphs.replay
     torch.cuda.synchronize(device)
     return replays

@@ -12,6 +12,7 @@ from saguaro.ops.cuda.inputs import FIELDS, POSITION, TOKEN
 from saguaro.ops.cuda.launcher import Launcher, follow
 from saguaro.ops.cuda.matrices import CudaMatrix
 from saguaro.ops.cuda.product import PLACES, SLAB, ZERO_POINT
+from saguaro.ops.reference import embedded
 
 # The outputs of one program.
 _BLOCK = tl.constexpr(1024)
@@ -57,6 +58,11 @@ def _embed(
 
 
 def embed(launcher: Launcher, rows: Tensor, table: CudaMatrix, first: int) -> Tensor:
+    offsets = table.arrays.offsets
+    if table.form.is_float or (offsets is not None and not offsets.is_floating_point()):
+        # Tables are seldom in these forms, so plain torch looks them up.
+        assert table.order is None
+        return embedded(table.channels, table.outputs, rows[:, TOKEN.value] - first)
     out = rows.new_empty(len(rows), table.inputs, dtype=torch.float32)
     sizes = (len(rows), first, table.outputs, table.inputs)
     launcher.run(_embed, _grid(out.numel()), rows, *table.arrays[:3], out, *sizes, table.form)

@@ -13,7 +13,7 @@ from torch import Tensor
 from saguaro.ops.cuda import elementwise, product, routing
 from saguaro.ops.cuda.arithmetic import Curve
 from saguaro.ops.cuda.launcher import Launcher, follow
-from saguaro.ops.cuda.matrices import Arrays, CudaMatrix
+from saguaro.ops.cuda.matrices import Arrays, CudaMatrix, reordered
 from saguaro.ops.cuda.product import multiply_tile
 from saguaro.ops.cuda.routing import Groups
 from saguaro.ops.cuda.tiles import Shape, reference_tile
@@ -31,11 +31,14 @@ class Bank(NamedTuple):
 
     first: CudaMatrix  # the others have its shape and types
     addresses: Tensor  # [experts, arrays]
+    orders: Tensor | None  # [experts, stored inputs]
 
     @staticmethod
     def of(matrices: Sequence[CudaMatrix]) -> "Bank":
         addresses = [[0 if array is None else array.data_ptr() for array in matrix.arrays] for matrix in matrices]
-        return Bank(matrices[0], upload(np.array(addresses, np.int64), matrices[0].arrays.weights.device))
+        on_device = upload(np.array(addresses, np.int64), matrices[0].arrays.weights.device)
+        orders = [matrix.order for matrix in matrices if matrix.order is not None]
+        return Bank(matrices[0], on_device, torch.stack(orders) if orders else None)
 
 
 class Banks(NamedTuple):
@@ -56,7 +59,7 @@ def _array_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["pairs_a_row"])
 def _expert_product(
     x: tl.tensor, out: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, addresses: tl.tensor,
-    weights: tl.tensor, scales: tl.tensor, offsets: tl.tensor, bias: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, offsets: tl.tensor, channel_scales: tl.tensor, bias: tl.tensor,
     pairs_a_row: int, outputs: int, inputs: int,
     FORM: tl.constexpr, CURVE: tl.constexpr, TILE: tl.constexpr, PAIRED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -70,14 +73,16 @@ def _expert_product(
         scales = _array_at(own + 1, scales)
     if offsets is not None:
         offsets = _array_at(own + 2, offsets)
+    if channel_scales is not None:
+        channel_scales = _array_at(own + 3, channel_scales)
     if bias is not None:
-        bias = _array_at(own + 3, bias)
+        bias = _array_at(own + 4, bias)
     if first < end:
         places = first + tl.arange(0, TILE.rows)
         pair = tl.load(pairs + places, places < end, 0)
         multiply_tile(
-            x, out, pair // pairs_a_row, pair, places < end, weights, scales, offsets, bias, tl.program_id(1),
-            outputs, inputs, FORM, CURVE, TILE, PAIRED,
+            x, out, pair // pairs_a_row, pair, places < end, weights, scales, offsets, channel_scales, bias,
+            tl.program_id(1), outputs, inputs, FORM, CURVE, TILE, PAIRED,
         )  # fmt: skip
 
 
@@ -105,12 +110,18 @@ def mix(launcher: Launcher, x: Tensor, logits: Tensor, banks: Banks, rule: Routi
     tile_rows = _WIDE if is_crowded and launcher.features.wide_tiles else _NARROW
     groups = routing.group(launcher, chosen, experts, tile_rows)
 
+    def multiply(rows: Tensor, bank: Bank, fused_curve: Curve | None = None) -> Tensor:
+        if bank.orders is not None:
+            by_pair = rows[:, None].expand(-1, chosen.numel() // len(rows), -1).flatten(0, 1)
+            rows = reordered(by_pair, bank.orders[chosen.flatten()])
+        return _multiply(launcher, rows, bank, groups, tile_rows, fused_curve)
+
     if len(banks.gate_up) == 1 and launcher.features.fused_kernels:
-        units = _multiply(launcher, x, banks.gate_up[0], groups, tile_rows, curve)
+        units = multiply(x, banks.gate_up[0], curve)
     else:
-        gate_up = torch.cat([_multiply(launcher, x, bank, groups, tile_rows) for bank in banks.gate_up], 1)
+        gate_up = torch.cat([multiply(x, bank) for bank in banks.gate_up], 1)
         units = elementwise.gate(launcher, gate_up, curve, x.dtype)
-    results = _multiply(launcher, units, banks.down, groups, tile_rows)
+    results = multiply(units, banks.down)
 
     width = results.shape[1]
     out = results.new_empty(count, width)
@@ -118,9 +129,7 @@ def mix(launcher: Launcher, x: Tensor, logits: Tensor, banks: Banks, rule: Routi
     return out
 
 
-def _multiply(
-    launcher: Launcher, x: Tensor, bank: Bank, groups: Groups, tile_rows: int, curve: Curve | None = None
-) -> Tensor:
+def _multiply(launcher: Launcher, x: Tensor, bank: Bank, groups: Groups, tile_rows: int, curve: Curve | None) -> Tensor:
     """A row for each pair. `x` has one for each pair too, or for each row."""
     matrix = bank.first
     x = x.to(matrix.input_dtype(x.dtype))

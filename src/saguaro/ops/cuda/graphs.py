@@ -9,7 +9,7 @@ from torch import Tensor
 
 from saguaro.kv.batch import TOKEN, Batch, ChosenOnDevice
 from saguaro.kv.pages import PAGE_SIZE
-from saguaro.ops.cuda.capture import capture_all
+from saguaro.ops.cuda.capture import OutsideGraph, capture_all
 from saguaro.ops.cuda.inputs import Inputs, Sizes
 from saguaro.ops.cuda.launcher import Features
 from saguaro.ops.cuda.ops import Model, Results
@@ -70,9 +70,9 @@ class Passes:
         whole, recent = (_sizes(bucket).unpack(buffer, PAGE_SIZE) for buffer in self._buffers)
         return replace(whole, states=self._given_states[:bucket], recent=recent)
 
-    def _run_loaded(self, bucket: int) -> None:
+    def _run_loaded(self, bucket: int, outside_graph: OutsideGraph) -> None:
         """Like a graph, it sees nothing but the fixed buffers."""
-        logits, emitted, _ = self._run(self._loaded(bucket))
+        logits, emitted, _ = self._run(self._loaded(bucket), outside_graph)
         self._logits[:bucket] = logits
         if self._emitted is not None and emitted is not None:
             self._emitted[:bucket] = emitted

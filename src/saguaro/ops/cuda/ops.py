@@ -1,4 +1,4 @@
-"""The ops of a pass on a GPU. None of them needs the host, so every pass can be a CUDA graph.
+"""The ops of a pass on a GPU. Only a split model needs the host in mid-pass, so any other pass is one CUDA graph.
 
 Plain torch only copies, adds and multiplies single numbers here, which gives the same bits however it goes about it.
 """
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from saguaro.kv.batch import POSITION, SETTLED
 from saguaro.ops import reference_mixers
-from saguaro.ops.backend import Forward, Reduce
+from saguaro.ops.backend import Forward, HostStage, Reduce
 from saguaro.ops.cuda import attention, elementwise, recurrence, rope
 from saguaro.ops.cuda.arithmetic import Curve
+from saguaro.ops.cuda.capture import OutsideGraph, at_once
 from saguaro.ops.cuda.experts import Banks, mix
 from saguaro.ops.cuda.inputs import Inputs
 from saguaro.ops.cuda.launcher import Features, Launcher
@@ -23,7 +24,7 @@ from saguaro.ops.cuda.matrices import CudaMatrix
 from saguaro.ops.cuda.norm import Norm
 from saguaro.ops.cuda.tiles import Tiling
 from saguaro.ops.cuda.values import Evaluator, Normed, Product, Scaled, Sum, Value
-from saguaro.ops.reference_mixers import Memory
+from saguaro.ops.reference_mixers import KvCache, Memory
 from saguaro.ops.rules import SILU, Activation, Attending, DeltaRule, Expert, Routing
 
 
@@ -43,14 +44,15 @@ class Model:
     tiling: Tiling = field(default_factory=Tiling)
     banks: dict[int, Banks] = field(default_factory=dict)  # by the identity of a layer's list of experts
 
-    def run(self, features: Features, inputs: Inputs) -> Results:
-        ops = CudaOps(self, Launcher(features), inputs)
+    def run(self, features: Features, inputs: Inputs, outside_graph: OutsideGraph = at_once) -> Results:
+        ops = CudaOps(self, Launcher(features), inputs, outside_graph)
         logits = ops.tensor(self.forward(ops))
         return Results(logits, torch.cat(ops.emitted, 1) if ops.emitted else None, ops.reads_recent)
 
 
 class CudaOps:
-    def __init__(self, model: Model, launcher: Launcher, inputs: Inputs) -> None:
+    def __init__(self, model: Model, launcher: Launcher, inputs: Inputs, outside_graph: OutsideGraph) -> None:
+        self._outside_graph = outside_graph
         self._banks = model.banks
         self._launcher = launcher
         self._inputs = inputs
@@ -114,14 +116,14 @@ class CudaOps:
         rows = self.tensor(x, banks.gate_up[0].first.input_dtype(self._evaluator.dtype))
         return Value(mix(self._launcher, rows, router_logits, banks, routing, Curve.of(activation)))
 
-    def attention(self, qkv: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> Value:
+    def attention(self, qkv: Value, cos_sin: Value, cache: KvCache, rule: Attending) -> Value:
         inputs = self._attention_inputs(cos_sin, rule)
         queries = rope.rotate_and_store(
             self._launcher, self.tensor(qkv), self.tensor(cos_sin), inputs.rows, cache, rule
         )
         return Value(attention.attend(self._launcher, queries, cache, inputs, rule, self._evaluator.dtype))
 
-    def store(self, keys_values: Value, cos_sin: Value, cache: Tensor, rule: Attending) -> None:
+    def store(self, keys_values: Value, cos_sin: Value, cache: KvCache, rule: Attending) -> None:
         rows = self._attention_inputs(cos_sin, rule).rows
         rope.rotate_and_store(self._launcher, self.tensor(keys_values), self.tensor(cos_sin), rows, cache, rule)
 
@@ -145,6 +147,11 @@ class CudaOps:
         total = self.tensor(x)
         reduce(total)
         return Value(total)
+
+    def on_host(self, stage: HostStage, inputs: Sequence[Value]) -> list[Value]:
+        rows, outputs = self._inputs.rows, self._inputs.outputs
+        results = stage.run(list(map(self.tensor, inputs)), len(rows), len(outputs), rows.device, self._outside_graph)
+        return list(map(Value, results, stage.has_only_output_rows))
 
     def _attention_inputs(self, cos_sin: Value, rule: Attending) -> Inputs:
         if cos_sin.has_only_output_rows:

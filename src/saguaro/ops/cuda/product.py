@@ -9,13 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from saguaro.ops import blocks
 from saguaro.ops.cuda import matrices
 from saguaro.ops.cuda.arithmetic import Curve, gated
 from saguaro.ops.cuda.launcher import Launcher, follow
 from saguaro.ops.cuda.matrices import CudaMatrix
 from saguaro.ops.cuda.tiles import Tile
 
-SLAB = tl.constexpr(matrices.SLAB)
+SLAB = tl.constexpr(blocks.SLAB)
 PLACES = tl.constexpr(matrices.PLACES)
 ZERO_POINT = tl.constexpr(matrices.ZERO_POINT)
 
@@ -68,11 +69,26 @@ def _prefetch(
 
 
 @triton.jit
+def _as_float(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """As `_as_float` in matrices.py. Ampere has no instruction for it."""
+    wide = codes.to(tl.int16)
+    if BITS == 8:
+        values = (wide << 7 & ~0x4000).to(tl.float16, bitcast=True) * 256.0
+    else:
+        values = ((wide & 8) << 12 | (wide & 7) << 9).to(tl.float16, bitcast=True) * 32768.0
+    return values
+
+
+@triton.jit
 def _per_code(
-    numbers: tl.tensor, at: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
-) -> tl.tensor:
+    numbers: tl.tensor, at: tl.tensor, exists: tl.tensor,
+    WIDTH: tl.constexpr, BLOCKS: tl.constexpr, DTYPE: tl.constexpr, IS_FLOAT8: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """[channels, WIDTH]: the scales or offsets of a slab, each repeated for the codes or words of its block."""
-    own = tl.load(numbers + at * BLOCKS + tl.arange(0, BLOCKS)[None, :], exists, 0.0)
+    own = tl.load(numbers + at * BLOCKS + tl.arange(0, BLOCKS)[None, :], exists, 0)
+    if IS_FLOAT8:
+        own = _as_float(own, 8)
+    own = own.to(tl.float32).to(DTYPE)
     return tl.reshape(tl.broadcast_to(own[:, :, None], [at.shape[0], BLOCKS, WIDTH // BLOCKS]), [at.shape[0], WIDTH])
 
 
@@ -113,19 +129,26 @@ def _accumulate_slab(
     at = (slab * outputs + channels).to(tl.int64)[:, None]
     exists = (is_channel & (slab * SLAB < inputs))[:, None]
     stored = tl.load(codes + at * width + lanes[None, :], exists, 0)
-    scale = _per_code(scales, at, exists, width, SLAB // FORM.block).to(scaling_dtype)
+    scale = _per_code(scales, at, exists, width, SLAB // FORM.block, scaling_dtype, scales.dtype.element_ty == tl.int8)
     if offsets is not None:
-        offset = _per_code(offsets, at, exists, width, SLAB // FORM.block).to(scaling_dtype)
+        offset = _per_code(offsets, at, exists, width, SLAB // FORM.block, scaling_dtype, False)
     for place in tl.static_range(SLAB // width):
         if FORM.bits == 8:
-            weights = stored.to(tl.float32) * scale
+            weights = (_as_float(stored, 8) if FORM.is_float else stored).to(tl.float32)
             columns = lanes
         else:
-            weights = _unpacked(stored, place, offsets is None, dtype, PAIRED) * scale
+            if FORM.is_float:
+                weights = _as_float(stored >> 4 * place, 4).to(dtype)
+            else:
+                weights = _unpacked(stored, place, offsets is None, dtype, PAIRED)
             columns = lanes // quarter * FORM.block + place * quarter + lanes % quarter
             columns = tl.max_contiguous(tl.multiple_of(columns, quarter), quarter)
-        if offsets is not None:
-            weights += offset
+        if offsets is None:
+            weights *= scale
+        elif offsets.dtype.element_ty == tl.int8:
+            weights = (weights - offset) * scale
+        else:
+            weights = weights * scale + offset
         sums = _accumulate(sums, weights.to(dtype), rows, is_row, slab * SLAB + columns, inputs)
     return sums
 
@@ -133,8 +156,9 @@ def _accumulate_slab(
 @triton.jit
 def multiply_tile(
     x: tl.tensor, out: tl.tensor, sources: tl.tensor, destinations: tl.tensor, is_row: tl.tensor,
-    weights: tl.tensor, scales: tl.tensor, offsets: tl.tensor, bias: tl.tensor, block: tl.tensor,
-    outputs: int, inputs: int, FORM: tl.constexpr, CURVE: tl.constexpr, TILE: tl.constexpr, PAIRED: tl.constexpr,
+    weights: tl.tensor, scales: tl.tensor, offsets: tl.tensor, channel_scales: tl.tensor, bias: tl.tensor,
+    block: tl.tensor, outputs: int, inputs: int,
+    FORM: tl.constexpr, CURVE: tl.constexpr, TILE: tl.constexpr, PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Multiplies the `sources` rows of x by one block of channels, into the `destinations` rows of out."""
     channels, is_channel = tile_channels(block, outputs, CURVE, TILE.channels)
@@ -153,6 +177,8 @@ def multiply_tile(
                     sums, rows, is_row, weights, scales, offsets, slab, channels, is_channel, outputs, inputs,
                     FORM, PAIRED,
                 )  # fmt: skip
+    if channel_scales is not None:
+        sums *= tl.load(channel_scales + channels, is_channel, 0.0)[:, None]
     if bias is not None:
         sums += tl.load(bias + channels, is_channel, 0.0)[:, None]
 
@@ -169,8 +195,8 @@ def multiply_tile(
 
 @triton.jit(do_not_specialize=["count", "prefetch_lines"])
 def _product(
-    x: tl.tensor, out: tl.tensor, weights: tl.tensor, scales: tl.tensor, offsets: tl.tensor, bias: tl.tensor,
-    count: int, outputs: int, inputs: int, prefetch_lines: int,
+    x: tl.tensor, out: tl.tensor, weights: tl.tensor, scales: tl.tensor, offsets: tl.tensor,
+    channel_scales: tl.tensor, bias: tl.tensor, count: int, outputs: int, inputs: int, prefetch_lines: int,
     FORM: tl.constexpr, CURVE: tl.constexpr, TILE: tl.constexpr, PAIRED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     block = tl.program_id(1)
@@ -180,13 +206,13 @@ def _product(
     follow(CHAINED)
     rows = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)
     multiply_tile(
-        x, out, rows, rows, rows < count, weights, scales, offsets, bias, block, outputs, inputs,
+        x, out, rows, rows, rows < count, weights, scales, offsets, channel_scales, bias, block, outputs, inputs,
         FORM, CURVE, TILE, PAIRED,
     )  # fmt: skip
 
 
 def multiply(launcher: Launcher, x: Tensor, matrix: CudaMatrix, curve: Curve | None, tile: Tile) -> Tensor:
-    """`x` is contiguous. The result is float32, but a gate's has the type of `x`, since another product follows."""
+    """`x` is contiguous, in stored order. The result is float32, but a gate's has the type of `x`."""
     out = new_result(x, len(x), matrix, curve)
     launcher.run(
         _product,
@@ -207,7 +233,7 @@ def new_result(x: Tensor, rows: int, matrix: CudaMatrix, curve: Curve | None) ->
 
 
 def unpacks_pairs(launcher: Launcher, matrix: CudaMatrix) -> bool:
-    return launcher.features.paired_unpacking and matrix.form.bits == 4
+    return launcher.features.paired_unpacking and matrix.form.bits == 4 and not matrix.form.is_float
 
 
 def _prefetch_lines(matrix: CudaMatrix) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from saguaro.ops.backend import Draws, Filter
 from saguaro.ops.cuda import draw, filters
-from saguaro.ops.cuda.capture import Work, capture_all
+from saguaro.ops.cuda.capture import OutsideGraph, Work, capture_all
 from saguaro.ops.cuda.launcher import Launcher
 from saguaro.ops.cuda.sampling_table import FIELDS, FLOOR, table_for
 from saguaro.ops.transfers import staged, upload
@@ -37,6 +37,10 @@ class Floors(NamedTuple):
     has_top_p: bool
 
 
+def _whole(work: Work) -> Callable[[OutsideGraph], None]:
+    return lambda outside_graph: work()
+
+
 class Sampling:
     """Its results stay on the device. Logits that fit no graph get the same kernels one by one."""
 
@@ -56,7 +60,9 @@ class Sampling:
             for has_top_k, has_top_p in itertools.product((False, True), repeat=2):
                 works[Floors(rows, has_top_k, has_top_p)] = partial(find_floors, has_top_k, has_top_p)
         # The table starts as padding, which is safe to run on.
-        self._replays = capture_all(works, device, prepare=lambda name: None)
+        self._replays = capture_all(
+            {name: _whole(work) for name, work in works.items()}, device, prepare=lambda name: None
+        )
 
     def rank(self, logits: Tensor, draws: Draws, count: int) -> Tensor:
         """[rows, count, 2]: pairs of a score and a token."""

@@ -28,7 +28,7 @@ from saguaro.progress import progress
 # No trial starts after this. Most of the time goes into compiling, and one tile takes a few seconds at most.
 BUDGET_S = 45.0
 # Raise it when product.py changes, so that the tiles are tried again.
-_VERSION = 1
+_VERSION = 2
 
 
 class Choice(msgspec.Struct):

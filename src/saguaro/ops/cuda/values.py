@@ -80,7 +80,7 @@ class Evaluator:
 
     def _multiply(self, source: Product, curve: Curve | None) -> Tensor:
         matrix = source.matrix
-        x = self.tensor(source.x, matrix.input_dtype(self.dtype))
+        x = matrix.in_stored_order(self.tensor(source.x, matrix.input_dtype(self.dtype)))
         shape = Shape.of(matrix, x.dtype, curve)
         self.tiling.examples.setdefault(shape, matrix)
         tile = self.tiling.tile(shape, len(x)) if self.launcher.features.tuned_tiles else reference_tile(shape)

@@ -20,7 +20,7 @@ from saguaro.ops.cuda.launcher import Features
 from saguaro.ops.cuda.sampling import Sampling
 from saguaro.ops.cuda.values import Value
 from saguaro.ops.reference import TorchBackend, TorchOps, embedded
-from saguaro.ops.reference_mixers import Memory
+from saguaro.ops.reference_mixers import Int8Cache, Memory
 from saguaro.ops.transfers import download
 
 # Of the largest error, as a share of the largest number. Rounding to bfloat16 gives under a hundredth.
@@ -40,6 +40,7 @@ class ReferenceOps(TorchOps):
         return embedded(table.channels, table.outputs, self._rows[:, TOKEN] - first)
 
     def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        x = matrix.in_stored_order(x)
         parts = torch.arange(matrix.outputs, device=x.device).split(_CHANNELS)
         product = torch.cat([x @ matrix.channels(part).T for part in parts], 1)
         return product if matrix.arrays.bias is None else product + matrix.arrays.bias
@@ -84,7 +85,7 @@ def _arguments(sandbox: Sandbox, call: Call, rows: int) -> list[Any]:
 
 
 def _is_cache(argument: object) -> bool:
-    return isinstance(argument, Memory) or (isinstance(argument, Tensor) and argument.dim() > 2)
+    return isinstance(argument, Memory | Int8Cache) or (isinstance(argument, Tensor) and argument.dim() > 2)
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

@@ -16,7 +16,7 @@ from saguaro.ops.cuda import online_softmax
 from saguaro.ops.cuda.matrices import CudaMatrix
 from saguaro.ops.cuda.ops import CudaOps, Model
 from saguaro.ops.cuda.values import Value
-from saguaro.ops.reference_mixers import Memory
+from saguaro.ops.reference_mixers import Int8Cache, KvCache, Memory
 from saguaro.ops.rules import CAUSAL
 
 # The rows that are compared. Half lie before the end of attention's first chunk, and half after it.
@@ -42,7 +42,7 @@ class Sandbox:
         self._length = online_softmax.CHUNK.value + ROWS // 2
         # The last pages come first in memory, so a recurrent layer needs a log for only the first few slots.
         self._pages = list(reversed(range(self._length // PAGE_SIZE + 2)))
-        self._caches: dict[int, Tensor | Memory] = {}  # by the identity of the cache that each stands for
+        self._caches: dict[int, KvCache | Memory] = {}  # by the identity of the cache that each stands for
         self._state_width = model.state_width
         self.calls: dict[object, Call] = {}  # one of each kind that `recording` has made
         self.model = replace(model, forward=lambda ops: model.forward(_SandboxedOps(self, ops, False)))
@@ -67,15 +67,19 @@ class Sandbox:
         spans = {"in a prompt": [prompt], "in a tree": [tree], "alone": alone}
         return {way: [self._with_states(Batch.of([span], PAGE_SIZE)) for span in own] for way, own in spans.items()}
 
-    def cache_for(self, real: Tensor | Memory) -> Tensor | Memory:
+    def cache_for(self, real: KvCache | Memory) -> KvCache | Memory:
         if id(real) not in self._caches:
             self._caches[id(real)] = self.random_cache(real)
         return self._caches[id(real)]
 
-    def random_cache(self, like: Tensor | Memory) -> Tensor | Memory:
+    def random_cache(self, like: KvCache | Memory) -> KvCache | Memory:
         """The same each time. Its numbers are small, so that rounding does not decide a softmax."""
         if isinstance(like, Tensor):
             return random_like(like, (2, len(self._pages) * PAGE_SIZE, *like.shape[2:])) / 4
+        if isinstance(like, Int8Cache):
+            heads = (2, len(self._pages) * PAGE_SIZE, like.codes.shape[2])
+            codes = (32 * random_like(like.scales, (*heads, like.codes.shape[3]))).clamp(-127, 127).to(torch.int8)
+            return Int8Cache(codes, like.scales.new_full((*heads, 1), 1 / 128))
         counts = (2, 2, 3 * PAGE_SIZE, 3 * PAGE_SIZE)
         return Memory(*(random_like(part, (n, *part.shape[1:])) / 4 for n, part in zip(counts, like, strict=True)))
 
@@ -102,6 +106,10 @@ class _SandboxedOps:
         """The ranks may not run the same checks, since their cards may differ."""
         return x
 
+    def on_host(self, stage: Any, inputs: Sequence[Value]) -> list[Value]:
+        """The CPU's part of a split model is not what is checked, and its caches must not be touched."""
+        return self._ops.on_host(stage.stand_in(), inputs)
+
     def _call(self, op: str, *given: Any) -> Any:
         arguments = list(given)
         if (place := _OPS_WITH_CACHES.get(op)) is not None:
@@ -117,7 +125,7 @@ def _kind_of(argument: Any) -> object:
     if isinstance(argument, Tensor):
         return argument.shape, argument.dtype
     if isinstance(argument, CudaMatrix):
-        return argument.form, _kind_of(argument.arrays)
+        return argument.form, _kind_of(argument.arrays), _kind_of(argument.order)
     if isinstance(argument, tuple | list):
         return tuple(map(_kind_of, argument))
     return argument
