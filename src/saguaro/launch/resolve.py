@@ -70,7 +70,7 @@ class Resolved:
         return self.settings.draft or ""
 
     def for_split(self, split: Split) -> "Resolved":
-        """A split model runs few sequences by default, since their states and branches take the card from its layers."""
+        """A split model runs few sequences by default, since their states and branches crowd out its layers."""
         if not split or self.settings.max_num_seqs:
             return self
         return replace(self, settings=replace(self.settings, max_num_seqs=SPLIT_SEQUENCES))
