@@ -13,7 +13,7 @@
 
 namespace saguaro {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512bw, kernels_avx512, kernels_neon;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512bw, kernels_avx512, kernels_avx512bf16, kernels_neon;
 
 // The fastest comes first.
 inline std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
@@ -21,7 +21,9 @@ inline std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512cd")) {
-    if (__builtin_cpu_supports("avx512vnni")) found.emplace_back("avx512", &kernels_avx512);
+    const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    if (has_vnni && __builtin_cpu_supports("avx512bf16")) found.emplace_back("avx512bf16", &kernels_avx512bf16);
+    if (has_vnni) found.emplace_back("avx512", &kernels_avx512);
     found.emplace_back("avx512bw", &kernels_avx512bw);
   }
   // Every CPU with these two has F16C as well.

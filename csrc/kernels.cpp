@@ -24,12 +24,22 @@ namespace {
 #include "kernels/attention.h"
 #include "kernels/recurrence.h"
 #include "kernels/draw.h"
+#if defined(__AVX512VNNI__)
+#include "kernels/paired.h"
+#endif
 // clang-format on
+
+constexpr Kernels table_with(Product (*product)(const Encoding&)) {
+  return {product,  add,        norm, activate, gate,       add_weighted, rotate_and_store, copy_slot, attend,
+          convolve, delta_head, fold, cutoff,   normalizer, draw};
+}
 }  // namespace
 
 extern const Kernels SAGUARO_TABLE;
-const Kernels SAGUARO_TABLE = {product<>,        add,        norm,   activate, gate,       add_weighted,
-                               rotate_and_store, copy_slot,  attend, convolve, delta_head, fold,
-                               cutoff,           normalizer, draw};
+const Kernels SAGUARO_TABLE = table_with(product<>);
+#if defined(__AVX512VNNI__)
+extern const Kernels kernels_avx512bf16;
+const Kernels kernels_avx512bf16 = table_with(product_with_paired_bfloat16);
+#endif
 
 }  // namespace saguaro

@@ -15,6 +15,7 @@
 #include "branches.h"
 #include "dispatch.h"
 #include "program.h"
+#include "text_index.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -339,16 +340,21 @@ void bind_program(nb::module_& module) {
                visitor(nb::cast(view, nb::rv_policy::reference));
              });
            })
-      .def("run", [](Program& self, const Machine& on, const TablesFields& whole, const TablesFields& recent,
-                     const Indices& outputs, Value result, const Array<float, 2>& destination) {
-        const Pass pass{tables_of(whole), tables_of(recent), {outputs.data(), outputs.size()}};
-        const size_t rows = result.outputs_only ? pass.outputs.size() : pass.whole.rows.size();
-        if (destination.shape(0) != rows || destination.shape(1) != size_t(result.width)) {
-          throw std::invalid_argument("the destination does not have the result's shape");
-        }
-        const nb::gil_scoped_release unlocked;
-        self.run(*on.pool, pass, result, destination.data());
-      });
+      .def(
+          "run",
+          [](Program& self, const Machine& on, const TablesFields& whole, const TablesFields& recent,
+             const Indices& outputs, Value result, const Array<float, 2>& destination,
+             const std::optional<Array<const bool, 1>>& shortlist) {
+            Pass pass{tables_of(whole), tables_of(recent), {outputs.data(), outputs.size()}};
+            if (shortlist) pass.shortlist = {shortlist->data(), shortlist->size()};
+            const size_t rows = result.outputs_only ? pass.outputs.size() : pass.whole.rows.size();
+            if (destination.shape(0) != rows || destination.shape(1) != size_t(result.width)) {
+              throw std::invalid_argument("the destination does not have the result's shape");
+            }
+            const nb::gil_scoped_release unlocked;
+            self.run(*on.pool, pass, result, destination.data());
+          },
+          "machine"_a, "whole"_a, "recent"_a, "outputs"_a, "result"_a, "destination"_a, "shortlist"_a = nb::none());
 }
 
 }  // namespace
@@ -370,6 +376,16 @@ NB_MODULE(_native, module) {
     if (groups.size() != scores.size() || chosen.size() != scores.size()) throw std::invalid_argument("bad groups");
     choose({scores.data(), scores.size()}, groups.data(), {quotas.data(), quotas.size()}, chosen.data());
   });
+  nb::class_<TextIndex>(module, "TextIndex")
+      .def(nb::init<>())
+      .def_ro_static("LONGEST", &TextIndex::kLongest)
+      .def("__len__", &TextIndex::size)
+      .def("extend", [](TextIndex& self, const std::vector<int32_t>& tokens) { self.extend(tokens); })
+      .def("continuations", [](const TextIndex& self, const std::vector<int32_t>& context) {
+        std::vector<std::tuple<int, int>> found;
+        for (const auto [token, length] : self.continuations(context)) found.emplace_back(token, length);
+        return found;
+      });
   nb::class_<Machine>(module, "Machine", nb::is_weak_referenceable())
       .def(nb::init<const std::string&, int, std::vector<int>>())
       .def("copy_slots", &Machine::copy_slots, Unlocked())

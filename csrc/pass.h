@@ -23,6 +23,8 @@ struct Pass {
   Tables whole;   // for layers that keep every position
   Tables recent;  // the same rows, with the slots of windows and logs
   std::span<const int32_t> outputs;
+  // For each strip of the last product, whether its logits are wanted. One of another length asks for all.
+  std::span<const bool> shortlist = {};
 };
 
 // The sizes of the smallest caches that a program uses.

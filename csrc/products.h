@@ -1,6 +1,8 @@
 // Shares matrix products among the threads. The split decides who computes an output, never how.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "buffers.h"
@@ -20,11 +22,7 @@ class Products {
   void multiply(Pool& pool, const Product& product, std::span<const Group> groups, Prepare prepare, Rows out) {
     if (out.count == 0) return;
     const size_t row_bytes = product.row_bytes(*groups[0].matrix);
-    uint8_t* prepared = aligned(prepared_, out.count * row_bytes);
-    divide(groups, product.tile_rows, pool.threads(), out);
-    pool.for_each(tiles_.size(), [&](int tile) {
-      prepare(tiles_[tile].first, tiles_[tile].count, prepared + tiles_[tile].first * row_bytes);
-    });
+    const uint8_t* prepared = prepare_tiles(pool, product, groups, prepare, out);
     const int band_tiles = std::max<int>(1, kBandBytes / (product.tile_rows * row_bytes));
     pool.for_each(items_.size(), [&](int index) {
       const Item& item = items_[index];
@@ -41,7 +39,48 @@ class Products {
     });
   }
 
+  // Computes only the wanted strips of neighbouring panels. The other outputs get minus infinity.
+  template <typename Prepare>
+  void multiply_some(Pool& pool, const Product& product, Group group, std::span<const bool> wanted, Prepare prepare,
+                     Rows out) {
+    constexpr int kStripOutputs = kStripPanels * kLanes, kItemStrips = 64;
+    if (out.count == 0) return;
+    const Matrix& matrix = *group.matrix;
+    const uint8_t* prepared = prepare_tiles(pool, product, {&group, 1}, prepare, out);
+    pool.for_each(ceil_div(wanted.size(), kItemStrips), [&](int item) {
+      const int first = item * kItemStrips, count = std::min<int>(kItemStrips, wanted.size() - first);
+      const auto multiply = [&](int panel, int step) {
+        for (const Rows rows : tiles_)
+          product.multiply(matrix, prepared + rows.first * product.row_bytes(matrix), panel, step, rows);
+      };
+      // A whole item streams as in `multiply`.
+      const bool is_whole = std::ranges::count(wanted.subspan(first, count), true) == count;
+      for (int strip = first; strip < first + count; ++strip) {
+        if (is_whole) {
+          multiply(first * kStripPanels + strip - first, count);
+        } else if (wanted[strip]) {
+          multiply(strip * kStripPanels, 1);
+        } else {
+          const int outputs = std::min(kStripOutputs, matrix.outputs - strip * kStripOutputs);
+          for (int row = 0; row < out.count; ++row) std::fill_n(out[row] + strip * kStripOutputs, outputs, -INFINITY);
+        }
+      }
+    });
+  }
+
  private:
+  template <typename Prepare>
+  const uint8_t* prepare_tiles(Pool& pool, const Product& product, std::span<const Group> groups, Prepare prepare,
+                               Rows out) {
+    const size_t row_bytes = product.row_bytes(*groups[0].matrix);
+    uint8_t* prepared = aligned(prepared_, out.count * row_bytes);
+    divide(groups, product.tile_rows, pool.threads(), out);
+    pool.for_each(tiles_.size(), [&](int tile) {
+      prepare(tiles_[tile].first, tiles_[tile].count, prepared + tiles_[tile].first * row_bytes);
+    });
+    return prepared;
+  }
+
   // The weights go by once for each band of tiles, whose inputs meanwhile stay in the second cache.
   static constexpr size_t kBandBytes = 256 << 10;
 

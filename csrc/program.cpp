@@ -117,12 +117,15 @@ void Program::visit(Value x, std::function<void(Rows)> visitor) {
 }
 
 void Program::linear(Value x, const Matrix& matrix, Value out) {
-  append(out, [=, this, product = kernels_.product(matrix.encoding)] {
+  last_product_ = steps_.size();
+  append(out, [=, this, step = last_product_, product = kernels_.product(matrix.encoding)] {
     const Rows from = rows_of(x);
     const Group all{&matrix, 0, from.count};
     const auto prepare = [&](int first, int count, uint8_t* to) {
       product.prepare(matrix, {from.data, from.stride, first, count}, to);
     };
+    const bool is_shortlisted = step == last_product_ && pass_.shortlist.size() * kStripPanels == size_t(matrix.panels);
+    if (is_shortlisted) return products_.multiply_some(*pool_, product, all, pass_.shortlist, prepare, rows_of(out));
     products_.multiply(*pool_, product, {&all, 1}, prepare, rows_of(out));
   });
 }

@@ -63,6 +63,7 @@ class Program {
   const Kernels& kernels_;
   std::vector<std::function<void()>> steps_;
   Limits limits_;
+  size_t last_product_ = 0;  // among the steps
   // Working memory.
   std::vector<std::vector<float>> buffers_;
   std::vector<float> convolved_;

@@ -2,29 +2,26 @@
 
 import argparse
 import time
-from copy import copy
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.paper.formulas import tokens_per_round
 from saguaro import LLM, SamplingParams
-from saguaro.arrays import Ints
-from saguaro.checkpoints.checkpoint import Checkpoint
+from saguaro.arrays import Flags, Ints
 from saguaro.checkpoints.loader import load_decoder
 from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.sources import open_model
-from saguaro.drafters.ngram import longest_match
-from saguaro.drafters.shortcut import SURE_MATCH
-from saguaro.kv.batch import Span
+from saguaro.drafters.ngram.drafter import SURE
+from saguaro.drafters.ngram.lookup import Lookup
+from saguaro.drafters.ngram.replies import Replies
+from saguaro.drafters.shortlist import Shortlist
+from saguaro.kv.batch import SHORTLIST_RUN, Batch, Span
 from saguaro.launch.capacity import make_pool
 from saguaro.machine.hardware import Hardware
-from saguaro.models.blocks.weights import EMBEDDING, HEAD
-from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.cpu import CpuBackend
-from saguaro.ops.quantize import quantize
 from saguaro.prompt_files.reader import read_prompts
 from saguaro.runtime.runner import Runner
 
@@ -48,20 +45,29 @@ def guesses(runner: Runner, text: Text) -> Ints:
     return tokens
 
 
-def step_s(runner: Runner) -> float:
+def shortlisted_guesses(runner: Runner, text: Text) -> Ints:
+    logits = runner.forward([Span(text.prompt + text.output[:-1], 0, PAGES, len(text.output))])
+    shortlist = Shortlist(runner.vocab)
+    for end, row in enumerate(logits):
+        if (runs := shortlist.follow(text.prompt + text.output[:end])) is not None:
+            row[~runs.repeat(SHORTLIST_RUN)[: len(row)]] = -np.inf
+    tokens: Ints = logits.argmax(-1)
+    return tokens
+
+
+def sure_copies(text: Text) -> list[int]:
+    """At each position, what n-grams are sure of, or -1."""
+    lookup, copies = Lookup(text.prompt, b"", Replies(0)), []
+    for token in text.output:
+        copies.append(next((own.token for own in lookup.continuations([]) if own.chance >= SURE), -1))
+        lookup.advance([token])
+    return copies
+
+
+def step_s(runner: Runner, shortlist: Flags | None = None) -> float:
     start = time.perf_counter()
-    runner.forward([Span([1], 100, PAGES, 1)])
+    runner.run(Batch.of([Span([1], 100, PAGES, 1)], runner.pool.page_size)._replace(shortlist=shortlist))
     return time.perf_counter() - start
-
-
-def with_head(checkpoint: Checkpoint, head: QuantizedBlocks) -> Checkpoint:
-    """A copy of the checkpoint that answers as if it had this output matrix."""
-    changed: Any = copy(checkpoint)
-    changed.has_own_head = lambda: True
-    changed.is_worth_caching = False
-    changed.quantized_encodings = lambda: {HEAD: head.encoding}
-    changed.tensor = lambda name, *part: head if name == HEAD else checkpoint.tensor(name, *part)
-    return cast(Checkpoint, changed)
 
 
 def main() -> None:
@@ -78,23 +84,20 @@ def main() -> None:
         name: load_decoder(checkpoint, backend, Precision(quantization=name))
         for name in ("none", "int8", "int5", "int4")
     }
-    table = checkpoint.tensor(EMBEDDING)
-    if isinstance(table, QuantizedBlocks):
-        raise SystemExit("the draft is quantised already; give one with 16-bit weights")
-    heads = {"int4 head": quantize(table, 4), "first half of the vocabulary": quantize(table[: len(table) // 2], 8)}
-    for name, head in heads.items():
-        decoders[f"int8, {name}"] = load_decoder(with_head(checkpoint, head), backend, Precision(quantization="int8"))
     runners = {name: Runner(decoder, backend, make_pool(1024, None)) for name, decoder in decoders.items()}
     guessed = {name: np.concatenate([guesses(runner, text) for text in texts]) for name, runner in runners.items()}
     turns = [[step_s(runner) for runner in runners.values()] for _ in range(60)]
     steps = dict(zip(runners, map(median, zip(*turns, strict=True)), strict=True))
 
-    histories = [text.prompt + text.output[:end] for text in texts for end in range(len(text.output))]
-    copied, lengths = np.array([longest_match("".join(map(chr, tokens))) for tokens in histories]).T
-    for least in (3, SURE_MATCH):
-        name = f"int5, n-gram where {least} tokens match"
-        guessed[name] = np.where(lengths >= least, copied, guessed["int5"])
-        steps[name] = steps["int5"] * np.mean(lengths < least)  # at best: the model still has to read them
+    name = "int5, n-grams where they are sure"
+    copied = np.concatenate([sure_copies(text) for text in texts])
+    guessed[name] = np.where(copied >= 0, copied, guessed["int5"])
+    steps[name] = steps["int5"] * np.mean(copied < 0)  # at best: the model still has to read them
+    name = "int5, a shortlist"
+    guessed[name] = np.concatenate([shortlisted_guesses(runners["int5"], text) for text in texts])
+    shortlist = Shortlist(runners["int5"].vocab).follow(texts[0].prompt + texts[0].output)
+    pairs = [(step_s(runners["int5"], shortlist), step_s(runners["int5"])) for _ in range(200)]
+    steps[name] = steps["int5"] * median(short_s / whole_s for short_s, whole_s in pairs)
 
     print(f"{'':40} step ms  right  predicted tokens/s at K = 4, for {options.verify_ms} ms a verification")
     for name, tokens in guessed.items():

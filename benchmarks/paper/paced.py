@@ -19,7 +19,6 @@ from saguaro.config import Settings
 from saguaro.drafters.heads.block import BlockDrafter
 from saguaro.drafters.heads.stepping import SteppingDrafter
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.shortcut import Shortcuts
 from saguaro.engine.driver import Driver
 from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
@@ -76,10 +75,6 @@ class PacedStepDrafter(ModelDrafter[Runner]):
         super().__init__(PacedRunner(replay, replay.draft, _draft_step()), SharedNoise(), replay.vocab, Cuda.max_rows)
 
 
-class PacedShortcutDrafter(Shortcuts, PacedStepDrafter):
-    """The same with the n-gram shortcut, which has to see each step's tokens."""
-
-
 class PacedHeadDrafter(heads.LosesWhenLate, SteppingDrafter):
     def __init__(self) -> None:
         runner = cast(SteppingRunner, heads.PacedHead(_replay()))
@@ -96,7 +91,6 @@ _SPECULATORS = {"ar": SpeculatorKind.NONE, "sd": SpeculatorKind.INLINE, "ssd": S
 _DRAFTERS = {
     "rollouts": PacedRolloutDrafter,
     "steps": PacedStepDrafter,
-    "shortcut": PacedShortcutDrafter,
     "head": PacedHeadDrafter,
     "block": PacedBlockDrafter,
 }
@@ -132,15 +126,17 @@ def measure(
     drafter: str = "rollouts",
     late_share: float = USUAL_LATE_SHARE,
     given_costs: Costs | None = None,
+    copies: bool = False,
     **options: Any,
 ) -> list[dict[str, Any]]:
     """`options` are settings of the engine. Each figure is over the rounds in which the batch was full.
 
-    With `given_costs`, the target and a small model take those times instead of the paper's.
+    With `given_costs`, the target and a small model take those times instead of the paper's. With `copies`, n-grams
+    stand in for the drafter where they are sure.
     """
     recorded = read_scored(path)
     replay, source = Replay(recorded), f"benchmarks.paper.paced:{_DRAFTERS[drafter].__name__}"
-    settings = Settings("paced", source, threads=1, draft_threads=1, **options)
+    settings = Settings("paced", source, threads=1, draft_threads=1, enable_prefix_caching=False, **options)
     os.environ[_PATH_VARIABLE] = str(path)
     os.environ[_CANDIDATES_VARIABLE] = str(num_candidates_of(settings))
     os.environ[heads.LATE_SHARE_VARIABLE] = str(late_share)
@@ -161,7 +157,7 @@ def measure(
     temperature = recorded[0].text.sampling_params.temperature
     params = SamplingParams(temperature=temperature, seed=0, max_tokens=replay.length)
     points = []
-    setup = DraftSetup(settings, source, place, capacity, replay.vocab)
+    setup = DraftSetup(settings, source, place, capacity, replay.vocab, copies=copies)
     with local_speculator(_SPECULATORS[settings.mode], setup) as speculator:
         if isinstance(speculator, RemoteSpeculator):
             speculator.wait_until_ready()

@@ -44,10 +44,10 @@ class Run(NamedTuple):
     temperature: float = 0.0
 
 
-_FREE_SHAPES = {
+_FREE_SHAPES: dict[str, dict[str, Any]] = {
     "ssd": {"mode": "ssd"},
     "sd": {"mode": "sd"},
-    "sd-shortcut": {"mode": "sd", "drafter": "shortcut"},
+    "sd-shortcut": {"mode": "sd", "drafter": "steps", "copies": True},
 }
 PLOTTED = (
     *(Run(name, options, BATCHES) for name, options in _FREE_SHAPES.items()),

@@ -59,9 +59,8 @@ constexpr auto format_of() {
   }
 }
 
-template <Encoding E>
-constexpr Product product_of() {
-  using Format = decltype(format_of<E>());
+template <typename Format>
+constexpr Product product_in() {
   return {Format::kTileRows, Format::kStepInputs, Format::kPreparedBytes, Format::kWeightBytes,
           Format::prepare,   Format::multiply,    Format::read_channel};
 }
@@ -72,5 +71,5 @@ Product product(const Encoding& encoding) {
   if constexpr (Index + 1 < std::size(kEncodings)) {
     if (encoding != kEncodings[Index]) return product<Index + 1>(encoding);
   }
-  return product_of<kEncodings[Index]>();
+  return product_in<decltype(format_of<kEncodings[Index]>())>();
 }

@@ -42,7 +42,7 @@ _precision = one_of("none", "int8", "int4")
 class Settings(Options):
     model: str = option("", _source, "The target: a hub id, repo:QUANT, a folder or a GGUF file.")
     draft: str | None = option(
-        None, _source, "A small model, a head such as EAGLE-3, mtp, auto, ngram or module:Class."
+        None, _source, "A small model, a head such as EAGLE-3, mtp, auto, module:Class, or ngram (the default)."
     )
     mode: str = option("auto", one_of("auto", "ar", "sd", "ssd"), "auto, ar (plain), sd or ssd.")
     quantization: str | None = option(None, _precision, "The target's weights: none (the default), int8 or int4.")

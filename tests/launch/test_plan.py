@@ -59,7 +59,7 @@ def test_a_named_mode_and_lookahead_need_no_timing(names, mode, gpus, speculator
     assert (plan.layout.mode, plan.speculator, plan.draft.placement.device) == (mode, speculator, draft_device)
     assert plan.tree_config.depth == (0 if mode == "ar" else 4)
     assert not plan.may_pause
-    assert not plan.draft.takes_shortcuts
+    assert not plan.draft.skims
 
 
 def test_auto_drafts_ahead_where_the_target_does_not_miss_the_cores(names):

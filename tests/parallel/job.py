@@ -6,7 +6,7 @@ import sys
 import time
 
 from saguaro import LLM, SamplingParams
-from saguaro.drafters.ngram import NgramDrafter
+from saguaro.drafters.ngram.drafter import NgramDrafter
 
 PROMPTS = ["the cat and the cat and the", "x" * 300, "one"]
 PARAMS = [SamplingParams(temperature=t, seed=5, max_tokens=20, ignore_eos=True, logprobs=0) for t in (0, 0.8, 1)]

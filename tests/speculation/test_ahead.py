@@ -4,12 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from saguaro.config import Settings
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.ngram import longest_match
 from saguaro.kv.pages import PagePool
 from saguaro.launch.drafting import NUM_CANDIDATES, ahead_of
 from saguaro.sampling.shared_noise import SharedNoise
@@ -164,14 +161,6 @@ def test_the_cache_holds_the_likeliest_outcomes_of_a_tree():
     assert {*zip(nodes.parent[cached], nodes.token[cached], strict=True)} == {
         *sorted(path_probs, key=path_probs.get)[-10:]
     }
-
-
-@given(st.text("abc", min_size=1, max_size=25))
-def test_ngram_finds_the_longest_then_latest_match(text):
-    ends = range(2, len(text))
-    matches = [(size, end) for end in ends for size in range(2, end + 1) if text[end - size : end] == text[-size:]]
-    size, end = max(matches, default=(0, None))
-    assert longest_match(text) == (ord(text[end]) if size else -1, size)
 
 
 @pytest.mark.parametrize("seed", range(8))

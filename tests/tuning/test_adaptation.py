@@ -7,7 +7,7 @@ import pytest
 
 from saguaro import LLM, SamplingParams
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.shortcut import ShortcutDrafter
+from saguaro.drafters.skimming import SkimmingDrafter
 from saguaro.extend import Drafter, Guess
 from saguaro.extend.adapter import PluginDrafter
 from saguaro.kv.pages import PagePool
@@ -186,20 +186,10 @@ def test_the_target_has_the_drafts_cores_for_prompts_and_while_nothing_is_drafte
             assert {round.had_spare_cores for round in rounds[1:]} == {own.lookahead == 0}
 
 
-def test_the_model_rests_while_the_text_repeats():
-    runner = TableRunner(PagePool(99, 4), 8)
-    speculator = InlineSpeculator(Proposer(ShortcutDrafter(runner, SharedNoise(), 8, 99), 8), 99)
-    speculator.open(Open(0, [1, 2, 3] * 3, [], ResolvedSamplingParams(), TreeConfig.chain(4)))
-    assert speculator.propose([DraftRequest(0, [1], 4, 4)], DraftParams())[0].tokens == [2, 3, 1, 2]
-    assert runner.passes == []
-    [token] = speculator.propose([DraftRequest(0, [2, 3, 7], 1, 1)], DraftParams())[0].tokens
-    assert (token, runner.passes) == (logits_after(bytes([1, 2, 3] * 4 + [7]), 8).argmax(), [13])
-
-
 @pytest.mark.parametrize(("length", "skipped"), [(1663, 0), (1664, 1024), (2700, 2048)])
 def test_the_model_skims_a_long_prompt(length, skipped):
     runner = TableRunner(PagePool(999, 4), 200)
-    speculator = InlineSpeculator(Proposer(ShortcutDrafter(runner, SharedNoise(), 200, 99), 200), 9999)
+    speculator = InlineSpeculator(Proposer(SkimmingDrafter(runner, SharedNoise(), 200, 99), 200), 9999)
     prompt = random.Random(length).choices(range(200), k=length)
     speculator.open(Open(0, prompt, [], ResolvedSamplingParams(), TreeConfig.chain(1)))
     text = prompt[:128] + prompt[128 + skipped :]

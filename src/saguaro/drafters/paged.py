@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from saguaro.arrays import Flags, Ints, stacked
+from saguaro.drafters.shortlist import Shortlist
 from saguaro.kv.batch import Batch, Span
 from saguaro.kv.pages import PageTable
 from saguaro.ops.backend import Logits, SamplingBackend
@@ -38,15 +39,18 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         self._scratch = PageTable(runner.pool)
         self._tables: dict[DraftSequence, PageTable] = {}
         self._skipped: dict[DraftSequence, range] = {}  # the stretch of each prompt that its model does not read
+        self._shortlists: dict[DraftSequence, Shortlist] = {}
 
     def open(self, sequence: DraftSequence) -> None:
         self._skipped[sequence] = self._stretch_to_skip(sequence.tokens)
+        self._shortlists[sequence] = Shortlist(self._runner.vocab)
         self._tables[sequence] = self._runner.pool.table(sequence.salt)
         self._tables[sequence].share_prefix(self._prefix_key(sequence))
 
     def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
         self._tables.pop(sequence).release()
         del self._skipped[sequence]
+        del self._shortlists[sequence]
 
     def held_pages(self) -> int:
         return self._runner.pool.pages - self._runner.pool.free_pages
@@ -112,7 +116,15 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         return sequence, table.span(self._text(sequence)[table.length : table.length + tokens], 0)
 
     def _batch_of(self, reads: list[Read]) -> Batch:
-        return Batch.of([span for _, span in reads], self._runner.pool.page_size)
+        return Batch.of([span for _, span in reads], self._runner.pool.page_size)._replace(shortlist=self._shortlist())
+
+    def _shortlist(self) -> Flags | None:
+        """Only for a sequence on its own. A batch shares the cost of the whole matrix, and its lists would fill it."""
+        if len(self._shortlists) != 1:
+            return None
+        [(sequence, shortlist)] = self._shortlists.items()
+        # A grammar may allow only rare tokens.
+        return None if sequence.sampler.parsed is not None else shortlist.follow(self._text(sequence))
 
     def _commit_reads(self, reads: list[Read]) -> None:
         if not reads:

@@ -69,6 +69,8 @@ class ChosenOnDevice(NamedTuple):
     ancestors: "Tensor"
 
 
+# The CPU kernels compute this many neighbouring logits at once.
+SHORTLIST_RUN = 32
 # The columns of Batch.rows; csrc/kernels.h describes them.
 FIELDS = 9
 TOKEN, POSITION, SLOT, PAGES_AT, SHARED, PRIVATE_AT, STATE, SETTLED, SAVE = range(FIELDS)
@@ -85,6 +87,8 @@ class Batch(NamedTuple):
     recent: "Batch | None" = None  # the same rows in the recent pages, where a pool has those; see kv/hybrid.py
     states: OwnArray | None = None  # [rows, width], for a model that takes hidden states in
     chosen: ChosenOnDevice | None = None
+    # For each run of SHORTLIST_RUN tokens, whether a draft wants their logits. A back end may give the others too.
+    shortlist: NDArray[np.bool_] | None = None
 
     @staticmethod
     def of(spans: Sequence[Span], page_size: int) -> "Batch":
@@ -155,6 +159,7 @@ class Batch(NamedTuple):
             np.concatenate([self.slots, branches.slots[:, ::-1].ravel()], dtype=np.int32),
             np.concatenate([self.outputs, branches.outputs + len(self.rows)], dtype=np.int32),
             self.page_size,
+            shortlist=self.shortlist,
         )
 
     def split(self, max_rows: int) -> list["Batch"]:

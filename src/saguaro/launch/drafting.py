@@ -16,9 +16,11 @@ from saguaro.drafters.heads.assistant import AssistantDrafter
 from saguaro.drafters.heads.block import BlockDrafter
 from saguaro.drafters.heads.stepping import SteppingDrafter
 from saguaro.drafters.model import ModelDrafter
-from saguaro.drafters.ngram import NgramDrafter
+from saguaro.drafters.ngram.drafter import NgramDrafter
+from saguaro.drafters.ngram.replies import MAX_TOKENS, Replies
+from saguaro.drafters.ngram.speculator import NgramSpeculator
 from saguaro.drafters.rollout.tree_builder import RolloutTreeBuilder, RollsOut
-from saguaro.drafters.shortcut import ShortcutDrafter, ShortcutTranslatingDrafter
+from saguaro.drafters.skimming import SkimmingDrafter, SkimmingTranslatingDrafter
 from saguaro.drafters.translating import TranslatingDrafter
 from saguaro.errors import OptionError
 from saguaro.extend.adapter import PluginDrafter
@@ -60,11 +62,11 @@ USUAL_BUDGET = 24
 
 _CHAIN_PLANNERS: dict[str, type[Planner]] = {"geometric": GeometricPlanner, "uniform": UniformPlanner}
 PLANNERS = ("probability", *_CHAIN_PLANNERS)
-# Each is made from the size of the vocabulary.
-_MODELLESS: dict[str, Callable[[int], NodeDrafter]] = {
-    "ngram": lambda vocab: NgramDrafter(),
-    "random": RandomDrafter,
-    "none": lambda vocab: SilentDrafter(),
+# Each is made from the settings and the size of the vocabulary.
+_MODELLESS: dict[str, Callable[[Settings, int], NodeDrafter]] = {
+    "ngram": lambda settings, vocab: NgramDrafter(_replies(settings)),
+    "random": lambda settings, vocab: RandomDrafter(vocab),
+    "none": lambda settings, vocab: SilentDrafter(),
 }
 
 
@@ -76,7 +78,8 @@ class DraftSetup(msgspec.Struct, frozen=True):
     vocab: int  # the target's
     tokenizer: str | None = None  # a checkpoint to take it from, should a grammar need it
     foreign: Vocabulary | None = None  # the target's, where the draft has another
-    takes_shortcuts: bool = False  # whether n-grams stand in for the model where they match well
+    copies: bool = False  # whether n-grams stand in for the drafter where they are sure
+    skims: bool = False  # whether a model leaves out the middle of a long prompt
 
 
 def branch_tokens(settings: Settings) -> int:
@@ -113,10 +116,18 @@ def make_planner(name: str, vocab: int) -> NodePlanner:
     return ChainPlanner(planner_class(), vocab)
 
 
-def make_inline(setup: DraftSetup, model: Model | None, target: Runner | None = None) -> InlineSpeculator:
+def make_inline(
+    setup: DraftSetup, model: Model | None, target: Runner | None = None
+) -> InlineSpeculator | NgramSpeculator:
+    settings = setup.settings
+    if setup.source == "ngram":
+        return NgramSpeculator(_replies(settings))
     drafter = _drafter(setup, model, target)
+    copier = NgramDrafter(_replies(settings)) if setup.copies else None
     builder = _builder_for(drafter, plans=False)
-    proposer = Proposer(drafter, num_candidates_of(setup.settings), grammars=_grammars(setup), make_builder=builder)
+    proposer = Proposer(
+        drafter, num_candidates_of(settings), grammars=_grammars(setup), make_builder=builder, copier=copier
+    )
     return InlineSpeculator(proposer, setup.capacity.max_rows)
 
 
@@ -124,7 +135,9 @@ def make_ahead(setup: DraftSetup, model: Model | None = None) -> AheadSpeculator
     # The draft reads prompts in small chunks, as the verifier may have to wait for one. A GPU reads more in that time.
     prefill_tokens = device_of(setup.placement.device).max_rows // 8
     drafter = _drafter(setup, model)
-    return ahead_of(drafter, setup.settings, setup.vocab, setup.capacity.max_rows, prefill_tokens, _grammars(setup))
+    return ahead_of(
+        drafter, setup.settings, setup.vocab, setup.capacity.max_rows, prefill_tokens, _grammars(setup), setup.copies
+    )
 
 
 def ahead_of(
@@ -134,13 +147,16 @@ def ahead_of(
     max_rows: int,
     prefill_tokens: int = PREFILL_CHUNK,
     grammars: DraftGrammars | None = None,
+    copies: bool = False,
 ) -> AheadSpeculator:
     planner = make_planner(settings.fan_out, vocab)
     fast_name = "ngram" if settings.backup == "auto" else settings.backup
-    fast = None if fast_name == "draft" else _modelless(fast_name, vocab)
+    fast = None if fast_name == "draft" else _modelless(fast_name, settings, vocab)
     backups = [fast] if fast else []
     builder = _builder_for(drafter, plans=True)
-    proposer = Proposer(drafter, num_candidates_of(settings), backups, grammars, planner.sees_trees, builder)
+    proposer = Proposer(
+        drafter, num_candidates_of(settings), backups, grammars, planner.sees_trees, builder, fast if copies else None
+    )
     search_space = search_space_of(settings, "ssd", trees=proposer.grows_trees, reads_states=bool(drafter.aux_layers))
     return AheadSpeculator(proposer, planner, fast, search_space, max_rows, prefill_tokens)
 
@@ -158,7 +174,7 @@ def _builder_for(drafter: NodeDrafter, plans: bool) -> Callable[[DraftTrees], Tr
 
 def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = None) -> NodeDrafter:
     if not is_model(setup.source):
-        return _modelless(setup.source, setup.vocab)
+        return _modelless(setup.source, setup.settings, setup.vocab)
     settings, capacity = setup.settings, setup.capacity
     model = model or draft_model(settings, open_draft(settings, setup.source), setup.placement.device)
     runner = model.runner(setup.placement, model.pool(capacity, branch_tokens(settings)), target)
@@ -175,9 +191,9 @@ def _drafter(setup: DraftSetup, model: Model | None, target: Runner | None = Non
         case AssistantRunner():
             return AssistantDrafter(runner, coupling)
     if setup.foreign is None:
-        same_vocabulary = ShortcutDrafter if setup.takes_shortcuts else ModelDrafter
+        same_vocabulary = SkimmingDrafter if setup.skims else ModelDrafter
         return same_vocabulary(runner, coupling, vocab, max_rows)
-    translating = ShortcutTranslatingDrafter if setup.takes_shortcuts else TranslatingDrafter
+    translating = SkimmingTranslatingDrafter if setup.skims else TranslatingDrafter
     return translating(runner, coupling, vocab, max_rows, load_translation(setup.foreign, model.checkpoint))
 
 
@@ -204,9 +220,14 @@ def _grammars(setup: DraftSetup) -> DraftGrammars | None:
     return DraftGrammars(Grammars(lambda: tokenizer_json(open_model(name, token=token).tokenizer_source)))
 
 
-def _modelless(name: str, vocab: int) -> NodeDrafter:
+def _replies(settings: Settings) -> Replies:
+    """Without a prefix cache, nothing of a request outlives it."""
+    return Replies(MAX_TOKENS if settings.enable_prefix_caching else 0)
+
+
+def _modelless(name: str, settings: Settings, vocab: int) -> NodeDrafter:
     if name in _MODELLESS:
-        return _MODELLESS[name](vocab)
+        return _MODELLESS[name](settings, vocab)
     # The benchmarks name drafters of the engine's own kind, which need no adapter.
     plugin = _load_plugin(name, Drafter, NodeDrafter)()
     return plugin if isinstance(plugin, NodeDrafter) else PluginDrafter(plugin, vocab)

@@ -64,7 +64,7 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
     fit = next(iter(fits.values())) if resolved.remote else fits[layout.devices]
     speculator = _speculator_kind(layout, is_remote=resolved.remote is not None)
     drafts = speculator is not SpeculatorKind.NONE
-    # Whoever names a mode gets the draft that they named in every round.
+    # Whoever names a mode gets drafts in every round.
     is_automatic = settings.mode == "auto"
     draft = DraftSetup(
         settings=settings,
@@ -74,7 +74,8 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
         vocab=resolved.target.architecture.vocab,
         tokenizer=str(resolved.target.location),
         foreign=resolved.foreign,
-        takes_shortcuts=is_automatic and speculator is SpeculatorKind.INLINE,
+        copies=resolved.draft is not None,
+        skims=is_automatic and speculator is SpeculatorKind.INLINE,
     )
     on_accelerator = device_of(layout.target.device).is_accelerator and not split
     return Plan(
@@ -86,7 +87,8 @@ def make_plan(resolved: Resolved, machine: Machine, measure: Callable[[Layout], 
         draft=draft,
         tree_config=tree_config_of(settings) if drafts else TreeConfig(),
         aux_layers=resolved.aux_layers if drafts else NO_AUX_LAYERS,
-        may_pause=is_automatic,
+        # N-grams alone take no time, and weigh each proposal themselves.
+        may_pause=is_automatic and settings.draft != "ngram",
         min_pass_rows=None if on_accelerator else min_efficient_rows(resolved.target.architecture),
         warnings=fit.warnings,
     )

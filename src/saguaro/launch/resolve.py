@@ -52,7 +52,7 @@ PATIENCE_S = 5.0
 class Resolved:
     """What is to run, before it is known where."""
 
-    settings: Settings  # in which draft="auto" has become a name
+    settings: Settings  # in which draft="auto", or none in mode auto, has become a name
     model_cache: ModelCache
     target: Checkpoint
     tokenizer: Future[Tokenizer]  # Its imports take a second, so it is read while the weights load.
@@ -91,11 +91,14 @@ class Resolved:
 @contextmanager
 def resolve(settings: Settings, model_cache: ModelCache) -> Iterator[Resolved]:
     """Leaving the context hangs up on a speculator on another host."""
+    asked_draft = settings.draft
+    if settings.mode == "auto" and not (settings.draft or settings.speculator):
+        settings = replace(settings, draft="ngram")
     drafting.check_plugins(settings)
     target = open_target(settings)
     with ExitStack() as stack:
         tokenizer = stack.enter_context(in_background(partial(_tokenizer, target, settings.chat_template)))
-        resolved = Resolved(settings, model_cache, target, tokenizer, asked_draft=settings.draft)
+        resolved = Resolved(settings, model_cache, target, tokenizer, asked_draft=asked_draft)
         if settings.mode == "ar":
             yield resolved
         elif settings.speculator:

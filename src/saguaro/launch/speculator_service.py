@@ -60,7 +60,14 @@ class SpeculatorService:
                 foreign = hello.vocabulary
         location = str(tokenizer.location) if tokenizer else None
         setup = drafting.DraftSetup(
-            settings, settings.model, self._placement, self._capacity, hello.vocab, location, foreign
+            settings,
+            settings.model,
+            self._placement,
+            self._capacity,
+            hello.vocab,
+            location,
+            foreign,
+            copies=self._model is not None,
         )
         logger.info("Drafting for an engine, on %s.", self._placement)
         speculator = drafting.make_ahead(setup, self._model)

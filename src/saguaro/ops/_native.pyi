@@ -33,6 +33,12 @@ class Grouping(enum.Enum):
     integers = 1
     floats = 2
 
+class TextIndex:
+    LONGEST: int
+    def __len__(self) -> int: ...
+    def extend(self, tokens: Sequence[int], /) -> None: ...
+    def continuations(self, context: Sequence[int], /) -> list[tuple[int, int]]: ...
+
 class Matrix:
     outputs: int
     inputs: int
@@ -143,5 +149,5 @@ class Program:
         outputs: _Indices,
         result: Value,
         destination: _Floats,
-        /,
+        shortlist: NDArray[np.bool_] | None = None,
     ) -> None: ...

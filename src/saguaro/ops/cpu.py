@@ -125,7 +125,13 @@ class CpuBackend:
             rows = batch.outputs if result.outputs_only else batch.rows
             logits = np.empty((len(rows), result.width), np.float32)
             recorder.program.run(
-                self._machine, _tables(batch), _tables(batch.for_recent()), batch.outputs, result, logits
+                self._machine,
+                _tables(batch),
+                _tables(batch.for_recent()),
+                batch.outputs,
+                result,
+                logits,
+                batch.shortlist,
             )
             return Outputs(logits, np.concatenate(exchange.emitted, 1) if exchange.emitted else None)
 

@@ -87,7 +87,9 @@ class Policy:
         if sequence.tree_config.fixed_size:
             return sequence.tree_config.nodes
         usual = self._decision.nodes if self._decision else 0
-        return min(sequence.tree_config.nodes, max(MAX_DEPTH, round(_TOKEN_BUDGET_FACTOR * usual)))
+        return min(
+            sequence.tree_config.nodes, max(MAX_DEPTH, sequence.tree_config.depth, round(_TOKEN_BUDGET_FACTOR * usual))
+        )
 
     def draft_params(self) -> DraftParams:
         """What the speculator is told."""

@@ -6,12 +6,15 @@ import numpy as np
 
 from saguaro.config import Settings
 from saguaro.policy.forecast import Costs, Rates, SpeculationConfig, tokens_per_second
+from saguaro.request import MAX_LOOKAHEAD
 from saguaro.speculation.config import MAX_BUDGET, SearchSpace, TreeConfig
 from saguaro.theory.trees import tree_width
 
 # The limits of what is chosen at run time.
 MAX_DEPTH, MAX_NODES = 12, 127
 AUTOMATIC = TreeConfig.tree(MAX_NODES, MAX_DEPTH, fixed_depth=False, fixed_size=False)
+# Copying takes no step for each token, so it may go as deep as any proposal.
+_COPYING = TreeConfig.tree(MAX_LOOKAHEAD, MAX_LOOKAHEAD, fixed_depth=False, fixed_size=False)
 
 _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 12)
 _NODES_PER_DEPTH = (1, 1.4, 2, 3, 5, 9, 16)
@@ -28,7 +31,9 @@ def tree_config_of(settings: Settings) -> TreeConfig:
         return TreeConfig.tree(settings.tree_nodes, depth, fixed_depth=settings.lookahead is not None)
     if settings.lookahead:
         return TreeConfig.chain(settings.lookahead)
-    return TreeConfig.chain(MAX_DEPTH, fixed=False) if settings.coupling == "rejection" else AUTOMATIC
+    if settings.coupling == "rejection":
+        return TreeConfig.chain(MAX_DEPTH, fixed=False)
+    return _COPYING if settings.draft == "ngram" and settings.mode != "ssd" else AUTOMATIC
 
 
 def search_space_of(settings: Settings, mode: str, trees: bool = True, reads_states: bool = False) -> SearchSpace:

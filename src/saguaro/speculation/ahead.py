@@ -56,11 +56,14 @@ class AheadSpeculator:
         # Look up each outcome in the speculation cache.
         outcomes = self.proposer.look_up(requests, params, other_rows)
 
+        # Where the text plainly repeats, copying it is as good as any draft. This is not in the paper.
+        is_copied = self.proposer.copy(outcomes)
+
         # On a hit the next proposal is there, and the primary drafter finishes it if it is not finished yet.
         # On a miss a backup drafts it from scratch. The fallback rule says whether that is the primary or a fast one.
         is_awaited = waits_for_primary(outcomes.is_hit, outcomes.has_fixed_depth, self.search_space, params)
-        self._draft_with_primary(outcomes, is_awaited)
-        from_backup = self._draft_with_fast_backup(outcomes)
+        self._draft_with_primary(outcomes, is_awaited & ~is_copied)
+        from_backup = self._draft_with_fast_backup(outcomes) | is_copied
 
         # Send the proposals to the verifier. The rest happens while it verifies them.
         proposals = self.proposer.select(outcomes, from_backup)

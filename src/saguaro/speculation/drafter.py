@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from saguaro.arrays import Ints
+import numpy as np
+
+from saguaro.arrays import Flags, Ints
 from saguaro.models.aux_states import NO_AUX_LAYERS
 from saguaro.sampling.coupling import Candidates
 from saguaro.speculation.messages import Accuracy, States
@@ -26,6 +28,7 @@ class NodeDrafter:
 
     max_children = 1  # how many of a node's candidates it can go on from
     levels_per_pass = 1  # of a branch, that one pass of its model drafts; a step in between only picks tokens
+    gives_probabilities = False  # its scores are logarithms of those, and need no calibration
     aux_layers = NO_AUX_LAYERS  # the target's layers whose hidden states it wants
     aux_width = 0  # of all those states together
 
@@ -39,6 +42,10 @@ class NodeDrafter:
     def split_into_steps(self, trees: DraftTrees, nodes: Ints) -> list[Ints]:
         """The steps in which it can run these nodes, of which some may be the ancestors of others."""
         return [nodes]
+
+    def is_sure(self, trees: DraftTrees, nodes: Ints) -> Flags:
+        """For a fast drafter: after which of these nodes it would do as well as a model."""
+        return np.zeros(len(nodes), np.bool_)
 
     def open(self, sequence: DraftSequence) -> None:
         """A sequence begins."""

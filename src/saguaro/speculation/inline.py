@@ -5,8 +5,6 @@ It takes the same steps as ahead.py, but nothing is ever cached. So every propos
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from saguaro.speculation.config import DraftParams, SearchSpace
 from saguaro.speculation.drafter import PREFILL_CHUNK
 from saguaro.speculation.messages import DraftRequest, Open, Report, States
@@ -27,10 +25,10 @@ class InlineSpeculator:
         proposer.catch_up(self._prefill_tokens, leave=PREFILL_CHUNK // 2)
         if not requests:
             return []
-        everyone = np.ones(len(requests), np.bool_)
         outcomes = proposer.look_up(requests, params, other_rows)
-        proposer.finish(outcomes, everyone, force_first_step=True)
-        proposals = proposer.select(outcomes, from_backup=~everyone)
+        is_copied = proposer.copy(outcomes)
+        proposer.finish(outcomes, ~is_copied, force_first_step=True)
+        proposals = proposer.select(outcomes, from_backup=is_copied)
         proposer.adopt(proposals)
         return proposals.each
 

@@ -1,7 +1,8 @@
 """Turns the outcome of a verification into the next proposal. SD (inline.py) and SSD (ahead.py) share these steps.
 
 1. `look_up` finds each outcome's branch in the speculation cache, or starts an empty one on a miss.
-2. `finish` has the primary drafter grow those branches, while the verifier waits.
+2. `copy` drafts where the text plainly repeats. `finish` has the primary drafter grow the other branches, while the
+   verifier waits.
 3. `select` cuts a proposal from each branch.
 4. `adopt` appends the verified tokens, and makes the proposal its sequence's whole tree.
 
@@ -55,14 +56,19 @@ class Proposer:
         grammars: DraftGrammars | None = None,
         allows_trees: bool = True,
         make_builder: Callable[[DraftTrees], TreeBuilder] = TreeBuilder,
+        copier: NodeDrafter | None = None,
     ) -> None:
-        """Without `allows_trees`, a proposal whose size is free is a chain. Without `grammars`, drafts ignore them."""
+        """Without `allows_trees`, a proposal whose size is free is a chain. Without `grammars`, drafts ignore them.
+
+        `copier` is a fast drafter that goes before the primary wherever it is sure. It may be one of the backups.
+        """
         self.grows_trees = allows_trees and primary.max_children > 1
         self.primary = primary
         self.trees = DraftTrees(num_candidates)
         self.cache = SpeculationCache(self.trees)
         self.builder = make_builder(self.trees)
-        self._drafters = [primary, *backups]
+        self._copier = copier
+        self._drafters = list(dict.fromkeys([primary, *backups, *filter(None, [copier])]))
         self._grammars = grammars or DraftGrammars(None)
         self._seq_indices: dict[int, int] = {}  # by a sequence's number
         self._accuracy = Accuracy()
@@ -114,6 +120,21 @@ class Proposer:
         limits = self.builder.limits.within(depth, token_budget)
         starts = starts[seq_indices]
         return Outcomes(seq_indices, verified, paths, starts, is_hit, self.builder.has_fixed_depth(starts), limits)
+
+    def copy(self, outcomes: Outcomes) -> Flags:
+        """Has the copier draft for the outcomes that it is sure of, and returns which they are."""
+        if self._copier is None:
+            return np.zeros_like(outcomes.is_hit)
+        is_copied = self._copier.is_sure(self.trees, outcomes.starts) & ~outcomes.has_fixed_depth
+        if is_copied.any():
+            # A branch that the primary has begun makes way for a new one.
+            is_begun = is_copied & outcomes.is_hit
+            nodes, begun = self.trees.nodes, outcomes.starts[is_begun]
+            outcomes.starts[is_begun] = self.trees.start_branches(
+                nodes.parent[begun], nodes.token[begun], np.zeros(len(begun))
+            )
+            self.builder.grow_chains(self._copier, outcomes.starts[is_copied], outcomes.limits)
+        return is_copied
 
     def finish(self, outcomes: Outcomes, is_awaited: Flags, force_first_step: bool) -> None:
         """Has the primary grow the awaited outcomes' branches, for as long as that is worth the verifier's wait."""
@@ -202,6 +223,9 @@ class Proposer:
         visited = np.array([node for path in outcomes.paths for node in path], np.int64)
         tokens = np.array([token for verified in outcomes.verified for token in verified], np.int64)
         is_scored = nodes.candidate_row[visited] >= 0
+        # A fast drafter's proposal has the primary's candidates only once its outcomes have been planned.
+        is_planned = np.array([sequence.is_planned for sequence in trees.sequences], np.bool_)
+        is_scored &= ~trees.from_backup(visited) | is_planned[nodes.seq_index[visited]]
         self._accuracy += self.primary.accuracy(trees, visited[is_scored], tokens[is_scored])
 
         # Planning replaces a fast backup's candidates after a node with the primary's. The backup's are still the

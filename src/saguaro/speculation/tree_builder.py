@@ -268,7 +268,10 @@ class TreeBuilder:
         candidates = drafter.candidates_after(trees, nodes, proposing=kind != "plan")
         if self._has_grammars:
             self._drop_illegal(candidates, nodes)
-        token_probs = self.calibration.token_probs(candidates, self.sampled[seq_indices], from_backup=kind == "backup")
+        if drafter.gives_probabilities:
+            token_probs = np.exp(candidates.scores)
+        else:
+            token_probs = self.calibration.token_probs(candidates, self.sampled[seq_indices], kind == "backup")
         trees.note_candidates(nodes, candidates, token_probs)
         return nodes, candidates, token_probs
 

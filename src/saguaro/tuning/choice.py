@@ -40,8 +40,8 @@ def candidates(
     if settings.mode in ("auto", "sd"):
         layouts += _in_turns(settings, hardware, options[0], split)
     for on in options:
-        # Only a draft that takes time gains from running beside the target, and only if a core or a GPU is left for it.
-        may_gain = settings.draft != "ngram" and (on != ON_CPU or hardware.usable > 1)
+        # A draft gains from running beside the target only if a core or a GPU is left for it.
+        may_gain = on != ON_CPU or hardware.usable > 1
         if settings.mode == "ssd" or (settings.mode == "auto" and may_gain):
             layouts += _side_by_side(settings, hardware, on, split)
     return layouts
@@ -96,8 +96,8 @@ def choose(
         remote = replace(turns, mode="ssd", draft=Placement(settings.speculator, 0))
         costs = None if settings.lookahead else replace(measure(plain), draft_s=_UNKNOWN_STEP)
         return Choice(remote, costs, "as asked")
-    if not settings.draft:
-        return Choice(plain, None, "no draft was given")
+    if settings.draft == "ngram" and settings.mode == "auto":
+        return Choice(turns, None if settings.lookahead else measure(turns), "it drafts by copying from the text")
     # With the mode and the lookahead both given, nothing needs timing.
     if settings.mode == "sd" and settings.lookahead:
         return Choice(turns, None, "as asked")

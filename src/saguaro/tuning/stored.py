@@ -21,7 +21,7 @@ from saguaro.tuning.probe import Timing
 logger = logging.getLogger(__name__)
 
 # Raise it when the kernels' speed changes enough to change a choice.
-VERSION = 4
+VERSION = 5
 # The machine counts as busy while other programs use this many cores.
 _BUSY_CORES = 0.5
 _LOAD_SAMPLE_S = 0.1

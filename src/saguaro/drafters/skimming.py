@@ -1,0 +1,24 @@
+"""A draft model that skims a long prompt. What is copied from the part that it skips, n-grams draft."""
+
+from saguaro.drafters.model import ModelDrafter
+from saguaro.drafters.translating import TranslatingDrafter
+from saguaro.runtime.runner import Runner
+
+# Of a long prompt, the model reads this many tokens of the start, and at least this many of the end.
+READ_FIRST, READ_LAST = 128, 512
+# What it skips is a multiple of this, so that the turns of a chat mostly share their cached prefix.
+SKIP_STEP = 1024
+
+
+class Skims:
+    def _stretch_to_skip(self, prompt: list[int]) -> range:
+        middle = max(0, len(prompt) - READ_FIRST - READ_LAST)
+        return range(READ_FIRST, READ_FIRST + middle // SKIP_STEP * SKIP_STEP)
+
+
+class SkimmingDrafter(Skims, ModelDrafter[Runner]):
+    """With the target's tokenizer."""
+
+
+class SkimmingTranslatingDrafter(Skims, TranslatingDrafter):
+    """With another."""
