@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
+from benchmarks.edits import edit_requests
 from benchmarks.peers.tune_llama_cpp import start
 from saguaro import SamplingParams
 from saguaro.bench.contestants import Local, Trial
@@ -24,7 +25,7 @@ from saguaro.engine.input_processor import Prompt
 from saguaro.launch.assembly import assemble
 from saguaro.prompt_files.reader import read_prompts
 
-WORKLOADS = ("greedy", "sampled", "prefill", "long", "concurrent")
+WORKLOADS = ("greedy", "sampled", "edits", "prefill", "long", "concurrent")
 PREFILL_TOKENS, CONCURRENCY = 512, 8
 
 
@@ -41,6 +42,8 @@ class Match:
         if workload in ("greedy", "sampled"):
             groups = [[_chat(text)] for text in self._texts[:count]]
             temperature = 0.7 * (workload == "sampled")
+        elif workload == "edits":
+            groups = [[_chat(text)] for text in edit_requests()[:count]]
         elif workload == "prefill":
             groups, tokens, reuse = [[self._passage(100 + 10 * i, PREFILL_TOKENS)] for i in range(count)], 2, False
             speed = lambda run: PREFILL_TOKENS / run.stats[0].ttft_s  # noqa: E731
@@ -69,7 +72,9 @@ class Match:
             json.dumps(
                 {
                     "model": Path(self._options.model).name,
+                    "isa": getattr(self._ours.parts.engine.verifier.runner.backend, "isa", ""),
                     "mode": self._ours.parts.layout.mode,
+                    "has_draft": self._options.draft != "ngram" and self._ours.parts.layout.mode != "ar",
                     "workload": workload,
                     **figures,
                 }
@@ -89,7 +94,7 @@ def _chat(text: str) -> Prompt:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="ngram is as with no --draft")
     parser.add_argument("--quantization", default="none")
     parser.add_argument("--mode", default="auto")
     parser.add_argument(

@@ -136,6 +136,14 @@ struct Codes {
     Products::template add<kBlockGroups, R>(own, values.planes[0] + block * E.block, row_bytes, sums);
   }
 
+  // The same, with each row's products multiplied by factor_of(row, plane).
+  template <int R>
+  static INLINE void add_times(const auto& codes, int block, const Values& values, size_t row_bytes,
+                               Columns<Ints>* sums, auto factor_of) {
+    const auto own = [&](int group, int column) ALWAYS { return codes(block * kBlockGroups + group, column); };
+    Products::template add_times<kBlockGroups, R>(own, values.planes[0] + block * E.block, row_bytes, sums, factor_of);
+  }
+
   // Calls body.template operator()<R>(codes, first) for runs of R rows.
   template <typename Body>
   INLINE void each_run(int rows, Body body) const {

@@ -20,12 +20,16 @@ struct SuperBlocks {
   static constexpr int kFactorGroups = (E.has_offset ? 2 : 1) * kBlocks / 4;
   static constexpr int kHeaderBytes = kFactorsAt + kFactorGroups * E.factor_bits / 8 * kVectorBytes;
 
+  using Products = typename Weights::Products;
+  // Where the instructions allow, and no zero point has to be taken out, the worth of a step goes into the integer sum.
+  static constexpr bool kSumsTakeWorth = Weights::kZero == 0 && requires { Products::kHasFreeFactor; };
+
   struct Inputs {
     typename Weights::Values values[kPieces];
     // A block's origin is kRounder times the worth of one of its steps. Adding an integer to the bits of that float,
     // and then subtracting the float, gives the integer times that worth.
     float origins[kBlocks];
-    int32_t starts[kBlocks];  // the origin's bits, plus the correction
+    int32_t starts[kBlocks];  // the origin's bits, plus the correction; or the worth, in both halves
     int16_t totals[kBlocks];  // for the offsets; each four come in the order 0, 2, 1, 3
     float scale;              // of the finest step
   };
@@ -57,7 +61,8 @@ struct SuperBlocks {
       if (!is_finite) to.scale = total;  // a NaN must reach the outputs
       const int32_t whole = is_finite ? total : 0, worth = 1 << (kMostExtraBits - extra_bits);
       to.origins[block] = kRounder * worth;
-      to.starts[block] = read<int32_t>(&to.origins[block]) + Weights::correction(whole);
+      to.starts[block] =
+          kSumsTakeWorth ? worth * 0x10001 : read<int32_t>(&to.origins[block]) + Weights::correction(whole);
       to.totals[(block & ~3) + block % 2 * 2 + block / 2 % 2] = whole * worth;
     }
   }
@@ -108,14 +113,20 @@ struct SuperBlocks {
                                Columns<Reg>* parts) {
     UNROLL for (int within = 0; within < Weights::kBlocks; ++within) {
       const int block = piece * Weights::kBlocks + within;
-      Columns<Ints> products[R];
-      UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int c = 0; c < kColumns; ++c) products[r][c] = x[r].starts[block] + Ints{};
+      Columns<Ints> products[R] = {};
+      if constexpr (kSumsTakeWorth) {
+        const auto worth = [&](int r, int /* plane */) ALWAYS { return Products::factor(x[r].starts[block]); };
+        Weights::template add_times<R>(codes, within, x->values[piece], sizeof(Inputs), products, worth);
+      } else {
+        UNROLL for (int r = 0; r < R; ++r) {
+          UNROLL for (int c = 0; c < kColumns; ++c) products[r][c] = x[r].starts[block] + Ints{};
+        }
+        Weights::template add<R>(codes, within, x->values[piece], sizeof(Inputs), products);
       }
-      Weights::template add<R>(codes, within, x->values[piece], sizeof(Inputs), products);
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int c = 0; c < kColumns; ++c) {
-          parts[r][c] = fused(Reg(products[r][c]) - x[r].origins[block], scales[block][c], parts[r][c]);
+          const Reg product = kSumsTakeWorth ? to_floats(products[r][c]) : Reg(products[r][c]) - x[r].origins[block];
+          parts[r][c] = fused(product, scales[block][c], parts[r][c]);
         }
       }
     }

@@ -55,9 +55,20 @@ struct Dot {
 
   template <int Groups, int R>
   static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+    add_times<Groups, R>(codes, values, row_bytes, sums,
+                         [](int, int plane) ALWAYS { return X86(set1_epi16)(1 << 4 * plane); });
+  }
+
+  // Widening a sum is a multiplication, so a small factor for each row comes free with it.
+  static constexpr bool kHasFreeFactor = true;
+  static INLINE Integers factor(int32_t in_both_halves) { return X86(set1_epi32)(in_both_halves); }
+
+  template <int Groups, int R>
+  static INLINE void add_times(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums,
+                               auto factor_of) {
     constexpr int kRun = kSafeGroups < Groups ? kSafeGroups : Groups;
     UNROLL for (int first = 0; first < Groups; first += kRun) {
-      Columns<Integers> narrow[R][kPlanes] = {};
+      Integers narrow[R][kPlanes][kColumns] = {};
       UNROLL for (int group = first; group < first + kRun; ++group) {
         Columns<Words> own;
         UNROLL for (int c = 0; c < kColumns; ++c) own[c] = codes(group, c);
@@ -76,7 +87,7 @@ struct Dot {
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
           UNROLL for (int c = 0; c < kColumns; ++c) {
-            sums[r][c] += Ints(X86(madd_epi16)(narrow[r][plane][c], X86(set1_epi16)(1 << 4 * plane)));
+            sums[r][c] += Ints(X86(madd_epi16)(narrow[r][plane][c], factor_of(r, plane)));
           }
         }
       }

@@ -216,7 +216,9 @@ def attend(
     tile_lanes = min(count, TILE_ROWS) * layout.group
     lanes = _NARROW.value
     if launcher.features.wide_tiles and keys.dtype != torch.float32:
-        widest = min(_WIDE_LANES, _WIDE_NUMBERS // layout.padded_dim)
+        # Widening int8 takes registers too.
+        numbers = _WIDE_NUMBERS // 2 if keys.dtype == torch.int8 else _WIDE_NUMBERS
+        widest = min(_WIDE_LANES, numbers // layout.padded_dim)
         lanes = max(lanes, min(widest, triton.next_power_of_2(tile_lanes)))
     lane_groups = layout.kv_heads * triton.cdiv(tile_lanes, lanes)
     # A graph is captured before its tiles are known. They mostly hold a few rows each.
