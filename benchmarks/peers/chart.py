@@ -11,7 +11,7 @@ PANELS = {
     ("greedy", True): "Chat, with a draft",
     ("greedy", False): "Chat, with none",
     ("edits", False): "Code edits, with none",
-    ("prefill", True): "Reading a prompt",
+    ("prefill", False): "Reading a prompt",
 }
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512": "AVX-512", "avx512bf16": "AVX-512"}
 
