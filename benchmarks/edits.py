@@ -1,4 +1,4 @@
-"""Requests like an agent's: a small change to some code, which the reply has to copy whole. The code is Python's own."""
+"""Requests like an agent's: a small change to some code, which the reply copies whole. The code is Python's own."""
 
 import colorsys
 import fnmatch

@@ -30,7 +30,9 @@ def main() -> None:
     ):
         contestants = [Local("ar", plain), Local("auto", automatic)]
         for workload, texts, tokens in (("chats", chats, 48), ("edits", edit_requests()[:5], 96)):
-            groups = [[Chat([{"role": "user", "content": text}], variables={"enable_thinking": False})] for text in texts]
+            groups = [
+                [Chat([{"role": "user", "content": text}], variables={"enable_thinking": False})] for text in texts
+            ]
             theirs, ours = race(contestants, groups, SamplingParams(temperature=0, max_tokens=tokens)).values()
             if [run.texts for run in ours] != [run.texts for run in theirs]:
                 raise SystemExit("the two did not give the same text")

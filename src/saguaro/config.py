@@ -16,6 +16,13 @@ def _source(value: object) -> str:
     return name
 
 
+def _folder(value: object) -> str:
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError("the path of a folder")
+    return name
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("text")
@@ -98,6 +105,10 @@ class Settings(Options):
     kv_cache_tokens: int | None = option(None, whole(2), "Tokens that the KV cache holds in all.")
     max_num_seqs: int | None = option(None, whole(1, 4096), "Most sequences decoded together.")
     enable_prefix_caching: bool = option(True, flag, "Reuse the KV of prompts that start alike.")
+    prompt_cache: str | None = option(
+        None, _folder, "Keep the KV of prompts in this folder, for later starts. It gives away their text."
+    )
+    prompt_cache_gb: float = option(10.0, real(0, 1e6, above=True), "The most that the folder keeps.")
     revision: str | None = option(None, _text, "The target's branch, tag or commit on the hub.")
     draft_revision: str | None = option(None, _text, "The draft's.")
     hf_token: str | None = option(
@@ -120,6 +131,8 @@ class Settings(Options):
             )
         if self.asks_for_split and self.tensor_parallel_size > 1:
             raise OptionError("ranks cannot split a model with the CPU; leave out n_gpu_layers and n_cpu_moe")
+        if self.prompt_cache and (self.tensor_parallel_size > 1 or not self.enable_prefix_caching):
+            raise OptionError("prompt_cache needs enable_prefix_caching, and a tensor_parallel_size of 1")
         if self.saguaro_c != 1 and self.coupling != "rejection":
             raise OptionError("saguaro_c applies only under the coupling 'rejection'")
 

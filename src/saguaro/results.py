@@ -67,6 +67,28 @@ class CompletionOutput:
 
 
 @dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class EmbeddingRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True)
+class ScoringRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: ScoringOutput
+
+
+@dataclass(frozen=True)
 class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]

@@ -10,7 +10,8 @@ from saguaro import SaguaroError
 from saguaro.config import Settings
 from saguaro.launch.assembly import assemble
 from saguaro.server import run
-from saguaro.server.service import ServerSettings
+from saguaro.server.one_model import TextServer
+from saguaro.server.settings import ListedModel, ServerSettings
 from tests import tiny
 from tests.chat import templates
 from tests.processes import wait_for
@@ -43,11 +44,11 @@ class Served:
 
 
 @contextmanager
-def serving(settings, **site):
+def serving(settings, listed=None, **site):
     with run.bind("127.0.0.1", 0) as listener, assemble(settings) as parts:
         listener.listen()
         server, served = (
-            run.Server(parts, ServerSettings("tiny", settings.model, **site)),
+            TextServer(parts, ListedModel("tiny", {"model": settings.model}, **listed or {}), ServerSettings(**site)),
             Served(f"http://127.0.0.1:{listener.getsockname()[1]}", parts),
         )
 

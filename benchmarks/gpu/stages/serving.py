@@ -17,8 +17,9 @@ from saguaro.bench.round_log import Recording
 from saguaro.config import Settings
 from saguaro.launch.assembly import Assembly
 from saguaro.launch.models import ModelCache
-from saguaro.server.run import Server, bind
-from saguaro.server.service import ServerSettings
+from saguaro.server.one_model import TextServer
+from saguaro.server.run import bind
+from saguaro.server.settings import ListedModel, ServerSettings
 
 _LOOPBACK = "127.0.0.1"
 
@@ -50,7 +51,7 @@ def _time_serving(settings: Settings, size: Size, model_cache: ModelCache, clien
 @contextmanager
 def _served(parts: Assembly) -> Iterator[str]:
     """Runs the server in a thread, and gives its address."""
-    server = Server(parts, ServerSettings("benchmark", parts.settings.model))
+    server = TextServer(parts, ListedModel("benchmark", {"model": parts.settings.model}), ServerSettings())
     with bind(_LOOPBACK, 0) as listener:
         # A client that comes before the server is up then waits for it.
         listener.listen()

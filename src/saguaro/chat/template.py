@@ -41,6 +41,14 @@ class Chat:
     one_call: bool = False
     reasoning_effort: str | None = None  # one of EFFORTS
     context: Sequence[int] = ()  # tokens of earlier turns, which go before the prompt's
+    special_tokens: bool = False  # the tokenizer adds its own, before those of the template
+
+    def with_system(self, text: str | None) -> "Chat":
+        """Gives it that system message, unless it opens with one or goes on from earlier turns."""
+        match self.messages:
+            case [{"role": role}, *_] if text and not self.context and role not in ("system", "developer"):
+                return replace(self, messages=[{"role": "system", "content": text}, *self.messages])
+        return self
 
     def offered_tools(self) -> list[Tool]:
         """They may also come as one of the template's variables."""
@@ -106,13 +114,14 @@ class ChatTemplate:
             thinking = None
         has_thought = bool(begun) or masked.rstrip().endswith(own.thinking.closing)
         checkpoint()
+        added = self._tokenizer.encode("") if chat.special_tokens else []
         return Rendered(
             study.controls.unmask(masked),
             replace(reading, open_thinking=thinking),
             may_think=study.thinks and not has_thought and not is_switched_off,
             end_ids=self._ids([study.capabilities().turn_end, *own.turn_ends]),
             banned_ids=frozenset(banned),
-            tokens=self._after(chat.context, study.controls.encode(masked, max_tokens)),
+            tokens=added + self._after(chat.context, study.controls.encode(masked, max_tokens)),
         )
 
     def _study(self) -> Study:

@@ -26,6 +26,7 @@ class Checkpoint(ABC):
     generation_config: JsonMapping
     eos_ids: frozenset[int]
     tokenizer_source: Path | JsonMapping  # a folder, or a GGUF file's metadata
+    system: str | None = None  # the system message of a chat that brings none
     is_worth_caching = True  # whether its converted weights are kept on disk
 
     @property
@@ -60,7 +61,7 @@ class Checkpoint(ABC):
 
     @property
     def sampling_defaults(self) -> SamplingParams:
-        return generation.sampling_defaults(self.generation_config)
+        return SamplingParams(**generation.recommended(self.generation_config))
 
     def suppressed_tokens(self) -> generation.Suppressed:
         """Raises if its generation config asks for what is not built. A draft's is never asked."""

@@ -28,7 +28,7 @@ _SMALL_FILES = (
 def content_digest(checkpoint: Checkpoint) -> str:
     """The files are read once. After that the cache has the answer, until one of them is touched."""
     try:
-        files = _files(checkpoint.location)
+        files = model_files(checkpoint.location)
         kept = cache_path("digests", VERSION, fingerprint_of(files))
         with contextlib.suppress(OSError, ValueError):
             if re.fullmatch(r"[0-9a-f]{16}", digest := kept.read_text()):
@@ -40,7 +40,7 @@ def content_digest(checkpoint: Checkpoint) -> str:
     return digest
 
 
-def _files(location: Path) -> list[Path]:
+def model_files(location: Path) -> list[Path]:
     if not location.is_dir():
         return [location.with_name(part) for part in split_names(location.name)]
     small = [name for name in _SMALL_FILES if (location / name).exists()]

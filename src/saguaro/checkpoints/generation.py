@@ -1,8 +1,7 @@
 """What a checkpoint's generation config asks for: defaults for sampling, and tokens that are never generated."""
 
 from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from saguaro.errors import ModelError, OptionError
 from saguaro.json_types import Json, JsonMapping
@@ -20,6 +19,9 @@ _SAMPLING_FIELDS = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
     "stop_strings": "stop",
+    # Only Ollama's parameters have these.
+    "repeat_last_n": "repeat_last_n",
+    "seed": "seed",
 }
 # These change the text in transformers or llama.cpp, and are not built. Each is off at zero, and at the value here.
 _NOT_BUILT = {
@@ -46,13 +48,14 @@ class Suppressed(NamedTuple):
     first: frozenset[int]  # only as the first token
 
 
-def sampling_defaults(config: JsonMapping) -> SamplingParams:
-    """What it recommends, as far as that is legal here."""
-    params = SamplingParams()
+def recommended(config: JsonMapping) -> dict[str, Any]:
+    """The fields of SamplingParams that it sets, as far as their values are legal here."""
+    fields = {}
     for key, field in _SAMPLING_FIELDS.items():
         with suppress(KeyError, OptionError):
-            params = replace(params, **{field: config[key]})
-    return params
+            SamplingParams(**{field: config[key]})
+            fields[field] = config[key]
+    return fields
 
 
 def suppressed_tokens(config: JsonMapping, vocab: int, eos_ids: frozenset[int]) -> Suppressed:

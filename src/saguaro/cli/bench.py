@@ -13,13 +13,13 @@ import typer
 
 from saguaro.cli import output
 from saguaro.cli.flags import SETTINGS, Model, with_flags
-from saguaro.cli.output import fit_for
 from saguaro.config import Settings
 from saguaro.errors import OptionError
 from saguaro.json_types import Json, JsonObject
 from saguaro.prompt_files.reader import read_prompts
 from saguaro.prompt_files.rows import Prompt
 from saguaro.request import SamplingParams
+from saguaro.terminal import fit_for
 from saguaro.writing import check_distinct
 
 _OWN_PROMPTS = Path(__file__).parents[1] / "bench" / "prompts.jsonl"

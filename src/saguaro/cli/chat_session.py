@@ -40,7 +40,9 @@ class ChatSession:
         self._parts = parts
         self._params = params
         self._variables = variables
-        self._history = History().with_system(system)
+        self._history = History().with_system(parts.input_processor.system if system is None else system)
+        # The history has the model's own system message, so that it can be seen, saved and removed.
+        self._input_processor = replace(parts.input_processor, system=None)
         self._files = ChatFiles()
         self._unanswered: str | None = None  # the last message, if its answer failed
         self._retries = 0
@@ -118,7 +120,7 @@ class ChatSession:
         self._unanswered = None
 
     def _request(self, messages: list[Message], params: SamplingParams) -> Request:
-        return self._parts.input_processor.request(Chat(messages, self._variables), params)
+        return self._input_processor.request(Chat(messages, self._variables), params)
 
     def _fits_context(self, messages: list[Message]) -> bool:
         context = self._parts.input_processor.max_length

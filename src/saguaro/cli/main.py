@@ -1,7 +1,6 @@
 """The entry point. Commands import what is heavy only when they run, so that --help is instant."""
 
 import io
-import logging
 import sys
 from typing import Annotated, Protocol, TextIO, runtime_checkable
 
@@ -12,13 +11,13 @@ from saguaro.cli.bench import bench
 from saguaro.cli.cache import cache
 from saguaro.cli.chat import chat
 from saguaro.cli.generate import generate
-from saguaro.cli.output import LogFormatter
 from saguaro.cli.plan import plan
 from saguaro.cli.serve import serve
 from saguaro.cli.speculator import speculator
 from saguaro.cli.streams import guarded_streams
 from saguaro.errors import SaguaroError
 from saguaro.storage import make_private
+from saguaro.terminal import log_to_standard_error
 
 app = typer.Typer(
     help="Language-model inference by speculative speculative decoding: the same text, sooner.",
@@ -61,11 +60,7 @@ class _UsageError(Protocol):
 
 def main() -> None:
     with guarded_streams():
-        handler = logging.StreamHandler()
-        handler.setFormatter(LogFormatter())
-        logger = logging.getLogger("saguaro")
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+        log_to_standard_error()
         try:
             sys.exit(app(prog_name="saguaro", standalone_mode=False) or 0)
         except SaguaroError as error:

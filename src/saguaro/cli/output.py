@@ -1,27 +1,14 @@
-"""How the commands show results. Text goes to standard output, and all else to standard error.
+"""How the commands show results. Text goes to standard output, and all else to standard error."""
 
-No text may drive a terminal, whose control codes could set the title, fill the clipboard or hide lines.
-"""
-
-import logging
 import os
-import re
 import sys
-from typing import TextIO
 
 import typer
 
 from saguaro.errors import SaguaroError
 from saguaro.json_types import JsonObject
 from saguaro.results import Stats
-
-_CONTROL = re.compile(
-    "["
-    "\x00-\x08\x0b-\x1f\x7f"  # C0 and DEL, but for tab and line feed
-    "\x80-\x9f"  # C1, where one character stands for ESC and another
-    "\u202a-\u202e\u2066-\u2069"  # these reorder the text around them
-    "]"
-)
+from saguaro.terminal import fit_for, is_terminal
 
 
 def show(text: str) -> None:
@@ -69,22 +56,3 @@ def die(error: SaguaroError) -> None:
     """Ends the process from any thread, whatever the main one is waiting for."""
     complain(error)
     os._exit(1)
-
-
-def is_terminal(stream: TextIO) -> bool:
-    # While Rich shows a progress bar it stands in for the stream, and may deny being a terminal.
-    return getattr(stream, "rich_proxied_file", stream).isatty()
-
-
-def fit_for(stream: TextIO, text: str) -> str:
-    """A terminal gets control codes spelt out, as JSON spells them. A pipe or a file gets the exact text."""
-    if not is_terminal(stream):
-        return text
-    return _CONTROL.sub(lambda code: f"\\u{ord(code[0]):04x}", text.replace("\r\n", "\n"))
-
-
-class LogFormatter(logging.Formatter):
-    """For standard error. A message may quote a user's file or a model's."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return fit_for(sys.stderr, super().format(record))

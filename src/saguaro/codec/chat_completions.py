@@ -93,7 +93,7 @@ class ToolConversation(Conversation):
 
 
 class ChatCompletion(Generation, ToolConversation):
-    UNSUPPORTED = fields.CHAT_COMPLETIONS
+    UNSUPPORTED = fields.GENERATION
 
     messages: Messages[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]])
     logprobs: bool | None = None
@@ -104,9 +104,9 @@ class ChatCompletion(Generation, ToolConversation):
 def prepare(body: ChatCompletion, model: ServedModel) -> "ChatReply":
     if body.top_logprobs and not body.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    chat = body.chat(body.messages)
+    chat = replace(body.chat(body.messages), special_tokens=bool(body.add_special_tokens))
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    params = body.params(model, n=body.n, logprobs=logprobs)
+    params = body.params(model, n=body.n, logprobs=logprobs, prompt_logprobs=body.prompt_logprobs)
     [request] = model.requests([chat], params, must_fit=body.token_limit())
     return ChatReply(request, body, model)
 
@@ -124,11 +124,14 @@ class ChatReply(ChoicesReply):
         self._returns_prompt = body.return_prompt_text
 
     def is_costly(self, update: Update) -> bool:
-        return not self._has_begun and bool(self._returns_ids)
+        return not self._has_begun and bool(self._returns_ids or self._scores_prompt)
 
     def _about_prompt(self) -> Object:
         ids = {"prompt_token_ids": self.sequences[0].prompt} if self._returns_ids else {}
-        return {**ids, **({"prompt_text": self.requests[0].text} if self._returns_prompt else {})}
+        text = {"prompt_text": self.requests[0].text} if self._returns_prompt else {}
+        # A stream's first chunk may belong to any sample, and only that one is sure to have read the prompt.
+        reader = max(range(len(self.sequences)), key=lambda index: len(self.sequences[index].prompt_logprobs))
+        return {**ids, **text, **self._prompt_scores(reader)}
 
     def _choice(self, update: Update) -> Object:
         parser = self._parsers[update.index]

@@ -37,6 +37,8 @@ class Generation(Sampling):
     stream_options: StreamOptions | None = None
     timeline: bool | None = Field(None, description="Each streamed chunk then tells of its round.")
     return_token_ids: bool | None = None
+    add_special_tokens: bool | None = None
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
     return_tokens_as_token_ids: bool | None = Field(None, description="Logprobs then name tokens like token_id:7.")
 
 
@@ -50,6 +52,7 @@ class ChoicesReply(Reply):
         self._tokenizer = model.input_processor.tokenizer
         self._logprobs = LogprobWriter(self._tokenizer, names_by_id=bool(body.return_tokens_as_token_ids))
         self._returns_ids = body.return_token_ids
+        self._scores_prompt = body.prompt_logprobs is not None
         self._has_timeline = body.timeline
         self._usage_apart = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
@@ -116,6 +119,13 @@ class ChoicesReply(Reply):
         sequence = self.sequences[index]
         start = len(sequence.prompt)
         return {"token_ids": sequence.tokens[start + places.start : start + places.stop]} if self._returns_ids else {}
+
+    def _prompt_scores(self, index: int) -> Object:
+        """As vLLM has them: for each token but the first, its own entry and those of the likeliest, by id."""
+        if not self._scores_prompt:
+            return {}
+        places = self.sequences[index].prompt_logprobs
+        return {"prompt_logprobs": [top and {str(token): vars(one) for token, one in top.items()} for top in places]}
 
     def _usage(self) -> Object:
         usage = self.usage()

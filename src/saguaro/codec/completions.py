@@ -8,21 +8,23 @@ from saguaro.codec.bodies import Many, Object
 from saguaro.codec.choices import ChoicesReply, Generation, token_starts
 from saguaro.codec.refusal import Refusal
 from saguaro.codec.sampling import ServedModel
-from saguaro.engine.input_processor import Request
+from saguaro.engine.input_processor import Prompt, Request
 from saguaro.engine.stepper import Update
 from saguaro.results import Logprob
+from saguaro.text.infill import Infill
 from saguaro.text.transcript import Transcript
 
 _DEFAULT_TOKENS = 16  # as OpenAI has it
 
 
 class Completion(Generation):
-    UNSUPPORTED = fields.COMPLETIONS
+    UNSUPPORTED = fields.GENERATION
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     echo: bool | None = None
     logprobs: int | None = None
     best_of: int | None = None
+    suffix: str | None = None
 
 
 def prepare(body: Completion, model: ServedModel) -> "CompletionReply":
@@ -30,16 +32,27 @@ def prepare(body: Completion, model: ServedModel) -> "CompletionReply":
         raise Refusal(400, "best_of must equal n", "best_of")
     several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts: Any = body.prompt if several else [body.prompt]
+    prompts = [_as_asked(prompt, body, model) for prompt in prompts]
     asked = body.token_limit()
     # The engine always makes a token. Where none is wanted, the reply leaves it out.
     tokens = max(_DEFAULT_TOKENS, body.min_tokens or 0) if asked is None else asked or 1
-    scoring = body.logprobs if body.echo else None
+    scoring = body.logprobs if body.echo and body.prompt_logprobs is None else body.prompt_logprobs
     params = body.params(model, n=body.n, max_tokens=tokens, logprobs=body.logprobs, prompt_logprobs=scoring)
     requests = model.requests(prompts, params, must_fit=asked)
     returned = sum(len(sequence.prompt) for request in requests for sequence in request.sequences)
     if body.return_token_ids and returned > limits.SCORES:
         raise Refusal(400, f"return_token_ids would give more than {limits.SCORES} ids", "return_token_ids")
     return CompletionReply(requests, body, model)
+
+
+def _as_asked(prompt: str | list[int], body: Completion, model: ServedModel) -> Prompt:
+    if body.suffix:
+        if not isinstance(prompt, str) or body.echo:
+            raise Refusal(400, "suffix needs a prompt that is text, and no echo", "suffix")
+        return Infill(prompt, body.suffix)
+    if isinstance(prompt, str) and body.add_special_tokens is False:
+        return model.input_processor.tokenizer.encode(prompt, False, model.input_processor.max_length)
+    return prompt
 
 
 class CompletionReply(ChoicesReply):
@@ -79,11 +92,13 @@ class CompletionReply(ChoicesReply):
         choice |= self._token_ids(update.index, places)
         if self._returns_ids and is_first:
             choice["prompt_token_ids"] = sequence.prompt
+        if is_first:
+            choice |= self._prompt_scores(update.index)
         if self.is_silent:
             choice |= {"finish_reason": "length", "stop_reason": None}
         if sequence.params.logprobs is None:
             return choice
-        rows = [*zip(sequence.prompt, sequence.prompt_logprobs, echo_starts, strict=False)] if is_first else []
+        rows = [*zip(sequence.prompt, sequence.prompt_logprobs, echo_starts, strict=False)] if is_first and echo else []
         for place, start in zip(places, token_starts(sequence, update), strict=False):
             rows.append((sequence.tokens[len(sequence.prompt) + place], sequence.logprobs[place], len(echo) + start))
         choice["logprobs"] = {

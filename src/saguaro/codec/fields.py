@@ -92,8 +92,19 @@ _LLAMA_CPP: NeutralValues = {
 # vLLM and llama.cpp take their own fields on Responses and Messages too.
 GENERATION: NeutralValues = {**_OPENAI, **_VLLM, **_LLAMA_CPP, **OTHER_SAMPLERS}
 
-CHAT_COMPLETIONS: NeutralValues = {**GENERATION, "add_special_tokens": (False,)}
-COMPLETIONS: NeutralValues = {**GENERATION, "add_special_tokens": (True,)}
+# llama.cpp's editor plug-ins send these with every request. They only pick fields, order filters or end a reply early.
+_EDITORS = ("n_indent", "response_fields", "samplers", "t_max_predict_ms")
+INFILL: NeutralValues = {name: neutral for name, neutral in GENERATION.items() if name not in _EDITORS}
+
+EMBEDDINGS: NeutralValues = {
+    "add_special_tokens": (True,),
+    "embed_dtype": ("float32",),
+    "max_tokens_per_doc": (),
+    "messages": _EMPTY,
+    "normalize": (),
+    "rank_fields": _EMPTY,
+    "truncate_prompt_tokens": (),
+}
 TOKENIZE: NeutralValues = {"chat_template": _EMPTY, "return_token_strs": (False,)}
 
 RESPONSES: NeutralValues = {

@@ -18,6 +18,7 @@ SALT_CHARACTERS = 1024
 BIASES = 1 << 18
 SCHEMA_CHARACTERS = 256 << 10
 TOKENIZED = 1 << 20  # by the routes that only count or convert tokens
+INPUTS = 2048  # to embed or to rank, as OpenAI has it
 
 # Of the fields that multiply each other.
 SEQUENCES = 1024  # prompts times n

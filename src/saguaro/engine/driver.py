@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections import Counter, deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -41,6 +41,10 @@ class Driver:
             for _, update in updates:
                 if update.text:
                     yield update.text
+
+    def between_rounds(self, action: Callable[[], None]) -> None:
+        with self._turn():
+            action()
 
     def close(self) -> None:
         """Waits for the round in progress, and allows no more."""

@@ -26,11 +26,12 @@ from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, RequestOutput, Stats
 from saguaro.sampling.state import ResolvedSamplingParams, Sampler
 from saguaro.speculation.config import TreeConfig
+from saguaro.text import infill
 from saguaro.text.stops import StopStrings
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Decode, Transcript
 
-Prompt = str | Iterable[int] | Chat
+Prompt = str | Iterable[int] | Chat | infill.Infill
 
 _BANNED = -100.0  # the lowest logit bias
 
@@ -94,6 +95,8 @@ class InputProcessor:
     max_length: int  # never more than the pool holds, so whatever is let in can finish
     tree_config: TreeConfig  # of depth 0 where nothing drafts
     defaults: SamplingParams = field(default_factory=SamplingParams)
+    recommended: Mapping[str, Any] = field(default_factory=dict)  # those of the defaults that the checkpoint sets
+    system: str | None = None  # for a chat that brings no system message
     grammars: Grammars | None = None
     allow_control_tokens: bool = False
     suppressed_ids: frozenset[int] = frozenset()  # the checkpoint says that these are never generated
@@ -171,20 +174,26 @@ class InputProcessor:
             return TreeConfig.tree(self.tree_config.nodes, lookahead)
         return TreeConfig.chain(lookahead)
 
-    def _plain_task(self, prompt: str | Iterable[int], params: SamplingParams) -> _Task:
+    def _plain_task(self, prompt: str | Iterable[int] | infill.Infill, params: SamplingParams) -> _Task:
         grammar = as_lark(params.structured_outputs) if params.structured_outputs else None
+        if isinstance(prompt, infill.Infill):
+            tokens = self._checked(prompt.tokens(self.tokenizer, self.max_length))
+            return _Task(None, tokens, grammar, end_ids=self._in_vocabulary(infill.end_ids(self.tokenizer)))
         return _Task(prompt if isinstance(prompt, str) else None, self._tokens(prompt), grammar)
 
     def _chat_task(self, chat: Chat, params: SamplingParams) -> _Task:
-        rendered = self.template.render(chat, self.max_length)
+        rendered = self.template.render(chat.with_system(self.system), self.max_length)
         tokens = self._checked(rendered.tokens)
         answer = params.structured_outputs
         grammar = reply_grammar(rendered, answer, chat.must_call, self.tokenizer.added_tokens)
         reading = replace(rendered.reading, bare_calls=chat.must_call or not answer)
-        # A tokenizer may have more tokens than the model has rows.
-        end_ids = frozenset(token for token in rendered.end_ids if token < self.vocab)
-        banned_ids = frozenset(token for token in rendered.banned_ids if token < self.vocab)
+        end_ids = self._in_vocabulary(rendered.end_ids)
+        banned_ids = self._in_vocabulary(rendered.banned_ids)
         return _Task(rendered.text, tokens, grammar, reading, end_ids, banned_ids)
+
+    def _in_vocabulary(self, ids: Iterable[int]) -> frozenset[int]:
+        """A tokenizer may have more tokens than the model has rows."""
+        return frozenset(token for token in ids if token < self.vocab)
 
     def _tokens(self, prompt: str | Iterable[int]) -> list[int]:
         if isinstance(prompt, str):

@@ -168,7 +168,7 @@ class Engine:
         self.verifier.runner.commit(paths)
         for scheduled in batch:
             sequence = scheduled.sequence
-            sequence.table.publish(sequence.tokens)
+            self.scheduler.publish(sequence)
             sequence.table.shrink(len(sequence.tokens))
             if sequence.finish_reason:
                 self._retire(sequence)

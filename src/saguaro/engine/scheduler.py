@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from saguaro.engine.pass_size import PassSize
+from saguaro.engine.prompt_cache import PromptCache
 from saguaro.engine.sequence import Client, Sequence
 from saguaro.engine.shares import prompt_rows, proposal_rows
 from saguaro.engine.waiting import Waiting
@@ -35,7 +36,14 @@ class Schedule:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_sequences: int, max_rows: int, min_rows: int | None = None) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        max_rows: int,
+        min_rows: int | None = None,
+        prompt_cache: PromptCache | None = None,
+    ) -> None:
         """Where passes are slow, prompts get fewer rows in each, down to `min_rows`."""
         self.pool = pool
         self.max_sequences = min(max_sequences, max_rows)
@@ -43,13 +51,27 @@ class Scheduler:
             self.max_sequences = min(self.max_sequences, pool.hybrid.state_slots)
         self._max_rows = max_rows  # in a pass, speculative rows included
         self.pass_size = PassSize(min_rows or max_rows, max_rows)
+        self.prompt_cache = prompt_cache
         self.waiting = Waiting()
         self.running: list[Sequence] = []  # oldest first
+
+    def publish(self, sequence: Sequence) -> None:
+        """After a commit, it offers what the sequence has computed to later ones."""
+        resume_points = sequence.table.publish(sequence.tokens)
+        if self.prompt_cache:
+            self.prompt_cache.store(sequence, resume_points)
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_prefixes()
+        if self.prompt_cache:
+            self.prompt_cache.clear()
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
         self.waiting.discard(sequence)
+        if self.prompt_cache:
+            self.prompt_cache.store_ends(sequence)
         sequence.table.release()
 
     def schedule(self, nodes: Mapping[Sequence, int], wait_for_mask: Callable[[Sequence], bool]) -> Schedule:
@@ -147,6 +169,8 @@ class Scheduler:
             _share_prefix(sequence)
         is_reserved = sequence.table.reserve(len(sequence.tokens))
         assert is_reserved
+        if self.prompt_cache:
+            self.prompt_cache.restore(sequence)
         sequence.admit(sequence.table.length)
         self.waiting.take(sequence)
         self.running.append(sequence)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import POSITION, SETTLED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes, Fold
-from saguaro.kv.pages import NO_SALT, HybridConfig, PagePool, PageTable
+from saguaro.kv.pages import NO_SALT, HybridConfig, PagePool, PageTable, ResumePoint
 
 # A later prompt may lack the end of this one, so resume points are made these many tokens before it, the most useful
 # first. The next turn drops the template's last tokens, such as an opening <think>. A new conversation drops the
@@ -69,6 +69,13 @@ class HybridPool(PagePool):
     def take_changes(self) -> Changes:
         restores, self.restores = self.restores, {}
         return Changes(restores=restores)
+
+    def forget_prefixes(self) -> None:
+        super().forget_prefixes()
+        self.states.forget_prefixes()
+
+    def recent_pages_of(self, pages: Sequence[int]) -> list[int]:
+        return [int(self._recent_of[page]) for page in pages]
 
     def recent_slots_of(self, slots: Sequence[int] | NDArray[np.int32]) -> NDArray[np.int32]:
         pages, within = np.divmod(np.asarray(slots, np.int32), self.page_size)
@@ -213,17 +220,41 @@ class HybridTable(PageTable):
             changes.recent_moves += zip(recent_sources, recent_destinations, strict=True)
         self.length = self._folded = start + len(slots)
 
-    def publish(self, tokens: Sequence[int]) -> None:
+    def publish(self, tokens: Sequence[int]) -> list[ResumePoint]:
         pool = self._pool
+        made = []
         for length in sorted(length for length in self._resume_points if length <= self.length):
             self._publish_until(length, tokens)
             self._resume_points.remove(length)
             pool.keep(self._window_before(length))
+            if length in self._saving or not self._hybrid.is_recurrent:
+                made.append(self._resume_point(length, self._saving.get(length)))
             if length in self._saving:
                 pool.states.publish(self._prefix, (), self._saving[length])
                 pool.states.release([self._saving.pop(length)])
         super().publish(tokens)
         self._slide()
+        return made
+
+    def resume_points(self, lengths: Sequence[int]) -> list[ResumePoint]:
+        if self._hybrid.is_recurrent:
+            return []
+        whole = (length for length in lengths if all(map(self._pool.has_recent, self._window_before(length))))
+        return [self._resume_point(length, None) for length in whole]
+
+    def skip_to(self, length: int) -> ResumePoint:
+        pool, window = self._pool, self._window_before(length)
+        # It takes the new window first, since the two may overlap.
+        pool.start_reading(window)
+        pool.stop_reading(self.pages[self._reading.start : self._reading.stop])
+        pool.attach(page * pool.page_size for page in window)
+        self._reading = range(self._window_start(length), length // pool.page_size)
+        self._resume_points = {point for point in self._resume_points if point > length}
+        self.length = self._folded = length
+        return self._resume_point(length, self.state if self._hybrid.is_recurrent else None)
+
+    def _resume_point(self, length: int, state: int | None) -> ResumePoint:
+        return ResumePoint(length, self._pool.recent_pages_of(self._window_before(length)), state)
 
     def _take_state_slot(self) -> bool:
         if not self._has_state_slot and self._pool.free_state_slots:

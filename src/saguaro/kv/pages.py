@@ -5,6 +5,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from saguaro.kv.allowance import Affordable, Allowance, everything
 from saguaro.kv.batch import Batch, Span
@@ -54,6 +55,14 @@ class HybridConfig:
     def kept_pages(self, page_size: int) -> int:
         """The most that stay for resume points."""
         return self.resume_points * -(-self.window // page_size)
+
+
+class ResumePoint(NamedTuple):
+    """Where the caches hold all that a sequence needs, beside its pages, to go on from `length`."""
+
+    length: int
+    recent_pages: Sequence[int] = ()  # those of the window before it
+    state: int | None = None
 
 
 class PagePool:
@@ -158,6 +167,14 @@ class PagePool:
                 self._empty(indexed)
         return name
 
+    def forget_prefixes(self) -> None:
+        """Empties the index. Running sequences keep their pages."""
+        for page in self._idle:
+            self._empty(page)
+        self._idle.clear()
+        self._index.clear()
+        self._keys.clear()
+
     def _request_new_page(self) -> bool:
         has_room = self._opened < self.pages and len(self._idle) <= (self._idle_limit or 0)
         return has_room and self._allowance.request_one_more(self._opened)
@@ -236,9 +253,19 @@ class PageTable:
         changes.moves += self._moves(slots)
         self.length += len(slots)
 
-    def publish(self, tokens: Sequence[int]) -> None:
-        """Offers others the pages that are full."""
+    def publish(self, tokens: Sequence[int]) -> list[ResumePoint]:
+        """Offers others the pages that are full. Returns any resume points that it made, good until the next pass."""
         self._publish_until(self.length, tokens)
+        return []
+
+    def resume_points(self, lengths: Sequence[int]) -> list[ResumePoint]:
+        """Of these page boundaries, those that a later sequence could go on from with what the caches hold now."""
+        return [ResumePoint(length) for length in lengths]
+
+    def skip_to(self, length: int) -> ResumePoint:
+        """Counts its pages up to that boundary as computed. The caller fills them, and the places that are returned."""
+        self.length = length
+        return ResumePoint(length)
 
     def _acquire_prefix(self, tokens: Sequence[int]) -> list[int]:
         """Takes the cached pages, and returns the name of the prefix that each ends."""

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 
+from saguaro.checkpoints.generation import recommended
 from saguaro.engine.input_processor import InputProcessor
 from saguaro.engine.loop import Engine
 from saguaro.engine.scheduler import Scheduler
@@ -13,6 +14,7 @@ from saguaro.grammars.sandbox import sandbox
 from saguaro.launch.drafting import make_coupling
 from saguaro.launch.loader import Loader
 from saguaro.launch.plan import Plan
+from saguaro.launch.prompt_caching import open_prompt_cache
 from saguaro.launch.resolve import Resolved
 from saguaro.launch.speculators import local_speculator
 from saguaro.policy.policy import Policy
@@ -37,7 +39,8 @@ def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> t
     if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
         speculator.wait_until_ready()
 
-    scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows, plan.min_pass_rows)
+    prompt_cache = open_prompt_cache(resolved.settings, target, runner, stack)
+    scheduler = Scheduler(pool, capacity.max_sequences, capacity.max_rows, plan.min_pass_rows, prompt_cache)
     verifier = Verifier(runner, make_coupling(resolved.settings))
     policy = Policy(plan.costs, may_pause=plan.may_pause)
     engine = Engine(scheduler, verifier, speculator, policy)
@@ -61,6 +64,8 @@ def _input_processor(plan: Plan, resolved: Resolved, runner: Runner) -> InputPro
         max_length=plan.capacity.max_length,
         tree_config=plan.tree_config,
         defaults=resolved.target.sampling_defaults,
+        recommended=recommended(resolved.target.generation_config),
+        system=resolved.target.system,
         grammars=Grammars(tokenizer.as_json),
         allow_control_tokens=resolved.settings.allow_control_tokens,
     )

@@ -8,6 +8,7 @@ from functools import partial
 from saguaro.kv.pages import PagePool
 from saguaro.launch.capacity import Capacity
 from saguaro.launch.models import Model
+from saguaro.launch.neighbours import ALONE, Neighbours
 from saguaro.launch.resolve import Resolved
 from saguaro.machine.device import device_of
 from saguaro.machine.placement import Layout, Placement
@@ -23,7 +24,8 @@ StartTarget = Callable[[Model, Placement, PagePool], Runner]
 
 
 class Loader:
-    def __init__(self, resolved: Resolved, start_target: StartTarget) -> None:
+    def __init__(self, resolved: Resolved, start_target: StartTarget, neighbours: Neighbours = ALONE) -> None:
+        self._neighbours = neighbours
         self._resolved = resolved
         self.start_target = start_target
         self._probed_drafts: dict[str, Model | None] = {}  # by device
@@ -63,4 +65,5 @@ class Loader:
         # The tokenizer's thread must be done, since nothing else may run beside the probe.
         self._resolved.tokenizer.result()
         logger.info("Timing %s on %s, once for this machine.", layout.mode, layout)
-        return probe.measure(target_runner, draft_runner, together=layout.is_side_by_side)
+        with self._neighbours.turn():
+            return probe.measure(target_runner, draft_runner, together=layout.is_side_by_side)

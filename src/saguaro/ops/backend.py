@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from saguaro.arrays import Doubles, Flags, Ints
+from saguaro.arrays import Bytes, Doubles, Flags, Ints
 from saguaro.kv.batch import Batch, OwnArray
 from saguaro.ops.blocks import QuantizedBlocks
 from saguaro.ops.kinds import BackendKind
@@ -197,6 +197,12 @@ class ModelBackend(Protocol):
         """Adopts a path that starts at `position` into a state of each recurrent layer."""
 
     def copy_states(self, caches: Sequence[Cache], sources: Sequence[int], destinations: Sequence[int]) -> None: ...
+
+    def read_units(self, cache: Cache, units: Sequence[int]) -> Bytes:
+        """A copy of these pages of a KV cache, or these states of a recurrent layer, as [unit, byte]."""
+
+    def write_units(self, cache: Cache, units: Sequence[int], data: Bytes) -> None:
+        """Puts back what `read_units` gave, perhaps in other places."""
 
     def spare_cores(self) -> AbstractContextManager[bool]:
         """Inside it, passes also use the cores that are set aside for a draft. It says whether there are any."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from saguaro.arrays import Doubles, Flags, Floats, Ints
+from saguaro.arrays import Bytes, Doubles, Flags, Floats, Ints
 from saguaro.errors import OptionError
 from saguaro.forks import left_alone_by_forks
 from saguaro.kv.batch import Batch
@@ -69,6 +69,7 @@ class CpuBackend:
         self._machine = _machine(self.isa, threads, cores)
         self._machine_with_spare = None if with_spare is None else _machine(self.isa, *with_spare)
         self._arena = Arena()
+        self._units: dict[int, Bytes] = {}  # by a cache's identity, its memory as [page or state, byte]
 
     def matrix(self, weight: "Tensor | QuantizedBlocks", bias: "Tensor | None" = None) -> Matrix:
         from saguaro.ops.cpu_layout import pack
@@ -88,13 +89,24 @@ class CpuBackend:
 
     def kv_cache(self, shape: KvShape, slots: int, dtype: str) -> Cache:
         cache = Cache(_native.Number[dtype], slots, shape.kv_heads, shape.head_dim)
-        cache.place(zeros(cache.bytes))
+        data = zeros(cache.bytes)
+        cache.place(data)
+        self._units[id(cache)] = data.reshape(-(-slots // _native.LANES), -1)
         return cache
 
     def state_cache(self, shape: StateShape, states: int, slots: int) -> Memory:
         memory = Memory(states, slots, *shape)
-        memory.place(zeros(4 * memory.floats).view(np.float32))
+        data = zeros(4 * memory.floats)
+        memory.place(data.view(np.float32))
+        # The states come first, and a memory with no slots has nothing else.
+        self._units[id(memory)] = data[: 4 * Memory(states, 0, *shape).floats].reshape(states, -1)
         return memory
+
+    def read_units(self, cache: Cache | Memory, units: Sequence[int]) -> Bytes:
+        return self._units[id(cache)][list(units)]
+
+    def write_units(self, cache: Cache | Memory, units: Sequence[int], data: Bytes) -> None:
+        self._units[id(cache)][list(units)] = data
 
     def copy_slots(self, caches: Sequence[Cache], sources: Sequence[int], destinations: Sequence[int]) -> None:
         self._machine.copy_slots(caches, sources, destinations)

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from saguaro.arrays import Flags, Ints
+from saguaro.arrays import Bytes, Flags, Ints
 from saguaro.kv.batch import POSITION, SETTLED, TOKEN, Batch, OwnArray
+from saguaro.kv.pages import PAGE_SIZE
 from saguaro.ops import reference_experts, reference_mixers
 from saguaro.ops.backend import Biases, Draws, Filter, Floors, Forward, HostStage, Outputs, Penalties, Ranking, Reduce
 from saguaro.ops.blocks import QuantizedBlocks
@@ -167,6 +168,16 @@ class TorchBackend:
             cache.inputs[end] = cache.inputs[origin]
             cache.matrices[end] = cache.matrices[origin]
 
+    def read_units(self, cache: KvCache | Memory, units: Sequence[int]) -> Bytes:
+        parts = [tensor[list(units)].contiguous().flatten(1).view(torch.uint8) for tensor in _by_unit(cache)]
+        return torch.cat(parts, 1).cpu().numpy()
+
+    def write_units(self, cache: KvCache | Memory, units: Sequence[int], data: Bytes) -> None:
+        tensors = _by_unit(cache)
+        parts = torch.tensor(data, device=self.device).split([tensor[0].nbytes for tensor in tensors], 1)
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor[list(units)] = part.clone().view(tensor.dtype).view(len(units), *tensor.shape[1:])
+
     def compile(self, forward: Forward, state_width: int = 0) -> Callable[[Batch], Outputs]:
         def run(batch: Batch) -> Outputs:
             ops = TorchOps(batch, self.device)
@@ -235,6 +246,13 @@ class TorchBackend:
 
     def draw_and_rank(self, logits: Tensor, draws: Draws, count: int) -> tuple[Ints, Ranking]:
         return self.draw(logits, draws, 1).tokens[:, 0], self.draw(logits, draws.without_floors(), count)
+
+
+def _by_unit(cache: KvCache | Memory) -> list[Tensor]:
+    """Views of a cache's tensors, with the page or the state first."""
+    if isinstance(cache, Memory):
+        return [tensor for tensor in (cache.inputs, cache.matrices) if tensor.numel()]
+    return [tensor.unflatten(1, (-1, PAGE_SIZE)).transpose(0, 1) for tensor in kv_tensors(cache)]
 
 
 def _penalized(

@@ -1,10 +1,14 @@
 """The memory of a model's caches. A `PagePool` only hands out slot numbers, and these hold what is in the slots."""
 
+from typing import Literal
+
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.models.architecture import Decoder
 from saguaro.ops.backend import ModelBackend
 from saguaro.ops.rules import Cache, KvShape, StateShape
+
+Kind = Literal["full", "windowed", "recurrent"]
 
 
 class Caches:
@@ -26,16 +30,21 @@ class Caches:
         for own in self._devices:
             own.apply(changes)
 
+    def of_kind(self, kind: Kind) -> list[tuple[ModelBackend, Cache]]:
+        """Each with the back end that holds it."""
+        return [(own.backend, cache) for own in self._devices for cache in own.by_kind[kind]]
+
 
 class _DeviceCaches:
     def __init__(
         self, shapes: dict[int, KvShape | StateShape], kv_dtype: str, backend: ModelBackend, pool: PagePool
     ) -> None:
-        self._backend = backend
+        self.backend = backend
         self.by_layer: dict[int, Cache] = {}
         self._full: list[Cache] = []
         self._windowed: list[Cache] = []
         self._recurrent: list[Cache] = []
+        self.by_kind = {"full": self._full, "windowed": self._windowed, "recurrent": self._recurrent}
         for layer, shape in shapes.items():
             if isinstance(shape, StateShape):
                 cache = backend.state_cache(shape, pool.state_count, pool.recent_slots)
@@ -49,7 +58,7 @@ class _DeviceCaches:
             self.by_layer[layer] = cache
 
     def apply(self, changes: Changes) -> None:
-        backend = self._backend
+        backend = self.backend
         if changes.restores and self._recurrent:
             destinations, sources = zip(*changes.restores.items(), strict=True)
             backend.copy_states(self._recurrent, sources, destinations)

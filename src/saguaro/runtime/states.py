@@ -34,6 +34,9 @@ class KeptStates:
         """The halves in each group of slots."""
         return self._arrays.to_bytes(self._by_slot, groups)
 
+    def restore(self, slots: Sequence[int], halves: StateBytes) -> None:
+        self._arrays.put(self._by_slot, slots, self._arrays.from_bytes(halves, self._by_slot.shape[1]))
+
 
 class HeadOutputs:
     """A head's own, by the slot of the node that gave them. The slot -1 finds one that means nothing."""

@@ -5,6 +5,8 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
@@ -41,7 +43,16 @@ class Submission:
 
 
 class AsyncEngine:
-    def __init__(self, engine: Engine, metrics: Metrics, max_sequences: int, on_death: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        metrics: Metrics,
+        max_sequences: int,
+        on_death: Callable[[], None],
+        turn: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        """Each round runs inside a `turn`."""
+        self._turn = turn
         self._engine, self._metrics, self._on_death = engine, metrics, on_death
         self._max_sequences = max_sequences
         self._admitted = 0  # the event loop's count
@@ -70,6 +81,20 @@ class AsyncEngine:
         self._admitted -= len(submission.sequences)
         self._orders.put(partial(self._abort, submission))
 
+    async def between_rounds(self, action: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def order() -> None:
+            try:
+                action()
+                done.set_result(None)
+            except OSError as error:
+                done.set_exception(Refusal(500, str(error)))
+
+        self._orders.put(order)
+        await asyncio.wrap_future(done)
+
     def close(self) -> None:
         self._orders.put(None)
         self._thread.join()
@@ -81,7 +106,8 @@ class AsyncEngine:
         while self._take_orders():
             try:
                 if self._engine.is_busy and not self.is_dead:
-                    self._stepper.step()
+                    with self._turn():
+                        self._stepper.step()
                 self.speculator = self._engine.speculator.poll()
                 self._metrics.gauge(self._engine.scheduler, self.speculator)
             except Exception:

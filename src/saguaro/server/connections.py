@@ -22,9 +22,11 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a closed connection would wait for a reader that never reads
+        link = transport.get_extra_info("socket")
+        # Without this, a closed connection would wait for a reader that never reads.
+        if hasattr(socket, "TCP_USER_TIMEOUT") and link.family != socket.AF_UNIX:
             timeout_ms = round(2000 * limits.STALL_S)
-            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
         self._watch_headers()
         max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 < max_files < len(self.connections) + min(_SPARE_FILES, max_files // 2):

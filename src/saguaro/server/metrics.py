@@ -58,9 +58,7 @@ class Metrics:
         self._by_position = Counter(
             "vllm:spec_decode_num_accepted_tokens_per_pos", "Acceptances.", (*names, "position"), registry=registry
         )
-        self._ended = Counter(
-            "vllm:request_success", "Finished sequences.", (*names, "finished_reason"), registry=registry
-        )
+        self._ended = _ended(registry)
 
     def observe(self, round: Round) -> None:
         sequences = round.sequences
@@ -114,3 +112,26 @@ class Metrics:
     def _record(self, **values: float) -> None:
         for name, value in values.items():
             self._own[name].observe(value)
+
+
+class EncoderMetrics:
+    """Of an embedding model or a reranker."""
+
+    def __init__(self, model: str) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.running = 0  # requests
+        labels, names = (model, "0"), ("model_name", "engine")
+        tokens, running = "vllm:prompt_tokens", "vllm:num_requests_running"
+        self._tokens = Counter(tokens, _COUNTERS[tokens], names, registry=registry).labels(*labels)
+        Gauge(running, _GAUGES[running], names, registry=registry).labels(*labels).set_function(lambda: self.running)
+        self._ended = _ended(registry).labels(*labels, "stop")
+
+    def finished(self, tokens: int) -> None:
+        self._tokens.inc(tokens)
+        self._ended.inc()
+
+
+def _ended(registry: CollectorRegistry) -> Counter:
+    names = ("model_name", "engine", "finished_reason")
+    return Counter("vllm:request_success", "Finished sequences.", names, registry=registry)

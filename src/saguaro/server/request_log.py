@@ -41,7 +41,8 @@ class RequestLog:
             status = 500
             raise
         finally:
-            if self._is_on and not (status < 400 and _is_poll(scope)):
+            # The process of a model logs the requests that are passed on to it, with their figures.
+            if self._is_on and not state.get("is_passed_on") and not (status < 400 and _is_poll(scope)):
                 figures = _figures(state["reply"]) if "reply" in state else ""
                 request = f"{scope['method']:.16} {quote(scope['path'][:100], errors='replace')}"
                 logger.info("%s %d total_s=%.3f%s", request, status, time.perf_counter() - start_s, figures)

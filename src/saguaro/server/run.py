@@ -1,5 +1,6 @@
-"""Runs the application on uvicorn, until a signal has drained it or the engine has died."""
+"""Runs an application on uvicorn, until a signal has drained it or the engine has died."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -9,15 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from saguaro.codec import limits
-from saguaro.errors import OptionError, SaguaroError
-from saguaro.launch.assembly import Assembly
-from saguaro.server.app import make_app
-from saguaro.server.async_engine import AsyncEngine
+from saguaro.errors import OptionError
 from saguaro.server.connections import Connection, OncePerMinute
-from saguaro.server.metrics import Metrics
-from saguaro.server.service import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +52,10 @@ def _sharing_the_process() -> Iterator[None]:
 
 
 class Server:
-    def __init__(self, parts: Assembly, settings: ServerSettings) -> None:
-        metrics = Metrics(settings.model)
-        self._settings = settings
-        self._async_engine = AsyncEngine(
-            parts.engine, metrics, parts.engine.scheduler.max_sequences + settings.max_queue, self.stop
-        )
-        app = make_app(parts, settings, self._async_engine, metrics)
+    """Subclasses have the models."""
+
+    def __init__(self, app: FastAPI, served: str) -> None:
+        self._served = served
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -77,16 +71,24 @@ class Server:
         self._uvicorn.should_exit = True
 
     def run_on(self, listener: socket.socket) -> None:
-        host, port = listener.getsockname()[:2]
         if threading.current_thread() is threading.main_thread():
             # Having drained, uvicorn sends the signal again. By default that would skip our own clean-up.
             signal.signal(signal.SIGTERM, self.stop)
-        with _sharing_the_process(), closing(self._async_engine):
-            try:
-                listener.listen()
-            except OSError as error:
-                raise OptionError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
-            logger.info("Serving %s on http://%s:%d", self._settings.model, f"[{host}]" if ":" in host else host, port)
-            self._uvicorn.run([listener])
-        if self._async_engine.is_dead:
-            raise SaguaroError("the engine failed; the log above has the cause")
+        with _sharing_the_process(), closing(self):
+            if listener.family != socket.AF_UNIX:
+                self._listen(listener)
+            asyncio.run(self._serve(listener))
+
+    def close(self) -> None:
+        """Called once the requests have drained."""
+
+    async def _serve(self, listener: socket.socket) -> None:
+        await self._uvicorn.serve([listener])
+
+    def _listen(self, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        try:
+            listener.listen()
+        except OSError as error:
+            raise OptionError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+        logger.info("Serving %s on http://%s:%d", self._served, f"[{host}]" if ":" in host else host, port)

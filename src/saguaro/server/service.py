@@ -1,8 +1,7 @@
 """What every protocol needs in order to turn a body into the engine's requests, and to answer with their output."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from starlette.responses import Response
 
@@ -18,34 +17,25 @@ from saguaro.request import SamplingParams
 from saguaro.server.async_engine import AsyncEngine
 from saguaro.server.delivery import Delivery
 from saguaro.server.parsing import check_calls
+from saguaro.server.settings import ListedModel, chosen
 
 # About what one entry of a logit_bias takes in JSON.
 _BIAS_CHARACTERS = 16
 
 
 @dataclass(frozen=True)
-class ServerSettings:
-    model: str  # its name in the API
-    root: str  # where it came from
-    api_key: str | None = None
-    max_queue: int = 1024
-    allowed_origins: Sequence[str] = ()
-    logs_requests: bool = True
-
-
-@dataclass(frozen=True)
 class Service(ServedModel):
     """The model as the server has it: shared between clients, and so with limits on what each may ask."""
 
-    settings: ServerSettings
+    model: ListedModel
     async_engine: AsyncEngine
-    started_at: int = field(default_factory=lambda: int(time.time()))
 
     def check_model(self, name: str | None) -> None:
-        # Ollama's clients add a tag to a name that has none.
-        if name and name not in (self.name, f"{self.name}:latest"):
-            message = f"the model {name!r:.200} is not served here; {self.name!r} is"
-            raise Refusal(404, message, "model", "model_not_found")
+        chosen([self.model], name)
+
+    def has_default(self, name: str) -> bool:
+        """Whether the operator or the checkpoint has set that field of SamplingParams."""
+        return name in self.model.sampling or name in self.input_processor.recommended
 
     def respond(self, model: str | None, prepare: Callable[[], Reply]) -> Response:
         self.check_model(model)
@@ -57,7 +47,9 @@ class Service(ServedModel):
         try:
             if isinstance(prompt, Chat):
                 _check_size(prompt)
-                tokens = self.input_processor.template.render(prompt, limits.TOKENIZED).tokens
+                tokens = self.input_processor.template.render(
+                    prompt.with_system(self.input_processor.system), limits.TOKENIZED
+                ).tokens
             else:
                 tokens = self.input_processor.tokenizer.encode(prompt, special_tokens, limits.TOKENIZED)
             if len(tokens) <= limits.TOKENIZED:
@@ -79,7 +71,7 @@ class Service(ServedModel):
             if tokens > limits.PROMPT_TOKENS:
                 raise Refusal(400, f"the prompts' tokens times n are more than {limits.PROMPT_TOKENS}", "prompt")
             if tokens * scores > limits.SCORES:
-                raise Refusal(400, f"echo would give more than {limits.SCORES} logprobs", "logprobs")
+                raise Refusal(400, f"the prompts' tokens would get more than {limits.SCORES} logprobs", "logprobs")
             requests.append(request)
         return requests
 

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -66,6 +67,16 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = True, max_tokens: int | None = None) -> list[int]:
         return encode_within(self._core, text, special_tokens, max_tokens)
+
+    def encode_literally(self, text: str, max_tokens: int | None = None) -> list[int]:
+        """A text that spells a special token stays text."""
+        return encode_within(self._literal_core, text, False, max_tokens)
+
+    @cached_property
+    def _literal_core(self) -> "tokenizers.Tokenizer":
+        core = copy.deepcopy(self._core)
+        core.encode_special_tokens = True
+        return core
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text: str = self._core.decode(ids, skip_special_tokens=skip_special_tokens)

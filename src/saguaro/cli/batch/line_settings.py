@@ -59,7 +59,7 @@ def check_fields(fields: JsonObject, is_from_table: bool, is_chat: bool) -> None
     """Refuses a plain line's well-known fields that would change its answer elsewhere, and are not obeyed here."""
     if is_from_table:  # where a column such as audio or grammar is data
         fields = {name: value for name, value in fields.items() if not is_everyday_word(name)}
-    table = {**_BODY_ONLY, **(known.CHAT_COMPLETIONS if is_chat else known.COMPLETIONS)}
+    table = {**_BODY_ONLY, **known.GENERATION, "add_special_tokens": (not is_chat,)}
     obeyed = set(KNOWN_FIELDS)
     if not isinstance(fields.get("reasoning"), dict):  # as text it is a data set's worked answer
         obeyed.add("reasoning")

@@ -59,6 +59,8 @@ class CudaBackend(TorchBackend):
     spread = _device_work(TorchBackend.spread)
     copy_slots = _device_work(TorchBackend.copy_slots)
     copy_states = _device_work(TorchBackend.copy_states)
+    read_units = _device_work(TorchBackend.read_units)
+    write_units = _device_work(TorchBackend.write_units)
 
     def __init__(self, device: str, checks: bool | None = None) -> None:
         """With `checks`, each pass is tuned and checked as it is compiled. By default that is on a GPU."""

@@ -1,6 +1,5 @@
-"""Ollama's API: /api/chat and /api/generate, and the routes by which its clients find a model."""
+"""Ollama's API: /api/chat and /api/generate."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -19,28 +18,17 @@ from saguaro.engine.input_processor import Request
 from saguaro.engine.stepper import Update
 from saguaro.server.json_response import JsonResponse
 from saguaro.server.preprocessing import PreprocessingRoute
-from saguaro.server.protocols.ollama_input import ChatBody, GenerateBody, OllamaGeneration, ShowBody
+from saguaro.server.protocols.ollama_input import ChatBody, GenerateBody, OllamaGeneration
 from saguaro.server.service import Service
-
-# The release of Ollama whose API this is. Clients compare it with the oldest that they need.
-_VERSION = "0.12.11"
-_FAMILY = "saguaro"
-# The model is never unloaded. Ollama's clients show a time this far away as "Forever".
-_NEVER = "2200-01-01T00:00:00Z"
 
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/api", route_class=PreprocessingRoute)
-    name = service.name
-    details = {"format": "", "family": _FAMILY, "families": [_FAMILY], "parent_model": ""}
-    details |= {"parameter_size": "", "quantization_level": ""}
-    about = {"modified_at": datetime.fromtimestamp(service.started_at, UTC).isoformat(), "details": details}
-    listed = {"name": name, "model": name, "size": 0, "digest": hashlib.sha256(name.encode()).hexdigest(), **about}
 
     def loaded(body: OllamaGeneration, **empty: Any) -> JsonResponse:
         """A request with nothing to answer asks for the model to be loaded, which it is."""
         service.check_model(body.model)
-        return JsonResponse({**_head(name), **empty, "done": True, "done_reason": "load"})
+        return JsonResponse({**head(service.name), **empty, "done": True, "done_reason": "load"})
 
     @router.post("/chat")
     def chat(body: ChatBody) -> Response:
@@ -50,39 +38,9 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/generate")
     def generate(body: GenerateBody) -> Response:
-        if not body.prompt:
+        if not (body.prompt or body.suffix):
             return loaded(body, response="")
         return service.respond(body.model, partial(_prepare, body, service))
-
-    @router.get("/tags")
-    @router.head("/tags", include_in_schema=False)
-    async def models() -> JsonResponse:
-        return JsonResponse({"models": [listed]})
-
-    @router.get("/ps")
-    async def running() -> JsonResponse:
-        state = {"expires_at": _NEVER, "size_vram": 0, "context_length": service.input_processor.max_length}
-        return JsonResponse({"models": [listed | state]})
-
-    @router.post("/show")
-    def show(body: ShowBody) -> JsonResponse:
-        service.check_model(body.model or body.name)
-        template = service.input_processor.template
-        info = {
-            "general.architecture": _FAMILY,
-            "general.basename": name,
-            f"{_FAMILY}.context_length": service.input_processor.max_length,
-        }
-        chats = service.input_processor.tokenizer.has_chat_template
-        capabilities = ["completion", *["tools"] * chats, *["thinking"] * (chats and template.thinks)]
-        return JsonResponse(
-            {**about, "model_info": info, "capabilities": capabilities, "template": "", "modelfile": ""}
-        )
-
-    @router.get("/version")
-    @router.head("/version", include_in_schema=False)
-    async def version() -> JsonResponse:
-        return JsonResponse({"version": _VERSION})
 
     return router
 
@@ -92,7 +50,7 @@ def _prepare(body: ChatBody | GenerateBody, service: Service) -> "OllamaReply":
     return OllamaReply(request, body, service)
 
 
-def _head(model: str) -> Object:
+def head(model: str) -> Object:
     return {"model": model, "created_at": datetime.now(UTC).isoformat()}
 
 
@@ -153,7 +111,7 @@ class OllamaReply(BlockReply):
         said = (
             {"message": {"role": "assistant", "content": text, **more}} if self._is_chat else {"response": text, **more}
         )
-        return {**_head(self._model), **said, "done": False}
+        return {**head(self._model), **said, "done": False}
 
     def _ending(self) -> Object:
         usage, stats = self.usage(), self.sequence.stats

@@ -16,6 +16,10 @@ from saguaro.engine.input_processor import Prompt
 from saguaro.request import SamplingParams
 from saguaro.server import history
 from saguaro.server.service import Service
+from saguaro.text.infill import Infill
+
+# For whatever neither the request, the operator nor the checkpoint sets.
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repeat_last_n": 64}
 
 
 def _without_fraction(value: Any) -> Any:
@@ -67,6 +71,8 @@ class OllamaGeneration(OllamaBody, Caching):
         options = self.options or OllamaOptions()
         given = options.model_dump(exclude={"repeat_penalty", "num_predict"})
         given |= self.model_dump(include=set(Caching.model_fields), exclude_none=True)
+        unset = {name: value for name, value in _DEFAULTS.items() if not service.has_default(name)}
+        given |= {name: value for name, value in unset.items() if given[name] is None}
         schema = {"type": "object"} if self.format == "json" else self.format
         return service.params(
             **given,
@@ -138,12 +144,17 @@ class ChatBody(OllamaGeneration):
 class GenerateBody(OllamaGeneration):
     prompt: str | None = None
     system: str | None = None
+    suffix: str | None = None
     raw: bool | None = None
     context: Many[int] | None = Field(None, max_length=limits.TOKENIZED, description="From the reply before.")
 
     def as_prompt(self, service: Service) -> Prompt:
         if self.raw and (self.system or self.context):
             raise Refusal(400, "a raw prompt cannot have system or context", "raw")
+        if self.suffix:
+            if self.raw or self.context:
+                raise Refusal(400, "a suffix cannot go with raw or context", "suffix")
+            return Infill(self.prompt or "", self.suffix)
         if not self.raw and service.input_processor.tokenizer.has_chat_template:
             system = [{"role": "system", "content": self.system}] if self.system else []
             chat = self.chat([*system, {"role": "user", "content": self.prompt}])

@@ -23,7 +23,7 @@ export async function getJson(path) {
 
 // Yields the chunks of a reply as they come.
 export async function* streamChat(messages, signal) {
-  const body = JSON.stringify({ messages, stream: true, timeline: true });
+  const body = JSON.stringify({ model: state.model || undefined, messages, stream: true, timeline: true });
   const explain = (error) => refusal(error, messages);
   const response = await request("v1/chat/completions", { method: "POST", body, signal }, explain);
   try {

@@ -6,6 +6,7 @@ import { changed, state } from "./state.js";
 
 const CHECK_EVERY_MS = 2000;
 const DEGRADED = "The server is degraded: its speculator is restarting. Replies still come, but more slowly.";
+const NOT_LOADED = { loading: "loading", unloaded: "loads at your first message" };
 const MODES = {
   ssd: "This server runs SSD.",
   sd: "This server runs ordinary speculative decoding: draft and target take turns, so there are no hits or misses.",
@@ -23,9 +24,9 @@ export async function watchServer() {
 async function check() {
   const triedKey = state.key;
   try {
-    showHealth(await getJson("health"));
-    const models = await getJson("v1/models");
-    setText(byId("model"), models.data[0].id);
+    const health = await getJson("health");
+    showHealth(health.models?.[state.model] ?? health);
+    showModels((await getJson("v1/models")).data);
     hideKeyForm();
   } catch (failure) {
     if (failure.kind !== "key") {
@@ -36,8 +37,28 @@ async function check() {
   }
 }
 
+function showModels(models) {
+  // Of a model that has not been described yet, nothing is known.
+  const chats = ({ capabilities }) => capabilities.length === 0 || capabilities.includes("completion");
+  const names = models.filter(chats).map((model) => model.id);
+  const select = byId("models");
+  if (JSON.stringify(names) !== JSON.stringify(Array.from(select.options, (option) => option.value))) {
+    select.replaceChildren(...names.map((name) => new Option(name, name)));
+  }
+  // A lone model goes unnamed, so that a restart with another one needs no reload.
+  const usual = models.length > 1 ? (names[0] ?? "") : "";
+  const chosen = usual && names.includes(state.model) ? state.model : usual;
+  if (chosen !== state.model) {
+    state.model = chosen;
+    changed();
+  }
+  select.value = chosen;
+  select.hidden = names.length < 2;
+  setText(byId("model"), select.hidden ? (names[0] ?? "no model that chats") : "");
+}
+
 function showHealth(health) {
-  setText(byId("mode"), `mode ${health.mode}`);
+  setText(byId("mode"), health.mode ? `mode ${health.mode}` : (NOT_LOADED[health.status] ?? ""));
   setText(byId("mode-meaning"), MODES[health.mode] ?? "");
   setText(byId("health"), health.status === "degraded" ? DEGRADED : "");
 }
@@ -60,6 +81,12 @@ function hideKeyForm() {
     byId("message").focus();
   }
 }
+
+byId("models").addEventListener("change", (event) => {
+  state.model = event.target.value;
+  changed();
+  check();
+});
 
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();

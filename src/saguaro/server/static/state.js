@@ -14,6 +14,8 @@ export const state = {
   clearedTurns: [],
   unsent: "",
   key: "",
+  // The name of the model that answers, where the server has several.
+  model: "",
   showsColours: false,
   showsPlainText: false,
   ...load(),
