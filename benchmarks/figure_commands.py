@@ -56,6 +56,9 @@ def _against_peers(inputs: Inputs) -> Figures:
     drafting = [f"{command} {draft}" for command in repacked]
     reading = [f"{ik} -fa on", f"{ik} -fa off", f"{ik} -rtr -fa on"]
     mainline = f"{llama} -fa off"
+    copiers = ("suffix:n_max=8,n_min=2,suffix_min_match_len=3", "ngram-simple:n_max=16,ngram_size_n=3,ngram_size_m=16")
+    copying = [f"{repacked[0]} --spec-type {copier}" for copier in copiers]
+    prefill = "--workloads prefill --draft ngram --num-prompts 3"
     q4_k_m = inputs.gguf("Q4_K_M")
     starting = shlex.quote(f"{mainline} -t 2 -c 4096 -np 1 -m {q4_k_m}")
 
@@ -74,13 +77,14 @@ def _against_peers(inputs: Inputs) -> Figures:
 
     return {
         "peers": [
-            race(q4_k_m, [*drafting, *repacked], "--workloads greedy --tokens 48"),
-            race(q4_k_m, [*repacked, mainline], "--workloads greedy --mode ar --num-prompts 6 --tokens 32"),
-            race(q4_k_m, [*reading, mainline], "--workloads prefill --num-prompts 4"),
+            race(q4_k_m, [*drafting, *repacked], "--workloads greedy --num-prompts 6 --tokens 48"),
+            race(q4_k_m, [repacked[1], *copying], "--workloads greedy edits --draft ngram --num-prompts 3 --tokens 48"),
+            race(q4_k_m, [*reading, mainline], prefill),
             race(q4_k_m, [drafting[0], *repacked, mainline], "--workloads long --num-prompts 4 --tokens 32"),
             race(q4_k_m, repacked, "--workloads concurrent --tokens 48"),
         ],
         "chart": [f"benchmarks.peers.chart {inputs.output('peers.txt')} docs/plots/against-llama-cpp.png"],
+        "peers-wide-prefill": [race(inputs.gguf(kind), reading, prefill) for kind in ("Q8_0", "BF16")],
         "peers-other-files": [
             race(model, peers, f"--workloads {workload} --num-prompts 4 --tokens 32")
             for model in other_files
@@ -161,6 +165,15 @@ def _costs(inputs: Inputs) -> Figures:
             inputs.write_random_qwen,
             f"benchmarks.cpu.row_cost {inputs.gguf('Q4_0')} {inputs.random_qwen} {inputs.gguf('Q4_0', EXPERTS)}",
         ],
+        "copying": [
+            f"benchmarks.cpu.copying {inputs.gguf('Q4_K_M')} {inputs.prompt_flag}",
+            f"benchmarks.cpu.copying {OTHER_TOKENIZER} --quantization int4 {inputs.prompt_flag}",
+        ],
+        "one-service": [
+            f"benchmarks.server.one_service {inputs.gguf('Q4_K_M')} {inputs.gguf('Q8_0')} {DRAFT} "
+            f"--memory-for-two 4.7 {inputs.prompt_flag}"
+        ],
+        "adapter-cost": [f"benchmarks.cpu.adapter_cost {TARGET} {inputs.gguf('Q4_K_M')}"],
         "formats": [f"benchmarks.cpu.formats {DRAFT}"],
         "draft-cost": [f"benchmarks.cpu.draft_cost {inputs.prompt_flag}"],
         "overhead": ["benchmarks.cpu.overhead --quantization int8"],

@@ -49,7 +49,7 @@ struct Row {
   int32_t token, position;
   int32_t slot;        // where its own key and value go
   int32_t pages_at;    // where its page table starts in Batch::pages
-  int32_t shared;      // positions below this are found through the page table
+  int32_t shared;      // positions below this are found through the page table; in an image, it may pass its own
   int32_t private_at;  // the slots of the remaining positions start here in Batch::slots
   int32_t state;       // its sequence's recurrent state
   int32_t settled;     // positions below this are verified, and go straight into that state
@@ -100,7 +100,10 @@ struct Attending {
   int block;
 
   // The position after the last that a row sees.
-  SAGUARO_LAYOUT int horizon(const Row& row) const { return block < 0 ? row.position + 1 : row.settled + block; }
+  SAGUARO_LAYOUT int horizon(const Row& row) const {
+    if (block >= 0) return row.settled + block;
+    return row.shared > row.position ? row.shared : row.position + 1;
+  }
 };
 
 enum class Curve { kSilu, kGelu, kSigmoid, kTanh };

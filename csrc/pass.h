@@ -46,9 +46,8 @@ bool all_below(const Indices& indices, int64_t limit) {
 inline bool fits(const Tables& tables, int64_t slots, int64_t states) {
   const int64_t size = tables.page_size;
   const auto row_fits = [&](const Row& row) {
-    const int64_t private_slots = int64_t(row.position) + 1 - row.shared;
-    return row.position >= 0 && row.shared >= 0 && row.settled >= 0 && private_slots >= 0 &&
-           is_below(row.slot, slots) &&
+    const int64_t private_slots = std::max<int64_t>(0, int64_t(row.position) + 1 - row.shared);
+    return row.position >= 0 && row.shared >= 0 && row.settled >= 0 && is_below(row.slot, slots) &&
            is_below(row.pages_at, int64_t(tables.pages.size()) - (row.shared + size - 1) / size + 1) &&
            is_below(row.private_at, int64_t(tables.slots.size()) - private_slots + 1) && is_below(row.state, states) &&
            row.save < states;

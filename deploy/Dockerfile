@@ -6,7 +6,7 @@ RUN python -m venv /opt/saguaro
 COPY pyproject.toml CMakeLists.txt README.md LICENSE /source/
 COPY csrc /source/csrc
 COPY src /source/src
-RUN /opt/saguaro/bin/pip install --no-cache-dir "/source[server,embeddings]"
+RUN /opt/saguaro/bin/pip install --no-cache-dir "/source[server,embeddings,vision]"
 
 FROM python:3.12-slim
 # On a GPU, Triton compiles the launchers of its kernels with a C compiler.

@@ -45,7 +45,7 @@ def byte_tokenizer(swap=None):
     )
 
 
-def random_model(family="llama", seed=0, **changes):
+def config_of(family="llama", **changes):
     settings = {
         "vocab_size": VOCAB,
         "hidden_size": 48,
@@ -60,9 +60,16 @@ def random_model(family="llama", seed=0, **changes):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
+    return transformers.AutoConfig.for_model(family, **settings | changes)
+
+
+def random_model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **settings | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    return randomized(transformers.AutoModelForCausalLM.from_config(config_of(family, **changes)))
+
+
+def randomized(model):
+    model.eval().requires_grad_(False)
     for name, tensor in model.state_dict().items():
         # Norms and scales start as ones, and biases and some routers as zeros, which would hide mistakes.
         if tensor.dim() == 1 or not tensor.any():

@@ -136,7 +136,7 @@ def switching(options: argparse.Namespace) -> Figures:
 def memory(options: argparse.Namespace) -> Figures:
     chooser = random.Random(0)
     requests = [(chooser.choice(options.models), seed) for seed in range(200)]
-    solo = {}
+    solo: dict[int, Any] = {}
     for model in options.models:
         seeds = [seed for name, seed in requests if name == model]
         with LLM(model, mode="ar") as llm:

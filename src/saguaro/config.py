@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from saguaro.errors import OptionError
@@ -14,6 +15,12 @@ def _source(value: object) -> str:
     if not isinstance(name, str) or not name.strip():
         raise ValueError("a hub id or a path")
     return name
+
+
+def _adapters(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) and name.strip() for name in value):
+        raise ValueError("a mapping from names to adapters")
+    return {name: _source(source) for name, source in value.items()}
 
 
 def _folder(value: object) -> str:
@@ -109,6 +116,11 @@ class Settings(Options):
         None, _folder, "Keep the KV of prompts in this folder, for later starts. It gives away their text."
     )
     prompt_cache_gb: float = option(10.0, real(0, 1e6, above=True), "The most that the folder keeps.")
+    lora: str | None = option(None, _source, "A LoRA adapter for the model: peft's folder, a hub id or a GGUF file.")
+    lora_modules: Mapping[str, str] | None = option(
+        None, _adapters, "Adapters that each request may choose among; as a flag, NAME=PATH."
+    )
+    mmproj: str | None = option(None, _source, "The vision tower of a GGUF model, if it does not lie beside it.")
     revision: str | None = option(None, _text, "The target's branch, tag or commit on the hub.")
     draft_revision: str | None = option(None, _text, "The draft's.")
     hf_token: str | None = option(

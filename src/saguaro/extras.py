@@ -9,6 +9,7 @@ EXTRAS = {
     "cuda": {"triton": "triton"},
     "server": {name: name for name in ("fastapi", "uvicorn", "prometheus_client")},
     "remote": {"zmq": "pyzmq"},
+    "vision": {"PIL": "pillow", "accelerate": "accelerate"},
     "embeddings": {"sentence_transformers": "sentence-transformers"},
 }
 

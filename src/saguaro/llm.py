@@ -5,10 +5,12 @@ import random
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from saguaro.arrays import Floats
+from saguaro.chat.images import with_files_read
 from saguaro.chat.template import Chat
 from saguaro.checkpoints.encoders import DESCRIPTIONS, EncoderKind, IsEncoder
 from saguaro.config import Settings
@@ -92,7 +94,9 @@ class LLM(AbstractContextManager["LLM"]):
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several. An output's `message` has its reasoning and tool calls."""
         conversations = messages if _is_list_of(messages, list | tuple) else [messages]
-        chats = [Chat(conversation, chat_template_kwargs, tools) for conversation in conversations]
+        chats = [
+            Chat(with_files_read(conversation, Path()), chat_template_kwargs, tools) for conversation in conversations
+        ]
         return self._run(chats, sampling_params, use_tqdm)
 
     def stream(
@@ -105,7 +109,9 @@ class LLM(AbstractContextManager["LLM"]):
     ) -> TextStream:
         """Yields the text for one prompt or one conversation."""
         is_conversation = _is_list_of(prompt, Mapping)
-        asked = Chat(prompt, chat_template_kwargs, tools) if is_conversation else _plain(prompt)
+        asked = (
+            Chat(with_files_read(prompt, Path()), chat_template_kwargs, tools) if is_conversation else _plain(prompt)
+        )
         [request] = self._requests([asked], sampling_params)
         if len(request.sequences) > 1:
             raise OptionError("a stream has one sample; use generate or chat for n above 1")

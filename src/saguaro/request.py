@@ -47,7 +47,7 @@ def _structured_outputs(value: Any) -> JsonObject:
     )
 
 
-def _salt(value: Any) -> str:
+def _text(value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError("a non-empty string")
     return value
@@ -87,7 +87,8 @@ class SamplingParams(Options):
     include_stop_str_in_output: bool = option(False, flag, "Keep the stop string in the text.")
     skip_special_tokens: bool = option(True, flag, "Leave special tokens out of the text.")
     lookahead: int | None = option(None, whole(0, MAX_LOOKAHEAD), "This request's K; 0 is no speculation.")
-    cache_salt: str | None = option(None, _salt, "Share cached prefixes only within this salt.", is_secret=True)
+    lora_name: str | None = option(None, _text, "Which of the lora_modules answers.")
+    cache_salt: str | None = option(None, _text, "Share cached prefixes only within this salt.", is_secret=True)
     cache_prompt: bool = option(True, flag, "Share cached prefixes with other requests.")
 
     def __post_init__(self) -> None:

@@ -116,7 +116,7 @@ def test_files_that_a_repository_never_had_are_not_missed_offline(hub, target, m
     ("file", "contents", "message"),
     [
         ("hf_quant_config.json", {"quantization": {"quant_algo": "INT4_AWQ"}}, "already quantised, as INT4_AWQ"),
-        ("adapter_config.json", {}, "a LoRA adapter beside its base weights"),
+        ("adapter_config.json", {"peft_type": "IA3"}, "only plain LoRA"),
     ],
 )
 def test_a_small_file_refuses_the_weights_before_they_come(hub, target, file, contents, message):

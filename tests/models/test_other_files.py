@@ -36,31 +36,6 @@ def test_a_model_that_was_quantised_with_an_imatrix_is_one(name):
     assert pick([name, "imatrix.gguf"], None) == [name]
 
 
-def test_the_base_of_an_adapter_does_not_run_alone(folder):
-    (folder / "adapter_config.json").write_text("{}")
-    assert open_model(str(folder))  # as a merged model may have it
-    (folder / "adapter_model.safetensors").touch()
-    with pytest.raises(SaguaroError, match="a LoRA adapter beside its base weights"):
-        open_model(str(folder))
-
-
-@pytest.mark.parametrize("is_beside", [True, False])
-def test_the_recipe_that_merges_an_adapter(folder, is_beside, tmp_path, monkeypatch):
-    peft = pytest.importorskip("peft", reason="pip install peft runs this")
-    from transformers import AutoModelForCausalLM
-
-    monkeypatch.chdir(tmp_path)
-    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder), lora).requires_grad_(False)
-    model.save_pretrained(adapter := folder if is_beside else tmp_path / "adapter")
-    with pytest.raises(SaguaroError) as raised:
-        open_model(str(adapter))
-    exec(str(raised.value).partition("\n")[2], {})
-    expected = model(torch.tensor([[1, 2, 3]])).logits[0]
-    torch.testing.assert_close(tiny.all_logits(tiny.runner_for("merged"), [1, 2, 3]), expected, atol=3e-4, rtol=0)
-    assert (tmp_path / "merged/chat_template.jinja").exists()
-
-
 @pytest.mark.parametrize(
     ("described", "name"),
     [({"quant_algo": "MXFP8"}, "MXFP8"), ({"bits": 4, "group_size": 64}, "mlx"), ({"ignore": ["a"]}, "a format that")],

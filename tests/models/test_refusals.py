@@ -48,7 +48,7 @@ DAMAGE = {
     "bad setting: 'low_freq_factor'": configure(rope_parameters={"rope_type": "llama3"}),
     "whole number for hidden_size": configure(hidden_size="wide"),
     "mixtures of experts are not supported in the architecture 'llama'": configure(num_local_experts=8),
-    "(?s)only a LoRA adapter.*merge_and_unload": keep_only_an_adapter,
+    "only plain LoRA.*merge_and_unload": keep_only_an_adapter,
     "model.safetensors is a Git LFS pointer.*git lfs pull": lambda folder: (folder / "model.safetensors").write_text(
         POINTER
     ),

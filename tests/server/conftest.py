@@ -48,7 +48,7 @@ def serving(settings, listed=None, **site):
     with run.bind("127.0.0.1", 0) as listener, assemble(settings) as parts:
         listener.listen()
         server, served = (
-            TextServer(parts, ListedModel("tiny", {"model": settings.model}, **listed or {}), ServerSettings(**site)),
+            TextServer(parts, ListedModel("tiny", vars(settings), **listed or {}), ServerSettings(**site)),
             Served(f"http://127.0.0.1:{listener.getsockname()[1]}", parts),
         )
 

@@ -1,6 +1,7 @@
 """Checks OpenAI-style messages, and brings them into one plain form: a role, a text, reasoning and calls."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +12,8 @@ Message = JsonObject
 
 # Clients and templates differ in which of these keys they keep a message's reasoning under.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+# The type of a part whose text stands for an image; see images.py.
+IMAGE_KEY = "image key"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # Templates that do not know a role tend to drop its message without a word.
 _RENAMED = {"developer": "system", "function": "tool"}
@@ -22,7 +25,7 @@ def normalize(messages: Json) -> list[Message]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
             raise PromptError(f"message {index} needs a role, one of {', '.join(_ROLES)}")
-    question = _question([_RENAMED.get(message["role"], message["role"]) for message in messages])
+    question = question_of(messages)
     return [_message(message, index, is_question=index == question) for index, message in enumerate(messages)]
 
 
@@ -47,8 +50,11 @@ def merged(run: Sequence[Message]) -> Message:
     return with_reasoning(run[-1] | run[0] | {"content": content}, reasoning)
 
 
-def _question(roles: list[str]) -> int | None:
+def question_of(messages: Json) -> int | None:
     """The place of the user's message that is now to be answered. None if the turn is a tool's."""
+    listed = messages if isinstance(messages, list | tuple) else []
+    given = [str(message.get("role")) if isinstance(message, Mapping) else "" for message in listed]
+    roles = [_RENAMED.get(role, role) for role in given]
     for index in reversed(range(len(roles))):
         if roles[index] == "user":
             return None if roles[index - 1 : index] == ["tool"] else index
@@ -84,10 +90,13 @@ def _message(message: Message, index: int, is_question: bool) -> Message:
 def _text(content: Json, index: int) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    texts = [_text_of(part) for part in (content if isinstance(content, list) else [None])]
+    parts = content if isinstance(content, list) else [None]
+    texts = list(map(_text_of, parts))
     if not all(isinstance(text, str) for text in texts):
         raise PromptError(f"message {index}: content must be text, or a list of text parts")
-    return "\n".join(texts)
+    # As in transformers, nothing stands between an image and what is beside it.
+    gaps = ["" if IMAGE_KEY in map(_kind, pair) else "\n" for pair in itertools.pairwise(parts)]
+    return "".join(gap + text for gap, text in zip(["", *gaps], texts, strict=False))
 
 
 def _text_of(part: Json) -> Json:
@@ -106,7 +115,7 @@ def _readable(part: Json) -> Json:
     if isinstance(part.get("tool_name"), str):
         return {"text": f"[A reference to the tool {part['tool_name']}]"}
     what = kind.removeprefix("input_").removesuffix("_url")
-    return {"text": f"[The {what:.40} here is left out: this model reads only text]"}
+    return {"text": f"[The {what:.40} here is left out: this model cannot read it]"}
 
 
 def _tool_call(call: Json, index: int) -> JsonObject:

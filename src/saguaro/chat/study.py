@@ -1,6 +1,7 @@
 """What is known of one chat template, and the writing of a prompt with that knowledge."""
 
 import re
+from functools import cached_property
 from typing import cast
 
 from saguaro.cancellation import checkpoint
@@ -9,10 +10,11 @@ from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, reasoning_of
 from saguaro.chat.declarations import Declarations, with_schema_as_text
+from saguaro.chat.images import ImageKeys
 from saguaro.chat.pairing import paired
 from saguaro.chat.splices import Splices
 from saguaro.errors import PromptError
-from saguaro.json_types import JsonObject
+from saguaro.json_types import Json, JsonObject
 from saguaro.text.tokenizer import Tokenizer
 
 # A token of this shape is a control token, even where a template puts it together from pieces.
@@ -23,6 +25,7 @@ _MAX_WORK = 10_000_000  # in lines of the template that run
 _FEW_MESSAGES = 256
 # A template that looks up each result's call does about this many times the work of a pair of messages for it.
 _LOOKUP_COST = 4
+_WORD = "Zqquestion"
 
 
 class _Refused(PromptError):
@@ -49,15 +52,17 @@ class Study:
     def capabilities(self, with_tools: bool = False) -> Capabilities:
         return self._capabilities[with_tools]
 
-    def masked_prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
+    def masked_prompt(
+        self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject, images: ImageKeys
+    ) -> str:
         """The prompt, with the control tokens that callers spelt still masked."""
         self._check_size(conversation, self.capabilities(bool(tools)))
         try:
-            return self._prompt(conversation, tools, variables)
+            return self._prompt(conversation, tools, variables, images)
         except _Refused:
             if not tools:
                 raise
-        return self._prompt(conversation, list(map(with_schema_as_text, tools)), variables)
+        return self._prompt(conversation, list(map(with_schema_as_text, tools)), variables, images)
 
     def _check_size(self, conversation: list[Message], capabilities: Capabilities) -> None:
         calls = [len(message.get("tool_calls", ())) for message in conversation]
@@ -70,7 +75,9 @@ class Study:
                 f"the conversation is too long: this model's chat template is too slow for {count} messages and results"
             )
 
-    def _prompt(self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject) -> str:
+    def _prompt(
+        self, conversation: list[Message], tools: fitting.Tools, variables: JsonObject, images: ImageKeys
+    ) -> str:
         splices = Splices()
         is_finished = bool(variables.get("add_generation_prompt"))
         try:
@@ -83,10 +90,12 @@ class Study:
         if tools:
             variables["tools"] = tools
         if variables.get("continue_final_message") and conversation[-1]["role"] == "assistant":
-            return self._continued(conversation, variables, splices)
-        return self._written(conversation, variables, splices)
+            return self._continued(conversation, variables, splices, images)
+        return self._written(conversation, variables, splices, images)
 
-    def _continued(self, conversation: list[Message], variables: JsonObject, splices: Splices) -> str:
+    def _continued(
+        self, conversation: list[Message], variables: JsonObject, splices: Splices, images: ImageKeys
+    ) -> str:
         """A template would respace, double or drop the reasoning in the message, so that is put after its prompt."""
         *earlier, last = conversation
         if "tool_calls" in last:
@@ -95,12 +104,12 @@ class Study:
         reasoning = reasoning_of(last)
         text = None if reasoning else self._begun_with_marks(last["content"])
         if text is None:
-            prompt = self._written(conversation, variables, splices)
+            prompt = self._written(conversation, variables, splices, images)
             if not self.thinks or reasoning.strip() in prompt:
                 return prompt
             text = self.format.write_thinking(reasoning) + last["content"]
         variables = variables | {"add_generation_prompt": True, "continue_final_message": False}
-        prompt = self._written(earlier or [{"role": "user", "content": ""}], variables, splices)
+        prompt = self._written(earlier or [{"role": "user", "content": ""}], variables, splices, images)
         before, opening, after = prompt.rpartition(thinking.opening)
         return (before if text and opening and after.strip() in ("", thinking.closing) else prompt) + text
 
@@ -116,7 +125,7 @@ class Study:
             return text.lstrip() if is_opened else own.thinking.opening + own.thinking.pad + text
         return None if text or self.capabilities().takes_empty_answers else ""
 
-    def _written(self, conversation: list[Message], variables: JsonObject, splices: Splices) -> str:
+    def _written(self, conversation: list[Message], variables: JsonObject, splices: Splices, images: ImageKeys) -> str:
         tools = variables.get("tools", [])
         capabilities = self.capabilities(bool(tools))
         if variables.get("enable_thinking") is True:
@@ -131,14 +140,36 @@ class Study:
         conversation = fitting.fit(conversation, tools, capabilities, self.format, splices)
         checkpoint()
         try:
-            text = self._apply(conversation, variables)
+            text = images.rendered(lambda own: self._apply(own, variables), conversation)
         except Exception as error:  # a template is a program, and may raise anything
             reason = self.controls.unmask(f"{error!s:.500}")
             raise _Refused(f"the chat template refused this conversation: {reason}") from None
         return splices.apply(self.controls.unescape(text) if _WRITES_ASCII.search(self.source) else text)
 
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates of models that see go through a content's parts, and so drop a plain text."""
+
+        def shows(content: Json) -> bool:
+            try:
+                return _WORD in self._apply_as_given([{"role": "user", "content": content}], {})
+            except Exception:  # a template is a program, and may raise anything
+                return False
+
+        return not shows(_WORD) and shows([{"type": "text", "text": _WORD}])
+
     def _apply(self, conversation: list[Message], variables: JsonObject) -> str:
+        if self._takes_only_parts:
+            conversation = list(map(_in_parts, conversation))
+        return self._apply_as_given(conversation, variables)
+
+    def _apply_as_given(self, conversation: list[Message], variables: JsonObject) -> str:
         return cast(str, self._tokenizer.wrapped.apply_chat_template(conversation, **variables, tokenize=False))
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _is_used(token: str, source: str) -> bool:

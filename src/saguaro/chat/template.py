@@ -10,12 +10,15 @@ from saguaro.chat.capabilities import SWITCHES, Capabilities
 from saguaro.chat.conversation import normalize
 from saguaro.chat.fitting import fit_documents
 from saguaro.chat.formats import ThinkingMarks
+from saguaro.chat.images import ImageKeys
 from saguaro.chat.reading import Reading
 from saguaro.chat.study import Study
 from saguaro.chat.tools import Tool
+from saguaro.chat.turns import with_one_system_message
 from saguaro.errors import PromptError, PromptTooLong
 from saguaro.json_types import Json, JsonMapping, JsonObject
 from saguaro.text.tokenizer import Tokenizer
+from saguaro.vision.reader import ImageReader, Located
 
 # For each effort, the words to try on a template. The templates that read one know only some of them.
 EFFORTS = {
@@ -42,6 +45,9 @@ class Chat:
     reasoning_effort: str | None = None  # one of EFFORTS
     context: Sequence[int] = ()  # tokens of earlier turns, which go before the prompt's
     special_tokens: bool = False  # the tokenizer adds its own, before those of the template
+    # Leading ones are merged, and a later one becomes the user's words. Agents put them all through a history, and
+    # moving them to the top would spoil the prefix cache.
+    has_one_system_message: bool = False
 
     def with_system(self, text: str | None) -> "Chat":
         """Gives it that system message, unless it opens with one or goes on from earlier turns."""
@@ -66,6 +72,7 @@ class Rendered:
     end_ids: frozenset[int] = frozenset()  # tokens that end the turn
     banned_ids: frozenset[int] = frozenset()
     tokens: list[int] = field(default_factory=list)
+    images: Sequence[Located] = ()
 
 
 class ChatTemplate:
@@ -79,7 +86,7 @@ class ChatTemplate:
         """Whether the template knows of reasoning."""
         return self._study().thinks
 
-    def render(self, chat: Chat, max_tokens: int | None = None) -> Rendered:
+    def render(self, chat: Chat, max_tokens: int | None = None, reader: ImageReader | None = None) -> Rendered:
         if not self._tokenizer.has_chat_template:
             raise PromptError(
                 "this model has no chat template; give one with chat_template (--chat-template), or send plain text"
@@ -98,10 +105,13 @@ class ChatTemplate:
 
         capabilities = study.capabilities(with_tools=bool(shown))
         variables = self._variables(chat, capabilities)
-        conversation = normalize(chat.messages)
+        images = ImageKeys(reader)
+        conversation = normalize(images.put_in(chat.messages))
+        if chat.has_one_system_message:
+            conversation = with_one_system_message(conversation)
         end = len(conversation) - bool(variables.get("continue_final_message"))
         conversation[:end] = sent_back.taken_apart(conversation[:end], Reading(own, offered), capabilities)
-        masked = study.masked_prompt(conversation, shown, variables)
+        masked = study.masked_prompt(conversation, shown, variables, images)
         begun = conversation[-1]["content"] if variables.get("continue_final_message") else ""
         withheld = frozenset(offered.keys() - tools.keys())
         reading = Reading(
@@ -114,14 +124,21 @@ class ChatTemplate:
             thinking = None
         has_thought = bool(begun) or masked.rstrip().endswith(own.thinking.closing)
         checkpoint()
-        added = self._tokenizer.encode("") if chat.special_tokens else []
+        # Ollama's files of Gemma 3 lack the token of an image's positions, which is never looked up anyway.
+        text, own_tokens, located = images.encoded(
+            masked,
+            lambda part: study.controls.encode(part, max_tokens),
+            lambda name: self._tokenizer.token_id(name) or 0,
+        )
+        tokens = (self._tokenizer.encode("") if chat.special_tokens else []) + self._after(chat.context, own_tokens)
         return Rendered(
-            study.controls.unmask(masked),
+            study.controls.unmask(text),
             replace(reading, open_thinking=thinking),
             may_think=study.thinks and not has_thought and not is_switched_off,
             end_ids=self._ids([study.capabilities().turn_end, *own.turn_ends]),
             banned_ids=frozenset(banned),
-            tokens=added + self._after(chat.context, study.controls.encode(masked, max_tokens)),
+            tokens=tokens,
+            images=[image.moved(len(tokens) - len(own_tokens)) for image in located],
         )
 
     def _study(self) -> Study:

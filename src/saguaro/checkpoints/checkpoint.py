@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from saguaro.checkpoints import generation
+from saguaro.checkpoints.adapter import Adapter
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping
 from saguaro.models.architecture import Architecture
@@ -13,6 +15,17 @@ from saguaro.models.blocks.weights import Cut, Name
 from saguaro.models.family import Family
 from saguaro.ops.blocks import AnyTensor, Encoding
 from saguaro.request import SamplingParams
+
+
+class TowerSource(Protocol):
+    """Where a model's vision tower lies. towers.py has the two kinds."""
+
+    @property
+    def is_here(self) -> bool: ...
+
+    @property
+    def may_exist(self) -> bool:
+        """Here, or on the hub."""
 
 
 class Checkpoint(ABC):
@@ -27,6 +40,8 @@ class Checkpoint(ABC):
     eos_ids: frozenset[int]
     tokenizer_source: Path | JsonMapping  # a folder, or a GGUF file's metadata
     system: str | None = None  # the system message of a chat that brings none
+    adapters: Mapping[str, Adapter] = {}  # by the name that requests choose them by
+    tower: TowerSource | None = None
     is_worth_caching = True  # whether its converted weights are kept on disk
 
     @property

@@ -3,13 +3,17 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.arrays import Ints
 from saguaro.checkpoints.number_types import NumberType
-from saguaro.ops.blocks import AnyTensor
+from saguaro.ops.blocks import AnyTensor, QuantizedBlocks
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,14 @@ class Entry:
         run = np.fromfile(self.path, np.uint8, count * row_bytes, offset=offset).reshape(count, -1)
         is_whole_run = np.array_equal(rows, np.arange(first, first + count))
         return run if is_whole_run else run[rows - first]
+
+
+def whole_tensor(entry: Entry) -> "Tensor":
+    """In its own shape and type, or as float32 if it is quantised."""
+    import torch
+
+    width = entry.shape[-1] if entry.shape else 1
+    values = entry.read(np.arange(math.prod(entry.shape) // width), width)
+    return (torch.from_numpy(values.dequantize()) if isinstance(values, QuantizedBlocks) else values).reshape(
+        entry.shape
+    )

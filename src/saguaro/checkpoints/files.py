@@ -8,6 +8,7 @@ from saguaro.json_types import JsonObject
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def first_bytes(path: Path) -> bytes:

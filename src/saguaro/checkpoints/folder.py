@@ -15,8 +15,8 @@ from saguaro.checkpoints.hub import Repository
 from saguaro.checkpoints.number_types import safetensors_type
 from saguaro.checkpoints.quantized.joining import with_matrices_joined
 from saguaro.checkpoints.quantized.scheme import read_scheme
-from saguaro.checkpoints.refusals import refuse_adapter
 from saguaro.checkpoints.tensor_index import TensorIndex
+from saguaro.checkpoints.towers import FolderTower
 from saguaro.errors import ModelError
 from saguaro.json_types import JsonMapping, JsonObject
 from saguaro.models.blocks.weights import EMBEDDING, HEAD, Cut, Name
@@ -25,7 +25,7 @@ from saguaro.models.registry import read_config
 from saguaro.ops.blocks import AnyTensor, Encoding
 
 # Where the decoder's tensors lie: in a text model, and in the layouts that multimodal ones have had.
-_ROOTS = ("model.", "model.language_model.", "language_model.model.")
+ROOTS = ("model.", "model.text_model.", "model.language_model.", "language_model.model.")
 
 
 class FolderCheckpoint(Checkpoint):
@@ -35,16 +35,17 @@ class FolderCheckpoint(Checkpoint):
         self._entries: Mapping[str, Entry] | None = None
         self._index: TensorIndex | None = None
         self.location = self.tokenizer_source = folder
-        refuse_adapter(name, folder, is_on_hub=repository is not None)
         config = read_json(folder / "config.json")
         with errors_about(name):
             self.family, self.architecture = read_config(config)
             self._scheme = read_scheme(folder, config)
+        if isinstance(config.get("vision_config"), dict):
+            self.tower = FolderTower(folder, config, repository, self.fetch_entries)
         config = _with_text_config(config)
         generation_path = folder / "generation_config.json"
         in_config = {key: config[key] for key in SUPPRESSING_KEYS if key in config}
         self.generation_config = read_json(generation_path) if generation_path.exists() else in_config
-        self.eos_ids = _eos_ids(self.generation_config, config)
+        self.eos_ids = eos_ids_of(self.generation_config, config)
         declared = str(config.get("dtype") or config.get("torch_dtype"))
         self.dtype = declared if declared in ("float32", "float16") else "bfloat16"
 
@@ -107,16 +108,12 @@ class FolderCheckpoint(Checkpoint):
         return self._index
 
     def _checked_index(self, entries: dict[str, Entry]) -> TensorIndex:
-        root = next((root for root in _ROOTS if any(key.startswith(f"{root}layers.") for key in entries)), _ROOTS[0])
-        head_root = root.removesuffix("model.") if root == _ROOTS[-1] else ""
+        root = next((root for root in ROOTS if any(key.startswith(f"{root}layers.") for key in entries)), ROOTS[0])
+        prefix = prefix_under(root)
+        head_root = prefix(HEAD)
         # A tied model may store its one table under the head's name alone.
         if self.architecture.tied and f"{head_root}lm_head.weight" in entries:
             entries.setdefault(f"{root}embed_tokens.weight", entries[f"{head_root}lm_head.weight"])
-
-        def prefix(name: Name) -> str:
-            if name.layer is not None:
-                return f"{root}layers.{name.layer}."
-            return head_root if name == HEAD else root
 
         index = TensorIndex(self.architecture, entries, {**SAFETENSORS, **self.family.names}, prefix)
         with errors_about(self.name):
@@ -148,6 +145,19 @@ class FolderCheckpoint(Checkpoint):
         return {key: entry for key, entry in entries.items() if key.startswith(inside) and not key.startswith(spare)}
 
 
+def prefix_under(root: str) -> Callable[[Name], str]:
+    """What stands before a tensor's name within its layer."""
+
+    def prefix(name: Name) -> str:
+        if name.layer is not None:
+            return f"{root}layers.{name.layer}."
+        if name == HEAD:
+            return root.removesuffix("model.") if root == ROOTS[-1] else ""
+        return root
+
+    return prefix
+
+
 def _is_nonzero(entry: Entry) -> bool:
     return bool(np.fromfile(entry.path, np.uint8, entry.end - entry.start, offset=entry.start).any())
 
@@ -159,7 +169,7 @@ def _with_text_config(config: JsonObject) -> JsonObject:
     return inner | {key: value for key, value in config.items() if value is not None}
 
 
-def _eos_ids(generation_config: JsonMapping, config: JsonMapping) -> frozenset[int]:
+def eos_ids_of(generation_config: JsonMapping, config: JsonMapping) -> frozenset[int]:
     given = generation_config.get("eos_token_id")
     if given is None:
         given = config.get("eos_token_id")
@@ -169,10 +179,10 @@ def _eos_ids(generation_config: JsonMapping, config: JsonMapping) -> frozenset[i
 
 def safetensors_in(folder: Path) -> dict[str, Entry]:
     """Every tensor in a folder's weight files, by its stored name."""
-    return {key: entry for name in weight_files(folder) for key, entry in _safetensors_entries(folder / name).items()}
+    return {key: entry for name in weight_files(folder) for key, entry in safetensors_entries(folder / name).items()}
 
 
-def _safetensors_entries(path: Path) -> dict[str, Entry]:
+def safetensors_entries(path: Path) -> dict[str, Entry]:
     if not path.is_file():
         remedy = (
             "pickles such as .bin are never read, so convert them" if path.name == SINGLE_FILE else "fetch it again"

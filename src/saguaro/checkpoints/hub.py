@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from saguaro.checkpoints.files import INDEX, has_weights, read_json, weight_files
+from saguaro.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, has_weights, read_json, weight_files
 from saguaro.checkpoints.gguf.header import MAGIC, Header, parse_header
 from saguaro.checkpoints.gguf.names import pick, split_names
 from saguaro.checkpoints.quantized.scheme import AWQ_CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
-from saguaro.checkpoints.refusals import ADAPTER_CONFIG
 from saguaro.errors import ModelError
 
 # All but the weights. Code is never fetched.
@@ -54,6 +53,8 @@ class Repository:
     def folder(self) -> Path:
         """The local folder, with the small files. The weights come later, once the model is known to suit."""
         cached = self._cached_snapshot()
+        if cached and all((cached / name).exists() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)):
+            return cached
         if not (cached and (cached / "config.json").exists()):
             return self._download(_SMALL_FILES)
         if not has_weights(cached):
@@ -90,6 +91,21 @@ class Repository:
             self._download_whole([otherwise], folder.name)
             return
         self._download_whole(weight_files(folder), folder.name)
+
+    def fetch_any(self, folder: Path, names: Sequence[str]) -> None:
+        """Those of these files that the repository has, unless one of them is here already."""
+        if not any((folder / name).exists() for name in names):
+            self._download(names, folder.name)
+
+    def projector(self, choose: Callable[[list[str]], str | None]) -> Path | None:
+        """The vision tower that `choose` picks among the GGUF files."""
+        from huggingface_hub import list_repo_files
+
+        if (name := choose(self.cached_gguf_names())) and (cached := self._cached_snapshot()):
+            return cached / name
+        with self._explained():
+            name = choose(list_repo_files(self.name, revision=self.revision, token=self.token))
+        return self._download_whole([name]) / name if name else None
 
     def gguf(self, quantization: str | None, check: Callable[[list[Header]], object]) -> Path:
         """The first file of the GGUF model with that name, or of the only one.

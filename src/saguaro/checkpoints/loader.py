@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike
 
 from saguaro.arrays import Floats
 from saguaro.checkpoints import weight_file
+from saguaro.checkpoints.adapter_weights import load_adapter
 from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.precision import Precision
 from saguaro.checkpoints.weight_cache import CacheEntry
 from saguaro.models.architecture import Decoder, Steps
-from saguaro.models.blocks.weights import Kind, Part, Weights
+from saguaro.models.blocks.weights import Kind, Part, Projection, Weights
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.split import UNSPLIT, Split
 from saguaro.ops.backend import ModelBackend
@@ -67,7 +68,12 @@ def load_decoder(
         return _Side(own, _MappedStore(file) if file else _MemoryStore(converter(), own))
 
     steps = build(side_of(backend), side_of(host) if host else None)
-    return Decoder(checkpoint.architecture, shard, precision.kv_dtype(checkpoint.dtype), steps, split)
+    is_quantized = checkpoint.is_quantized or precision.quantization != "none"
+    adapters = {
+        name: load_adapter(adapter, shard, split, backend, host or backend, is_quantized)
+        for name, adapter in checkpoint.adapters.items()
+    }
+    return Decoder(checkpoint.architecture, shard, precision.kv_dtype(checkpoint.dtype), steps, split, adapters)
 
 
 class _Store(Protocol):
@@ -174,8 +180,8 @@ class _LoadedWeights(Weights):
         numbers = self._host.store.numbers(self._key(part), lambda converter: converter.table(self.name(part), part))
         return numbers.reshape(part.shape)
 
-    def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
-        return self._matrices(parts, kind)
+    def projection(self, *parts: Part, kind: Kind = "matrix") -> Projection:
+        return Projection.of(self.name(parts[0]), self._matrices(parts, kind))
 
     def experts(self, count: int, chosen: int, gate: Part, up: Part, down: Part) -> Sequence[Expert]:
         return [

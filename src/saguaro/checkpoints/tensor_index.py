@@ -86,7 +86,7 @@ class TensorIndex:
         stored = found.stored
         shape = self._needed[name].shape
         entry = self._entries[found.key_of(expert)]
-        wanted = self._stored_rows(name, stored, _indices(rows or [range(shape[0])]))
+        wanted = self.stored_rows(name, rows)
         height, width = _as_matrix(self._stored_shape(name, stored))
         first = 0 if found.is_one_by_one else expert * height
         values: AnyTensor
@@ -102,6 +102,14 @@ class TensorIndex:
             return values
         vector = torch.as_tensor(values)[:, 0]
         return torch.from_numpy(stored.convert(vector.float().numpy())) if stored.convert else vector
+
+    def stored_shape(self, name: Name) -> tuple[int, ...]:
+        return self._stored_shape(name, self.expected(name).stored)
+
+    def stored_rows(self, name: Name, rows: Cut | None) -> Ints:
+        """Where these rows of ours lie in the stored tensor."""
+        wanted = _indices(rows or [range(self._needed[name].shape[0])])
+        return self._stored_rows(name, self.expected(name).stored, wanted)
 
     def _candidates(self, name: Name) -> Iterator[Found]:
         ways = self._naming.get(name.role, name.role)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from saguaro.chat.conversation import Message, normalize
+from saguaro.chat.images import without_images
 from saguaro.cli import strict_json
 from saguaro.errors import OptionError, PromptError
 from saguaro.json_types import Json, JsonObject
@@ -22,7 +23,7 @@ class ChatFiles:
         self._contents: dict[Path, JsonObject] = {}
 
     def save(self, name: str, messages: list[Message]) -> Path:
-        path = _path(name)
+        path = typed_path(name)
         if os.path.lexists(path) and not self._is_own(path):
             raise OptionError(f"{path} exists, and does not hold this chat; give another name, or delete it first")
         document = {"version": VERSION, "messages": messages}
@@ -36,7 +37,7 @@ class ChatFiles:
 
     def load(self, name: str) -> list[Message]:
         """Also takes the messages of a request, or a bare list of them."""
-        path = _path(name)
+        path = typed_path(name)
         match _read_json(path):
             case {"version": version} if version != VERSION:
                 raise PromptError(
@@ -55,7 +56,7 @@ class ChatFiles:
             return False
 
 
-def _path(name: str) -> Path:
+def typed_path(name: str) -> Path:
     """A terminal puts quotes around the path of a file that is dropped on it."""
     if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"":
         name = name[1:-1]
@@ -76,6 +77,6 @@ def _read_json(path: Path) -> Json:
 def _check(messages: list[Json], path: Path) -> None:
     try:
         if messages:
-            normalize(messages)
+            normalize(without_images(messages))
     except PromptError as error:
         raise PromptError(f"{path}: {error}") from None

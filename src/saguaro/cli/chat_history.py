@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from saguaro.chat.conversation import Message
+from saguaro.json_types import Json
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class History:
     def with_system(self, text: str | None) -> Self:
         return replace(self, system={"role": "system", "content": text} if text else None)
 
-    def with_question(self, text: str) -> Self:
-        question = {"role": "user", "content": text}
+    def with_question(self, content: Json) -> Self:
+        question = {"role": "user", "content": content}
         return replace(self, turns=(*self.turns, (question,)))
 
     def with_answer(self, answer: Message) -> Self:

@@ -6,21 +6,23 @@ from dataclasses import replace
 
 from saguaro.chat.blocks import Event, as_message
 from saguaro.chat.conversation import Message
+from saguaro.chat.images import checked_part
 from saguaro.chat.parser import ReplyParser
 from saguaro.chat.template import Chat
 from saguaro.cli import output
-from saguaro.cli.chat_file import ChatFiles
+from saguaro.cli.chat_file import ChatFiles, typed_path
 from saguaro.cli.chat_history import History
 from saguaro.cli.chat_input import COMMAND
 from saguaro.engine.input_processor import Request
 from saguaro.errors import ModelError, OptionError, PromptTooLong
-from saguaro.json_types import JsonObject
+from saguaro.json_types import Json, JsonObject
 from saguaro.launch.assembly import Assembly
 from saguaro.options import suggestion
 from saguaro.request import SamplingParams
 
 HELP = """\
 /retry        answer the last message again
+/image FILE   add a picture to the next message
 /system TEXT  set the system message; /system shows it, and /system - removes it
 /save FILE    save the chat
 /load FILE    go on with a saved chat, in place of this one
@@ -44,7 +46,8 @@ class ChatSession:
         # The history has the model's own system message, so that it can be seen, saved and removed.
         self._input_processor = replace(parts.input_processor, system=None)
         self._files = ChatFiles()
-        self._unanswered: str | None = None  # the last message, if its answer failed
+        self._images: list[JsonObject] = []  # for the next message
+        self._unanswered: Json = None  # the last message, if its answer failed
         self._retries = 0
         self.is_over = False
 
@@ -67,8 +70,10 @@ class ChatSession:
                 self._retry()
             case "/system", _:
                 self._system(argument)
-            case "/save" | "/load", "":
+            case "/save" | "/load" | "/image", "":
                 raise OptionError(f"{name} needs the name of a file")
+            case "/image", _:
+                self._attach(argument)
             case "/save", _:
                 path = self._files.save(argument, self._history.messages())
                 output.note(f"Saved {_turns(len(self._history.turns))} to {path}.")
@@ -85,6 +90,7 @@ class ChatSession:
     def _start_over(self, history: History, files: ChatFiles) -> None:
         self._history = history
         self._files = files
+        self._images = []
         self._unanswered = None
 
     def _system(self, text: str) -> None:
@@ -93,10 +99,18 @@ class ChatSession:
         system = self._history.system
         output.note(f"The system message is: {system['content']}" if system else "There is no system message.")
 
+    def _attach(self, name: str) -> None:
+        reader = self._input_processor.image_reader
+        if reader is None or not reader.can_see():
+            raise OptionError("this model cannot see images; a GGUF model sees through its --mmproj")
+        self._images.append(checked_part(typed_path(name)))
+        output.note("The picture goes with your next message.")
+
     def _ask(self, text: str) -> None:
-        self._unanswered = text
+        self._unanswered = [*self._images, {"type": "text", "text": text}] if self._images else text
+        self._images = []
         self._retries = 0
-        self._answer(self._history.with_question(text))
+        self._answer(self._history.with_question(self._unanswered))
 
     def _retry(self) -> None:
         self._retries += 1

@@ -53,6 +53,7 @@ _FLAG_TYPES: dict[str, Any] = {
     "stop_token_ids": list[int],
     "logit_bias": list[str],
     "structured_outputs": str,
+    "lora_modules": list[str],
 }
 
 
@@ -100,10 +101,12 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
 
 
 def _parsed(name: str, value: Any) -> Any:
-    """Turns a flag's text into the option's own type, for the two options whose flags take JSON."""
+    """Turns a flag's text into the option's own type, where the two differ."""
     if name == "structured_outputs":
         with contextlib.suppress(ValueError, RecursionError):  # the option's own check then says what it takes
             return json.loads(value)
+    if name == "lora_modules":
+        return _adapters(value)
     if name != "logit_bias":
         return value
     biases: dict[Any, Any] = {}
@@ -114,3 +117,18 @@ def _parsed(name: str, value: Any) -> Any:
         except (ValueError, RecursionError):
             raise OptionError(f"--logit-bias takes ID=BIAS or a JSON object, not {entry!r:.80}") from None
     return biases
+
+
+def _adapters(entries: list[str]) -> dict[str, str]:
+    """vLLM also takes each as a JSON object."""
+    adapters: dict[str, str] = {}
+    for entry in entries:
+        try:
+            own = json.loads(entry) if entry.lstrip().startswith("{") else None
+            name, path = (own["name"], own["path"]) if own else entry.split("=", 1)
+        except (ValueError, KeyError, RecursionError):
+            raise OptionError(f"--lora-modules takes NAME=PATH, not {entry!r:.80}") from None
+        if name in adapters:
+            raise OptionError(f"--lora-modules has the name {name!r} twice")
+        adapters[name] = path
+    return adapters

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from saguaro.chat.images import checked_part
 from saguaro.cli import output, strict_json
 from saguaro.cli.batch.job import Flags, Job, check_roles, jobs_of
 from saguaro.cli.batch.provenance import weights_name
@@ -18,6 +19,7 @@ from saguaro.config import Settings
 from saguaro.errors import OptionError, PromptError
 from saguaro.launch.rank_info import RankInfo
 from saguaro.progress import progress
+from saguaro.prompt_files.rows import Row
 from saguaro.prompt_files.table_rows import folded
 from saguaro.request import SamplingParams
 from saguaro.writing import check_distinct
@@ -41,6 +43,7 @@ def generate(
         Path | None, typer.Option("--output", help="Keep results here as JSON Lines; a second run goes on.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system message, for each prompt that has none.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture that goes before the PROMPT.")] = None,
     prompt_field: Annotated[str, typer.Option(help="The column or key of --prompts that holds the prompt.")] = "prompt",
     data_field: Annotated[
         list[str] | None, typer.Option(help="A column or key to carry to the results, though named like a setting.")
@@ -61,13 +64,19 @@ def generate(
         raise OptionError(f"{flag} needs the chat template, which --raw leaves out")
     if prompts is not None and prompt is not None:
         raise OptionError("give either a PROMPT or --prompts, not both")
-    flags = Flags(checked, sampling, raw, system or None, chat_template_kwargs, _names(data_field))
+    if image and (raw or prompts):
+        raise OptionError("--image goes with one PROMPT and the chat template; in a file, images are parts of messages")
+    folder = prompts.parent if prompts else Path()
+    flags = Flags(checked, sampling, raw, system or None, chat_template_kwargs, _names(data_field), folder)
     if RankInfo.of(checked).rank > 0:  # it only follows the first rank, whose input and output it must leave alone
         _start_engine(flags)
     destination = {"--output": to} if to else {"standard output": Path("/dev/stdout")}
     check_distinct({"--prompts": prompts, **destination, "--trace": checked.trace})
     if prompts is None:
         rows = [single_row(prompt, encoding)]
+        if image:
+            content = [*map(checked_part, image), {"type": "text", "text": rows[0].prompt()}]
+            rows = [Row("", {"messages": [{"role": "user", "content": content}]})]
     else:
         rows = file_rows(prompts, encoding, prompt_field, flags.data_fields)
     jobs = jobs_of(rows, flags)

@@ -56,12 +56,20 @@ def serve(
     origins = [origin for given in allowed_origins or [] for origin in _origins(given)]
     server_settings = ServerSettings(api_key, max_queue, origins, log_requests)
     SamplingParams(**sampling)  # a bad value fails here, before anything loads
+    if "lora_modules" in settings and models:
+        # vLLM takes several after one flag, and here all but the first would pass for models.
+        further = [given for given in models if "=" in given and not os.path.exists(given)]
+        settings["lora_modules"] |= dict(given.split("=", 1) for given in further)
+        models = [given for given in models if given not in further]
     usual = ListedModel("", settings, sampling=sampling, system=system, keep_alive_s=_keep_alive_s(keep_alive))
     listed = _listed(models or [], config, ollama_models, usual)
     if served_model_name:
         if len(listed) > 1:
             raise OptionError("--served-model-name is for one model; a --config file can name several")
         listed = [replace(listed[0], name=served_model_name)]
+    names = [untagged(name) for model in listed for name in model.names]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise OptionError(f"{f'{config}: ' if config else ''}the name {twice[0]!r} is given twice")
     require("server", "saguaro serve")
     from saguaro.server import one_model, run
 
@@ -83,8 +91,6 @@ def _listed(sources: list[str], config: Path | None, with_ollama: bool, usual: L
 
     listed = [*map(named, sources), *(config_file.read_config(config, usual) if config else ())]
     names = [untagged(name) for model in listed for name in model.names]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise OptionError(f"{f'{config}: ' if config else ''}the name {twice[0]!r} is given twice")
     if with_ollama:
         from saguaro.checkpoints import ollama_store
 

@@ -1,7 +1,8 @@
 """The limits on requests. Each lies well above ordinary use, and docs/serving.md lists them."""
 
 # Of one body.
-BODY_BYTES = 8 << 20
+BODY_BYTES = 8 << 20  # without the data of its images
+BODY_WITH_IMAGES_BYTES = 64 << 20  # where a model can see
 NESTING = 64
 CONTAINERS = 1 << 17  # JSON objects and arrays
 KEYS = 300_000  # room for the largest logit_bias

@@ -25,6 +25,7 @@ from saguaro.speculation.trees import DraftSequence, DraftTrees
 AnyRunner = TypeVar("AnyRunner", bound=Runner)
 # Verified tokens that run in their own places in a sequence's table.
 Read = tuple[DraftSequence, Span]
+_WHOLE: tuple[list[int], int] = ([], 0)
 
 
 class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
@@ -38,18 +39,21 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
         # Whatever is not verified lies at positions of this table.
         self._scratch = PageTable(runner.pool)
         self._tables: dict[DraftSequence, PageTable] = {}
-        self._skipped: dict[DraftSequence, range] = {}  # the stretch of each prompt that its model does not read
+        # For each prompt of which its model does not read all: what it reads, and how many tokens that leaves out.
+        self._abridged: dict[DraftSequence, tuple[list[int], int]] = {}
         self._shortlists: dict[DraftSequence, Shortlist] = {}
 
     def open(self, sequence: DraftSequence) -> None:
-        self._skipped[sequence] = self._stretch_to_skip(sequence.tokens)
+        read = self._prompt_to_read(sequence)
+        if len(read) < len(sequence.tokens):
+            self._abridged[sequence] = (read, len(sequence.tokens) - len(read))
         self._shortlists[sequence] = Shortlist(self._runner.vocab)
         self._tables[sequence] = self._runner.pool.table(sequence.salt)
         self._tables[sequence].share_prefix(self._prefix_key(sequence))
 
     def close(self, trees: DraftTrees, sequence: DraftSequence) -> None:
         self._tables.pop(sequence).release()
-        del self._skipped[sequence]
+        self._abridged.pop(sequence, None)
         del self._shortlists[sequence]
 
     def held_pages(self) -> int:
@@ -67,17 +71,20 @@ class PagedDrafter(NodeDrafter, ABC, Generic[AnyRunner]):
             self._commit_reads(reads)
         return True
 
-    def _stretch_to_skip(self, prompt: list[int]) -> range:
-        return range(0)
+    def _prompt_to_read(self, sequence: DraftSequence) -> list[int]:
+        """Of a sequence that has just been opened. A model that reads text gets the text around any images."""
+        bounds = [0, *(bound for image in sequence.images for bound in image), len(sequence.tokens)]
+        texts = zip(bounds[::2], bounds[1::2], strict=True)
+        return [token for start, stop in texts for token in sequence.tokens[start:stop]]
 
     def _text(self, sequence: DraftSequence) -> list[int]:
         """The verified tokens, as its model reads them."""
-        tokens, skipped = sequence.tokens, self._skipped[sequence]
-        return tokens[: skipped.start] + tokens[skipped.stop :] if skipped else tokens
+        read, skipped = self._abridged.get(sequence, _WHOLE)
+        return read + sequence.tokens[len(read) + skipped :] if skipped else sequence.tokens
 
     def _length(self, sequence: DraftSequence) -> int:
         """That of the verified tokens, without those that it skips."""
-        return len(sequence.tokens) - len(self._skipped[sequence])
+        return len(sequence.tokens) - self._abridged.get(sequence, _WHOLE)[1]
 
     @abstractmethod
     def _readable(self, sequence: DraftSequence) -> int:

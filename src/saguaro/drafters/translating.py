@@ -49,8 +49,7 @@ class TranslatingDrafter(PagedDrafter[Runner]):
         self._texts: dict[DraftSequence, TranslatedText] = {}
 
     def open(self, sequence: DraftSequence) -> None:
-        skipped = self._stretch_to_skip(sequence.tokens)
-        tokens = sequence.tokens[: skipped.start] + sequence.tokens[skipped.stop :]
+        tokens = self._prompt_to_read(sequence)
         cut, settled = self._translation.settle(tokens)
         opening = self._translation.opening
         if self._translation.encode(tokens[:1]) != opening:

@@ -31,7 +31,9 @@ def due_openings(unopened: Many[Sequence]) -> Iterator[tuple[Sequence, Open]]:
         else:
             continue
         output = sequence.tokens[len(sequence.prompt) : sequence.reported]
+        images = sequence.images.extents if sequence.images else []
+        salt = sequence.table.salt
         yield (
             sequence,
-            Open(sequence.number, sequence.prompt, output, sampling_params, sequence.tree_config, sequence.table.salt),
+            Open(sequence.number, sequence.prompt, output, sampling_params, sequence.tree_config, salt, images),
         )

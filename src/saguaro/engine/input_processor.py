@@ -14,14 +14,15 @@ from saguaro.chat.ending import endings
 from saguaro.chat.grammar import reply_grammar
 from saguaro.chat.parser import parse
 from saguaro.chat.reading import Reading
-from saguaro.chat.template import Chat, ChatTemplate
+from saguaro.chat.template import Chat, ChatTemplate, Rendered
+from saguaro.checkpoints.adapter import OWN, Adapter
 from saguaro.engine.sequence import Client, Sequence
 from saguaro.errors import OptionError, PromptError, PromptTooLong
 from saguaro.grammars.compiler import Grammars
 from saguaro.grammars.schemas import as_lark
 from saguaro.kv.pages import NO_SALT, SALT_BYTES, PagePool, salted
 from saguaro.ops.noise import derive
-from saguaro.options import is_whole
+from saguaro.options import is_whole, suggestion
 from saguaro.request import SamplingParams
 from saguaro.results import CompletionOutput, RequestOutput, Stats
 from saguaro.sampling.state import ResolvedSamplingParams, Sampler
@@ -30,6 +31,8 @@ from saguaro.text import infill
 from saguaro.text.stops import StopStrings
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Decode, Transcript
+from saguaro.vision.prompt import PromptImages
+from saguaro.vision.reader import ImageReader, Located
 
 Prompt = str | Iterable[int] | Chat | infill.Infill
 
@@ -46,6 +49,7 @@ class _Task:
     reading: Reading | None = None  # of a chat's reply
     end_ids: frozenset[int] = frozenset()  # beside the model's own
     banned_ids: frozenset[int] = frozenset()
+    images: Many[Located] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +105,8 @@ class InputProcessor:
     allow_control_tokens: bool = False
     suppressed_ids: frozenset[int] = frozenset()  # the checkpoint says that these are never generated
     suppressed_first_ids: frozenset[int] = frozenset()  # and these never as the first token
+    image_reader: ImageReader | None = None
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def requests(self, prompts: Many[Prompt], params: Many[SamplingParams]) -> list[Request]:
@@ -118,6 +124,7 @@ class InputProcessor:
                 raise
 
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        adapter = self._adapter(params.lora_name)
         task = self._chat_task(prompt, params) if isinstance(prompt, Chat) else self._plain_task(prompt, params)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
@@ -130,7 +137,8 @@ class InputProcessor:
         seed = secrets.randbits(63) if params.seed is None else params.seed
         decode = self._decoder(task, params)
         sampler, client = Sampler(self._sampling_params(task, params), tokens), Client()
-        salt = _salt(params)
+        salt = _salt(params) if adapter is None else salted(self.adapters[adapter].digest, _salt(params))
+        images = self._images(task, adapter)
         guides = self.grammars.guides(task.grammar, params.n) if self.grammars and task.grammar is not None else None
         sequences = [
             Sequence(
@@ -145,6 +153,8 @@ class InputProcessor:
                 _transcript(task, params, decode),
                 client,
                 guides[sample] if guides else None,
+                images,
+                adapter,
             )
             for sample in range(params.n)
         ]
@@ -153,6 +163,9 @@ class InputProcessor:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.allow_control_tokens)
+
+    def render(self, chat: Chat, max_tokens: int) -> Rendered:
+        return self.template.render(chat.with_system(self.system), max_tokens, self.image_reader)
 
     def as_user_turn(
         self, prompt: str | list[dict[str, Any]], raw: bool = False, variables: Mapping[str, Any] | None = None
@@ -165,6 +178,22 @@ class InputProcessor:
         if raw or not self.tokenizer.has_chat_template:
             return prompt
         return Chat([{"role": "user", "content": prompt}], variables)
+
+    def _adapter(self, name: str | None) -> str | None:
+        if name is None:
+            return OWN if OWN in self.adapters else None
+        if name not in self.adapters:
+            raise OptionError(f"lora_name {name!r:.80} is none of the lora_modules{suggestion(name, self.adapters)}")
+        return name
+
+    def _images(self, task: _Task, adapter: str | None) -> PromptImages | None:
+        """It runs the vision tower, and so comes after every check."""
+        if not task.images or self.image_reader is None:
+            return None
+        if adapter is not None and self.adapters[adapter].changes_tower:
+            name = self.adapters[adapter].name
+            raise PromptError(f"the adapter {name} also changes the vision tower, which is not supported; merge it")
+        return self.image_reader.prompt_images(task.tokens, task.images)
 
     def _tree_config(self, lookahead: int | None) -> TreeConfig:
         """A request's own lookahead is the depth of the engine's tree, if that has a set size, or else a chain."""
@@ -182,14 +211,14 @@ class InputProcessor:
         return _Task(prompt if isinstance(prompt, str) else None, self._tokens(prompt), grammar)
 
     def _chat_task(self, chat: Chat, params: SamplingParams) -> _Task:
-        rendered = self.template.render(chat.with_system(self.system), self.max_length)
+        rendered = self.render(chat, self.max_length)
         tokens = self._checked(rendered.tokens)
         answer = params.structured_outputs
         grammar = reply_grammar(rendered, answer, chat.must_call, self.tokenizer.added_tokens)
         reading = replace(rendered.reading, bare_calls=chat.must_call or not answer)
         end_ids = self._in_vocabulary(rendered.end_ids)
         banned_ids = self._in_vocabulary(rendered.banned_ids)
-        return _Task(rendered.text, tokens, grammar, reading, end_ids, banned_ids)
+        return _Task(rendered.text, tokens, grammar, reading, end_ids, banned_ids, rendered.images)
 
     def _in_vocabulary(self, ids: Iterable[int]) -> frozenset[int]:
         """A tokenizer may have more tokens than the model has rows."""

@@ -87,7 +87,7 @@ class PromptCache:
         if sequence not in self._keys:
             self._keys[sequence] = _Keys(self._model, sequence.table.salt)
         keys = self._keys[sequence]
-        keys.extend(sequence.tokens)
+        keys.extend(sequence.cache_keys)
         return keys
 
     def _longest(self, keys: _Keys, known: int, limit: int) -> int:

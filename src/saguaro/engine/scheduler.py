@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from saguaro.engine.pass_size import PassSize
 from saguaro.engine.prompt_cache import PromptCache
 from saguaro.engine.sequence import Client, Sequence
-from saguaro.engine.shares import prompt_rows, proposal_rows
+from saguaro.engine.shares import prompt_rows, proposal_rows, with_whole_images
 from saguaro.engine.waiting import Waiting
 from saguaro.kv.pages import PagePool
 
@@ -57,7 +57,7 @@ class Scheduler:
 
     def publish(self, sequence: Sequence) -> None:
         """After a commit, it offers what the sequence has computed to later ones."""
-        resume_points = sequence.table.publish(sequence.tokens)
+        resume_points = sequence.table.publish(sequence.cache_keys)
         if self.prompt_cache:
             self.prompt_cache.store(sequence, resume_points)
 
@@ -108,8 +108,8 @@ class Scheduler:
         spare = self._max_rows - len(wanted)
         for_prompts = spare - min(sum(wanted.values()), spare // 2)
         for_prompts = min(for_prompts, self.pass_size.rows_for(sum(unread.values())))
-        schedule.chunks = prompt_rows(unread, for_prompts, {sequence.client for sequence in wanted})
-        shares = proposal_rows(wanted, spare - sum(schedule.chunks.values()))
+        schedule.chunks = with_whole_images(prompt_rows(unread, for_prompts, {sequence.client for sequence in wanted}))
+        shares = proposal_rows(wanted, max(0, spare - sum(schedule.chunks.values())))
         for sequence in wanted:
             # A proposal only ever gets pages that are free, so nobody is pre-empted for a drafted token.
             schedule.token_budgets[sequence] = min(shares[sequence], sequence.table.reach - len(sequence.tokens))
@@ -201,14 +201,14 @@ class Scheduler:
             return False
         # Another's last token does not count, since it may have to wait for a grammar.
         readers = (other for other in self.running if not other.is_decoding and other.table.length + 1 < end)
-        prefix = sequence.tokens[:end]
-        return any(other.table.salt == sequence.table.salt and other.tokens[:end] == prefix for other in readers)
+        prefix = sequence.cache_keys[:end]
+        return any(other.table.salt == sequence.table.salt and other.cache_keys[:end] == prefix for other in readers)
 
 
 def _share_prefix(sequence: Sequence) -> None:
     """Starts the sequence from the prefix cache, unless its prompt wants logprobs and so has to run whole."""
     if not sequence.is_scoring:
-        sequence.table.share_prefix(sequence.tokens)
+        sequence.table.share_prefix(sequence.cache_keys)
 
 
 def _running_slots(running: list[Sequence]) -> Counter[Client]:

@@ -14,6 +14,7 @@ from saguaro.sampling.state import Sampler
 from saguaro.speculation.config import TreeConfig
 from saguaro.text.tokenizer import Tokenizer
 from saguaro.text.transcript import Transcript
+from saguaro.vision.prompt import PromptImages
 
 _NO_TOKEN = "no token could be drawn: the logits are NaN, or every token is banned"
 _ALL_BANNED = "no token could be drawn: all that the grammar allows here is banned, as by min_tokens past its end"
@@ -42,6 +43,8 @@ class Sequence:
         transcript: Transcript,
         client: Client,
         guide: Guide | None = None,
+        images: PromptImages | None = None,
+        adapter: str | None = None,
     ) -> None:
         self.number = number  # unique in its engine
         self.client = client  # it may be replaced until the sequence is added to an engine
@@ -52,6 +55,8 @@ class Sequence:
         self.tokens = prompt  # the samples share that list until they have a running slot
         self.sampler = sampler
         self.guide = guide
+        self.images = images
+        self.adapter = adapter
         self._tokenizer = tokenizer
         self.transcript = transcript
         self.logprobs: list[dict[int, Logprob]] = []
@@ -70,6 +75,11 @@ class Sequence:
     @property
     def output(self) -> list[int]:
         return self.tokens[len(self.prompt) :]
+
+    @property
+    def cache_keys(self) -> list[int]:
+        """What the prefix cache knows each position by: its token, or in an image a number made of the content."""
+        return self.images.cache_keys + self.output if self.images else self.tokens
 
     @property
     def is_decoding(self) -> bool:

@@ -54,6 +54,21 @@ def prompt_rows(unread: Mapping[Sequence, int], rows: int, decoding: set[Client]
     return {sequence: size for sequence, size in chunks.sizes.items() if size}
 
 
+def with_whole_images(chunks: Mapping[Sequence, int]) -> dict[Sequence, int]:
+    """No chunk may end inside an image whose rows see each other.
+
+    It stops before the image. If it starts there already, it takes the whole image, and the pass to itself.
+    """
+    kept = {}
+    for sequence, size in chunks.items():
+        start = sequence.table.length
+        cut = sequence.images.indivisible_at(start + size) if sequence.images else None
+        if cut is not None and cut.start <= start:
+            return {sequence: cut.stop - start}
+        kept[sequence] = size if cut is None else cut.start - start
+    return kept
+
+
 class _Chunks:
     """The prompts' part of a pass, as it fills."""
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from saguaro.engine import extras
 from saguaro.engine.sequence import Sequence
 from saguaro.grammars.guide import Guide
 from saguaro.kv.batch import Span
@@ -73,7 +74,7 @@ class Verifier:
     def verify(self, batch: list[ScheduledSequence]) -> list[VerifyResult]:
         backend = self.runner.backend
         spans = [_span(scheduled) for scheduled in batch]
-        logits = self.runner.forward(spans)
+        logits = extras.forward(self.runner, [scheduled.sequence for scheduled in batch], spans)
         # The coupling overwrites the logits, so logprobs need a copy. Adding 0 makes one on any back end.
         wants_logprobs = any(scheduled.sequence.params.logprobs is not None for scheduled in batch)
         raw = logits + 0 if wants_logprobs else logits

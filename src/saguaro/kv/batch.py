@@ -69,6 +69,14 @@ class ChosenOnDevice(NamedTuple):
     ancestors: "Tensor"
 
 
+class Extras(msgspec.Struct, frozen=True):
+    """What a target's rows bring beside their tokens, in `Batch.states`. models/blocks/extras.py has the columns."""
+
+    image_vectors: int = 0  # for each row of an image: its embedding, and then what is added after each first layer
+    angle_pairs: int = 0  # rope's angles are given, for this many pairs
+    adapters: tuple[str, ...] = ()
+
+
 # The CPU kernels compute this many neighbouring logits at once.
 SHORTLIST_RUN = 32
 # The columns of Batch.rows; csrc/kernels.h describes them.
@@ -89,6 +97,9 @@ class Batch(NamedTuple):
     chosen: ChosenOnDevice | None = None
     # For each run of SHORTLIST_RUN tokens, whether a draft wants their logits. A back end may give the others too.
     shortlist: NDArray[np.bool_] | None = None
+    extras: Extras | None = None
+    # Where the image that each row lies in ends, or 0. In a window, a row then sees all of its image.
+    image_ends: NDArray[np.int32] | None = None
 
     @staticmethod
     def of(spans: Sequence[Span], page_size: int) -> "Batch":
@@ -179,10 +190,10 @@ class Batch(NamedTuple):
         return self.recent or self
 
     def visible_slots(self, row: int, horizon: int | None = None) -> NDArray[np.int32]:
-        """The slots that a row attends to, in order of position: up to its own, or all below `horizon`."""
+        """The slots that a row attends to, in order: those that it shares, then up to its own or below `horizon`."""
         position, pages_at, shared, private_at = self.rows[row, [POSITION, PAGES_AT, SHARED, PRIVATE_AT]]
         page, within = np.divmod(np.arange(shared, dtype=np.int32), self.page_size)
-        private = self.slots[private_at : private_at + (horizon or position + 1) - shared]
+        private = self.slots[private_at : private_at + max(0, (horizon or position + 1) - shared)]
         return np.concatenate([self.pages[pages_at + page] * self.page_size + within, private])
 
 

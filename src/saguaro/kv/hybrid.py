@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from saguaro.kv.allowance import Affordable, Allowance, everything
-from saguaro.kv.batch import POSITION, SETTLED, SLOT, Batch, Span
+from saguaro.kv.batch import POSITION, SETTLED, SHARED, SLOT, Batch, Span
 from saguaro.kv.changes import Changes, Fold
 from saguaro.kv.pages import NO_SALT, HybridConfig, PagePool, PageTable, ResumePoint
 
@@ -63,6 +63,8 @@ class HybridPool(PagePool):
         self.attach(written[:, SLOT].tolist())
         rows = batch.rows.copy()
         rows[:, SLOT] = self.recent_slots_of(rows[:, SLOT])
+        if batch.image_ends is not None:
+            rows[:, SHARED] = np.maximum(rows[:, SHARED], batch.image_ends)
         recent = batch._replace(rows=rows, pages=self._recent_of[batch.pages], slots=self.recent_slots_of(batch.slots))
         return batch._replace(recent=recent)
 

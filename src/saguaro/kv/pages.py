@@ -12,6 +12,8 @@ from saguaro.kv.batch import Batch, Span
 from saguaro.kv.changes import Changes
 
 PAGE_SIZE = 16
+# An image whose rows all see each other runs in one pass, which may make that longer by this many rows.
+MAX_IMAGE_ROWS = 320
 
 # The name of a prefix in the pool's index. The empty prefix is named by a salt, and each longer one by a number.
 PrefixName = bytes | int

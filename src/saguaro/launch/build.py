@@ -1,6 +1,6 @@
 """The third step of a start: makes the objects that a plan describes. It decides nothing."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
 
@@ -17,9 +17,11 @@ from saguaro.launch.plan import Plan
 from saguaro.launch.prompt_caching import open_prompt_cache
 from saguaro.launch.resolve import Resolved
 from saguaro.launch.speculators import local_speculator
+from saguaro.machine.device import device_of
 from saguaro.policy.policy import Policy
 from saguaro.runtime.runner import Runner
 from saguaro.transport.remote import RemoteSpeculator
+from saguaro.vision.reader import ImageReader
 
 
 def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> tuple[Engine, InputProcessor]:
@@ -35,7 +37,7 @@ def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> t
         local_speculator(plan.speculator, plan.draft, loader.take_draft(layout.draft.device), start_target)
     )
     runner = start_target()
-    input_processor = _input_processor(plan, resolved, runner)
+    input_processor = _input_processor(plan, resolved, runner, stack)
     if isinstance(speculator, RemoteSpeculator) and not speculator.is_ready:
         speculator.wait_until_ready()
 
@@ -48,12 +50,14 @@ def build(plan: Plan, resolved: Resolved, loader: Loader, stack: ExitStack) -> t
     return engine, input_processor
 
 
-def _input_processor(plan: Plan, resolved: Resolved, runner: Runner) -> InputProcessor:
+def _input_processor(plan: Plan, resolved: Resolved, runner: Runner, stack: ExitStack) -> InputProcessor:
     tokenizer = resolved.tokenizer.result()
     eos_ids = resolved.target.eos_ids
     if tokenizer.eos_id is not None:
         eos_ids |= {tokenizer.eos_id}
     suppressed = resolved.target.suppressed_tokens()
+    device = plan.layout.target.device
+    has_bfloat16 = device_of(device).multiplies_bfloat16()
     return InputProcessor(
         tokenizer,
         runner.pool,
@@ -68,4 +72,6 @@ def _input_processor(plan: Plan, resolved: Resolved, runner: Runner) -> InputPro
         system=resolved.target.system,
         grammars=Grammars(tokenizer.as_json),
         allow_control_tokens=resolved.settings.allow_control_tokens,
+        image_reader=stack.enter_context(closing(ImageReader(resolved.target, device, has_bfloat16))),
+        adapters=resolved.target.adapters,
     )

@@ -7,7 +7,7 @@ from saguaro.config import Settings
 from saguaro.errors import CapacityError, OptionError
 from saguaro.kv.allowance import Affordable, everything
 from saguaro.kv.hybrid import pool_of
-from saguaro.kv.pages import PAGE_SIZE, HybridConfig, PagePool
+from saguaro.kv.pages import MAX_IMAGE_ROWS, PAGE_SIZE, HybridConfig, PagePool
 from saguaro.machine.device import Cpu, device_of
 from saguaro.machine.hardware import available_memory_bytes
 
@@ -100,7 +100,8 @@ class Capacity:
 
     def pool(self, model: Footprint) -> PagePool:
         tokens, retention = self.kv_tokens + model.branch_tokens, self.retention
-        hybrid = model.hybrid(self.max_sequences, self.max_rows, retention.resume_points if retention else 0)
+        pass_rows = self.max_rows + (MAX_IMAGE_ROWS if model.window else 0)
+        hybrid = model.hybrid(self.max_sequences, pass_rows, retention.resume_points if retention else 0)
         if retention is None:
             return make_pool(tokens, None, hybrid)
         return make_pool(tokens, tokens, hybrid, everything if model.on_accelerator else retention.affordable)

@@ -8,12 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from saguaro.checkpoints.adapter import OWN
 from saguaro.checkpoints.checkpoint import Checkpoint
 from saguaro.checkpoints.files import first_bytes
+from saguaro.checkpoints.gguf.header import read_header
 from saguaro.checkpoints.heads.opening import open_mtp
 from saguaro.checkpoints.loader import load_decoder
 from saguaro.checkpoints.precision import CacheBytes, Precision
-from saguaro.checkpoints.sources import open_model
+from saguaro.checkpoints.sources import adapter_folder_of, open_adapter, open_model, take_own_files
+from saguaro.checkpoints.towers import GgufTower
 from saguaro.checkpoints.weight_cache import CacheEntry
 from saguaro.config import Settings
 from saguaro.errors import ModelError, OptionError
@@ -64,7 +67,8 @@ class Model:
 
     @property
     def _key(self) -> tuple[object, ...]:
-        return self.checkpoint.identity, self.precision, self.device, self.backend, self.shard, self.split
+        adapters = tuple((name, adapter.digest) for name, adapter in self.checkpoint.adapters.items())
+        return self.checkpoint.identity, adapters, self.precision, self.device, self.backend, self.shard, self.split
 
     @property
     def kind(self) -> BackendKind:
@@ -75,7 +79,8 @@ class Model:
         device = device_of(self.device)
         ranks = device.for_ranks(local_ranks).count(self.device)
         size = self.precision.weight_bytes(self.checkpoint, self.kind) // self.shard.size
-        weight_bytes = 0 if self._key in self.model_cache else ranks * size
+        adapter_bytes = sum(adapter.size_bytes for adapter in self.checkpoint.adapters.values())
+        weight_bytes = 0 if self._key in self.model_cache else ranks * (size + adapter_bytes)
         token, recent_token, state = (ranks * size for size in self.precision.cache_bytes(self.checkpoint, self.shard))
         window = self.checkpoint.architecture.window
         mapped = int(ranks * size * (1 - self.pageable_share())) if self._is_mapped else 0
@@ -180,7 +185,23 @@ class Model:
 
 
 def open_target(settings: Settings) -> Checkpoint:
-    return _as_asked(settings, open_model(settings.model, settings.revision, settings.hf_token))
+    target = open_model(settings.model, settings.revision, settings.hf_token)
+    if settings.lora and OWN in target.adapters:
+        raise OptionError(
+            f"{settings.model} has an adapter already, so lora cannot add one; give its base as the model"
+        )
+    sources = {**({OWN: settings.lora} if settings.lora else {}), **(settings.lora_modules or {})}
+    opened = {name: open_adapter(source, target, settings.hf_token) for name, source in sources.items()}
+    target.adapters = {**target.adapters, **opened}
+    if settings.lora and (folder := adapter_folder_of(settings.lora, settings.hf_token)):
+        take_own_files(target, folder)
+    if settings.mmproj:
+        if not isinstance(target.tower, GgufTower):
+            raise OptionError(f"mmproj is for a GGUF model, and {settings.model} is none")
+        projector = Path(settings.mmproj).expanduser().absolute()
+        read_header(projector)  # only to refuse a file that is missing or of another kind
+        target.tower = replace(target.tower, given=projector)
+    return _as_asked(settings, target)
 
 
 def open_draft(settings: Settings, name: str, target: Callable[[], Checkpoint] | None = None) -> Checkpoint:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from saguaro.errors import OptionError
 from saguaro.machine.hardware import available_memory_bytes, cpu_name
+from saguaro.ops import _native
 from saguaro.ops.kinds import NATIVE, TORCH, TRITON, BackendKind
 
 
@@ -33,6 +34,10 @@ class Device(ABC):
 
     def backend_kind(self, setting: str) -> BackendKind:
         return {"auto": self.default_backend, "triton": TRITON, "torch": TORCH}[setting]
+
+    def multiplies_bfloat16(self) -> bool:
+        """Whether that is faster here than float32."""
+        return True
 
     def for_ranks(self, ranks: int) -> list[str]:
         """The device of each tensor-parallel rank on a host, where this is the first one's."""
@@ -61,6 +66,9 @@ class Cpu(Device):
 
     def free_bytes(self, utilization: float) -> int:
         return available_memory_bytes()
+
+    def multiplies_bfloat16(self) -> bool:
+        return (os.environ.get("SAGUARO_CPU_ISA") or _native.instruction_sets()[0]) == "avx512bf16"
 
 
 class Cuda(Device):

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol, TypeVar
 
 from saguaro.arrays import Floats
 from saguaro.errors import OptionError
 from saguaro.models.blocks.attention import Attention
+from saguaro.models.blocks.extras import AdapterWeights
 from saguaro.models.blocks.layer import Layer, LayerStep
 from saguaro.models.blocks.run import Run, Step, Value, build_norm
 from saguaro.models.blocks.token_inputs import TokenInputs
-from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Weights
+from saguaro.models.blocks.weights import EMBEDDING, HEAD, Name, Part, Projection, Weights
 from saguaro.models.inventory import Inventory, Needed
 from saguaro.models.shard import WHOLE, Shard
 from saguaro.models.split import UNSPLIT, Split
@@ -65,6 +66,12 @@ class Architecture:
         inventory = Inventory(self.hidden, self.biased, self.tied)
         self.build(inventory)
         return inventory.tensors
+
+    def adaptable(self, shard: Shard = WHOLE) -> Mapping[Name, tuple[Part, ...]]:
+        """An adapter may change the head even where the base has tied it."""
+        inventory = Inventory(self.hidden, self.biased, False, shard)
+        self.build(inventory)
+        return inventory.adaptable
 
     @property
     def parameters(self) -> int:
@@ -135,16 +142,20 @@ class Architecture:
                 if index in aux_layers.layers:
                     aux_states[index] = output_rows(x) if aux_layers.reads_cache else x
 
-            x = run.scale(run.all_reduce(ops.embed(embedding, first_token)), embedding_scale)
+            x = run.adapted(EMBEDDING, ops.embed(embedding, first_token), lambda table: ops.embed(table, first_token))
+            x = run.scale(run.all_reduce(x), embedding_scale)
+            x = run.extras.with_images(x) if run.extras else x
             token_vectors = token_inputs(run, x) if token_inputs else None
             for index, layer in enumerate(layers):
                 keep_aux_state(index, x)
                 x = layer(run, x, token_vectors, outputs_only=index == last_with_all_rows)
+                x = run.extras.after_layer(index, x) if run.extras else x
             x = final_norm(run, x)
             keep_aux_state(len(layers), x)
             for index in aux_layers.layers:
                 ops.emit(aux_states[index])
-            return to_logits(run, output_rows(x))
+            [x] = [x] if run.has_only_output_rows else run.keep_output_rows(x)
+            return to_logits(run, x)
 
         return Steps(forward)
 
@@ -166,11 +177,11 @@ class Architecture:
         return embedding, self.logits_step(head)
 
     def logits_step(self, head: Matrix) -> Step:
-        cap = self.logit_cap
+        cap, projection = self.logit_cap, Projection.of(HEAD, (head,))
 
         def step(run: Run, x: Value) -> Value:
             # The logits' factors are applied before the head where they can be, since its input is much narrower.
-            logits = run.ops.linear(run.scale(x, self.logit_scale / (cap or 1)), head)
+            logits = run.project(run.scale(x, self.logit_scale / (cap or 1)), projection)
             if not cap:
                 return logits
             return run.scale(run.ops.activate(logits, TANH), cap)
@@ -187,3 +198,4 @@ class Decoder:
     kv_dtype: str
     steps: Steps
     split: Split = UNSPLIT
+    adapters: Mapping[str, AdapterWeights] = field(default_factory=dict)

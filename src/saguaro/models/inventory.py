@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from saguaro.arrays import Floats
-from saguaro.models.blocks.weights import Kind, Name, Part, Weights
-from saguaro.models.shard import WHOLE
-from saguaro.ops.rules import Expert, Matrix, Projections
+from saguaro.models.blocks.weights import EMBEDDING, HEAD, Kind, Name, Part, Projection, Weights
+from saguaro.models.shard import WHOLE, Shard
+from saguaro.ops.rules import Expert, Matrix
 
 
 class Needed(NamedTuple):
@@ -26,13 +26,19 @@ class Needed(NamedTuple):
 
 
 class Inventory(Weights):
-    def __init__(self, hidden: int, biased: frozenset[str], tied: bool) -> None:
-        super().__init__(hidden, 0.0, biased, WHOLE)
+    def __init__(self, hidden: int, biased: frozenset[str], tied: bool, shard: Shard = WHOLE) -> None:
+        super().__init__(hidden, 0.0, biased, shard)
+        # What an adapter may change: each projection's parts, and each norm, by the first one's name.
+        self.adaptable: dict[Name, tuple[Part, ...]] = {}
         self.tensors: dict[Name, Needed] = {}
         self._tied = tied
 
     def vector(self, part: Part) -> None:
         self.tensors[self.name(part)] = Needed(part.shape)
+
+    def norm(self, part: Part) -> None:
+        self.adaptable[self.name(part)] = (part,)
+        self.vector(part)
 
     def bias(self, part: Part, experts: int = 0, chosen: int = 0) -> None:
         if part.role in self.biased:
@@ -46,12 +52,15 @@ class Inventory(Weights):
         self.tensors[self.name(part)] = Needed(part.shape, "lookup")
         return np.broadcast_to(np.float32(0), part.shape)
 
-    def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
+    def projection(self, *parts: Part, kind: Kind = "matrix") -> Projection:
         for part in parts:
             self.tensors[self.name(part)] = Needed(part.shape, kind)
             if kind != "table":
                 self.bias(part)
-        return (None,)
+        name = self.name(parts[0])
+        if kind != "table" or name in (EMBEDDING, HEAD):
+            self.adaptable[name] = parts
+        return Projection.of(name, (None,))
 
     def experts(self, count: int, chosen: int, gate: Part, up: Part, down: Part) -> Sequence[Expert]:
         for part in (gate, up, down):

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 
-from saguaro.kv.batch import FIELDS, Batch
+from saguaro.kv.batch import FIELDS, Batch, Extras
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool
 from saguaro.models.architecture import Decoder
@@ -26,19 +26,20 @@ class Pass(msgspec.Struct, tag=True):
     page_size: int
     recent: "Pass | None"
     states: bytes | None
+    extras: Extras | None = None
 
     @staticmethod
     def of(batch: Batch) -> "Pass":
         arrays = [array.tobytes() for array in (batch.rows, batch.pages, batch.slots, batch.outputs)]
         states = None if batch.states is None else batch.states.tobytes()
-        return Pass(arrays, batch.page_size, Pass.of(batch.recent) if batch.recent else None, states)
+        return Pass(arrays, batch.page_size, Pass.of(batch.recent) if batch.recent else None, states, batch.extras)
 
     def batch(self) -> Batch:
         rows, pages, slots, outputs = (np.frombuffer(array, np.int32).copy() for array in self.arrays)
         recent = self.recent.batch() if self.recent else None
         rows = rows.reshape(-1, FIELDS)
         states = None if self.states is None else np.frombuffer(self.states, np.float32).reshape(len(rows), -1).copy()
-        return Batch(rows, pages, slots, outputs, self.page_size, recent, states)
+        return Batch(rows, pages, slots, outputs, self.page_size, recent, states, extras=self.extras)
 
 
 class ShardRunner(Runner):

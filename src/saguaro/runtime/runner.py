@@ -1,21 +1,27 @@
 """A decoder with caches of its own: spans of tokens in, logits out."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
-from saguaro.kv.batch import TOKEN, Batch, Span
+from saguaro.kv.batch import TOKEN, Batch, Extras, Span
 from saguaro.kv.changes import Changes
 from saguaro.kv.pages import PagePool, PageTable
 from saguaro.models.architecture import Decoder
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
+from saguaro.models.blocks.extras import Columns, ExtraSteps
 from saguaro.models.blocks.run import Run, Value
 from saguaro.ops.backend import Backend, Logits, Ops, Outputs, Reduce
+from saguaro.ops.rules import Cache
 from saguaro.runtime.caches import Caches
 from saguaro.runtime.states import KeptStates
 
 if TYPE_CHECKING:
     from saguaro.ops.cpu import CpuBackend
+
+# A pass is compiled for each set of extras that batches bring, and this many are kept.
+_MAX_FORMS = 8
 
 
 class Runner:
@@ -43,19 +49,19 @@ class Runner:
         if aux_layers:
             slots = pool.pages * pool.page_size
             self.kept_states = KeptStates(backend.state_arrays, aux_layers, architecture.hidden, slots)
-        # The compiled pass must not refer to the runner, or the cycle would keep the weights alive after it is dropped.
-        by_layer = self.caches.by_layer
-        forward = decoder.steps.forward
+        self.hidden = architecture.hidden
+        self._adapters = tuple(decoder.adapters)
+        # The compiled passes must not refer to the runner, or the cycle would keep its weights alive.
+        compile_with = partial(_compile, decoder, backend, host, self.caches.by_layer, reduce, aux_layers)
+        self._run = compile_with(None)
+        self._with_extras = lru_cache(_MAX_FORMS)(compile_with)
+        if self._adapters and backend.kind.compiles_slowly:
+            self._with_extras(Extras(adapters=self._adapters))
 
-        def whole_pass(ops: Ops[Value]) -> Value:
-            return forward(Run(ops, by_layer, reduce, aux_layers))
-
-        if host is None:
-            self._run = backend.compile(whole_pass, architecture.state_width)
-        else:
-            from saguaro.runtime.split.passes import compile_split
-
-            self._run = compile_split(whole_pass, backend, host)
+    def adapters_for(self, used: Collection[str]) -> tuple[str, ...]:
+        """Those to run in a pass whose rows use these. Where compiling is slow, one form of the pass has them all."""
+        has_all = bool(used) and self.backend.kind.compiles_slowly
+        return tuple(name for name in self._adapters if has_all or name in used)
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         """Writes the KV of every token, and returns the logits that the spans ask for, in order."""
@@ -101,9 +107,33 @@ class Runner:
 
     def compute(self, batch: Batch) -> Outputs:
         """The pass itself. Only this and `apply` touch the model, so other ranks repeat just these two."""
-        return self._run(batch)
+        run = self._with_extras(batch.extras) if batch.extras else self._run
+        return run(batch)
 
     def apply(self, changes: Changes) -> None:
         self.caches.apply(changes)
         if self.kept_states:
             self.kept_states.move(changes.moves)
+
+
+def _compile(
+    decoder: Decoder,
+    backend: Backend,
+    host: "CpuBackend | None",
+    caches: Mapping[int, Cache],
+    reduce: Reduce | None,
+    aux_layers: AuxLayers,
+    extras: Extras | None,
+) -> Callable[[Batch], Outputs]:
+    hidden = decoder.architecture.hidden
+    state_width = Columns(extras, hidden).width if extras else decoder.architecture.state_width
+
+    def whole_pass(ops: Ops[Value]) -> Value:
+        steps = ExtraSteps(ops, extras, hidden, decoder.adapters) if extras else None
+        return decoder.steps.forward(Run(ops, caches, reduce, aux_layers, steps))
+
+    if host is None:
+        return backend.compile(whole_pass, state_width)
+    from saguaro.runtime.split.passes import compile_split
+
+    return compile_split(whole_pass, backend, host, state_width)

@@ -33,12 +33,12 @@ class _PageFiles(StaticFiles):
         return response
 
 
-def make_app(settings: ServerSettings, catalog: Catalog, routers: Iterable[APIRouter]) -> FastAPI:
+def make_app(settings: ServerSettings, catalog: Catalog, routers: Iterable[APIRouter], max_body_bytes: int) -> FastAPI:
     """Every server has the page and the lists of models, beside its own routes."""
     # The usual pages of documentation would load scripts from other hosts.
     app = FastAPI(title="Saguaro", docs_url=None, redoc_url=None, default_response_class=JsonResponse)
     # A request meets these from the last to the first. A browser's preflight has no key, so CORS comes before the gate.
-    app.add_middleware(Gate, api_key=settings.api_key)
+    app.add_middleware(Gate, api_key=settings.api_key, max_bytes=max_body_bytes)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]

@@ -47,6 +47,7 @@ def decoder_card(checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTem
         "completion": True,
         "tools": chats,
         "thinking": chats and template.thinks,
+        "vision": chats and checkpoint.tower is not None and checkpoint.tower.is_here,
         "insert": infill.marks_of(tokenizer) is not None,
     }
     return Card(

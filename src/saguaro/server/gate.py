@@ -68,7 +68,8 @@ def _is_local(host: str) -> bool:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._app = app
         self._api_key = api_key
         self._held_bytes = 0
@@ -93,7 +94,7 @@ class Gate:
             raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
         if headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "a compressed body (Content-Encoding) is not supported")
-        _check_size(int(headers.get("content-length", 0)))
+        self._check_size(int(headers.get("content-length", 0)))
 
     def _has_key(self, headers: Headers) -> bool:
         """OpenAI's clients send a bearer token, and Anthropic's a header of their own."""
@@ -116,16 +117,15 @@ class Gate:
             piece = message.get("body", b"")
             body += piece
             self._held_bytes += len(piece)
-            _check_size(len(body))
+            self._check_size(len(body))
             if len(body) > _SMALL_BYTES and self._held_bytes > limits.HELD_BYTES:
                 raise Refusal(429, "the server holds too many large requests; try again soon", code="queue_full")
             if not message.get("more_body"):
                 return bool(message["type"] == "http.request")
 
-
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > limits.BODY_BYTES:
-        raise Refusal(413, f"the body is larger than {limits.BODY_BYTES >> 20} MiB")
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._max_bytes:
+            raise Refusal(413, f"the body is larger than {self._max_bytes >> 20} MiB")
 
 
 def _replaying(body: bytearray, receive: Receive) -> Receive:

@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from saguaro.chat.conversation import normalize
+from saguaro.chat.images import is_image
 from saguaro.chat.literals import as_json
-from saguaro.chat.turns import with_one_system_message
 from saguaro.codec import limits
 from saguaro.codec.bodies import Object
 from saguaro.codec.refusal import Refusal
@@ -59,18 +58,15 @@ def collected(messages: Iterable[Object], field: str) -> list[Object]:
 
 
 def _check_question(messages: Sequence[Object], field: str) -> None:
-    """A question about an image cannot be answered. Anywhere else the image becomes a note, and the session goes on."""
+    """A question about a PDF or the like is refused. Anywhere else that becomes a note, and the session goes on."""
     roles = [message["role"] for message in messages[-2:]]
     if roles[-1:] != ["user"] or "tool" in roles or isinstance(messages[-1]["content"], str):
         return
     for part in messages[-1]["content"]:
-        if "text" not in part:
-            raise Refusal(400, f"content of the type {part['type']!r:.80} is not supported; only text is", field)
-
-
-def conversation(messages: Iterable[Object]) -> list[Object]:
-    """Agents put system messages all through a history. Moving them to the top would spoil the prefix cache."""
-    return with_one_system_message(normalize(list(messages)))
+        if "text" not in part and not is_image(part):
+            raise Refusal(
+                400, f"content of the type {part['type']!r:.80} is not supported; only text and images are", field
+            )
 
 
 class AssistantTurn:

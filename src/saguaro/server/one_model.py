@@ -14,6 +14,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from saguaro.checkpoints.encoders import DESCRIPTIONS, IsEncoder
+from saguaro.codec import limits
 from saguaro.codec.bodies import Object
 from saguaro.codec.refusal import Refusal
 from saguaro.config import Settings
@@ -56,6 +57,7 @@ class _OneModel(Server, ABC):
         settings: ServerSettings,
         routers: Iterable[APIRouter],
         registry: prometheus_client.CollectorRegistry,
+        max_body_bytes: int = limits.BODY_BYTES,
     ) -> None:
         self.models = [model]
         operation = APIRouter()
@@ -74,7 +76,7 @@ class _OneModel(Server, ABC):
             await self._forget_prefixes()
             return Response()
 
-        super().__init__(make_app(settings, self, [*routers, operation]), model.name)
+        super().__init__(make_app(settings, self, [*routers, operation], max_body_bytes), model.name)
 
     @abstractmethod
     def describe(self) -> Card: ...
@@ -108,7 +110,10 @@ class TextServer(_OneModel):
         self._service = Service(model.name, input_processor, defaults, model, self._async_engine)
         routers = [module.routes(self._service) for module in (openai, responses, messages, ollama, infill, tokens)]
         reason = f"the model {model.name!r} writes text; this route needs an embedding model or a reranker"
-        super().__init__(model, settings, [*routers, _refusing(embeddings.PATHS, reason)], metrics.registry)
+        routers.append(_refusing(embeddings.PATHS, reason))
+        may_see = parts.target.tower is not None and parts.target.tower.may_exist
+        max_body_bytes = limits.BODY_WITH_IMAGES_BYTES if may_see else limits.BODY_BYTES
+        super().__init__(model, settings, routers, metrics.registry, max_body_bytes)
 
     def describe(self) -> Card:
         own = self._service.input_processor

@@ -1,6 +1,7 @@
 """From the bytes of a body to its model. Its size is known from counting, before any object is made."""
 
 import json
+import string
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -11,15 +12,31 @@ from saguaro.codec.bodies import Body
 from saguaro.codec.refusal import Refusal
 
 _Body = TypeVar("_Body", bound=Body)
+# A piece of a body that has only these is taken for part of an image. Some writers of JSON escape a slash.
+_BASE64 = (string.ascii_letters + string.digits + "+/-_\\").encode()
+_PIECE_BYTES = 4096
 
 
 def parse_body(model: type[_Body], raw: bytes) -> _Body:
-    _check_shape(raw)
+    _check_shape(raw if len(raw) <= limits.BODY_BYTES else _without_images(raw))
     try:
         content = json.loads(raw.decode("utf-8-sig"), parse_float=_read_float)
     except ValueError as error:
         raise Refusal(400, f"the body is not valid JSON in UTF-8: {error!s:.200}") from None
     return model.read(content)
+
+
+def _without_images(raw: bytes) -> bytes:
+    """It looks at a piece at a time, so that other threads can run meanwhile."""
+    kept = bytearray()
+    for start in range(0, len(raw), _PIECE_BYTES):
+        piece = raw[start : start + _PIECE_BYTES]
+        # A backslash at either end may belong to an escaped quote.
+        if piece.translate(None, _BASE64) or piece.endswith(b"\\") or kept.endswith(b"\\"):
+            kept += piece
+        if len(kept) > limits.BODY_BYTES:
+            raise Refusal(413, f"the body is larger than {limits.BODY_BYTES >> 20} MiB without its images")
+    return bytes(kept)
 
 
 def _read_float(digits: str) -> float:

@@ -28,6 +28,7 @@ class PreprocessingPool:
 
     async def run(self, work: Callable[[], Response], size_bytes: int) -> Response:
         """Work takes many times its body in memory, so large bodies take turns. Small ones pass them."""
+        size_bytes = min(size_bytes, limits.BODY_BYTES)
         while self._working_bytes + size_bytes > limits.WORKING_BYTES:
             await self._finished.wait()
         self._working_bytes += size_bytes

@@ -1,7 +1,7 @@
 """What every protocol needs in order to turn a body into the engine's requests, and to answer with their output."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.responses import Response
 
@@ -30,26 +30,26 @@ class Service(ServedModel):
     model: ListedModel
     async_engine: AsyncEngine
 
-    def check_model(self, name: str | None) -> None:
-        chosen([self.model], name)
+    def named(self, name: str | None) -> "Service":
+        """Itself, or with the adapter that a request names as its model."""
+        adapter = chosen([self.model], name).adapter_called(name)
+        return replace(self, name=adapter, defaults=replace(self.defaults, lora_name=adapter)) if adapter else self
 
     def has_default(self, name: str) -> bool:
         """Whether the operator or the checkpoint has set that field of SamplingParams."""
         return name in self.model.sampling or name in self.input_processor.recommended
 
-    def respond(self, model: str | None, prepare: Callable[[], Reply]) -> Response:
-        self.check_model(model)
+    def respond(self, model: str | None, prepare: Callable[["Service"], Reply]) -> Response:
+        service = self.named(model)
         self.async_engine.check_queue(1)
-        return Delivery(prepare(), self.async_engine)
+        return Delivery(prepare(service), self.async_engine)
 
     def tokenize(self, prompt: str | Chat, special_tokens: bool = True) -> list[int]:
         """The tokens that a request would have, whether or not they fit the context."""
         try:
             if isinstance(prompt, Chat):
                 _check_size(prompt)
-                tokens = self.input_processor.template.render(
-                    prompt.with_system(self.input_processor.system), limits.TOKENIZED
-                ).tokens
+                tokens = self.input_processor.render(prompt, limits.TOKENIZED).tokens
             else:
                 tokens = self.input_processor.tokenizer.encode(prompt, special_tokens, limits.TOKENIZED)
             if len(tokens) <= limits.TOKENIZED:

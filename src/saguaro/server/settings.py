@@ -30,7 +30,15 @@ class ListedModel:
 
     @property
     def names(self) -> list[str]:
-        return [self.name, *self.aliases]
+        return [self.name, *self.aliases, *self.adapters]
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """The source of each, by the name that a request gives as its model."""
+        return self.settings.get("lora_modules") or {}
+
+    def adapter_called(self, name: str | None) -> str | None:
+        return next((own for own in self.adapters if untagged(own) == untagged(name or "")), None)
 
     def is_called(self, name: str) -> bool:
         return untagged(name) in map(untagged, self.names)

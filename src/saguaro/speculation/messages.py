@@ -23,6 +23,7 @@ class Open(msgspec.Struct, tag=True):
     sampling_params: ResolvedSamplingParams
     tree_config: TreeConfig
     salt: bytes = NO_SALT  # of the prefix cache
+    images: list[tuple[int, int]] = []  # where each starts and ends in the prompt
 
 
 class DraftRequest(msgspec.Struct, array_like=True):

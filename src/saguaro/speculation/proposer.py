@@ -80,7 +80,8 @@ class Proposer:
             sampler.advance(token)
         if not (self.grows_trees or tree_config.fixed_size):
             tree_config = TreeConfig.chain(tree_config.depth, fixed=False)
-        sequence = DraftSequence(message.sequence, message.prompt + message.output, sampler, tree_config, message.salt)
+        tokens = message.prompt + message.output
+        sequence = DraftSequence(message.sequence, tokens, sampler, tree_config, message.salt, message.images)
         self._seq_indices[sequence.number] = len(self.trees.sequences)
         self.trees.open(sequence)
         self.builder.read_sequences()

@@ -35,6 +35,7 @@ class DraftSequence:
     sampler: Sampler
     tree_config: TreeConfig
     salt: bytes  # of the prefix cache
+    images: Sequence[tuple[int, int]] = ()  # where each starts and ends among the tokens
     proposal: Proposal = field(default_factory=Proposal)  # the one that the target is verifying
     is_planned: bool = False  # that proposal's outcomes are in the cache
     fan_outs: Sequence[int] = ()  # how many bonus tokens its planner expects to cache at each depth

@@ -192,6 +192,8 @@ class SpeculatorEnd:
         _require(message.sequence not in self._sent, "a sequence that is already open")
         _require(len(self._sent) < _MAX_SEQUENCES and len(tokens) <= _MAX_TOKENS, "too much to hold")
         _require(bool(message.prompt) and _are_tokens(tokens, self._vocab), "an impossible prompt")
+        bounds = [0, *(bound for image in message.images for bound in image), len(message.prompt) - 1]
+        _require(bounds == sorted(bounds), "impossible images")
         tree_config = message.tree_config
         _require(
             0 <= tree_config.depth <= MAX_LOOKAHEAD and 0 <= tree_config.nodes <= MAX_TREE_NODES, "an impossible tree"

@@ -106,7 +106,7 @@ def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None)
     if metadata.get("split.count", 0) not in (0, len(headers)):
         raise ModelError("it is one part of a split model; keep the parts' names, such as -00001-of-00002.gguf")
     if metadata.get("general.type") == "adapter":
-        raise ModelError("it is only a LoRA adapter; merge it into its base model with llama.cpp's llama-export-lora")
+        raise ModelError("it is only a LoRA adapter; name its base as the model, and give this file as lora (--lora)")
     kind = metadata.get("general.architecture")
     if kind in _HEADS:
         raise ModelError(
@@ -121,7 +121,7 @@ def _read_contents(headers: Sequence[Header], rope_divisors: list[float] | None)
     refuse_unread(metadata, own, config)
 
     def indexed(shape: Architecture) -> TensorIndex:
-        return TensorIndex(shape, entries, {**GGUF, **family.gguf_names}, _prefix)
+        return TensorIndex(shape, entries, {**GGUF, **family.gguf_names}, layer_prefix)
 
     # Only its tensors say which biases a file has.
     index = indexed(architecture)
@@ -152,7 +152,7 @@ def _refuse_unused(keys: set[str], architecture: Architecture) -> None:
         raise ModelError(f"it holds the tensor {unused[0]}, which is not supported in this architecture")
 
 
-def _prefix(name: Name) -> str:
+def layer_prefix(name: Name) -> str:
     return "" if name.layer is None else f"blk.{name.layer}."
 
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from saguaro.cli.batch import openai_lines
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS, int_if_whole, max_tokens_of
@@ -34,6 +35,7 @@ class Flags:
     system: str | None
     variables: JsonObject | None  # for the chat template
     data_fields: frozenset[str] = frozenset()  # these are only carried, whatever their names
+    folder: Path = Path()  # from which the paths of images start
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from saguaro.chat.images import with_files_read
 from saguaro.cli.batch import openai_lines
 from saguaro.cli.batch.job import Job
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS, check_fields, check_raw, max_tokens_of, sampling_of
@@ -76,12 +77,14 @@ def _reply(job: Job, input_processor: InputProcessor) -> ChoicesReply:
     flags = {name: value for name, value in job.flags.sampling.items() if name not in body}
     if "response_format" in body:
         flags.pop("structured_outputs", None)
+    if isinstance(name := body.get("model"), str) and name and name in input_processor.adapters:
+        flags["lora_name"] = name
     model = ServedModel(job.flags.settings.model, input_processor, replace(input_processor.defaults, **flags))
     if openai_lines.is_completion(job.row):
         check_raw(body)
         return completions.prepare(completions.Completion.read(body), model)
     chat = chat_completions.ChatCompletion.read(body)
-    chat.messages = _with_system(chat.messages, job)
+    chat.messages = _messages(chat.messages, job)
     variables = {name: value for name, value in (job.flags.variables or {}).items() if name not in body}
     chat.chat_template_kwargs = variables | (chat.chat_template_kwargs or {})
     return chat_completions.prepare(chat, model)
@@ -98,15 +101,16 @@ def _plain_request(job: Job, input_processor: InputProcessor) -> Request:
     if line.response_format:
         sampling["structured_outputs"] = line.response_format.wanted() or job.given.get("structured_outputs")
     params = replace(input_processor.defaults, **sampling)
-    chat = line.chat(_with_system([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, job))
+    chat = line.chat(_messages([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, job))
     if isinstance(prompt, str) and is_raw:
         check_raw(job.given | {"system": job.system, "chat_template_kwargs": chat.variables})
         return input_processor.request(prompt, params)
     return input_processor.request(chat, params)
 
 
-def _with_system(messages: list[Json], job: Job) -> list[Json]:
-    """A conversation keeps a system message of its own."""
+def _messages(given: list[Json], job: Job) -> list[Json]:
+    """With its image files read. A conversation keeps a system message of its own."""
+    messages: list[Json] = with_files_read(given, job.flags.folder)
     has_system = any(isinstance(one, dict) and one.get("role") in ("system", "developer") for one in messages)
     if job.system and messages and not has_system:
         return [{"role": "system", "content": job.system}, *messages]

@@ -1,11 +1,13 @@
 """What a stored result says about how it was made, so that a later run can tell whether it still holds."""
 
+import contextlib
 import hashlib
 import json
 import os
 from functools import lru_cache
 from pathlib import Path
 
+from saguaro.chat.images import named_files
 from saguaro.cli.batch.job import Flags, Job
 from saguaro.cli.batch.line_settings import KNOWN_FIELDS, LENGTHS
 from saguaro.config import Settings
@@ -20,13 +22,22 @@ SETTINGS = ("max_model_len", "kv_cache_tokens", "coupling", "saguaro_c", "backen
 
 def job_digest(job: Job) -> str:
     """A result's `job`: a digest of the whole line and the flags."""
-    return digest(job.row.fields, _flags_digest(job.flags, CACHE_FIELDS))
+    return digest(job.row.fields, _flags_digest(job.flags, CACHE_FIELDS), *_image_digests(job))
 
 
 def line_digest(job: Job) -> str:
     """It stays the same when the line's limit on tokens is raised."""
     lengths = (*LENGTHS, "n_predict") if job.is_openai else LENGTHS
-    return digest(fields_without(job, (*lengths, *CACHE_FIELDS)))
+    return digest(fields_without(job, (*lengths, *CACHE_FIELDS)), *_image_digests(job))
+
+
+def _image_digests(job: Job) -> list[str]:
+    """Of the files that a line names, so that a changed picture is answered again."""
+    digests = []
+    for path in named_files(job.given.get("messages"), job.flags.folder):
+        with contextlib.suppress(OSError), open(path, "rb") as file:  # the job itself says why it cannot be read
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digests
 
 
 def made_with(job: Job) -> JsonObject:
@@ -77,6 +88,7 @@ def weights_name(settings: Settings) -> str:
     else:
         checkpoint.fetch(before_download=lambda: load_tokenizer(checkpoint))
         words = [content_digest(checkpoint)]
+    words += [f"lora{name and f':{name}'}={own.digest.hex()[:16]}" for name, own in checkpoint.adapters.items()]
     for name in ("quantization", "dtype", "kv_cache_dtype"):
         value = getattr(settings, name)
         if value not in (None, "none", "auto"):

@@ -53,6 +53,10 @@ class HeadDrafter(NodeDrafter, ABC):
             states.extend(message.start, message.data)
             states.pages = message.pages
 
+    def _prompt_to_read(self, sequence: DraftSequence) -> list[int]:
+        """A head sees an image through the target's states."""
+        return sequence.tokens
+
     def _states(self, sequence: DraftSequence) -> ReceivedStates:
         return self._received[sequence.number]
 

@@ -55,8 +55,8 @@ class SteppingDrafter(HeadDrafter, ModelDrafter[SteppingRunner]):
             trees.nodes.slot[ancestors[~self._ran_true(trees.nodes.slot[ancestors])]] = -1
         return super()._prepare_pass(trees, nodes)
 
-    def _stretch_to_skip(self, prompt: list[int]) -> range:
-        return range(1)
+    def _prompt_to_read(self, sequence: DraftSequence) -> list[int]:
+        return sequence.tokens[1:]
 
     def _first_wanted(self, sequence: DraftSequence) -> int:
         return self._tables[sequence].length

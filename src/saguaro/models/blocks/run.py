@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from saguaro.models.aux_states import NO_AUX_LAYERS, AuxLayers
-from saguaro.models.blocks.weights import Part, Weights
+from saguaro.models.blocks.extras import Apply, ExtraSteps
+from saguaro.models.blocks.weights import Name, Part, Projection, Weights
 from saguaro.models.rope import Rope
 from saguaro.ops.backend import Ops, Reduce
-from saguaro.ops.rules import Cache, Projections, Vector
+from saguaro.ops.rules import Cache, Vector
 
 # A back end's handle to activations, [rows, width].
 Value = Any
@@ -23,12 +24,18 @@ class Run:
     caches: Mapping[int, Cache]  # by layer
     reduce: Reduce | None = None  # sums over the ranks; None if there is only one
     aux_layers: AuxLayers = NO_AUX_LAYERS  # the hidden states that the pass emits for a drafter
+    extras: ExtraSteps | None = None
     has_only_output_rows: bool = False
     _cos_sin: dict[Rope, Value] = field(default_factory=dict)
 
-    def project(self, x: Value, matrices: Projections) -> Value:
+    def project(self, x: Value, matrices: Projection) -> Value:
         """Multiplies `x` by each matrix, and puts the products side by side."""
-        return self.concatenate([self.ops.linear(x, matrix) for matrix in matrices])
+        products = self.concatenate([self.ops.linear(x, matrix) for matrix in matrices])
+        return self.adapted(matrices.name, products, lambda matrix: self.ops.linear(x, matrix))
+
+    def adapted(self, name: Name, output: Value, apply: Apply) -> Value:
+        """An op's output, as the rows' adapters change it. `apply` does the op with another weight."""
+        return self.extras.adapted(name, output, apply) if self.extras else output
 
     def concatenate(self, parts: list[Value]) -> Value:
         return functools.reduce(self.ops.join, parts)
@@ -43,6 +50,8 @@ class Run:
     def keep_output_rows(self, *values: Value) -> list[Value]:
         """Drops the rows that want no logits, from these values and from the rest of the pass."""
         self.has_only_output_rows = True
+        if self.extras:
+            self.extras.keep_output_rows()
         return [self.ops.outputs(value) for value in values]
 
     def remaining_rows(self, x: Value) -> Value:
@@ -52,7 +61,8 @@ class Run:
     def cos_sin(self, rope: Rope, frequencies: Vector) -> Value:
         """Computes the rotary embedding of each row's position, once for all the layers that share a rope."""
         if rope not in self._cos_sin:
-            self._cos_sin[rope] = self.ops.rotary(frequencies, rope.scale)
+            usual = self.ops.rotary(frequencies, rope.scale)
+            self._cos_sin[rope] = self.extras.with_angles(usual) if self.extras else usual
         return self.remaining_rows(self._cos_sin[rope])
 
 
@@ -64,14 +74,15 @@ class MixerSteps(NamedTuple):
     """A mixer's step, and the projection after it. Rows that want no logits may be dropped between the two."""
 
     mix: Step
-    out: Projections
+    out: Projection
 
 
 def build_norm(weights: Weights, role: str, width: int | None = None) -> Step:
     """An RMS norm, by default over the whole residual stream."""
-    weight = weights.vector(Part(role, (width or weights.hidden,)))
-    eps = weights.eps
-    return lambda run, x: run.ops.norm(x, weight, eps)
+    part = Part(role, (width or weights.hidden,))
+    weight = weights.norm(part)
+    name, eps = weights.name(part), weights.eps
+    return lambda run, x: run.adapted(name, run.ops.norm(x, weight, eps), lambda own: run.ops.norm(x, own, eps))
 
 
 def unchanged(run: Run, x: Value) -> Value:

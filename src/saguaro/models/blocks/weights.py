@@ -52,6 +52,18 @@ class Part(NamedTuple):
         return sum(map(len, self.columns)) if self.columns else self.shape[1]
 
 
+class Projection(tuple[Matrix, ...]):
+    """The matrices of `Weights.projection`, with the name of its first part, by which adapters know it."""
+
+    name: Name
+
+    @staticmethod
+    def of(name: Name, matrices: Projections) -> "Projection":
+        projection = Projection(matrices)
+        projection.name = name
+        return projection
+
+
 class Weights(ABC):
     """Hands a block its tensors. checkpoints/loader.py loads them, and models/inventory.py only lists them."""
 
@@ -82,6 +94,10 @@ class Weights(ABC):
     def vector(self, part: Part) -> Vector:
         """A small tensor, such as a norm's weight. A convolution's [channels, taps] comes as [tap][channel]."""
 
+    def norm(self, part: Part) -> Vector:
+        """The weight of a norm that is an op of its own."""
+        return self.vector(part)
+
     @abstractmethod
     def bias(self, part: Part) -> Vector | None:
         """The bias of a convolution, if its role has one. A projection brings its own."""
@@ -95,7 +111,7 @@ class Weights(ABC):
         """A tensor as an array in the host's memory, in its own shape."""
 
     @abstractmethod
-    def projection(self, *parts: Part, kind: Kind = "matrix") -> Projections:
+    def projection(self, *parts: Part, kind: Kind = "matrix") -> Projection:
         """Matrices that read the same input, fused with their biases so that their outputs lie side by side."""
 
     @abstractmethod

@@ -17,7 +17,7 @@ def describe(config: Config) -> Architecture:
 
 
 LLAMA = Family(
-    model_types=("llama",),
+    model_types=("llama", "idefics3", "smolvlm"),
     describe=describe,
     defaults={"max_position_embeddings": 2048},
     gguf_architectures=("llama",),

@@ -58,10 +58,10 @@ def _reach(row: tl.tensor, is_row: tl.tensor, LAYOUT: tl.constexpr) -> tuple[tl.
     """A row sees the positions from `first` to `end`. Those below `bound` it reads with its tile."""
     position = tl.load(row + POSITION, is_row, -1)
     shared = tl.load(row + SHARED, is_row, 0)
-    end = position + 1
+    end = tl.maximum(position + 1, shared)
     first = tl.zeros_like(position)
     if LAYOUT.window > 0:
-        first = tl.maximum(end - LAYOUT.window, 0)
+        first = tl.maximum(position + 1 - LAYOUT.window, 0)
     if LAYOUT.horizon != _CAUSAL:
         end = tl.where(position >= 0, tl.load(row + SETTLED, is_row, 0) + LAYOUT.horizon, 0)
     bound = tl.where(shared >= end, end, shared // LAYOUT.block * LAYOUT.block)

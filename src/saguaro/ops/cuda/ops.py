@@ -62,9 +62,12 @@ class CudaOps:
         self.tensor = self._evaluator.tensor
         self.emitted: list[Tensor] = []
         self.reads_recent = False
+        self._has_embedded = False
 
     def embed(self, table: CudaMatrix, first: int = 0) -> Value:
-        self._evaluator.dtype = table.input_dtype(self._evaluator.dtype)
+        if not self._has_embedded:  # a later table may be an adapter's, of another type
+            self._evaluator.dtype = table.input_dtype(self._evaluator.dtype)
+        self._has_embedded = True
         return Value(elementwise.embed(self._launcher, self._inputs.rows, table, first))
 
     def states(self) -> Value:

@@ -10,7 +10,9 @@ from saguaro.runtime.split.host_stage import Crossing, HostStage
 from saguaro.runtime.split.stages import HostRun, Node, staged
 
 
-def compile_split(forward: Forward, card: ModelBackend, host: CpuBackend) -> Callable[[Batch], Outputs]:
+def compile_split(
+    forward: Forward, card: ModelBackend, host: CpuBackend, state_width: int = 0
+) -> Callable[[Batch], Outputs]:
     steps, logits = staged(forward, host.holds)
     output_only = _output_only(steps)
     crossing = Crossing()
@@ -31,7 +33,7 @@ def compile_split(forward: Forward, card: ModelBackend, host: CpuBackend) -> Cal
                     del values[own]
         return values[logits]
 
-    run = card.compile(on_card)
+    run = card.compile(on_card, state_width)
 
     def run_both(batch: Batch) -> Outputs:
         crossing.batch = batch

@@ -81,7 +81,7 @@ def _runs_on_host(node: Node, run: HostRun, is_hosts: Callable[[object], bool]) 
         if not isinstance(operand, Node | int | float | str | None):  # so it is a weight or a cache
             return is_hosts(operand)
     # An op without weights stays on the CPU if it continues the work there, and needs nothing more sent.
-    return node.op != "emit" and all(map(run.has, node.inputs))
+    return node.op not in ("emit", "states") and all(map(run.has, node.inputs))
 
 
 def _leaves(argument: object) -> Iterator[object]:

@@ -18,15 +18,15 @@ from saguaro.text.files import read_text
 
 VERSION = 1
 _SETTINGS = [field.name for field in dataclasses.fields(Settings)]
-# A request alone says how many samples it wants, and which of their logprobs.
+# A request alone says how many samples it wants, which of their logprobs, and from which adapter.
 SAMPLING = [
     field.name
     for field in dataclasses.fields(SamplingParams)
-    if field.name not in (*_SETTINGS, "n", "logprobs", "prompt_logprobs")
+    if field.name not in (*_SETTINGS, "n", "logprobs", "prompt_logprobs", "lora_name")
 ]
 _KEYS = ["aliases", "system", "keep_alive", *_SETTINGS, *SAMPLING]
 # Where these name something beside the file, they mean that. The last two are made if need be.
-_SOURCES = ("model", "draft", "chat_template")
+_SOURCES = ("model", "draft", "chat_template", "lora", "mmproj")
 _OUTPUTS = ("prompt_cache", "trace")
 
 
@@ -63,9 +63,10 @@ def _model(name: str, table: Any, folder: Path, usual: ListedModel) -> ListedMod
     _check_keys(given, _KEYS)
     given = {"model": name} | given
     for key in (*_SOURCES, *_OUTPUTS):
-        value = given.get(key)
-        if value and isinstance(value, str) and (key in _OUTPUTS or os.path.exists(folder / value)):
-            given[key] = str(folder.absolute() / os.path.expanduser(value))
+        if key in given:
+            given[key] = _beside(folder, given[key], may_be_new=key in _OUTPUTS)
+    if isinstance(given.get("lora_modules"), dict):
+        given["lora_modules"] = {own: _beside(folder, path) for own, path in given["lora_modules"].items()}
     settings = {**usual.settings, **{key: given[key] for key in _SETTINGS if key in given}}
     sampling = {**usual.sampling, **{key: given[key] for key in SAMPLING if key in given}}
     Settings(**settings)
@@ -81,6 +82,12 @@ def _model(name: str, table: Any, folder: Path, usual: ListedModel) -> ListedMod
     except ValueError as error:
         raise OptionError(f"keep_alive must be {error}") from None
     return ListedModel(name, settings, aliases, sampling, given.get("system", usual.system), keep_alive_s)
+
+
+def _beside(folder: Path, value: Any, may_be_new: bool = False) -> Any:
+    if value and isinstance(value, str) and (may_be_new or os.path.exists(folder / value)):
+        return str(folder.absolute() / os.path.expanduser(value))
+    return value
 
 
 def _check_keys(given: Collection[str], valid: Collection[str], hint: str = "") -> None:

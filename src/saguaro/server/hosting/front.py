@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -12,6 +13,7 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
+from saguaro.codec import limits
 from saguaro.codec.bodies import Object
 from saguaro.codec.refusal import Refusal
 from saguaro.kv import files
@@ -50,6 +52,7 @@ class Envelope(OllamaBody):
     keep_alive: str | float | None = None
     prompt: object = None
     suffix: object = None
+    images: object = None
     messages: object = None
 
     def keep_alive_s(self) -> float | None:
@@ -63,11 +66,15 @@ class Front(Server):
     def __init__(self, models: list[ListedModel], settings: ServerSettings, max_bytes: int | None) -> None:
         self.models = models
         self._folder = tempfile.TemporaryDirectory(prefix="saguaro-")
+        self._parsers = ThreadPoolExecutor(2, "envelope")  # few, since each keeps some of the memory that it has used
         self._metrics = AllMetrics()
         self._pool = WorkerPool(Path(self._folder.name), settings, max_bytes, self._metrics.keep)
         self._cards = {model.name: Card() for model in models}
         self._described = {model.name: asyncio.Event() for model in models}
-        super().__init__(make_app(settings, self, [self._routes()]), ", ".join(model.name for model in models))
+        super().__init__(
+            make_app(settings, self, [self._routes()], limits.BODY_WITH_IMAGES_BYTES),
+            ", ".join(model.name for model in models),
+        )
 
     async def card(self, model: ListedModel) -> Card:
         worker = self._pool.current.get(model.name)
@@ -144,11 +151,15 @@ class Front(Server):
 
     async def _pass_on(self, request: Request) -> Response:
         body = await request.body()
-        envelope = await asyncio.to_thread(parse_body, Envelope, body)
+        envelope = await asyncio.get_running_loop().run_in_executor(self._parsers, parse_body, Envelope, body)
         model = chosen(self.models, envelope.model)
         keep_alive_s = envelope.keep_alive_s()
         empty = _EMPTY_REPLIES.get(request.scope["path"])
-        if empty and keep_alive_s == 0 and not (envelope.prompt or envelope.suffix or envelope.messages):
+        if (
+            empty
+            and keep_alive_s == 0
+            and not (envelope.prompt or envelope.suffix or envelope.images or envelope.messages)
+        ):
             await self._pool.unload(model)
             return JsonResponse({**ollama.head(model.name), **empty, "done": True, "done_reason": "unload"})
         return Proxy(self._pool.using(model, keep_alive_s), body)

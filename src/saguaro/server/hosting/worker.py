@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import math
+import ssl
 import time
 from pathlib import Path
 from typing import Any
 
+import httpcore  # noqa: F401  httpx would import it during the first load, and hold up the event loop
 import httpx
 import psutil
 
@@ -18,6 +20,8 @@ from saguaro.transport.channel import ChannelClosed
 POLL_S = 0.01
 # A worker with no requests has this long to write out its prompt cache.
 _STOP_S = 30.0
+# httpx wants one, although a socket in a private folder needs no encryption.
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class Child:
@@ -58,7 +62,7 @@ class Worker:
         self.keep_alive_s = math.inf
         # The worker closes a connection that has been idle, so none is used twice.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        transport = httpx.AsyncHTTPTransport(uds=load.socket, limits=limits, verify=False)
+        transport = httpx.AsyncHTTPTransport(uds=load.socket, limits=limits, verify=_NO_TLS)
         self.http = httpx.AsyncClient(transport=transport, base_url="http://worker", timeout=None, trust_env=False)
 
     def start(self) -> Child:

@@ -39,7 +39,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/infill")
     def infill(body: InfillBody) -> Response:
-        return service.respond(body.model, partial(InfillReply, body, service))
+        return service.respond(body.model, partial(InfillReply, body))
 
     return router
 

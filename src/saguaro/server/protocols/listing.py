@@ -32,11 +32,14 @@ def routes(catalog: Catalog) -> APIRouter:
         return [(name, model, card) for model, card in zip(catalog.models, cards, strict=True) for name in model.names]
 
     def for_openai(name: str, model: ListedModel, card: Card) -> Object:
-        about = {"root": model.root, "max_model_len": card.max_length, "capabilities": card.capabilities}
+        source = (
+            {"root": model.adapters[name], "parent": model.name} if name in model.adapters else {"root": model.root}
+        )
+        about = {**source, "max_model_len": card.max_length, "capabilities": card.capabilities}
         return {"id": name, "object": "model", "created": started_at, "owned_by": "saguaro", **about}
 
     def for_ollama(name: str, model: ListedModel, card: Card) -> Object:
-        digest = hashlib.sha256(model.name.encode()).hexdigest()
+        digest = hashlib.sha256((model.adapter_called(name) or model.name).encode()).hexdigest()
         return {"name": name, "model": name, "size": card.size_bytes, "digest": digest, **_about(card, started_at)}
 
     @router.get("/v1/models")

@@ -32,12 +32,11 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/messages")
     def messages(body: MessagesBody) -> Response:
-        return service.respond(body.model, partial(_prepare, body, service))
+        return service.respond(body.model, partial(_prepare, body))
 
     @router.post("/v1/messages/count_tokens")
     def count_tokens(body: MessagesBody) -> JsonResponse:
-        service.check_model(body.model)
-        tokens = service.tokenize(as_chat(body))
+        tokens = service.named(body.model).tokenize(as_chat(body))
         return JsonResponse({"input_tokens": len(tokens)})
 
     return router

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from saguaro.cancellation import checkpoint
+from saguaro.chat.images import base64_part, image_part
 from saguaro.codec.bodies import Body, Effort, Many, Object
 from saguaro.server.history import AssistantTurn, as_text, function_call, text_part, tool_result
 from saguaro.server.protocols.messages_tools import Tool
@@ -11,7 +12,7 @@ from saguaro.server.protocols.messages_tools import Tool
 # These say nothing to the model. The tools that some of them change are read apart.
 _SILENT = ("tool_addition", "tool_removal", "mcp_tool_listing", "fallback")
 # The chat layer puts a note in the place of these.
-_UNREADABLE = ("image", "document", "container_upload")
+_UNREADABLE = ("document", "container_upload")
 
 
 class ChangedTool(Body):
@@ -128,6 +129,10 @@ def _parts_of(block: Content) -> list[Object]:
             return [text_part(text)]
         case Content(type="document", source=Content(type="text" | "content") as source):
             return _quoted("document", parts(source.data or source.content), title=block.title, context=block.context)
+        case Content(type="image", source=Content(type="base64", data=str(data))):
+            return [base64_part(data)]
+        case Content(type="image"):
+            return [image_part("")]
         case Content(type="search_result", source=str(source)):
             return _quoted("search_result", parts(block.content), title=block.title, source=source)
         case Content(type="compaction"):

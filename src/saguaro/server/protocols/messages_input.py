@@ -102,6 +102,7 @@ def as_chat(body: MessagesBody) -> Chat:
         must_call=must_call,
         one_call=bool(choice.disable_parallel_tool_use),
         reasoning_effort=_effort(body),
+        has_one_system_message=True,
     )
 
 
@@ -124,7 +125,7 @@ def _conversation(body: MessagesBody) -> list[Object]:
         is_new = bool(made) and made[-1]["role"] == "user"
         made = history.without_old_reasoning(made, min(turns) + is_new)
     system = [{"role": "system", "content": text}] if (text := _system_text(body.system)) else []
-    return history.conversation([*system, *made])
+    return [*system, *made]
 
 
 def _system_text(system: str | list[Content] | None) -> str:

@@ -27,20 +27,19 @@ def routes(service: Service) -> APIRouter:
 
     def loaded(body: OllamaGeneration, **empty: Any) -> JsonResponse:
         """A request with nothing to answer asks for the model to be loaded, which it is."""
-        service.check_model(body.model)
-        return JsonResponse({**head(service.name), **empty, "done": True, "done_reason": "load"})
+        return JsonResponse({**head(service.named(body.model).name), **empty, "done": True, "done_reason": "load"})
 
     @router.post("/chat")
     def chat(body: ChatBody) -> Response:
         if not body.messages:
             return loaded(body, message={"role": "assistant", "content": ""})
-        return service.respond(body.model, partial(_prepare, body, service))
+        return service.respond(body.model, partial(_prepare, body))
 
     @router.post("/generate")
     def generate(body: GenerateBody) -> Response:
-        if not (body.prompt or body.suffix):
+        if not (body.prompt or body.suffix or body.images):
             return loaded(body, response="")
-        return service.respond(body.model, partial(_prepare, body, service))
+        return service.respond(body.model, partial(_prepare, body))
 
     return router
 
@@ -113,12 +112,19 @@ class OllamaReply(BlockReply):
         )
         return {**head(self._model), **said, "done": False}
 
+    def _context(self) -> list[int]:
+        """The next request could not bring the images back, so it is only the text."""
+        tokens = list(self.sequence.tokens)
+        for start, stop in reversed(self.sequence.images.extents if self.sequence.images else []):
+            del tokens[start:stop]
+        return tokens
+
     def _ending(self) -> Object:
         usage, stats = self.usage(), self.sequence.stats
         return {
             "done": True,
             "done_reason": "length" if self.is_cut_short else "stop",
-            **({"context": self.sequence.tokens} if self._gives_context else {}),
+            **({"context": self._context()} if self._gives_context else {}),
             "total_duration": _nanoseconds(stats.ttft_s + stats.decode_s),
             "load_duration": 0,
             "prompt_eval_count": usage.prompt,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from saguaro.chat.conversation import is_plain_answer
+from saguaro.chat.images import base64_part
 from saguaro.chat.template import Chat
 from saguaro.codec import fields, limits
 from saguaro.codec.bodies import Body, Effort, Many, Messages, Name, Object, Stops, Tools, function_tool
@@ -28,6 +29,10 @@ def _without_fraction(value: Any) -> Any:
 
 # Ollama reads every option as a float, so its clients may write 40.0.
 Whole = Annotated[int, BeforeValidator(_without_fraction)]
+
+
+def _with_images(text: str, images: list[str] | None) -> str | list[Object]:
+    return [*map(base64_part, images), history.text_part(text)] if images else text
 
 
 class OllamaBody(Body):
@@ -121,7 +126,7 @@ class Message(OllamaBody):
         text = self.content or ""
         plain = {
             "role": self.role,
-            "content": [{"type": "image"}, history.text_part(text)] if self.images else text,
+            "content": _with_images(text, self.images),
             "reasoning": self.thinking,
             "tool_calls": [call.as_call() for call in self.tool_calls or []],
             "tool_call_id": self.tool_call_id,
@@ -144,6 +149,7 @@ class ChatBody(OllamaGeneration):
 class GenerateBody(OllamaGeneration):
     prompt: str | None = None
     system: str | None = None
+    images: Many[str] | None = None
     suffix: str | None = None
     raw: bool | None = None
     context: Many[int] | None = Field(None, max_length=limits.TOKENIZED, description="From the reply before.")
@@ -151,13 +157,16 @@ class GenerateBody(OllamaGeneration):
     def as_prompt(self, service: Service) -> Prompt:
         if self.raw and (self.system or self.context):
             raise Refusal(400, "a raw prompt cannot have system or context", "raw")
+        has_template = service.input_processor.tokenizer.has_chat_template
+        if self.images and (self.raw or self.suffix or not has_template):
+            raise Refusal(400, "images need the model's chat template, and cannot go with raw or suffix", "images")
         if self.suffix:
             if self.raw or self.context:
                 raise Refusal(400, "a suffix cannot go with raw or context", "suffix")
             return Infill(self.prompt or "", self.suffix)
-        if not self.raw and service.input_processor.tokenizer.has_chat_template:
+        if not self.raw and has_template:
             system = [{"role": "system", "content": self.system}] if self.system else []
-            chat = self.chat([*system, {"role": "user", "content": self.prompt}])
+            chat = self.chat([*system, {"role": "user", "content": _with_images(self.prompt or "", self.images)}])
             return replace(chat, context=self.context) if self.context else chat
         text = "\n\n".join(filter(None, [self.system, self.prompt]))
         return self.context + service.tokenize(text, special_tokens=False) if self.context else text

@@ -15,10 +15,10 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/chat/completions", name="chat_completions")
     def chat(body: chat_completions.ChatCompletion) -> Response:
-        return service.respond(body.model, partial(chat_completions.prepare, body, service))
+        return service.respond(body.model, partial(chat_completions.prepare, body))
 
     @router.post("/v1/completions", name="completions")
     def complete(body: completions.Completion) -> Response:
-        return service.respond(body.model, partial(completions.prepare, body, service))
+        return service.respond(body.model, partial(completions.prepare, body))
 
     return router

@@ -37,7 +37,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/v1/responses")
     def responses(body: ResponsesBody) -> Response:
         try:
-            return service.respond(body.model, partial(_prepare, body, service, store))
+            return service.respond(body.model, partial(_prepare, body, store=store))
         except PromptTooLong as error:
             if not body.stream:
                 raise
@@ -49,8 +49,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/responses/input_tokens")
     def input_tokens(body: ResponsesBody) -> JsonResponse:
-        service.check_model(body.model)
-        tokens = service.tokenize(as_chat(body, store.resolved(body.items), body.offered()))
+        tokens = service.named(body.model).tokenize(as_chat(body, store.resolved(body.items), body.offered()))
         return JsonResponse({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
     return router

@@ -34,6 +34,7 @@ class ContentPart(Body, extra="allow"):
     refusal: str | None = None
     filename: str | None = None
     file_data: str | None = None
+    image_url: str | Object | None = None
 
 
 class Reasoning(Body, extra="allow"):
@@ -147,6 +148,8 @@ def _part(part: ContentPart) -> Object:
     for text in (part.text, part.refusal):
         if text is not None:
             return text_part(text)
+    if part.type in ("input_image", "computer_screenshot"):
+        return {"type": "image_url", "image_url": part.image_url or ""}
     media_type, _, data = (part.file_data or "").partition(";base64,")
     if not media_type.startswith(("data:text/", "data:application/json")):
         return {"type": part.type}

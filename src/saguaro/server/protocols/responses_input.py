@@ -113,6 +113,7 @@ def as_chat(body: ResponsesBody, items: list[Item], offered: Mapping[str, Offere
         must_call=must_call,
         one_call=body.parallel_tool_calls is False,
         reasoning_effort=body.effort(),
+        has_one_system_message=True,
     )
 
 
@@ -123,7 +124,7 @@ def _conversation(body: ResponsesBody, items: list[Item]) -> list[Object]:
     if body.reasoning and body.reasoning.context == "current_turn":
         made = history.without_old_reasoning(made, kept_turns=1)
     texts = [body.instructions, _VERBOSITY.get((body.text and body.text.verbosity) or "")]
-    return history.conversation([*({"role": "system", "content": text} for text in texts if text), *made])
+    return [*({"role": "system", "content": text} for text in texts if text), *made]
 
 
 def _choice_of_tools(choice: str | ToolChoice | None, offered: set[str]) -> tuple[set[str], bool]:

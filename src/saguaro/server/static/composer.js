@@ -2,6 +2,7 @@
 
 import { isRunning, putInBox, send, stop } from "./conversation.js";
 import { byId } from "./dom.js";
+import { drawAttached } from "./pictures.js";
 import { followTheEnd } from "./scroll.js";
 import { changed, state } from "./state.js";
 
@@ -16,6 +17,7 @@ export function drawComposer() {
   if (box.value !== state.unsent) {
     setBox(state.unsent);
   }
+  drawAttached();
   // Stop has a place of its own, so that no click meant for Send can cancel a reply.
   byId("stop").hidden = !isRunning();
   byId("send").disabled = isRunning();
@@ -37,7 +39,7 @@ function fitBox() {
 function submit(event) {
   event.preventDefault();
   const question = box.value.trimEnd();
-  if (!question || isRunning()) {
+  if ((!question && state.unsentPictures.length === 0) || isRunning()) {
     return;
   }
   setBox("");

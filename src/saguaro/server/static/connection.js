@@ -48,8 +48,9 @@ function showModels(models) {
   // A lone model goes unnamed, so that a restart with another one needs no reload.
   const usual = models.length > 1 ? (names[0] ?? "") : "";
   const chosen = usual && names.includes(state.model) ? state.model : usual;
-  if (chosen !== state.model) {
-    state.model = chosen;
+  const canSee = Boolean(models.find(({ id }) => id === (chosen || names[0]))?.capabilities.includes("vision"));
+  if (chosen !== state.model || canSee !== state.canSee) {
+    Object.assign(state, { model: chosen, canSee });
     changed();
   }
   select.value = chosen;

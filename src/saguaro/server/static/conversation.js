@@ -19,7 +19,8 @@ export function isRunning() {
 }
 
 export function send(question) {
-  state.turns.push({ question, reply: emptyReply(), earlierReplies: [], isForgotten: false });
+  const pictures = state.unsentPictures.splice(0);
+  state.turns.push({ question, pictures, reply: emptyReply(), earlierReplies: [], isForgotten: false });
   answerLastTurn(rememberedTurns());
 }
 
@@ -49,7 +50,12 @@ export function rememberAll() {
 }
 
 export function takeBack() {
-  putInBox(state.turns.pop().question);
+  returnToBox(state.turns.pop());
+}
+
+function returnToBox(turn) {
+  state.unsentPictures.unshift(...turn.pictures);
+  putInBox(turn.question);
 }
 
 // Puts a text in front of whatever is typed in the box.
@@ -63,7 +69,7 @@ export function clear() {
   stop();
   const last = state.turns.at(-1);
   if (last && !isAnswered(last)) {
-    putInBox(last.question);
+    returnToBox(last);
   }
   state.clearedTurns.push(...state.turns);
   state.turns = [];
@@ -75,6 +81,7 @@ export function undoClear() {
   // The question that Clear put in the box leaves it again, unless it has been edited.
   if (last && !isAnswered(last) && `${state.unsent}\n\n`.startsWith(`${last.question}\n\n`)) {
     state.unsent = state.unsent.slice(`${last.question}\n\n`.length);
+    state.unsentPictures = state.unsentPictures.filter(({ url }) => !last.pictures.some((own) => own.url === url));
   }
   state.turns.unshift(...state.clearedTurns);
   state.clearedTurns = [];
@@ -91,14 +98,19 @@ export function rememberedTurns() {
   return earlier.filter((turn) => !turn.isForgotten && isAnswered(turn));
 }
 
-function messagesFor(history, question) {
+function messagesFor(history, last) {
   const messages = [];
   for (const turn of history) {
-    messages.push({ role: "user", content: turn.question });
+    messages.push(questionOf(turn));
     messages.push({ role: "assistant", content: turn.reply.answer });
   }
-  messages.push({ role: "user", content: question });
+  messages.push(questionOf(last));
   return messages;
+}
+
+function questionOf({ question, pictures }) {
+  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length > 0 ? [...parts, { type: "text", text: question }] : question };
 }
 
 // Asks for a reply to the last question, after the turns of `history`, and says how it ended.
@@ -131,7 +143,7 @@ async function answerLastTurn(history) {
 async function receive(turn, history, signal) {
   const leftOut = rememberedTurns().filter((earlier) => !history.includes(earlier));
   let ending = "done";
-  for await (const chunk of streamChat(messagesFor(history, turn.question), signal)) {
+  for await (const chunk of streamChat(messagesFor(history, turn), signal)) {
     signal.throwIfAborted();
     const hadText = hasText(turn.reply);
     addChunk(turn.reply, chunk);

@@ -4,6 +4,7 @@ import { copy } from "./copy.js";
 import { byId, element, setChildren, setText } from "./dom.js";
 import { drawFooter } from "./footer.js";
 import { renderMarkdown } from "./markdown.js";
+import { drawPictures } from "./pictures.js";
 import { partTokens } from "./reply.js";
 import { state } from "./state.js";
 
@@ -18,6 +19,7 @@ export function drawLog() {
     const article = log.children[index];
     const followsForgotten = index > 0 && state.turns[index - 1].isForgotten;
     article.querySelector(".horizon").hidden = turn.isForgotten || !followsForgotten;
+    drawPictures(article.querySelector(".pictures"), turn.pictures);
     setText(article.querySelector(".user"), turn.question);
     drawEarlierReplies(article.querySelector(".earlier"), turn.earlierReplies);
     drawReply(article.querySelector(".reasoning"), article.querySelector(".assistant"), turn.reply);

@@ -7,12 +7,15 @@ const STORAGE_NAME = "saguaro-1";
 const SAVE_DELAY_MS = 500;
 
 export const state = {
-  // A turn is { question, reply, earlierReplies, isForgotten }. The earlier replies are those that a retry replaced.
+  // A turn is { question, pictures, reply, earlierReplies, isForgotten }. A picture is { name, url }.
+  // The earlier replies are those that a retry replaced.
   // A forgotten turn is shown, but not sent to the model.
   turns: [],
   // What Clear removed, for Undo.
   clearedTurns: [],
   unsent: "",
+  unsentPictures: [],
+  canSee: false,
   key: "",
   // The name of the model that answers, where the server has several.
   model: "",
@@ -23,6 +26,7 @@ export const state = {
 
 for (const turn of [...state.turns, ...state.clearedTurns]) {
   turn.earlierReplies ??= [];
+  turn.pictures ??= [];
 }
 
 let draw = null;
@@ -66,7 +70,7 @@ window.addEventListener("pagehide", save);
 // If the chat cannot be saved, the browser asks before it leaves the page.
 window.addEventListener("beforeunload", (event) => {
   save();
-  if (!byId("unsaved").hidden && (state.turns.length > 0 || state.unsent)) {
+  if (!byId("unsaved").hidden && (state.turns.length > 0 || state.unsent || state.unsentPictures.length > 0)) {
     event.preventDefault();
   }
 });

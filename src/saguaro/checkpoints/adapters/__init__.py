@@ -1,0 +1,1 @@
+"""Readers of LoRA adapters, as peft and llama.cpp store them."""

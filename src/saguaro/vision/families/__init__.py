@@ -1,0 +1,1 @@
+"""The families that can see. Their text models are in models/families."""
