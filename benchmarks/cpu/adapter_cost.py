@@ -34,7 +34,10 @@ def main() -> None:
         for model in (options.base, *options.copies):
             with LLM(model, mode="ar", lora_modules={"own": folder}) as llm:
                 turns = [
-                    [llm.generate("Once", replace(PLAIN, lora_name=name))[0].stats.tokens_per_second for name in (None, "own")]
+                    [
+                        llm.generate("Once", replace(PLAIN, lora_name=name))[0].stats.tokens_per_second
+                        for name in (None, "own")
+                    ]
                     for _ in range(9)
                 ]
             base, adapted = (median(speeds) for speeds in zip(*turns[1:], strict=True))

@@ -100,6 +100,12 @@ def question(*parts):
     return [{"role": "user", "content": content}]
 
 
+def _pixtral_tokens(fields, pixels, index):
+    """Pixtral's processor cannot even be imported without torchvision."""
+    height, width = pixels["image_sizes"][index]
+    return "[IMG_BREAK]".join(["[IMG]" * (width // 8)] * (height // 8)) + "[IMG_END]"
+
+
 class Seeing:
     def __init__(self, case):
         self.kind, (text, changes), vision, rest, self.pixel_settings = CASES[case]
@@ -140,16 +146,15 @@ class Seeing:
         # Several of the processors cannot be made without torchvision, so a stand-in has their fields.
         image, start, end = self.marks
         fields = types.SimpleNamespace(
-            **dict.fromkeys(["fake_image_token", "boi_token", "image_break_token"], start),
-            **dict.fromkeys(["global_image_tag", "eoi_token", "image_end_token"], end),
+            **dict.fromkeys(["fake_image_token", "boi_token"], start),
+            **dict.fromkeys(["global_image_tag", "eoi_token"], end),
             image_token=image,
             image_seq_len=4,
             full_image_sequence=f"\n\n{start}{image * 36}{end}\n\n",
             image_processor=self._image_processor,
-            patch_size=4,
-            spatial_merge_size=2,
         )
-        replace = getattr(transformers, f"{self._name}Processor").replace_image_token
+        is_pixtral = self._name == "Pixtral"
+        replace = _pixtral_tokens if is_pixtral else getattr(transformers, f"{self._name}Processor").replace_image_token
         text, *others = self.tokenizer.apply_chat_template(messages, tokenize=False).split(self.placeholder)
         text += "".join(replace(fields, pixels, index) + after for index, after in enumerate(others))
         unused = ("rows", "cols", "num_crops", "num_soft_tokens_per_image")
@@ -157,8 +162,14 @@ class Seeing:
         return self.tokenizer.encode(text, add_special_tokens=False), tensors
 
     def logits(self, ids, tensors):
-        key = {"Gemma3": "token_type_ids", "Gemma4": "mm_token_type_ids", "Qwen3VL": "mm_token_type_ids"}.get(self._name)
+        key = {"Gemma3": "token_type_ids", "Gemma4": "mm_token_type_ids", "Qwen3VL": "mm_token_type_ids"}.get(
+            self._name
+        )
         kinds = {key: (ids == self.image_id).int()} if key else {}
+        if self.kind == "gemma4_unified":  # its `forward` alone would also let the full layers see ahead
+            embedded = self.model.get_input_embeddings()(ids)
+            masks = self.model.create_masks_for_generate(self.model.config, embedded, None, None, None, **kinds)
+            kinds["attention_mask"] = masks
         return self.model(ids, **tensors, **kinds, use_cache=False).logits[0]
 
 

@@ -46,7 +46,9 @@ def test_all_four_protocols_give_one_prompt(served, seen):
     content = [{"type": "input_image", "image_url": URL}, {"type": "input_text", "text": "Why?"}]
     served.client.responses.create(model="tiny", input=[{"role": "user", "content": content}])
     messages = [{"role": "user", "content": [SOURCE, {"type": "text", "text": "Why?"}]}]
-    anthropic.Anthropic(base_url=served.url, api_key="none").messages.create(model="tiny", messages=messages, max_tokens=2)
+    anthropic.Anthropic(base_url=served.url, api_key="none").messages.create(
+        model="tiny", messages=messages, max_tokens=2
+    )
     client = ollama.Client(served.url, trust_env=False)
     client.chat("tiny", [{"role": "user", "content": "Why?", "images": [PNG]}])
     client.generate("tiny", "Why?", images=[PNG])

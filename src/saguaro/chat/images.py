@@ -1,26 +1,16 @@
-"""The images in a conversation: where their data lies, and how they get past the chat template.
-
-Each image becomes a *key* in its message's text, a random word. The template is given the user's images as parts, so
-that it places them as it would for transformers. Those that it has no place for, as in a tool's result, stay keys.
-"""
+"""The parts of a conversation that are images, and the files that they may name."""
 
 import base64
 import re
-import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote
 
-from saguaro.chat.conversation import IMAGE_KEY, Message, question_of
 from saguaro.errors import PromptError
 from saguaro.json_types import Json, JsonObject
 from saguaro.vision.files import MAX_BYTES, ImageFile
 
-if TYPE_CHECKING:
-    from saguaro.vision.reader import ImageReader, Located
-
-MAX_IMAGES = 256
 # As OpenAI, transformers and vLLM name a part. Each has the data under a key of the same name.
 _KINDS = ("image_url", "image", "image_pil")
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+:", re.IGNORECASE)
@@ -57,124 +47,20 @@ def with_files_read(messages: Json, folder: Path) -> Json:
         path = _path_of(part, folder)
         return part if path is None else {"type": "image", "image": _read(path)}
 
-    return _with_each_image(messages, read)
+    return with_each_image(messages, read)
 
 
 def named_files(messages: Json, folder: Path) -> list[Path]:
     found = []
-    _with_each_image(messages, lambda part, index: found.append(_path_of(part, folder)))
+    with_each_image(messages, lambda part, index: found.append(_path_of(part, folder)))
     return [path for path in found if path is not None]
 
 
 def without_images(messages: Json) -> Json:
-    return _with_each_image(messages, lambda part, index: {"type": "text", "text": ""})
+    return with_each_image(messages, lambda part, index: {"type": "text", "text": ""})
 
 
-class ImageKeys:
-    """Those of one conversation."""
-
-    def __init__(self, reader: "ImageReader | None") -> None:
-        self._reader = reader
-        self._secret = f"z{secrets.token_hex(8)}"
-        self._key = re.compile(rf"{self._secret}(\d+)([xb])")  # b is where the template wrote its placeholder
-        self._files: list[ImageFile] = []
-
-    def put_in(self, messages: Json) -> Json:
-        """An image that cannot be read is refused in the question. Elsewhere it is left to become a note."""
-        question = question_of(messages)
-
-        def keyed(part: Json, index: int) -> Json:
-            if len(self._files) == MAX_IMAGES:
-                raise PromptError(f"there are more than {MAX_IMAGES} images")
-            try:
-                self._files.append(self._open(part))
-            except PromptError as error:
-                if index == question:
-                    raise PromptError(f"message {index}: {error}") from None
-                return part
-            return {"type": IMAGE_KEY, "text": f"{self._secret}{len(self._files) - 1}x"}
-
-        return _with_each_image(messages, keyed)
-
-    def rendered(self, render: Callable[[list[Message]], str], conversation: list[Message]) -> str:
-        """The template's text, with a key wherever an image goes."""
-        if not self._files or self._reader is None:
-            return render(conversation)
-        placeholder = self._reader.tower.family.placeholder
-        order: list[str] = []
-        try:
-            first, *others = render([self._in_parts(message, order) for message in conversation]).split(placeholder)
-            return first + "".join(f"{self._secret}{index}b{text}" for index, text in zip(order, others, strict=True))
-        except Exception:  # it takes no parts, or drops some. A template is a program, and may raise anything.
-            return render(conversation)
-
-    def encoded(
-        self, text: str, encode: Callable[[str], list[int]], image_id: Callable[[str], int]
-    ) -> tuple[str, list[int], list["Located"]]:
-        """The prompt's text as it may be shown, its tokens, and where each image lies among them."""
-        if not self._files or self._reader is None:
-            return text, encode(text), []
-        from saguaro.vision.reader import Located
-
-        family = self._reader.tower.family
-        shown: list[str] = []
-        tokens: list[int] = []
-        located: list[Located] = []
-        waiting = ""  # text that has not been encoded, since more may follow
-        for piece in self._pieces(text):
-            if isinstance(piece, ImageFile):
-                located.append(Located(piece, self._reader.layout(piece), []))
-            elif isinstance(piece, str):
-                waiting += piece
-                shown.append(piece)
-            else:
-                tokens += encode(waiting)
-                waiting = ""
-                located[-1].runs.append(range(len(tokens), len(tokens) + piece))
-                tokens += [image_id(family.image_token)] * piece
-                shown.append(family.image_token * piece)
-        return "".join(shown), tokens + encode(waiting), located
-
-    def _pieces(self, text: str) -> Iterator[str | int | ImageFile]:
-        """Texts, and each image before the pieces of its layout."""
-        assert self._reader is not None
-        first, *rest = self._key.split(text)
-        yield first
-        for index, kind, following in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-            file = self._files[int(index)]
-            before, after = self._reader.tower.family.around if kind == "x" else ("", "")
-            yield from (file, before, *self._reader.layout(file).pieces, after + following)
-
-    def _in_parts(self, message: Message, order: list[str]) -> Message:
-        first, *rest = self._key.split(message["content"])
-        if message["role"] != "user" or not rest:
-            return message
-        order += rest[::3]
-        parts: list[JsonObject] = [{"type": "text", "text": first}]
-        for text in rest[2::3]:
-            parts += [{"type": "image"}, {"type": "text", "text": text}]
-        return message | {"content": [part for part in parts if part.get("text") != ""]}
-
-    def _open(self, part: Json) -> ImageFile:
-        if self._reader is None or not self._reader.can_see():
-            raise PromptError("this model cannot see images, and reads only text; a GGUF model sees through its mmproj")
-        source = _source_of(part)
-        if isinstance(source, str):
-            head, _, data = source.partition(",")
-            if not (head.startswith("data:") and head.endswith(";base64")):
-                raise PromptError(
-                    "an image must come as inline data, such as data:image/png;base64,...; none is fetched"
-                )
-            try:
-                source = base64.b64decode(data + "==", altchars=b"-_")
-            except ValueError:
-                raise PromptError("an image's data is not valid base64") from None
-        file = ImageFile(source)
-        self._reader.check(file)
-        return file
-
-
-def _with_each_image(messages: Json, change: Callable[[Json, int], Json]) -> Json:
+def with_each_image(messages: Json, change: Callable[[Json, int], Json]) -> Json:
     """`change` gets each image's part and its message's index. What is no conversation is left for `normalize`."""
     if not isinstance(messages, list | tuple):
         return messages
@@ -186,14 +72,14 @@ def _with_each_image(messages: Json, change: Callable[[Json, int], Json]) -> Jso
     return changed
 
 
-def _source_of(part: Json) -> Any:
+def source_of(part: Json) -> Any:
     given = (part.get(key) for key in (part["type"], "url", "path"))
     source = next((own for own in given if own is not None), None)
     return source.get("url") if isinstance(source, Mapping) else source
 
 
 def _path_of(part: Json, folder: Path) -> Path | None:
-    source = _source_of(part)
+    source = source_of(part)
     if isinstance(source, str) and source.startswith("file://"):
         source = unquote(source.removeprefix("file://"))
     if isinstance(source, Path) or (isinstance(source, str) and not _URL.match(source)):

@@ -10,7 +10,7 @@ from saguaro.chat.capabilities import Capabilities
 from saguaro.chat.controls import ControlTokens
 from saguaro.chat.conversation import Message, reasoning_of
 from saguaro.chat.declarations import Declarations, with_schema_as_text
-from saguaro.chat.images import ImageKeys
+from saguaro.chat.image_keys import ImageKeys
 from saguaro.chat.pairing import paired
 from saguaro.chat.splices import Splices
 from saguaro.errors import PromptError

@@ -10,7 +10,7 @@ from saguaro.chat.capabilities import SWITCHES, Capabilities
 from saguaro.chat.conversation import normalize
 from saguaro.chat.fitting import fit_documents
 from saguaro.chat.formats import ThinkingMarks
-from saguaro.chat.images import ImageKeys
+from saguaro.chat.image_keys import ImageKeys
 from saguaro.chat.reading import Reading
 from saguaro.chat.study import Study
 from saguaro.chat.tools import Tool
@@ -129,6 +129,7 @@ class ChatTemplate:
             masked,
             lambda part: study.controls.encode(part, max_tokens),
             lambda name: self._tokenizer.token_id(name) or 0,
+            max_tokens,
         )
         tokens = (self._tokenizer.encode("") if chat.special_tokens else []) + self._after(chat.context, own_tokens)
         return Rendered(
