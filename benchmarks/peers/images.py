@@ -1,4 +1,4 @@
-"""A model that sees, against transformers and llama-server: first tokens, decoding, and whether the text is the same."""
+"""A model that sees, against transformers and llama-server: first tokens, decoding, and equality of the text."""
 
 import argparse
 import base64
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
     tokens_per_second: float
 
 
-class Clock(transformers.LogitsProcessor):  # type: ignore[misc]
+class Clock(transformers.LogitsProcessor):
     """Notes when each token's scores come, and keeps them."""
 
     def __init__(self) -> None:

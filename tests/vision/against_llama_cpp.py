@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from safetensors.torch import load_file, save_file
 
 from saguaro.checkpoints.sources import open_model
 from saguaro.checkpoints.towers import GgufTower
@@ -28,8 +29,16 @@ def convert(script, *arguments):
         raise SystemExit(done.stderr[-1500:])
 
 
+def name_as_published(file):
+    """transformers saves Gemma 3's tower without the `vision_model` that the published files have."""
+    tensors = load_file(file)
+    save_file({name.replace("vision_tower.", "vision_tower.vision_model."): tensors[name] for name in tensors}, file)
+
+
 def tower_agrees(source, case, folder):
     seeing(case).save(folder)
+    if case == "gemma3":
+        name_as_published(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     if case == "gemma4 unified":  # the converter wants one for sound too
         config["audio_config"] = {"audio_embed_dim": 8}
@@ -44,8 +53,8 @@ def tower_agrees(source, case, folder):
     pixels, layout = original.process(picture(0))
     np.testing.assert_allclose(converted.features(pixels), original.features(pixels), atol=2e-2, rtol=0)
     assert converted.rules.sees_ahead == original.rules.sees_ahead
-    # That tiny model has fewer tokens for an image than a file can say.
-    assert case == "gemma4 unified" or converted.process(picture(0))[1] == layout
+    # Those tiny models have fewer tokens for an image than a file can say.
+    assert case in ("gemma4 unified", "qwen3-vl", "qwen3.5") or converted.process(picture(0))[1] == layout
 
 
 def adapter_agrees(source, folder):

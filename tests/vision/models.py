@@ -64,7 +64,8 @@ CASES = {
     "mistral3": (
         "mistral3",
         ("ministral3", {}),
-        SIGLIP | {"model_type": "pixtral", "image_size": 32, "patch_size": 4, "hidden_act": "silu"},
+        SIGLIP
+        | {"model_type": "pixtral", "image_size": 32, "patch_size": 4, "hidden_act": "silu", "num_hidden_layers": 3},
         {},
         {"size": {"longest_edge": 32}, "patch_size": 4},
     ),
