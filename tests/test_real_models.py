@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from saguaro import LLM, SaguaroError, SamplingParams
 from saguaro.checkpoints.sources import open_model
+from saguaro.ops import _native
 from tests import tiny
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]
@@ -33,8 +34,11 @@ def test_the_small_model_matches_transformers(small_model):
     oracle = AutoModelForCausalLM.from_pretrained(open_model(DRAFT).location, dtype=torch.float32).requires_grad_(False)
     expected = oracle(torch.tensor([prompt + output])).logits[0]
     assert expected[len(prompt) - 1 : -1].argmax(-1).tolist() == output
-    # The default keeps keys and values in float16.
-    for dtype, tolerance in (("float32", 1e-3), ("auto", 0.1)):
+    # The default keeps keys and values in float16. Where it also rounds the products' inputs to bfloat16, it is still
+    # nearer than transformers' own bfloat16.
+    rounded = oracle.bfloat16()(torch.tensor([prompt + output])).logits[0].float()
+    usual = float((rounded - expected).abs().max()) if _native.instruction_sets()[0] == "avx512bf16" else 0.1
+    for dtype, tolerance in (("float32", 1e-3), ("auto", usual)):
         actual = tiny.all_logits(tiny.runner_for(DRAFT, dtype=dtype), prompt + output)
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 

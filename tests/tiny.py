@@ -156,7 +156,7 @@ def child_of(llm):
 def recite(parts, text, monkeypatch):
     """Makes the next answers of an assembled engine this text."""
     tokenizer = parts.input_processor.tokenizer
-    tokens = [*tokenizer.encode(text, special_tokens=False), *[tokenizer.eos_id] * 9]
+    tokens = [*tokenizer.encode(text, special_tokens=False), *[tokenizer.eos_id] * 64]
 
     def decide(backend, logits, metadata, drafted):
         starts = [metadata.samplers[seq_index].sampling_params.first_end for seq_index in metadata.seq_indices]

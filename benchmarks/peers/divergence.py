@@ -1,4 +1,4 @@
-"""How far each precision is from the 16-bit model: the mean KL divergence of the next token, on one text."""
+"""How far each precision is from the model in float32: the mean KL divergence of the next token, on one text."""
 
 import argparse
 import itertools
@@ -51,9 +51,10 @@ def main() -> None:
     options = parser.parse_args()
 
     tokens = mixed_tokens(options.model, options.prompts, options.tokens)
-    exact = our_logits(options.model, Precision(), tokens).log_softmax(-1)
+    exact = our_logits(options.model, Precision(dtype="float32"), tokens).log_softmax(-1)
     ours, theirs = partial(our_logits, options.model), partial(their_logits, options.python)
-    runs = {name: partial(ours, Precision(quantization=name)) for name in ("int8", "int4")}
+    runs = {"16 bits, with bfloat16 inputs where the CPU multiplies those": partial(ours, Precision())}
+    runs |= {name: partial(ours, Precision(quantization=name)) for name in ("int8", "int4")}
     runs["an int8 KV cache"] = partial(ours, Precision(kv_cache_dtype="int8"))
     for path in options.gguf:
         runs[Path(path).name] = partial(our_logits, path, Precision())

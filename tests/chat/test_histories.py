@@ -209,7 +209,7 @@ def test_a_part_that_the_model_cannot_see_is_a_note_except_in_the_question():
     image = {"type": "image_url", "image_url": {"url": "data:"}}
     parts = [{"type": "text", "text": "Look"}, image, {"type": "tool_reference", "tool_name": "wind"}]
     history = [say("user", [image]), calling(call("a", "Cork")), result("a", parts), say("user", [image])]
-    note = "[The image here is left out: this model reads only text]"
+    note = "[The image here is left out: this model cannot read it]"
     texts = [message["content"] for message in normalize(history)]
     assert texts == [note, "", f"Look\n{note}\n[A reference to the tool wind]", note]
     with pytest.raises(PromptError, match="message 0: content must be text"):

@@ -164,7 +164,7 @@ def test_openai_batches_in_and_out(generate, plain):
     assert text.text == plain.generate("hello", SamplingParams(seed=3, max_tokens=6))[0].outputs[0].text
     assert len(text.logprobs.token_logprobs) == len(text.logprobs.text_offset) == 6
     assert results[2]["response"]["body"]["choices"][0]["message"]["content"] == "17"
-    for result, reason in zip(results[3:], ("is also that of", "url must be", "suffix is not supported"), strict=True):
+    for result, reason in zip(results[3:], ("is also that of", "url must be", "cannot take a suffix"), strict=True):
         assert result["response"] is None
         assert reason in result["error"]["message"]
 

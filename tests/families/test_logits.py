@@ -167,7 +167,7 @@ def test_every_key_that_transformers_declares_is_read():
         ("granite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor of 0.5"),
         ("granite", {"num_local_experts": 8}, "mixtures of experts are not supported in the architecture 'granite'"),
         ("granite", {"logits_scaling": "two"}, "a number for logits_scaling"),
-        ("ministral3", {"quantization_config": {"quant_method": "fp8"}}, "already quantised, as fp8"),
+        ("ministral3", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         (
             "mistral",
             {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},

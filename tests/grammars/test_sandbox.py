@@ -65,7 +65,7 @@ def test_the_tools_of_one_request_share_the_bounds(plain):
     tools = [{"type": "function", "function": {"name": f"f{one['title']}", "parameters": one}} for one in schemas]
     chat = Chat([{"role": "user", "content": "a"}], tools=tools, must_call=True)
     rendered = plain._parts.input_processor.template.render(chat, None)
-    with pytest.raises(SaguaroError, match=LARGE):
+    with pytest.raises(SaguaroError, match="compiling it takes more than"):  # of time or of memory
         reply_grammar(rendered, None, True, {})
 
 
@@ -124,6 +124,16 @@ def test_an_answer_is_asked_for_once_and_only_so_many_are_kept(monkeypatch):
         own.run("compile", f'start: "{letter}"')
     own.close()
     assert len(asked) == 4
+
+
+def test_a_child_that_is_killed_from_outside_costs_no_request(monkeypatch):
+    own = sandbox.Sandbox()
+    own.warm_up()
+    [child] = own._idle
+    child._process.kill()
+    monkeypatch.setattr(own, "_take_child", iter([child, type(child)()]).__next__)
+    assert "start" in own.run("gbnf_to_lark", 'root ::= "a"').result
+    own.close()
 
 
 def test_a_child_ends_with_its_request_and_with_its_engine(target):

@@ -36,7 +36,7 @@ def same_times(layout):
     return Costs(Curve({1: 0.020, 100: 0.022}), Curve({1: 0.003, 100: 0.003}))
 
 
-def plan_for(settings, gpus=0, gpu_bytes=80 * GB, host_bytes=64 * GB, measure=None, placements=None):
+def plan_for(settings, gpus=0, gpu_bytes=80 * GB, host_bytes=64 * GB, measure=same_times, placements=None):
     hardware = Hardware(tuple(Core((index,)) for index in range(16)), 16)
     placements = placements or devices(settings, gpus)
     machine = Machine(hardware, placements, lambda device: host_bytes if device == "cpu" else gpu_bytes)
@@ -63,7 +63,7 @@ def test_a_named_mode_and_lookahead_need_no_timing(names, mode, gpus, speculator
 
 
 def test_auto_drafts_ahead_where_the_target_does_not_miss_the_cores(names):
-    plan = plan_for(Settings(*names, max_model_len=1024, kv_cache_tokens=4096), measure=same_times)
+    plan = plan_for(Settings(*names, max_model_len=1024, kv_cache_tokens=4096))
     assert plan.may_pause
     summary, *rest = str(plan).splitlines()
     assert summary.startswith("Mode ssd on 14 cores + 2 cores for the draft: timed passes predict")

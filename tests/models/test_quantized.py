@@ -1,6 +1,7 @@
 """GPTQ, AWQ, compressed-tensors, FP8 and FP4, against the libraries that write them."""
 
 import functools
+import shutil
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from saguaro.ops.reference import TorchBackend
 from tests import tiny
 from tests.models import quantized_files
 from tests.models.quantized_files import FORMATS
+from tests.ops.test_products import on_rows
 
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "initializer_range": 0.1}
 TOKENS = [5, 9, 200, 31, 7]
@@ -53,6 +55,16 @@ def test_the_weights_are_the_librarys(written, name):
     for isa in _native.instruction_sets():
         ours = tiny.all_logits(tiny.runner_for(folder, CpuBackend(isa=isa)), TOKENS)
         assert distance(ours, logits) < (1e-3 if "FP8" in name else 0.03)
+
+
+def test_a_negative_scale_of_nvfp4_keeps_its_sign(written, tmp_path):
+    folder, _ = written("NVFP4A16")
+    shutil.copytree(folder, tmp_path / "negated")
+    stored = load_file(folder / "model.safetensors")
+    stored["model.layers.1.mlp.down_proj.weight_scale"].view(torch.uint8).bitwise_xor_(128)
+    save_file(stored, tmp_path / "negated" / "model.safetensors")
+    usual, negated = (open_model(str(own)).tensor(DOWN) for own in (folder, tmp_path / "negated"))
+    assert torch.equal(on_rows(CpuBackend(), negated, lambda ops, rows: rows), -torch.from_numpy(usual.dequantize()))
 
 
 @pytest.mark.parametrize("name", FORMATS)

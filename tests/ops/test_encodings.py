@@ -39,7 +39,7 @@ def extreme(weight):
     order = np.argsort(encoding.levels or range(2**encoding.bits))
     codes, factors = weight.codes.copy(), weight.factors.copy()
     codes[0], codes[1], factors[:2] = order[-1], order[0], 2**encoding.factor_bits - 1
-    moderate = np.random.default_rng(0).integers(120, 130, weight.scales.shape)
+    moderate = np.random.default_rng(0).integers(120, 127 if encoding.number == "float8" else 130, weight.scales.shape)
     return replace(weight, codes=codes, factors=factors, scales=moderate.astype(weight.scales.dtype))
 
 

@@ -96,7 +96,8 @@ def test_a_tree_equals_each_of_its_paths_and_commits_any(folder, isa, seed, kv):
 
 @pytest.mark.parametrize("isa", _native.instruction_sets())
 def test_half_precision_cache_matches_the_definition(folder, isa):
-    native, plain = (tiny.runner_for(folder, b, dtype="bfloat16") for b in (CpuBackend(isa=isa), TorchBackend()))
+    dtype = "float16" if isa == "avx512bf16" else "bfloat16"  # which would round the products' inputs too
+    native, plain = (tiny.runner_for(folder, b, dtype=dtype) for b in (CpuBackend(isa=isa), TorchBackend()))
     torch.testing.assert_close(tiny.all_logits(native, TOKENS), tiny.all_logits(plain, TOKENS), atol=5e-3, rtol=0)
 
 

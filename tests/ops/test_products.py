@@ -33,7 +33,8 @@ def test_dense_products_at_every_tile_size(isa, dtype):
     weight, bias = torch.randn(77, 50).to(dtype), torch.randn(77)
     for rows in [*range(1, 15), 25, 70]:
         x = torch.randn(rows, 50)
-        expected = product(TorchBackend(), x, weight, bias)
+        inputs = x.bfloat16().float() if (isa, dtype) == ("avx512bf16", torch.bfloat16) else x
+        expected = product(TorchBackend(), inputs, weight, bias)
         torch.testing.assert_close(product(CpuBackend(2, isa=isa), x, weight, bias), expected, atol=2e-5, rtol=1e-5)
 
 

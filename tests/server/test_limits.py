@@ -73,7 +73,7 @@ def test_past_its_limit_an_input_is_refused(served, path, make, cause):
     assert (response.status_code, cause in response.text) == (400, True), response.text
 
 
-@pytest.mark.parametrize(("limit", "cause"), [("PROMPT_TOKENS", "tokens times n"), ("SCORES", "echo would give")])
+@pytest.mark.parametrize(("limit", "cause"), [("PROMPT_TOKENS", "tokens times n"), ("SCORES", "would get more than")])
 def test_fields_that_multiply_have_a_limit_together(served, monkeypatch, limit, cause):
     monkeypatch.setattr(limits, limit, 100)
     body = {"prompt": [[1] * 20] * 2, "echo": True, "logprobs": 0, "max_tokens": 1}

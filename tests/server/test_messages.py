@@ -175,6 +175,11 @@ def test_a_full_context_is_told_from_the_limit(client, says, max_tokens, reason)
     assert anthropic.types.Message.model_validate(reply.to_dict()).stop_reason == reason
 
 
+def test_a_chat_of_empty_turns_is_refused(served):
+    response = served.http.post(COUNT, json={"messages": [{"role": "assistant", "content": []}]})
+    assert response.status_code == 400
+
+
 def test_an_empty_last_message_of_the_assistants_begins_nothing(rendered):
     for content in ("", []):
         prompt = rendered(COUNT, messages=[HELLO, {"role": "assistant", "content": content}])

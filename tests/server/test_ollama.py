@@ -66,7 +66,7 @@ def test_results_without_ids_find_their_calls_by_name(theirs, prompts):
 
 
 def test_an_image_is_refused_in_the_question_and_a_note_in_a_result(theirs, prompts):
-    with pytest.raises(ollama.ResponseError, match="'image' is not supported"):
+    with pytest.raises(ollama.ResponseError, match="cannot see images"):
         theirs.chat("tiny", [HELLO[0] | {"images": [b"pixels"]}])
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "view", "arguments": {}}}]}
     theirs.chat("tiny", [*HELLO, call, {"role": "tool", "images": [b"pixels"]}], options=GREEDY)

@@ -56,7 +56,7 @@ REFUSED = [
     (COMPLETE, '{"prompt": ', 400, "not valid JSON"),
     (CHAT, {"messages": []}, 400, "non-empty list"),
     (CHAT, {"messages": [{"role": "pilot", "content": "x"}]}, 400, "needs a role"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "must be text"),
+    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "cannot see images"),
     (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, 400, "cannot set chat_template"),
     (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "not in tools"),
     (CHAT, schema(None), 400, "under json_schema.schema"),
@@ -69,7 +69,7 @@ REFUSED = [
     (CHAT, schema({"type": "cactus"}), 400, "cannot be used"),
     (CHAT, schema({"description": "x" * limits.SCHEMA_CHARACTERS}), 400, "schema is longer"),
     (CHAT, schema({"const": 1}) | {"min_tokens": 9}, 422, "all that the grammar allows here is banned"),
-    ("/v1/embeddings", {}, 404, "Not Found"),
+    ("/v1/images/generations", {}, 404, "Not Found"),
     ("/detokenize", {"tokens": [-1]}, 400, "token ids run from"),
 ]
 
@@ -285,7 +285,7 @@ def test_a_port_in_use(served, target):
 
 @pytest.mark.parametrize("examples", ["12", pytest.param("300", marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
 def test_schemathesis_finds_no_server_error(target, draft, tmp_path, monkeypatch, examples):
-    monkeypatch.setattr(Service, "check_model", lambda *_: None)  # or most requests would end there
+    monkeypatch.setattr(Service, "named", lambda self, name: self)  # or most requests would end there
     with serving(Settings(target, draft, mode="sd", lookahead=2, max_model_len=48)) as served:
         options = ["--checks", "not_a_server_error", "--max-examples", examples, "--seed", "1"]
         options += [

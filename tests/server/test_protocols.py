@@ -147,7 +147,7 @@ def test_anthropics_stops_prefills_and_errors(served, says, prompts):
     assert prompts[0].endswith("[assistant]1,")
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         client.messages.create(model="other", messages=HELLO, max_tokens=9)
-    with pytest.raises(anthropic.BadRequestError, match="'image' is not supported"):
+    with pytest.raises(anthropic.BadRequestError, match="cannot see images"):
         client.messages.create(model="tiny", messages=[{"role": "user", "content": [{"type": "image"}]}], max_tokens=9)
 
 

@@ -59,7 +59,7 @@ def test_an_image_in_the_history_becomes_a_note(rendered, later):
 
 def test_a_question_about_an_image_is_refused_and_a_text_file_is_read(served, rendered):
     response = served.http.post(COUNT, json={"input": [{"role": "user", "content": [IMAGE]}]})
-    assert "'input_image' is not supported" in response.text
+    assert "cannot see images" in response.text
     data = "data:text/csv;base64," + base64.b64encode("Cork,6é".encode()).decode()
     file = {"type": "input_file", "filename": "tides.csv", "file_data": data}
     assert "tides.csv\nCork,6é" in rendered(COUNT, input=[{"role": "user", "content": [file]}])

@@ -96,7 +96,8 @@ class Ollama:
     PATH, LACKS = "/api/chat", ("n",)
 
     def body(self, messages, params):
-        body = {"messages": messages, "options": renamed(params, max_tokens="num_predict")}
+        options = {"top_k": 0, "top_p": 1} | renamed(params, max_tokens="num_predict")  # not Ollama's defaults
+        body = {"messages": messages, "options": options}
         if "structured_outputs" in params:
             body["format"] = SCHEMA
         return body
@@ -178,7 +179,8 @@ def test_soak(pair, tmp_path):
     def strike(parent, blow):
         with contextlib.suppress(psutil.NoSuchProcess):
             for child in parent.children():
-                blow(child)
+                if "speculator" in " ".join(child.cmdline()):
+                    blow(child)
 
     async def client(url, parent):
         async with httpx.AsyncClient(base_url=url, timeout=None, verify=False, trust_env=False) as http:

@@ -20,7 +20,7 @@ GEMMA3 = {
     "patch_size": 2,
 }
 QWEN = {"embedding_length": 16, "block_count": 3, "attention.head_count": 2, "patch_size": 4, "shortest_edge": 256}
-MISTRAL = GEMMA3 | {"image_size": 32, "patch_size": 4}
+MISTRAL = GEMMA3 | {"image_size": 32, "patch_size": 4} | {"block_count": 3}
 # As Ollama's converter renames the tensors of transformers.
 OLLAMAS_NAMES = (
     (r"^(vision_tower|visual)(\.embeddings)?", "v"),

@@ -40,7 +40,7 @@ def with_reasoning(message: Message, reasoning: str) -> Message:
 
 
 def is_plain_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and "tool_calls" not in message
+    return message["role"] == "assistant" and not message.get("tool_calls")
 
 
 def merged(run: Sequence[Message]) -> Message:

@@ -54,6 +54,10 @@ class Answer(NamedTuple):
     peak_bytes: int = 0  # roughly what the task took
 
 
+class _ChildLost(OptionError):
+    """No bound ended it, so that says nothing about the grammar."""
+
+
 class _Child:
     """It reads a task from each line of its input, and ends with that input."""
 
@@ -90,7 +94,7 @@ class _Child:
             return line
         status = self._process.wait()
         if status not in _CAUSES:
-            raise OptionError(f"the process that compiles grammars ended with status {status}")
+            raise _ChildLost(f"the process that compiles grammars ended with status {status}")
         return json.dumps(Answer(problem=_CAUSES[status])).encode()
 
     def close(self) -> None:
@@ -110,7 +114,10 @@ class Sandbox:
         digest = hashlib.sha256(question).digest()
         line = self._answers.get(digest)
         if line is None:
-            line = self._ask(question)
+            try:
+                line = self._ask(question)
+            except _ChildLost:
+                line = self._ask(question)
             self._remember(digest, line)
         answer = Answer(*json.loads(line))
         if answer.problem is not None:

@@ -36,9 +36,13 @@ def placed(resolved: Resolved, machine: Machine) -> dict[Devices, Fit]:
     """The placements that fit, or CapacityError. All have the target on one device, with one split."""
     if resolved.settings.asks_for_split:
         return _as_asked(resolved, machine)
-    if _may_split(resolved, machine) and (chosen := _chosen(resolved, machine)):
+    if not _may_split(resolved, machine):
+        return fits_of(resolved, machine)
+    if chosen := _chosen(resolved, machine):
         return {chosen.devices: chosen.fit}
-    return fits_of(resolved, machine)
+    # A draft goes on the card only if that leaves a context of a useful length.
+    fits = fits_of(resolved, machine)
+    return {on: fit for on, fit in fits.items() if holds(resolved, machine, on, UNSPLIT)} or fits
 
 
 def remember(resolved: Resolved, machine: Machine, layout: Layout) -> None:

@@ -91,7 +91,7 @@ def test_a_full_context_is_named_and_the_chat_can_go_on(tab, small):
     expect(tab.note).to_have_text("The reply hit the length limit.")
     assert tab.sent[-2:] == [["second", "x" * 160, "third"], ["third"]]
     expect(tab.questions).to_have_text(["first", "second", "third"])
-    expect(tab.page.locator(".horizon:visible + .user")).to_have_text(["third"])
+    expect(tab.page.locator(".horizon:visible ~ .user")).to_have_text(["third"])
 
     tab.button("New chat").click()
     expect(tab.questions).to_have_count(0)

@@ -50,6 +50,9 @@ def _joined(module: Module, name: str, encoding: Encoding, codes: Entry, scales:
     def read_rows(rows: Ints) -> QuantizedBlocks:
         own_codes = np.pad(fields(rows_of(codes, rows), 4), ((0, 0), (0, padding)))
         own_scales = np.pad(rows_of(scales, rows), ((0, 0), (0, padding // encoding.block)))
+        if encoding == NVFP4:  # the kernels' scales have no sign, so the codes take it
+            own_codes ^= np.repeat(own_scales >> 7 << 3, encoding.block, axis=1)
+            own_scales &= 127
         return replace(QuantizedBlocks.of(encoding, own_codes, [own_scales]), inputs=inputs)
 
     return module.joined(name, (*codes.shape[:-1], inputs), encoding, read_rows)

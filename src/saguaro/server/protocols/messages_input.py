@@ -90,7 +90,7 @@ def as_chat(body: MessagesBody) -> Chat:
 
     conversation = _conversation(body)
     variables: Object = {}
-    if is_plain_answer(conversation[-1]):  # the start of the reply, as the client wants it
+    if conversation and is_plain_answer(conversation[-1]):  # the start of the reply, as the client wants it
         variables["continue_final_message"] = True
     if body.thinking is not None:
         variables["enable_thinking"] = body.thinking.type != "disabled"

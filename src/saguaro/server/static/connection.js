@@ -39,7 +39,7 @@ async function check() {
 
 function showModels(models) {
   // Of a model that has not been described yet, nothing is known.
-  const chats = ({ capabilities }) => capabilities.length === 0 || capabilities.includes("completion");
+  const chats = ({ capabilities = [] }) => capabilities.length === 0 || capabilities.includes("completion");
   const names = models.filter(chats).map((model) => model.id);
   const select = byId("models");
   if (JSON.stringify(names) !== JSON.stringify(Array.from(select.options, (option) => option.value))) {
@@ -48,7 +48,7 @@ function showModels(models) {
   // A lone model goes unnamed, so that a restart with another one needs no reload.
   const usual = models.length > 1 ? (names[0] ?? "") : "";
   const chosen = usual && names.includes(state.model) ? state.model : usual;
-  const canSee = Boolean(models.find(({ id }) => id === (chosen || names[0]))?.capabilities.includes("vision"));
+  const canSee = Boolean(models.find(({ id }) => id === (chosen || names[0]))?.capabilities?.includes("vision"));
   if (chosen !== state.model || canSee !== state.canSee) {
     Object.assign(state, { model: chosen, canSee });
     changed();
