@@ -10,6 +10,7 @@ constexpr int narrow_sum_rows(int bits) { return bits == 8 ? 2 : 5; }
 
 using Integers = __m256i;
 #define X86(name) _mm256_##name
+INLINE Integers repeat_16_bytes(const uint8_t* from) { return _mm256_broadcastsi128_si256(read<__m128i>(from)); }
 #include "x86.h"
 
 INLINE Reg widen(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }

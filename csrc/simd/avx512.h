@@ -10,6 +10,7 @@ constexpr int narrow_sum_rows(int bits) { return bits <= 4 ? 4 : 2; }
 
 using Integers = __m512i;
 #define X86(name) _mm512_##name
+INLINE Integers repeat_16_bytes(const uint8_t* from) { return _mm512_maskz_broadcast_i32x4(-1, read<__m128i>(from)); }
 #include "x86.h"
 
 INLINE Reg widen(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }

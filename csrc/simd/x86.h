@@ -4,9 +4,7 @@
 INLINE Reg fused(Reg a, Reg b, Reg c) { return X86(fmadd_ps)(a, b, c); }
 
 INLINE Words look_up(const uint8_t* table, Words indices) {
-  Words repeated;
-  UNROLL for (int i = 0; i < kRegisterLanes; ++i) repeated[i] = read<uint32_t>(table + i % 4 * 4);
-  return Words(X86(shuffle_epi8)(Integers(repeated), Integers(indices)));
+  return Words(X86(shuffle_epi8)(repeat_16_bytes(table), Integers(indices)));
 }
 
 INLINE Integers four_inputs(const int8_t* values) { return X86(set1_epi32)(read<int32_t>(values)); }
