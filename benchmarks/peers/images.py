@@ -106,10 +106,8 @@ def main() -> None:
         oracle = Oracle(options.model)
         peer = options.peer and start([*shlex.split(options.peer), "-c", "4096"], "peer", stack, False)
         for index, (picture, chat) in enumerate(zip(options.pictures, chats, strict=True)):
-            begun = time.perf_counter()
             [result] = ours.chat(chat, GREEDY)
-            first_token_s = time.perf_counter() - begun - result.stats.decode_s
-            answers["saguaro"].append(Answer(first_token_s, result.stats.tokens_per_second))
+            answers["saguaro"].append(Answer(result.stats.ttft_s, result.stats.tokens_per_second))
             answer, prompt, scores = oracle.answer(picture, options.question)
             answers["transformers"].append(answer)
             if peer and 0 < index <= options.peer_pictures:

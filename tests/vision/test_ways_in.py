@@ -8,6 +8,7 @@ import ollama
 import pytest
 
 from saguaro.config import Settings
+from saguaro.vision.tower import Tower
 from tests.server.conftest import serving
 from tests.vision.models import file_of, picture
 from tests.vision.test_files import claiming
@@ -55,6 +56,19 @@ def test_all_four_protocols_give_one_prompt(served, seen):
     assert [text_of(served, one) for one in seen] == [f"<s>[user]{SEEN}Why?[assistant]"] * 5
     assert len({tuple(one.images.cache_keys) for one in seen}) == 1
     assert "vision" in client.show("tiny").capabilities
+
+
+def test_other_requests_are_answered_while_the_tower_runs(served, monkeypatch):
+    features, answers = Tower.features, []
+
+    def after_another_request(tower, pixels):
+        answers.append(served.client.completions.create(model="tiny", prompt="a", timeout=60))
+        return features(tower, pixels)
+
+    monkeypatch.setattr(Tower, "features", after_another_request)
+    url = f"data:image/png;base64,{base64.b64encode(file_of(picture(99))).decode()}"
+    served.client.chat.completions.create(model="tiny", messages=asking(url))
+    assert [answer.usage.prompt_tokens > 0 for answer in answers] == [True]
 
 
 def test_in_a_tools_result(served, seen):

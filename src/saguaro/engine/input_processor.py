@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field, replace
@@ -124,6 +125,7 @@ class InputProcessor:
                 raise
 
     def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        arrived_at = time.perf_counter()  # so that reading its images counts toward the first token
         adapter = self._adapter(params.lora_name)
         task = self._chat_task(prompt, params) if isinstance(prompt, Chat) else self._plain_task(prompt, params)
         self._check_ids("logit_bias", params.logit_bias or ())
@@ -155,6 +157,7 @@ class InputProcessor:
                 guides[sample] if guides else None,
                 images,
                 adapter,
+                arrived_at,
             )
             for sample in range(params.n)
         ]

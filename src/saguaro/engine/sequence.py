@@ -45,6 +45,7 @@ class Sequence:
         guide: Guide | None = None,
         images: PromptImages | None = None,
         adapter: str | None = None,
+        arrived_at: float | None = None,
     ) -> None:
         self.number = number  # unique in its engine
         self.client = client  # it may be replaced until the sequence is added to an engine
@@ -70,7 +71,7 @@ class Sequence:
         self.overtakers = 0  # the sequences that have gone ahead while it waited for pages
         self.stats = Stats()
         self.queued_s = 0.0  # until its first admission
-        self._arrived_at = time.perf_counter()
+        self._arrived_at = arrived_at or time.perf_counter()
 
     @property
     def output(self) -> list[int]:

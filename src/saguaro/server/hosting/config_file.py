@@ -1,4 +1,4 @@
-"""The TOML file of `saguaro serve --config`: a table [models.NAME] for each model. docs/serving.md has an example."""
+"""The TOML file of `saguaro serve --config`: a table [models.NAME] for each model. docs/service.md has an example."""
 
 import dataclasses
 import difflib
