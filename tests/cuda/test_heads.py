@@ -73,7 +73,8 @@ def check_guesses(proposer, oracle):
             fresh = len(verified) + int(nodes.depth[nodes.branch[node]])
             starts = {fresh, len(verified)} if nodes.weight[node] > 0 else {fresh}
             key = (tuple(text), fresh, len(starts))
-            if key not in found and trees.candidates.tokens[nodes.candidate_row[node], 0] >= 0:
+            is_heads = trees.candidates.tokens[nodes.candidate_row[node], 1] >= 0  # a copied token has no others
+            if key not in found and is_heads:
                 with torch.no_grad(), torch._C.DisableTorchFunction():
                     found[key] = min(error(node, text, start) for start in starts)
         return select(outcomes, from_backup)

@@ -18,7 +18,7 @@ from tests import tiny
 from tests.cuda.marks import slow_if_interpreted
 from tests.families.cases import USUAL, model_of
 
-KINDS = {"dense": "llama", "experts": "granite moe, small", "windows": "gemma3", "delta net": "qwen3.5"}
+KINDS = {"dense": "granite, biased", "experts": "granite moe, small", "windows": "gemma3", "delta net": "qwen3.5"}
 
 
 def split_runner(folder, backend, split):
