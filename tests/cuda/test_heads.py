@@ -11,6 +11,7 @@ from saguaro import LLM, SamplingParams
 from saguaro.launch import drafting
 from saguaro.launch.speculators import SpeculatorKind
 from saguaro.ops.cpu import CpuBackend
+from saguaro.runtime.heads import KEPT_LOGITS
 from saguaro.sampling.shared_noise import SharedNoise
 from tests import tiny
 from tests.cuda.marks import slow_if_interpreted
@@ -60,6 +61,8 @@ def check_guesses(proposer, oracle):
     def error(node, text, verified):
         known = {"known": len(text) - int(trees.nodes.level[node])} if isinstance(oracle, DFlash) else {}
         logits = oracle.logits(text, verified, **known).numpy()[None]
+        if known:  # a block keeps only its best logits
+            logits[logits < np.sort(logits[0])[-KEPT_LOGITS]] = -np.inf
         expected = SharedNoise().draft(CpuBackend(), logits, trees.sampling_metadata(np.array([node])), 8, None)
         tokens, scores = (column[trees.nodes.candidate_row[node]] for column in trees.candidates[:2])
         _, ours, theirs = np.intersect1d(tokens[1:], expected.tokens[0, 1:], return_indices=True)

@@ -31,7 +31,7 @@ from saguaro.launch.capacity import DEFAULT_MAX_SEQUENCES, MAX_DRAFT_PASS_ROWS, 
 from saguaro.launch.models import Model, draft_model, load_translation, open_draft
 from saguaro.machine.device import Cuda, device_of
 from saguaro.machine.placement import Placement
-from saguaro.ops.shortlists import ShortlistSampling
+from saguaro.ops.sparse_sampling import SparseSampling
 from saguaro.options import names_class
 from saguaro.policy.search import search_space_of, tree_config_of
 from saguaro.runtime.heads import AssistantRunner, BlockRunner, SteppingRunner
@@ -206,7 +206,7 @@ def gpu_drafter(runner: Runner, vocab: int, max_rows: int, num_candidates: int) 
         case SteppingRunner():
             return SteppingRollouts(runner, vocab, max_rows, num_candidates)
         case BlockRunner():
-            return BlockDrafter(runner, SharedNoise(), vocab, max_rows, ShortlistSampling())
+            return BlockDrafter(runner, SharedNoise(), vocab, max_rows, SparseSampling())
         case AssistantRunner():
             return AssistantRollouts(runner, max_rows, num_candidates)
     return RolloutDrafter(runner, vocab, max_rows, num_candidates)

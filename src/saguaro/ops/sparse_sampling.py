@@ -15,7 +15,7 @@ from saguaro.ops.cpu import CpuBackend
 
 
 @dataclass
-class Shortlists:
+class SparseLogits:
     """Stands for logits in which every other token has minus infinity. Of an array it has only the shape."""
 
     tokens: Ints  # [rows, count]: distinct in a row, and padded with -1
@@ -42,20 +42,20 @@ class Shortlists:
         return found
 
 
-class ShortlistSampling:
-    """A `SamplingBackend` whose logits are `Shortlists`."""
+class SparseSampling:
+    """A `SamplingBackend` whose logits are `SparseLogits`."""
 
     def __init__(self) -> None:
         self._cpu = CpuBackend()  # for what does not depend on the tokens' ids
 
-    def spread(self, logits: Floats, tokens: Ints, vocab: int) -> Shortlists:
+    def spread(self, logits: Floats, tokens: Ints, vocab: int) -> SparseLogits:
         is_token = (tokens >= 0) & (tokens < vocab)
-        return Shortlists(np.where(is_token, tokens, -1), np.where(is_token, logits, np.float32(-np.inf)), vocab)
+        return SparseLogits(np.where(is_token, tokens, -1), np.where(is_token, logits, np.float32(-np.inf)), vocab)
 
-    def bias(self, logits: Shortlists, biases: Biases) -> None:
+    def bias(self, logits: SparseLogits, biases: Biases) -> None:
         logits.logits += logits.look_up(*biases)
 
-    def penalize(self, logits: Shortlists, penalties: Penalties) -> None:
+    def penalize(self, logits: SparseLogits, penalties: Penalties) -> None:
         seq_indices, paths, tokens, counts, amounts = penalties
         # One more than the count, so that a token of the prompt differs from one that is not in the history.
         in_history = logits.look_up(seq_indices, tokens.astype(np.int64), counts + 1)
@@ -67,17 +67,17 @@ class ShortlistSampling:
         penalized = scaled - frequency * generated - presence * np.sign(generated)
         logits.logits = np.where(in_history + in_path > 0, penalized, plain)
 
-    def keep(self, logits: Shortlists, rows: Ints, allowed: Flags) -> None:
+    def keep(self, logits: SparseLogits, rows: Ints, allowed: Flags) -> None:
         is_allowed = np.take_along_axis(allowed, logits.tokens[rows], 1)
         logits.logits[rows] = np.where(is_allowed, logits.logits[rows], -np.inf)
 
-    def cutoffs(self, logits: Shortlists, filters: Sequence[Filter]) -> Doubles:
+    def cutoffs(self, logits: SparseLogits, filters: Sequence[Filter]) -> Doubles:
         return self._cpu.cutoffs(logits.logits, filters)
 
-    def normalizers(self, logits: Shortlists, rules: Sequence[tuple[float, float]]) -> list[float]:
+    def normalizers(self, logits: SparseLogits, rules: Sequence[tuple[float, float]]) -> list[float]:
         return self._cpu.normalizers(logits.logits, rules)
 
-    def draw(self, logits: Shortlists, draws: Draws, count: int) -> Ranking:
+    def draw(self, logits: SparseLogits, draws: Draws, count: int) -> Ranking:
         scores = np.where(logits.logits >= draws.floors[:, None], logits.logits, -np.inf)
         scores = scores + draws.temperatures[:, None] * noise.gumbel_each(draws.keys[:, None], logits.tokens)
         order = np.lexsort((logits.tokens, -scores))[:, :count]
@@ -87,5 +87,5 @@ class ShortlistSampling:
         ranking.tokens[:, : best.shape[1]] = np.where(best > -np.inf, np.take_along_axis(logits.tokens, order, 1), -1)
         return ranking
 
-    def draw_and_rank(self, logits: Shortlists, draws: Draws, count: int) -> tuple[Ints, Ranking]:
+    def draw_and_rank(self, logits: SparseLogits, draws: Draws, count: int) -> tuple[Ints, Ranking]:
         return self.draw(logits, draws, 1).tokens[:, 0], self.draw(logits, draws.without_floors(), count)

@@ -5,7 +5,7 @@ import pytest
 
 from saguaro.ops.backend import Biases, Draws, Filter, Penalties
 from saguaro.ops.reference import TorchBackend
-from saguaro.ops.shortlists import ShortlistSampling
+from saguaro.ops.sparse_sampling import SparseSampling
 
 ROWS, VOCAB = 6, 40
 
@@ -35,5 +35,5 @@ def sampled(backend, seed):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_it_samples_as_if_the_other_tokens_were_banned(seed):
-    for ours, expected in zip(sampled(ShortlistSampling(), seed), sampled(TorchBackend(), seed), strict=True):
+    for ours, expected in zip(sampled(SparseSampling(), seed), sampled(TorchBackend(), seed), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
