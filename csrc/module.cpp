@@ -366,6 +366,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("LANES") = kLanes;
   module.attr("STRIP_PANELS") = kStripPanels;
+  module.def("rest", Pool::rest);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& entry : supported_kernels()) names.push_back(entry.first);

@@ -100,11 +100,12 @@ template <typename Ready>
 void Pool::wait_until(Ready ready) {
   if (ready()) return;
   auto start = std::chrono::steady_clock::now();
+  unsigned rests = rests_;
   while (!ready()) {
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited < kSpin) {
       relax();
-    } else if (waited < kStayAwake) {
+    } else if (waited < kStayAwake && rests == rests_) {
       std::this_thread::yield();
     } else {
       std::unique_lock lock(sleep_);
@@ -113,6 +114,7 @@ void Pool::wait_until(Ready ready) {
       if (!ready()) woken_.wait(lock);
       --sleepers_;
       start = std::chrono::steady_clock::now();
+      rests = rests_;
     }
   }
 }

@@ -29,6 +29,9 @@ class Pool {
 
   int threads() const { return threads_; }
 
+  // Sends the waiting threads of all pools to sleep now, since another process is to have the cores.
+  static void rest() { ++rests_; }
+
   // The right to run loops. The caller is one of the threads, and gets its own affinity back after.
   struct Turn {
     std::lock_guard<std::mutex> lock;
@@ -56,6 +59,7 @@ class Pool {
   void wait_until(Ready ready);
   void wake();
 
+  static inline std::atomic<unsigned> rests_{0};
   const int threads_;
   const std::vector<int> cores_;
   std::vector<std::thread> workers_;

@@ -109,7 +109,7 @@ def decoding(options: argparse.Namespace) -> Figures:
             def both(each: Callable[..., Iterator[object]]) -> float:
                 return timed(lambda: list(each(lambda name: shared.complete(name, "Once", 32), options.models[:2])))
 
-            return figures | in_turns(2, two_in_a_row_s=lambda: both(map), two_at_once_s=lambda: both(threads.map))
+            return figures | in_turns(5, two_in_a_row_s=lambda: both(map), two_at_once_s=lambda: both(threads.map))
 
 
 def switching(options: argparse.Namespace) -> Figures:

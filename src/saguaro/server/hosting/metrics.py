@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
+from weakref import WeakSet
 
 import httpx
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -19,7 +20,7 @@ _PATIENCE_S = 5.0
 class AllMetrics:
     def __init__(self) -> None:
         self._past: list[Metric] = []  # of the workers that have left
-        self._counted: set[Worker] = set()  # those of them that are still stopping
+        self._counted: WeakSet[Worker] = WeakSet()  # those of them that are still stopping
 
     async def keep(self, worker: Worker) -> None:
         """Before a worker stops."""
@@ -29,7 +30,6 @@ class AllMetrics:
 
     async def page(self, models: list[ListedModel], pool: WorkerPool) -> bytes:
         workers = pool.loaded
-        self._counted &= set(workers)
         scraped = await asyncio.gather(*map(_scrape, workers))
         live = [one for worker, own in zip(workers, scraped, strict=True) if worker not in self._counted for one in own]
         registry = CollectorRegistry(auto_describe=False)

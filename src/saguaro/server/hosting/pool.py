@@ -16,7 +16,7 @@ import psutil
 
 from saguaro.codec.refusal import Refusal
 from saguaro.errors import OptionError
-from saguaro.machine.hardware import available_memory_bytes
+from saguaro.machine.hardware import available_memory_bytes, release_unused_memory
 from saguaro.server.hosting.messages import Failed, Load, Needs, Ready, Room
 from saguaro.server.hosting.worker import POLL_S, Worker
 from saguaro.server.settings import ListedModel, ServerSettings
@@ -189,6 +189,8 @@ class WorkerPool:
                 logger.info("%s %s.", worker.model.name, "has crashed" if worker.has_ended else "is unloaded")
             await worker.stop()
             del self._starts[worker], self._stops[worker]
+            if not self._starts:
+                release_unused_memory()
 
         self._retire(worker)
         if worker not in self._stops:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from saguaro.ops import _native
+
 
 class Turns:
     """File locks, which the system releases if their holder dies."""
@@ -24,4 +26,14 @@ class Turns:
         try:
             yield
         finally:
+            if self._is_awaited():
+                _native.rest()
             fcntl.flock(self._now, fcntl.LOCK_UN)
+
+    def _is_awaited(self) -> bool:
+        try:
+            fcntl.flock(self._next, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self._next, fcntl.LOCK_UN)
+        return False
