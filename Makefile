@@ -45,8 +45,8 @@ install: .venv/built
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
-	@# The oracles of DFlash, GPTQ and AWQ. They ask for packages that the tests do not need.
-	$(BIN)/pip install --quiet --no-deps dflash==0.1.0 auto-round==0.16.1
+	@# The oracle of DFlash. It pins packages that the tests do not need.
+	$(BIN)/pip install --quiet --no-deps dflash==0.1.0
 	touch $@
 
 .venv/built: .venv/ready pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)

@@ -58,7 +58,7 @@ def _against_peers(inputs: Inputs) -> Figures:
     mainline = f"{llama} -fa off"
     copiers = ("suffix:n_max=8,n_min=2,suffix_min_match_len=3", "ngram-simple:n_max=16,ngram_size_n=3,ngram_size_m=16")
     copying = [f"{repacked[0]} --spec-type {copier}" for copier in copiers]
-    prefill = "--workloads prefill --draft ngram --num-prompts 3"
+    prefill = "--workloads prefill --draft ngram --num-prompts 12"
     q4_k_m = inputs.gguf("Q4_K_M")
     starting = shlex.quote(f"{mainline} -t 2 -c 4096 -np 1 -m {q4_k_m}")
 
