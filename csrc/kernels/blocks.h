@@ -26,8 +26,8 @@ struct Blocks {
     const float scale = largest(max(abs(x[0]), abs(x[1]))) / 127;
     const Floats inverse = splat(inverse_of(scale));
     const Floats rounded[] = {round(x[0] * inverse), round(x[1] * inverse)};
-    to.values.set(0, rounded[0]);
-    to.values.set(kLanes, rounded[1]);
+    store(to.values, rounded[0]);
+    store(to.values + kLanes, rounded[1]);
     to.scale = scale;
     UNROLL for (int block = 0; block < kBlocks; ++block) {
       const float total = sum(kBlocks == 2 ? rounded[block] : rounded[0] + rounded[1]);

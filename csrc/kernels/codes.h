@@ -87,21 +87,9 @@ struct Codes {
   static constexpr int kBytes = kPieceGroups * E.bits / 8 * kVectorBytes;
   static constexpr int kBlocks = kPieceInputs / E.block, kBlockGroups = E.block / 4;
   using Products = Dot<kValueBits>;
-
-  // One row's inputs. With two planes, each is from -8 to 8, and a value is the first plus 16 times the second.
-  struct Values {
-    int8_t planes[Products::kPlanes][kPieceInputs];
-
-    INLINE void set(int first, Floats rounded) {
-      if constexpr (Products::kPlanes == 2) {
-        const Floats high = round(rounded * splat(1.0f / 16));
-        store(planes[0] + first, fma(high, splat(-16), rounded));
-        store(planes[1] + first, high);
-      } else {
-        store(planes[0] + first, rounded);
-      }
-    }
-  };
+  using Operand = decltype(Products::operand(Words{}));
+  // One row's inputs.
+  using Values = int8_t[kPieceInputs];
 
   // What takes the zero point out of a block's sum, given the total of its values.
   static INLINE int32_t correction(int32_t total) { return (Products::kBias - kZero) * total; }
@@ -110,14 +98,16 @@ struct Codes {
   Strip strip;
   int offset;
 
-  INLINE Words operator()(int group, int column) const {
+  INLINE Words word(int group, int column) const {
     const Words codes = unpack<E.bits, kPieceGroups>(strip.of(column, offset), group);
     if constexpr (E.level_bits > 0) return look_up(matrix.levels, codes);
     return codes;
   }
 
+  INLINE Operand operator()(int group, int column) const { return Products::operand(word(group, column)); }
+
   struct Unpacked {
-    Columns<Words> groups[kPieceGroups];
+    Columns<Operand> groups[kPieceGroups];
 
     INLINE explicit Unpacked(const Codes& codes) {
       UNROLL for (int group = 0; group < kPieceGroups; ++group) {
@@ -126,22 +116,22 @@ struct Codes {
       }
     }
 
-    INLINE Words operator()(int group, int column) const { return groups[group][column]; }
+    INLINE Operand operator()(int group, int column) const { return groups[group][column]; }
   };
 
   // Adds the products of one block of `codes`, unpacked or not, with R rows that lie `row_bytes` apart.
   template <int R>
   static INLINE void add(const auto& codes, int block, const Values& values, size_t row_bytes, Columns<Ints>* sums) {
     const auto own = [&](int group, int column) ALWAYS { return codes(block * kBlockGroups + group, column); };
-    Products::template add<kBlockGroups, R>(own, values.planes[0] + block * E.block, row_bytes, sums);
+    Products::template add<kBlockGroups, R>(own, values + block * E.block, row_bytes, sums);
   }
 
-  // The same, with each row's products multiplied by factor_of(row, plane).
+  // The same, with each row's products multiplied by factor_of(row).
   template <int R>
   static INLINE void add_times(const auto& codes, int block, const Values& values, size_t row_bytes,
                                Columns<Ints>* sums, auto factor_of) {
     const auto own = [&](int group, int column) ALWAYS { return codes(block * kBlockGroups + group, column); };
-    Products::template add_times<kBlockGroups, R>(own, values.planes[0] + block * E.block, row_bytes, sums, factor_of);
+    Products::template add_times<kBlockGroups, R>(own, values + block * E.block, row_bytes, sums, factor_of);
   }
 
   // Calls body.template operator()<R>(codes, first) for runs of R rows.
@@ -169,10 +159,9 @@ struct Codes {
 
   // One lane's weights, for an embedding. The piece has `count` inputs that are not padding.
   void read(int lane, const Columns<Reg>* scales, const Columns<Reg>* offsets, int count, float* out) const {
-    const Unpacked unpacked(*this);
     const int column = lane / kRegisterLanes, within = lane % kRegisterLanes;
     for (int i = 0; i < smaller(count, kPieceInputs); ++i) {
-      const int code = unpacked(i / 4, column)[within] >> 8 * (i % 4) & 255;
+      const int code = word(i / 4, column)[within] >> 8 * (i % 4) & 255;
       out[i] = scales[i / E.block][column][within] * (code - kZero);
       if constexpr (E.has_offset) out[i] += offsets[i / E.block][column][within];
     }

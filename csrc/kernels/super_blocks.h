@@ -53,7 +53,7 @@ struct SuperBlocks {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const int input = block * E.block + v * kLanes;
         const Floats rounded = round(load(from + input) * splat(inverse * (1 << extra_bits)));
-        to.values[input / kPieceInputs].set(input % kPieceInputs, rounded);
+        store(to.values[input / kPieceInputs] + input % kPieceInputs, rounded);
         totals = totals + rounded;
       }
       const float total = sum(totals);
@@ -115,7 +115,7 @@ struct SuperBlocks {
       const int block = piece * Weights::kBlocks + within;
       Columns<Ints> products[R] = {};
       if constexpr (kSumsTakeWorth) {
-        const auto worth = [&](int r, int /* plane */) ALWAYS { return Products::factor(x[r].starts[block]); };
+        const auto worth = [&](int r) ALWAYS { return Products::factor(x[r].starts[block]); };
         Weights::template add_times<R>(codes, within, x->values[piece], sizeof(Inputs), products, worth);
       } else {
         UNROLL for (int r = 0; r < R; ++r) {

@@ -5,12 +5,13 @@ constexpr int kRegisterBytes = 32;
 constexpr int kRegisters = 16;
 #include "register.h"
 
-// The rows whose 16-bit sums fit the registers together. A row takes two, or four against 8-bit codes.
-constexpr int narrow_sum_rows(int bits) { return bits == 8 ? 2 : 5; }
+// The rows whose 16-bit sums fit the registers together. A row takes two.
+constexpr int narrow_sum_rows(int /* bits */) { return 5; }
 
 using Integers = __m256i;
 #define X86(name) _mm256_##name
 INLINE Integers repeat_16_bytes(const uint8_t* from) { return _mm256_broadcastsi128_si256(read<__m128i>(from)); }
+INLINE Integers times_signs(Integers bytes, Integers signs) { return _mm256_sign_epi8(bytes, signs); }
 #include "x86.h"
 
 INLINE Reg widen(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }

@@ -11,6 +11,10 @@ constexpr int narrow_sum_rows(int bits) { return bits <= 4 ? 4 : 2; }
 using Integers = __m512i;
 #define X86(name) _mm512_##name
 INLINE Integers repeat_16_bytes(const uint8_t* from) { return _mm512_maskz_broadcast_i32x4(-1, read<__m128i>(from)); }
+// Here a zero counts as positive.
+INLINE Integers times_signs(Integers bytes, Integers signs) {
+  return _mm512_mask_sub_epi8(bytes, _mm512_movepi8_mask(signs), Integers{}, bytes);
+}
 #include "x86.h"
 
 INLINE Reg widen(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }

@@ -25,7 +25,9 @@ INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
 template <int Bits>
 struct Dot {
   // sdot takes signed bytes on both sides.
-  static constexpr int kPlanes = 1, kRows = 2, kBias = Bits == 8 ? 128 : 0;
+  static constexpr int kRows = 2, kBias = Bits == 8 ? 128 : 0;
+
+  static INLINE Words operand(Words codes) { return codes; }
 
   template <int Groups, int R>
   static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {

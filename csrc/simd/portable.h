@@ -65,7 +65,9 @@ NOT_INLINE void add_groups(const Columns<Words>* codes, int groups, const int8_t
 
 template <int Bits>
 struct Dot {
-  static constexpr int kPlanes = 1, kRows = 1, kBias = 0;
+  static constexpr int kRows = 1, kBias = 0;
+
+  static INLINE Words operand(Words codes) { return codes; }
 
   template <int Groups, int R>
   static INLINE void add(auto codes, const int8_t* values, size_t, Columns<Ints>* sums) {

@@ -4,8 +4,8 @@
 // - look_up replaces each byte, which is below 16, with that entry of a table.
 // - add_pairs multiplies the two halves of each word by two numbers, and adds both products to a sum.
 // - Dot<Bits>::add multiplies the four codes in each word by four inputs, and adds the products to a sum. It does so
-//   for some groups, in every column, and for up to kRows rows. It gets the words from codes(group, column), and
-//   takes kBias off each code.
+//   for some groups, in every column, and for up to kRows rows. It takes kBias off each code. It gets the words from
+//   codes(group, column), in the form that Dot<Bits>::operand has given them once for all rows.
 #pragma once
 
 // A build without optimisation, as for the sanitizers, compiles twice as fast if nothing is forced inline.

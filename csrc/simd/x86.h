@@ -18,7 +18,9 @@ INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
 template <int Bits>
 struct Dot {
   // With more rows the registers run out, which costs more than the longer chains.
-  static constexpr int kPlanes = 1, kRows = 2, kBias = 0;
+  static constexpr int kRows = 2, kBias = 0;
+
+  static INLINE Words operand(Words codes) { return codes; }
 
   // A sum is a chain of dependent instructions, so those of all the rows and columns advance together.
   template <int Groups, int R>
@@ -46,15 +48,14 @@ INLINE Ints add_pairs(Ints sums, Words pairs, const int16_t* two) {
 // Without VNNI, products are summed in 16 bits for as long as those cannot overflow.
 template <int Bits>
 struct Dot {
-  // Not even two products of whole bytes fit, so against 8-bit codes an input comes as two nibbles.
-  static constexpr int kPlanes = Bits == 8 ? 2 : 1;
   static constexpr int kRows = narrow_sum_rows(Bits), kBias = 0;
-  static constexpr int kSafeGroups = 32767 / (2 * ((1 << Bits) - 1) * (kPlanes == 2 ? 8 : 127));
+  static constexpr int kSafeGroups = 32767 / (2 * ((1 << Bits) - 1) * 127);
+
+  static INLINE Words operand(Words codes) { return codes; }
 
   template <int Groups, int R>
   static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
-    add_times<Groups, R>(codes, values, row_bytes, sums,
-                         [](int, int plane) ALWAYS { return X86(set1_epi16)(1 << 4 * plane); });
+    add_times<Groups, R>(codes, values, row_bytes, sums, [](int) ALWAYS { return X86(set1_epi16)(1); });
   }
 
   // Widening a sum is a multiplication, so a small factor for each row comes free with it.
@@ -66,27 +67,55 @@ struct Dot {
                                auto factor_of) {
     constexpr int kRun = kSafeGroups < Groups ? kSafeGroups : Groups;
     UNROLL for (int first = 0; first < Groups; first += kRun) {
-      Integers narrow[R][kPlanes][kColumns] = {};
+      Integers narrow[R][kColumns] = {};
       UNROLL for (int group = first; group < first + kRun; ++group) {
         Columns<Words> own;
         UNROLL for (int c = 0; c < kColumns; ++c) own[c] = codes(group, c);
         UNROLL for (int r = 0; r < R; ++r) {
-          UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-            const Integers x = four_inputs(values + r * row_bytes + plane * kPieceInputs + 4 * group);
-            UNROLL for (int c = 0; c < kColumns; ++c) {
-              Integers sum = X86(add_epi16)(narrow[r][plane][c], X86(maddubs_epi16)(Integers(own[c]), x));
-              // This keeps the compiler from working ahead, for which it has no registers.
-              asm volatile("" : "+v"(sum));
-              narrow[r][plane][c] = sum;
-            }
+          const Integers x = four_inputs(values + r * row_bytes + 4 * group);
+          UNROLL for (int c = 0; c < kColumns; ++c) {
+            Integers sum = X86(add_epi16)(narrow[r][c], X86(maddubs_epi16)(Integers(own[c]), x));
+            // This keeps the compiler from working ahead, for which it has no registers.
+            asm volatile("" : "+v"(sum));
+            narrow[r][c] = sum;
           }
         }
       }
       UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
-          UNROLL for (int c = 0; c < kColumns; ++c) {
-            sums[r][c] += Ints(X86(madd_epi16)(narrow[r][plane][c], factor_of(r, plane)));
-          }
+        UNROLL for (int c = 0; c < kColumns; ++c) sums[r][c] += Ints(X86(madd_epi16)(narrow[r][c], factor_of(r)));
+      }
+    }
+  }
+};
+
+// Not even two products with an unsigned byte fit 16 bits. With a magnitude of at most 128 they do, so each weight's
+// sign moves to the input.
+template <>
+struct Dot<8> {
+  static constexpr int kRows = 4, kBias = 128;
+
+  struct Operand {
+    Integers weights, magnitudes;
+  };
+
+  static INLINE Operand operand(Words codes) {
+    const Integers weights = Integers(codes ^ kBias * 0x01010101u);
+    return {weights, X86(abs_epi8)(weights)};
+  }
+
+  template <int Groups, int R>
+  static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
+    UNROLL for (int group = 0; group < Groups; ++group) {
+      Columns<Operand> own;
+      UNROLL for (int c = 0; c < kColumns; ++c) own[c] = codes(group, c);
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Integers x = four_inputs(values + r * row_bytes + 4 * group);
+        UNROLL for (int c = 0; c < kColumns; ++c) {
+          const Integers pairs = X86(maddubs_epi16)(own[c].magnitudes, times_signs(x, own[c].weights));
+          Ints sum = sums[r][c] + Ints(X86(madd_epi16)(pairs, X86(set1_epi16)(1)));
+          // As above, the compiler must not work ahead.
+          asm volatile("" : "+v"(sum));
+          sums[r][c] = sum;
         }
       }
     }
