@@ -1,5 +1,7 @@
 """The formats of published checkpoints, and the int8 KV cache, in the GPU kernels."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -11,6 +13,12 @@ from tests.models import quantized_files
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 TOKENS = [5, 9, 200]
+
+
+@pytest.fixture(autouse=True)
+def gptq_needs_its_writer(request):
+    if "GPTQ" in request.node.name and not find_spec("auto_round"):
+        pytest.skip("the GPU benchmark's bundle has no room for auto-round")
 
 
 def distance(ours, theirs):

@@ -18,6 +18,9 @@ MAX_BYTES = 64 << 20
 _SOURCES = ("src", "csrc", "benchmarks", "tests", "conftest.py", "pyproject.toml", "LICENSE")
 # The stage `correctness` runs pytest, and the installer compiles nanobind.
 _TOOLS = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "nanobind")
+# The checks write their adapters and quantised checkpoints with these. They come without their dependencies, since
+# one is torch and the others are there already.
+_ORACLES = ("peft", "accelerate", "compressed-tensors", "loguru")
 # The interpreter of Triton 3.6 fails with numpy 2.4.
 _NUMPY = "numpy<2.4"
 # The wheels may need this version of glibc 2, which Ubuntu 20.04 has.
@@ -41,8 +44,9 @@ def download_wheels(python: str, machine: str, folder: Path) -> list[Path]:
     platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, _GLIBC_MINOR + 1))]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={folder}"]
     command += [f"--python-version={python}", *(f"--platform={name}_{machine}" for name in platforms)]
-    if subprocess.run([*command, f"--constraint={constraints}", *requirements()]).returncode:
-        raise SystemExit(f"pip could not fetch the wheels for Python {python} on {machine}; its message is above")
+    for wanted in (requirements(), ["--no-deps", *_ORACLES]):
+        if subprocess.run([*command, f"--constraint={constraints}", *wanted]).returncode:
+            raise SystemExit(f"pip could not fetch the wheels for Python {python} on {machine}; its message is above")
     return sorted(folder.glob("*.whl"))
 
 

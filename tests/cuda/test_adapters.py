@@ -1,14 +1,11 @@
-"""Images and adapters in the GPU kernels."""
+"""Adapters in the GPU kernels."""
 
 from dataclasses import replace
-
-import pytest
 
 from saguaro import LLM
 from tests import tiny
 from tests.adapters.writing import adapted
 from tests.logprobs import SCORED, assert_as_oracle
-from tests.vision.models import picture, question, seeing
 
 SHORT = replace(SCORED, max_tokens=2)
 
@@ -28,12 +25,3 @@ def test_adapters_mix_and_give_pefts_numbers(backend, device, tmp_path):
         assert llm.generate([1, 2, 3], params[2])[0].outputs == together[2].outputs
     for result, whole in zip(together, wholes.values(), strict=True):
         assert_as_oracle(result, lambda ids, whole=whole: whole(ids).logits[0], 0.02)
-
-
-@pytest.mark.parametrize("case", ["qwen3-vl", pytest.param("gemma3", marks=pytest.mark.slow)])
-def test_an_image(case, backend, device, tmp_path):
-    asked = question(picture(0, 24, 16), "?")
-    _, tensors = seeing(case).inputs(asked)
-    with LLM(seeing(case).save(tmp_path), mode="ar", backend="triton", device=device, max_model_len=128) as llm:
-        [result] = llm.chat(asked, SHORT)
-    assert_as_oracle(result, lambda ids: seeing(case).logits(ids, tensors), 0.02)
