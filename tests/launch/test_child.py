@@ -159,6 +159,28 @@ def test_an_interrupted_command_leaves_no_process_and_no_half_written_file(targe
         assert WeightFile(path).is_intact()
 
 
+def test_an_interrupt_that_lands_in_a_finaliser_still_ends_the_command():
+    script = """
+import signal, time
+from saguaro.cli.main import app, main
+
+class Interrupted:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+@app.command()
+def work():
+    Interrupted()
+    time.sleep(20)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", script, "work"], capture_output=True, text=True)
+    assert done.returncode == 130
+    assert "Traceback" not in done.stderr
+
+
 def test_an_interrupt_does_not_wait_for_ever_on_a_tokenizer_that_is_stuck(target):
     script = f"""
 import threading

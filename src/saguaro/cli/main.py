@@ -11,6 +11,7 @@ from saguaro.cli.bench import bench
 from saguaro.cli.cache import cache
 from saguaro.cli.chat import chat
 from saguaro.cli.generate import generate
+from saguaro.cli.interrupts import repeating_lost_interrupts
 from saguaro.cli.plan import plan
 from saguaro.cli.serve import serve
 from saguaro.cli.speculator import speculator
@@ -59,7 +60,7 @@ class _UsageError(Protocol):
 
 
 def main() -> None:
-    with guarded_streams():
+    with guarded_streams(), repeating_lost_interrupts():
         log_to_standard_error()
         try:
             sys.exit(app(prog_name="saguaro", standalone_mode=False) or 0)
