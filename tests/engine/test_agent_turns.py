@@ -2,6 +2,7 @@
 
 import functools
 import random
+import time
 
 import pytest
 import transformers
@@ -52,12 +53,16 @@ def second_prompt(llm, params):
 
 
 class DraftReads:
-    """Counts the prompt tokens that the draft reads."""
+    """Counts the prompt tokens that the draft reads from now on."""
 
-    tokens = 0
+    def __init__(self):
+        self.tokens = 0
+        self.since_s = time.perf_counter()
 
     def observe(self, round):
-        self.tokens += sum(step.rows for step in round.draft_steps if step.kind == "prefill")
+        # The draft works on a request until it hears of its end. The next request's first round reports those steps.
+        steps = [step for step in round.draft_steps if step.start_s >= self.since_s]
+        self.tokens += sum(step.rows for step in steps if step.kind == "prefill")
 
 
 @pytest.mark.parametrize("mode", ["sd", "ssd"])
