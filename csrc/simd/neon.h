@@ -27,14 +27,14 @@ struct Dot {
   // sdot takes signed bytes on both sides.
   static constexpr int kRows = 2, kBias = Bits == 8 ? 128 : 0;
 
-  static INLINE Words operand(Words codes) { return codes; }
+  static INLINE Words operand(Words codes) { return codes ^ kBias * 0x01010101u; }
 
   template <int Groups, int R>
   static INLINE void add(auto codes, const int8_t* values, size_t row_bytes, Columns<Ints>* sums) {
     UNROLL for (int group = 0; group < Groups; group += 4) {
       UNROLL for (int c = 0; c < kColumns; ++c) {
         int8x16_t weights[4];
-        UNROLL for (int i = 0; i < 4; ++i) weights[i] = int8x16_t(codes(group + i, c) ^ kBias * 0x01010101u);
+        UNROLL for (int i = 0; i < 4; ++i) weights[i] = int8x16_t(codes(group + i, c));
         UNROLL for (int r = 0; r < R; ++r) {
           const int8x16_t x = vld1q_s8(values + r * row_bytes + 4 * group);
           int32x4_t sum = vdotq_laneq_s32(int32x4_t(sums[r][c]), weights[0], x, 0);
