@@ -1,8 +1,5 @@
 """What this process may use of the machine. Each Linux source has a fallback for other systems."""
 
-import contextlib
-import ctypes
-import gc
 import math
 import os
 import platform
@@ -126,10 +123,3 @@ def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count()
-
-
-def release_unused_memory() -> None:
-    """glibc keeps what a burst of requests has freed, unless it is asked. Other C libraries have no such call."""
-    gc.collect()
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -4,19 +4,21 @@ A worker is never stopped while it has requests. If it must make room, it is *re
 """
 
 import asyncio
+import ctypes
+import gc
 import itertools
 import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from saguaro.codec.refusal import Refusal
 from saguaro.errors import OptionError
-from saguaro.machine.hardware import available_memory_bytes, release_unused_memory
+from saguaro.machine.hardware import available_memory_bytes
 from saguaro.server.hosting.messages import Failed, Load, Needs, Ready, Room
 from saguaro.server.hosting.worker import POLL_S, Worker
 from saguaro.server.settings import ListedModel, ServerSettings
@@ -190,9 +192,16 @@ class WorkerPool:
             await worker.stop()
             del self._starts[worker], self._stops[worker]
             if not self._starts:
-                release_unused_memory()
+                _release_unused_memory()
 
         self._retire(worker)
         if worker not in self._stops:
             self._stops[worker] = asyncio.create_task(stop())
         return self._stops[worker]
+
+
+def _release_unused_memory() -> None:
+    """glibc keeps what a burst of requests has freed, unless it is asked. Other C libraries have no such call."""
+    gc.collect()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
