@@ -14,11 +14,11 @@ from tests.models import quantized_files
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 TOKENS = [5, 9, 200]
 
-
-@pytest.fixture(autouse=True)
-def gptq_needs_its_writer(request):
-    if "GPTQ" in request.node.name and not find_spec("auto_round"):
-        pytest.skip("the GPU benchmark's bundle has no room for auto-round")
+needs_auto_round = pytest.mark.skipif(
+    not find_spec("auto_round"), reason="the GPU benchmark's bundle has no room for auto-round"
+)
+GPTQ_REORDERED = pytest.param("GPTQ reordered", marks=needs_auto_round)
+GPTQ_8_BITS = slow_if_interpreted("GPTQ 8 bits", needs_auto_round)
 
 
 def distance(ours, theirs):
@@ -26,7 +26,7 @@ def distance(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    "name", ["GPTQ reordered", "NVFP4A16", *map(slow_if_interpreted, ["GPTQ 8 bits", "FP8 by block", "MXFP4A16"])]
+    "name", [GPTQ_REORDERED, GPTQ_8_BITS, "NVFP4A16", *map(slow_if_interpreted, ["FP8 by block", "MXFP4A16"])]
 )
 def test_a_model_with_experts(backend, name, tmp_path):
     model = quantized_files.write_experts(tmp_path, name, **SMALL)
@@ -36,9 +36,7 @@ def test_a_model_with_experts(backend, name, tmp_path):
     assert torch.equal(tiny.forward(runner, [Span(TOKENS[2:], 2, [0], 1)]), ours[2:])
 
 
-@pytest.mark.parametrize(
-    "name", ["GPTQ reordered", "int4 with zero points", "int8", "plain FP8", "ModelOpt", "MXFP4A16"]
-)
+@pytest.mark.parametrize("name", [GPTQ_REORDERED, "int4 with zero points", "int8", "plain FP8", "ModelOpt", "MXFP4A16"])
 def test_the_card_holds_the_stored_weights_at_their_size(backend, name, tmp_path):
     from saguaro.checkpoints.sources import open_model
     from saguaro.models.blocks.weights import Name
