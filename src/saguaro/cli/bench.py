@@ -53,7 +53,8 @@ def bench(
     peer: Annotated[list[str] | None, typer.Option(help="Also time an OpenAI-compatible server: [NAME=]URL.")] = None,
     preset: Annotated[str | None, typer.Option(help="paper: the paper's settings, without our additions.")] = None,
     round_log: Annotated[
-        Path | None, typer.Option(help="Write every round to this file, new or an earlier log.")
+        Path | None,
+        typer.Option(help="Write every round to this file, new or an earlier log. Unless given, K is then 3 and B 8."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     check: Annotated[bool, typer.Option("--check", help="Time nothing, and print the GPU's self-check.")] = False,
