@@ -9,7 +9,7 @@ KEYS = 300_000  # room for the largest logit_bias
 VALUES = 1 << 21
 
 # Of one field.
-MESSAGES = 1 << 14  # with each result of a tool as one; also the calls, and the documents
+MESSAGES = 1 << 14  # with each result of a tool as one; also the calls, the documents, and Ollama's images
 TOOLS = 1024
 TEMPLATE_VARIABLES = 1024
 SAMPLES = 128  # n

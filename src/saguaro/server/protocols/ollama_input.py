@@ -31,6 +31,12 @@ def _without_fraction(value: Any) -> Any:
 Whole = Annotated[int, BeforeValidator(_without_fraction)]
 
 
+def _check_image_count(count: int) -> None:
+    """Here an image is a bare string, which the limit on a body's objects does not count. Each becomes an object."""
+    if count > limits.MESSAGES:
+        raise Refusal(400, f"there are more than {limits.MESSAGES} images", "images")
+
+
 def _with_images(text: str, images: list[str] | None) -> str | list[Object]:
     return [*map(base64_part, images), history.text_part(text)] if images else text
 
@@ -140,6 +146,7 @@ class ChatBody(OllamaGeneration):
     tools: Tools[Tool] | None = None
 
     def as_prompt(self, service: Service) -> Prompt:
+        _check_image_count(sum(len(message.images or []) for message in self.messages or []))
         functions = [tool.function for tool in self.tools or []]
         tools = [function_tool(one.name, one.description, one.parameters) for one in functions]
         messages = (message.in_openai_shape() for message in self.messages or [])
@@ -155,6 +162,7 @@ class GenerateBody(OllamaGeneration):
     context: Many[int] | None = Field(None, max_length=limits.TOKENIZED, description="From the reply before.")
 
     def as_prompt(self, service: Service) -> Prompt:
+        _check_image_count(len(self.images or []))
         if self.raw and (self.system or self.context):
             raise Refusal(400, "a raw prompt cannot have system or context", "raw")
         has_template = service.input_processor.tokenizer.has_chat_template
