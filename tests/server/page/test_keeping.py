@@ -57,6 +57,9 @@ def test_a_browser_without_storage_still_chats_and_says_what_a_reload_costs(tab,
     with tab.page.expect_event("dialog") as asked:
         tab.page.close(run_before_unload=True)
     assert asked.value.type == "beforeunload"
+    # Chromium may crash if its context is closed while a page is half closed.
+    with tab.page.expect_event("close"):
+        asked.value.accept()
 
 
 def test_text_typed_while_the_page_loads_joins_the_saved_text(chat):
